@@ -1,0 +1,70 @@
+# Each target sets up what it needs (see tools/python.sh). ARGS go to pytest or the benchmark.
+.PHONY: build demo test test-gpu test-cpu sanitize sanitize-gpu sanitize-emulator amd cuda lint bench
+.NOTPARALLEL:
+
+python_with = $$(bash tools/python.sh ninja numpy $(1))
+PYTHON := $(call python_with)
+TESTER := $(call python_with,pytest pytest-xdist hypothesis expecttest)
+ON_GPU := $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+# The tests of the build in build/$(1), on all cores.
+test_build = PYTHONPATH=build/$(1) OMP_NUM_THREADS=1 $(TESTER) -m pytest -q -n auto --maxprocesses 8
+
+build:
+	$(PYTHON) -m tools.build
+
+demo: build
+	PYTHONPATH=python $(PYTHON) -m hipgrad
+
+test:
+	@if $(ON_GPU); then $(MAKE) test-gpu; else $(MAKE) test-cpu test-gfx1201 test-gfx1100 test-gfx942; fi
+
+test-gpu: build
+	PYTHONPATH=python $(TESTER) -m pytest -q -n 4 --dist loadgroup $(ARGS)
+
+test-cpu:
+	$(PYTHON) -m tools.build cpu
+	$(call test_build,cpu) $(ARGS)
+
+test-gfx%:
+	$(PYTHON) -m tools.build emulate-gfx$*
+	$(call test_build,emulate-gfx$*) $(FILES) $(ARGS)
+
+# Only its matrix instructions are not those of gfx1100.
+test-gfx1201: FILES := tests/test_gemm.py tests/test_distance_gram.py
+
+sanitize:
+	@if $(ON_GPU); then $(MAKE) sanitize-gpu; else $(MAKE) sanitize-emulator; fi
+
+# Without the caching allocator, each tensor's bounds are the allocation's.
+sanitize-gpu: build
+	for tool in memcheck racecheck; do \
+	  PYTHONPATH=python PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 --kernel-name kns=hipgrad $(TESTER) -m pytest -q tests/test_every_strategy.py $(ARGS) || exit; \
+	done
+
+sanitize-emulator:
+	$(PYTHON) -m tools.build emulate-gfx942 --sanitize
+	python=$(TESTER) && PYTHONPATH=build/emulate-gfx942-sanitized \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 \
+	  $$python -m pytest -q --capture=sys tests/test_every_strategy.py $(ARGS)
+
+# The assembled toolchain's HIP runtime needs the C++ library that came with it, and PyTorch would
+# load the system's first.
+amd: TOOLCHAIN := $(or $(HIPGRAD_AMD_TOOLCHAIN),build/amd-toolchain)
+amd:
+	$(PYTHON) -m tools.build rocm
+	python=$(PYTHON) && LD_PRELOAD=$$(ls $(TOOLCHAIN)/clang/lib/libstdc++.so.6 2>/dev/null) \
+	  PYTHONPATH=build/rocm $$python -c 'import hipgrad; print(hipgrad.build_info())'
+	$(PYTHON) -m tools.amd_report
+
+cuda:
+	$(PYTHON) -m tools.build cuda
+	PYTHONPATH=build/cuda $(PYTHON) -c 'import hipgrad; print(hipgrad.build_info())'
+
+lint:
+	$(call python_with,ruff mypy clang-format matplotlib types-setuptools types-tqdm) \
+	  -m tools.lint $(ARGS)
+
+bench: build
+	$(call python_with,tqdm matplotlib) benchmarks/run.py $(ARGS)

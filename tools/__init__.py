@@ -1,0 +1,1 @@
+"""The build, and the checks that run on its output."""
