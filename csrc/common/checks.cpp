@@ -1,0 +1,79 @@
+#include "common/checks.h"
+
+#include <algorithm>
+
+namespace hipgrad {
+namespace {
+
+// As Python spells it.
+std::string name_of(at::ScalarType dtype) {
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+}  // namespace
+
+void Checks::in_range(std::string_view name, int64_t dim, int64_t rank) const {
+  TORCH_CHECK_INDEX(-rank <= dim && dim < rank, "hipgrad.", op_, ": ", name, " must be in [", -rank,
+                    ", ", rank - 1, "], but is ", dim);
+}
+
+void Checks::one_of(std::string_view name, std::string_view value,
+                    std::initializer_list<std::string_view> choices) const {
+  TORCH_CHECK_VALUE(std::ranges::count(choices, value) > 0, "hipgrad.", op_, ": ", name,
+                    " must be one of \"", c10::Join("\", \"", choices), "\", but is \"", value,
+                    '"');
+}
+
+double Checks::real(std::string_view name, const at::Scalar& number) const {
+  that(!number.isComplex(), name, " must be real, but is complex");
+  return number.toDouble();
+}
+
+void Checks::strided(Argument argument) const {
+  that(!argument.tensor.is_nested(), argument.name, " must be a dense tensor, but is nested");
+  that(argument.tensor.layout() == at::kStrided, argument.name,
+       " must be a dense tensor, but has layout ", argument.tensor.layout());
+}
+
+void Checks::float_type(std::string_view name, at::ScalarType dtype) const {
+  if (is_float(dtype)) return;
+  that(false, name, " must be float16, bfloat16, float32 or float64, but is ", name_of(dtype));
+}
+
+void Checks::floating(Argument argument) const {
+  strided(argument);
+  float_type(argument.name, argument.tensor.scalar_type());
+}
+
+void Checks::same_device(Argument argument, Argument reference) const {
+  that(argument.tensor.device() == reference.tensor.device(), argument.name,
+       " must be on the device of ", reference.name, ", ", reference.tensor.device(),
+       ", but is on ", argument.tensor.device());
+}
+
+void Checks::has_dtype(Argument argument, at::ScalarType dtype) const {
+  if (argument.tensor.scalar_type() == dtype) return;
+  that(false, argument.name, " must have dtype ", name_of(dtype), ", but has ",
+       name_of(argument.tensor.scalar_type()));
+}
+
+void Checks::has_shape(Argument argument, at::IntArrayRef shape) const {
+  that(argument.tensor.sizes() == shape, argument.name, " must have shape ", shape, ", but has ",
+       argument.tensor.sizes());
+}
+
+void Checks::matches(Argument argument, Argument reference, at::IntArrayRef shape,
+                     at::ScalarType dtype) const {
+  strided(argument);
+  same_device(argument, reference);
+  has_shape(argument, shape);
+  has_dtype(argument, dtype);
+}
+
+void Checks::on_cpu(const at::Tensor& tensor) const {
+  that(tensor.is_cpu(), "this build has no kernels for tensors on ", tensor.device(),
+       ". For an AMD or NVIDIA GPU, set HIPGRAD_TARGET to rocm or cuda and reinstall from source: "
+       "pip install --no-build-isolation --no-deps --force-reinstall .");
+}
+
+}  // namespace hipgrad

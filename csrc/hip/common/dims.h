@@ -1,0 +1,74 @@
+// An index space that several operands share, each with its own strides. Plain C++.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <vector>
+
+namespace hipgrad::hip {
+
+template <size_t kOperands>
+struct Dim {
+  int64_t size;
+  std::array<int64_t, kOperands> stride;  // in elements
+};
+
+// Innermost dimension first.
+template <size_t kOperands>
+using Dims = std::vector<Dim<kOperands>>;
+
+template <size_t kOperands>
+int64_t count_of(const Dims<kOperands>& dims) {
+  int64_t count = 1;
+  for (const auto& dim : dims) count *= dim.size;
+  return count;
+}
+
+// Drops dimensions of size 1, and joins neighbours that every operand steps through as one.
+template <size_t kOperands>
+Dims<kOperands> merged(Dims<kOperands> dims) {
+  const auto continues = [](const Dim<kOperands>& inner, const Dim<kOperands>& outer) {
+    return std::ranges::equal(inner.stride, outer.stride,
+                              [&](int64_t in, int64_t out) { return in * inner.size == out; });
+  };
+  size_t rank = 0;
+  for (const auto dim : dims) {
+    if (dim.size == 1) continue;
+    if (rank > 0 && continues(dims[rank - 1], dim)) {
+      dims[rank - 1].size *= dim.size;
+    } else {
+      dims[rank++] = dim;
+    }
+  }
+  dims.resize(rank);
+  return dims;
+}
+
+// Merged after sorting by one operand's strides. A space of one element keeps a dimension.
+template <size_t kOperands>
+Dims<kOperands> in_memory_order(Dims<kOperands> dims, size_t operand) {
+  std::ranges::sort(dims, {}, [&](const auto& dim) { return dim.stride[operand]; });
+  dims = merged(std::move(dims));
+  if (dims.empty()) dims.push_back({1, {}});
+  return dims;
+}
+
+// Whether every index and every offset is at most `limit`.
+template <size_t kOperands>
+bool fits_32_bits(const Dims<kOperands>& dims, int64_t limit) {
+  std::array<int64_t, kOperands> last{};
+  for (const auto& dim : dims) {
+    for (size_t i = 0; i < kOperands; ++i) last[i] += (dim.size - 1) * dim.stride[i];
+  }
+  return count_of(dims) <= limit && std::ranges::max(last) <= limit;
+}
+
+// Whether every step of `operand` is a whole number of `elements`.
+template <size_t kOperands>
+bool steps_by(const Dims<kOperands>& dims, size_t operand, int64_t elements) {
+  return std::ranges::all_of(dims,
+                             [&](const auto& dim) { return dim.stride[operand] % elements == 0; });
+}
+
+}  // namespace hipgrad::hip

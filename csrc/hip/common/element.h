@@ -1,0 +1,134 @@
+// Element types in device code: conversions, and from a DType to a type.
+#pragma once
+
+#include <limits>
+#include <type_traits>
+
+#include "hip/common/dtype.h"
+#include "hip/platform/device.h"
+
+namespace hipgrad::hip {
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// The type that arithmetic on T is done in.
+template <class T>
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class Real>
+inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+
+// A kernel argument in both precisions: most cards are slow to convert from float64.
+struct Number {
+  float single;
+  double exact;
+
+  explicit(false) Number(double value = 0) : single(static_cast<float>(value)), exact(value) {}
+
+  template <class Real>
+  HIPGRAD_DEVICE Real as() const {
+    if constexpr (std::is_same_v<Real, float>) return single;
+    return static_cast<Real>(exact);
+  }
+};
+
+template <class Real>
+HIPGRAD_DEVICE bool is_finite(Real x) {
+  return fabs(x) < kInfinity<Real>;
+}
+
+HIPGRAD_DEVICE float widen(Half x) { return vendor::from_half(x.bits); }
+HIPGRAD_DEVICE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+HIPGRAD_DEVICE float widen(uint8_t x) { return x; }
+HIPGRAD_DEVICE float widen(float x) { return x; }
+HIPGRAD_DEVICE double widen(double x) { return x; }
+
+// Two 16-bit elements in a word, each rounded to nearest.
+template <class T>
+HIPGRAD_DEVICE uint32_t narrow_pair(float low, float high) {
+  return std::is_same_v<T, Half> ? vendor::to_halves(low, high) : vendor::to_bfloat16s(low, high);
+}
+
+template <class T>
+HIPGRAD_DEVICE T narrow(RealOf<T> x) {
+  if constexpr (sizeof(T) == 2) {
+    return {static_cast<uint16_t>(narrow_pair<T>(x, 0))};
+  } else {
+    return x;
+  }
+}
+
+// A type as a value, for generic lambdas: `[&]<class T>(Tag<T>) { ... }`.
+template <class T>
+struct Tag {};
+
+// On the host: picks a kernel for each element type.
+template <class F>
+void with_element(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return f(Tag<Half>{});
+    case DType::kBFloat16:
+      return f(Tag<BFloat16>{});
+    case DType::kFloat32:
+      return f(Tag<float>{});
+    case DType::kFloat64:
+      return f(Tag<double>{});
+  }
+}
+
+// On the host: picks a kernel for each arithmetic type.
+template <class F>
+void with_real(DType dtype, F&& f) {
+  dtype == DType::kFloat64 ? f(Tag<double>{}) : f(Tag<float>{});
+}
+
+// In a kernel: branches to the element types that Real computes for. Where loads and stores are a
+// small part of the work, this keeps one kernel instead of three.
+template <class Real, class F>
+HIPGRAD_DEVICE void with_stored(DType dtype, F&& f) {
+  if constexpr (std::is_same_v<Real, double>) {
+    f(Tag<double>{});
+  } else if (dtype == DType::kFloat32) {
+    f(Tag<float>{});
+  } else if (dtype == DType::kBFloat16) {
+    f(Tag<BFloat16>{});
+  } else {
+    f(Tag<Half>{});
+  }
+}
+
+// In a kernel: branches to any of the four element types.
+template <class F>
+HIPGRAD_DEVICE void with_any(DType dtype, F&& f) {
+  dtype == DType::kFloat64 ? f(Tag<double>{}) : with_stored<float>(dtype, f);
+}
+
+template <class Real>
+HIPGRAD_DEVICE void store_any(void* data, DType dtype, int64_t offset, Real value) {
+  with_any(dtype, [&]<class T>(Tag<T>) {
+    static_cast<T*>(data)[offset] = narrow<T>(static_cast<RealOf<T>>(value));
+  });
+}
+
+template <class Real>
+HIPGRAD_DEVICE Real load_as(const void* data, DType dtype, int64_t offset) {
+  Real value;
+  with_stored<Real>(dtype,
+                    [&]<class T>(Tag<T>) { value = widen(static_cast<const T*>(data)[offset]); });
+  return value;
+}
+
+template <class Real>
+HIPGRAD_DEVICE void store_as(void* data, DType dtype, int64_t offset, Real value) {
+  with_stored<Real>(dtype,
+                    [&]<class T>(Tag<T>) { static_cast<T*>(data)[offset] = narrow<T>(value); });
+}
+
+}  // namespace hipgrad::hip

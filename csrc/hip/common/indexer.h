@@ -1,0 +1,141 @@
+// From a linear index to each operand's offset, without hardware division.
+#pragma once
+
+#include <bit>
+#include <stdexcept>
+#include <string>
+
+#include "hip/common/array.h"
+#include "hip/common/dims.h"
+#include "hip/platform/device.h"
+
+namespace hipgrad::hip {
+
+// Division by a constant as a multiplication and a shift (Granlund and Montgomery), in 32 bits when
+// the launch's indices allow it.
+class Divider {
+ public:
+  struct Result {
+    int64_t quotient, remainder;
+  };
+
+  Divider() = default;
+
+  // For numerators below `count`.
+  Divider(int64_t divisor, int64_t count, const Limits& limits)
+      : divisor_(divisor),
+        shift_(static_cast<int>(std::bit_width(static_cast<uint64_t>(divisor - 1)))),
+        wide_(std::max(count, divisor) > limits.max_index32) {
+    const auto excess = static_cast<unsigned __int128>((uint64_t{1} << shift_) - divisor);
+    magic_ = static_cast<uint64_t>((excess << (wide_ ? 64 : 32)) / divisor) + 1;
+  }
+
+  // For numerators that count things within a block or a grid.
+  static Divider small(int64_t divisor) { return {divisor, 0, Limits{.max_index32 = INT32_MAX}}; }
+
+  HIPGRAD_DEVICE Result operator()(int64_t numerator) const {
+    if (wide_) {
+      const auto n = static_cast<uint64_t>(numerator);
+      const auto quotient = static_cast<int64_t>((__umul64hi(n, magic_) + n) >> shift_);
+      return {quotient, numerator - quotient * divisor_};
+    }
+    const auto result = narrow(static_cast<uint32_t>(numerator));
+    return {result[0], result[1]};
+  }
+
+  // Only if the count is within the limit for 32-bit indices.
+  HIPGRAD_DEVICE Array<uint32_t, 2> narrow(uint32_t numerator) const {
+    const uint32_t quotient =
+        (__umulhi(numerator, static_cast<uint32_t>(magic_)) + numerator) >> shift_;
+    return {quotient, numerator - quotient * static_cast<uint32_t>(divisor_)};
+  }
+
+ private:
+  int64_t divisor_ = 1;
+  uint64_t magic_ = 1;
+  int shift_ = 0;
+  bool wide_ = false;
+};
+
+// As many dimensions that cannot be merged as PyTorch's own GPU kernels take.
+inline constexpr int kMaxRank = 25;
+
+template <size_t kOperands, int kRank = kMaxRank>
+class Indexer {
+ public:
+  using Offsets = Array<int64_t, kOperands>;
+
+  Indexer() = default;
+
+  // For a space that is not empty.
+  Indexer(const Dims<kOperands>& dims, const Limits& limits)
+      : inner_rank_(std::max(static_cast<int>(dims.size()) - 1, 0)),
+        narrow_(fits_32_bits(dims, limits.max_index32)) {
+    if (dims.size() > kRank) {
+      throw std::runtime_error(
+          "hipgrad: too many dimensions to index: " + std::to_string(dims.size()) +
+          " are left after merging, of at most " + std::to_string(kRank));
+    }
+    const int64_t count = count_of(dims);
+    for (int d = 0; d < std::ssize(dims); ++d) {
+      if (d < inner_rank_) inner_[d].size = Divider(dims[d].size, count, limits);
+      std::ranges::copy(dims[d].stride, (d < inner_rank_ ? inner_[d].stride : outer_stride_).item);
+    }
+  }
+
+  HIPGRAD_DEVICE Offsets operator()(int64_t index) const {
+    if (!narrow_) return walk(index);
+    const auto narrow = walk(static_cast<uint32_t>(index));
+    Offsets offsets;
+#pragma unroll
+    for (size_t operand = 0; operand < kOperands; ++operand) offsets[operand] = narrow[operand];
+    return offsets;
+  }
+
+  // With uint32_t, only for a space that fits_32_bits().
+  template <class Index>
+  HIPGRAD_DEVICE Array<Index, kOperands> walk(Index index) const {
+    Array<Index, kOperands> offsets{};
+    const auto advance = [&](const Offsets& stride, Index steps) {
+#pragma unroll
+      for (size_t operand = 0; operand < kOperands; ++operand) {
+        offsets[operand] += steps * static_cast<Index>(stride[operand]);
+      }
+    };
+    const auto take = [&](const Inner& dim) {
+      if constexpr (sizeof(Index) == 4) {
+        const auto result = dim.size.narrow(index);
+        advance(dim.stride, result[1]);
+        index = result[0];
+      } else {
+        const Divider::Result result = dim.size(index);
+        advance(dim.stride, result.remainder);
+        index = result.quotient;
+      }
+    };
+    // Most spaces have few dimensions, and their constants then need no indexed loads.
+    constexpr int kUnrolled = sizeof(Index) == 4 ? 2 : 0;
+    if (kUnrolled > 0 && inner_rank_ > 0) take(inner_[0]);
+    if (kUnrolled > 1 && inner_rank_ > 1) take(inner_[1]);
+#pragma unroll 1
+    for (int d = kUnrolled; d < inner_rank_; ++d) take(inner_[d]);
+    advance(outer_stride_, index);
+    return offsets;
+  }
+
+  HIPGRAD_DEVICE bool is_linear() const { return inner_rank_ == 0; }
+  HIPGRAD_DEVICE int64_t outer_stride(size_t operand) const { return outer_stride_[operand]; }
+
+ private:
+  struct Inner {
+    Divider size;
+    Offsets stride{};
+  };
+
+  int inner_rank_ = 0;
+  bool narrow_ = true;
+  Offsets outer_stride_{};
+  Inner inner_[kRank - 1];
+};
+
+}  // namespace hipgrad::hip

@@ -1,0 +1,81 @@
+// Neighbouring elements, moved in one access.
+#pragma once
+
+#include "hip/common/array.h"
+#include "hip/common/element.h"
+
+namespace hipgrad::hip {
+
+// How many T fill the widest access.
+template <class T>
+inline constexpr int kPerAccess = kAccessBytes / sizeof(T);
+
+// The low bits of an address, counted in elements.
+template <class T>
+HIPGRAD_DEVICE uint32_t address_in(const T* pointer) {
+  return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(pointer) / sizeof(T));
+}
+
+// 16-bit elements stay two to a register until they are read.
+template <class T, int kSize>
+struct alignas(sizeof(T) * kSize < kAccessBytes ? sizeof(T) * kSize : kAccessBytes) Pack {
+  using Real = RealOf<T>;
+  using Values = Array<Real, kSize>;
+  static constexpr bool kPaired = sizeof(T) == 2 && kSize > 1;
+  static constexpr int kWords = kPaired ? kSize / 2 : kSize;
+
+  std::conditional_t<kPaired, uint32_t, T> word[kWords];
+
+  static HIPGRAD_DEVICE Pack load(const T* source) {
+    return *reinterpret_cast<const Pack*>(source);
+  }
+
+  // From elements at any alignment, `stride` apart.
+  static HIPGRAD_DEVICE Pack gather(const T* source, int64_t stride) {
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (kPaired) {
+        pack.word[w] = source[0].bits | uint32_t{source[stride].bits} << 16;
+      } else {
+        pack.word[w] = *source;
+      }
+      source += kSize / kWords * stride;
+    }
+    return pack;
+  }
+
+  HIPGRAD_DEVICE void store(T* target) const { *reinterpret_cast<Pack*>(target) = *this; }
+
+  static HIPGRAD_DEVICE Pack of(const Values& values) {
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (kPaired) {
+        pack.word[w] = narrow_pair<T>(values[2 * w], values[2 * w + 1]);
+      } else {
+        pack.word[w] = narrow<T>(values[w]);
+      }
+    }
+    return pack;
+  }
+
+  HIPGRAD_DEVICE Real operator[](int index) const {
+    if constexpr (!kPaired) {
+      return widen(word[index]);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return bit_cast<float>(index % 2 ? word[index / 2] & 0xffff0000U : word[index / 2] << 16);
+    } else {
+      return widen(T{static_cast<uint16_t>(word[index / 2] >> (index % 2 * 16))});
+    }
+  }
+
+  HIPGRAD_DEVICE Values values() const {
+    Values all;
+#pragma unroll
+    for (int index = 0; index < kSize; ++index) all[index] = (*this)[index];
+    return all;
+  }
+};
+
+}  // namespace hipgrad::hip

@@ -1,0 +1,22 @@
+// The second kernel of every sum that was split over blocks. Plain C++.
+#pragma once
+
+#include "hip/common/dtype.h"
+#include "hip/platform/runtime.h"
+
+namespace hipgrad::hip {
+
+struct Partials {
+  const void* data;  // [splits][count]
+  int64_t splits, count;
+  void* result;  // [count]
+  DType dtype;
+  DType real = real_of(dtype);  // of the partials
+  // An optional flag on the device. If it is 0, only the first `fewer_splits` were written.
+  const int* has_all = nullptr;
+  int64_t fewer_splits = 0;
+};
+
+void sum_partials(const Partials& partials, const Queue& queue);
+
+}  // namespace hipgrad::hip

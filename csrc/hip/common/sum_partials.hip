@@ -1,0 +1,94 @@
+// Adds up [splits][count] partial sums. A block is a few rows of threads: neighbours take
+// neighbouring results, and the rows share the splits. The partials are in the L2 cache, so it is
+// bound by latency, which more rows hide.
+#include "hip/common/integer.h"
+#include "hip/common/pack.h"
+#include "hip/common/reduce.h"
+#include "hip/common/sum_partials.h"
+
+namespace hipgrad::hip {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBatch = 8;  // loads that a thread has in flight
+
+HIPGRAD_DEVICE int64_t splits_of(const Partials& partials) {
+  return partials.has_all == nullptr || *partials.has_all ? partials.splits : partials.fewer_splits;
+}
+
+template <class Real>
+HIPGRAD_KERNEL(kThreads, 1)
+sum_partials_kernel(Slice slice, Partials partials, int columns) {
+  const int rows = kThreads / columns;
+  const int thread = threadIdx.x;
+  const int64_t index = int64_t{slice.block()} * columns + thread % columns;
+  const auto* data = static_cast<const Real*>(partials.data);
+  const int64_t splits = splits_of(partials);
+
+  Real total = 0;
+  Real recent = 0;
+  for (int64_t first = thread / columns; index < partials.count && first < splits;
+       first += kBatch * rows) {
+#pragma unroll
+    for (int step = 0; step < kBatch; ++step) {
+      const int64_t split = first + step * rows;
+      recent += split < splits ? data[split * partials.count + index] : 0;
+    }
+    fold(total, recent);
+  }
+
+  auto& sums = shared<Array<Real, kThreads>>();
+  sums[thread] = total + recent;
+  for (int active = kThreads / 2; active >= columns; active /= 2) {
+    __syncthreads();
+    if (thread < active) sums[thread] += sums[thread + active];
+  }
+  if (thread < columns && index < partials.count) {
+    store_any(partials.result, partials.dtype, index, sums[thread]);
+  }
+}
+
+// For few splits of many results: a thread takes one wide access of each.
+template <class Real>
+HIPGRAD_KERNEL(kThreads, 1)
+sum_partials_wide_kernel(Slice slice, Partials partials) {
+  constexpr int kWidth = kPerAccess<Real>;
+  const int64_t index = slice.thread() * kWidth;
+  if (index >= partials.count) return;
+  const Real* data = static_cast<const Real*>(partials.data) + index;
+  const int64_t splits = splits_of(partials);
+  Array<Real, kWidth> sums{};
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split, data += partials.count) {
+    const auto terms = Pack<Real, kWidth>::load(data);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) sums[e] += terms[e];
+  }
+  with_stored<Real>(partials.dtype, [&]<class T>(Tag<T>) {
+    Pack<T, kWidth>::of(sums).store(static_cast<T*>(partials.result) + index);
+  });
+}
+
+}  // namespace
+
+void sum_partials(const Partials& partials, const Queue& queue) {
+  constexpr int kFewSplits = 24;
+  const int width = kAccessBytes / size_of(partials.real);
+  if (partials.splits <= kFewSplits && partials.count % width == 0 &&
+      partials.real == real_of(partials.dtype) && is_aligned(partials.data, kAccessBytes)) {
+    return with_real(partials.real, [&]<class Real>(Tag<Real>) {
+      launch<sum_partials_wide_kernel<Real>>(
+          queue, {ceil_div(partials.count / width, kThreads), kThreads}, partials);
+    });
+  }
+  constexpr int kSector = 8;  // fewer neighbours would waste part of each 32-byte read
+  const int rows = power_of_two_for(ceil_div(partials.splits, kBatch),
+                                    kThreads / power_of_two_for(partials.count, kSector));
+  const int columns = kThreads / rows;
+  with_real(partials.real, [&]<class Real>(Tag<Real>) {
+    launch<sum_partials_kernel<Real>>(queue, {ceil_div(partials.count, columns), kThreads},
+                                      partials, columns);
+  });
+}
+
+}  // namespace hipgrad::hip

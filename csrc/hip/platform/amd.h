@@ -1,0 +1,175 @@
+// AMD's side of the platform. Every name here has a twin in nvidia.h, which documents it.
+// The emulator compiles this file too, against its own <hip/hip_runtime.h>.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "hip/platform/runtime.h"
+
+// AMD's second bound counts waves a SIMD, and its register files differ by a factor of three
+// between architectures, so occupancy is left to the compiler.
+#define HIPGRAD_KERNEL(threads, blocks) __global__ __launch_bounds__(threads) void
+
+namespace hipgrad::hip {
+
+// For device code only: one binary holds both sizes, so the host asks Limits.
+#ifdef __GFX9__
+inline constexpr int kWave = 64;
+#else
+inline constexpr int kWave = 32;
+#endif
+
+inline constexpr bool kSwizzles = false;
+// The compiler moves all reads of an unrolled loop to its front, and then runs out of registers.
+inline constexpr int kWideUnroll = 1;
+
+namespace vendor {
+
+inline void check(hipError_t status) {
+  if (status != hipSuccess) {
+    throw std::runtime_error(std::string("hipgrad: HIP error: ") + hipGetErrorString(status));
+  }
+}
+
+#ifndef HIPGRAD_EMULATED
+inline int device_count() {
+  int count = 0;
+  check(hipGetDeviceCount(&count));
+  return count;
+}
+
+inline Limits query_limits(int device) {
+  const auto query = [&](hipDeviceAttribute_t attribute) {
+    int value = 0;
+    check(hipDeviceGetAttribute(&value, attribute, device));
+    return value;
+  };
+  // From 2^32 threads in a launch, outputs stay unwritten and no error is reported.
+  constexpr int64_t kLargestBlock = 1024;
+  return {.wave_size = query(hipDeviceAttributeWarpSize),
+          .compute_units = query(hipDeviceAttributeMultiprocessorCount),
+          .shared_bytes = query(hipDeviceAttributeMaxSharedMemoryPerBlock),
+          .cluster_blocks = 1,
+          .max_blocks = std::numeric_limits<uint32_t>::max() / kLargestBlock};
+}
+#endif
+
+template <auto kKernel, class... Args>
+void launch(const Grid& grid, const Queue& queue, const Args&... args) {
+  hipLaunchKernelGGL(kKernel, dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes,
+                     static_cast<hipStream_t>(queue.stream), args...);
+  check(hipGetLastError());
+}
+
+HIPGRAD_DEVICE void await_earlier_kernels() {}
+
+HIPGRAD_DEVICE uint32_t shuffle_xor(uint32_t bits, int mask) {
+  return __shfl_xor(bits, mask, kWave);
+}
+
+HIPGRAD_DEVICE float from_half(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+
+HIPGRAD_DEVICE uint32_t to_halves(float low, float high) {
+  const auto round = [](float x) -> uint32_t {
+    return __builtin_bit_cast(uint16_t, static_cast<_Float16>(x));
+  };
+  return round(low) | round(high) << 16;
+}
+
+HIPGRAD_DEVICE uint32_t to_bfloat16s(float low, float high) {
+  const auto round = [](float x) -> uint32_t {
+    const auto bits = __builtin_bit_cast(uint32_t, x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+  };
+  return round(low) | round(high) << 16;
+}
+
+}  // namespace vendor
+
+template <class T>
+HIPGRAD_DEVICE T& shared() {
+#ifdef HIPGRAD_EMULATED
+  return emulator::static_shared<T>();
+#else
+  __shared__ T storage;
+  return storage;
+#endif
+}
+
+HIPGRAD_DEVICE char* dynamic_shared() {
+#ifdef HIPGRAD_EMULATED
+  return static_cast<char*>(emulator::dynamic_shared());
+#else
+  extern __shared__ __attribute__((aligned(128))) char storage[];
+  return storage;
+#endif
+}
+
+// Through registers: the compiler batches the loads of an unrolled loop.
+HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
+  using Words = uint32_t __attribute__((vector_size(16), may_alias));
+  *static_cast<Words*>(target) = present == 16 ? *static_cast<const Words*>(source) : Words{};
+#pragma unroll 1
+  for (int at = 0; at < present % 16; ++at) {
+    static_cast<char*>(target)[at] = static_cast<const char*>(source)[at];
+  }
+}
+
+HIPGRAD_DEVICE void copy_word_async(void* target, const void* source) {
+  *static_cast<uint32_t*>(target) = *static_cast<const uint32_t*>(source);
+}
+
+template <int kPending = 0>
+HIPGRAD_DEVICE void await_copies() {}
+
+// A cluster is always one block here.
+HIPGRAD_DEVICE void cluster_arrive() {}
+HIPGRAD_DEVICE void cluster_wait() {}
+HIPGRAD_DEVICE void cluster_sync() { __syncthreads(); }
+
+template <class T>
+HIPGRAD_DEVICE T* in_cluster_block(T* object, int /*rank*/) {
+  return object;
+}
+
+HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint32_t spread =
+      (selector & 7) | (selector & 0x70) << 4 | (selector & 0x700) << 8 | (selector & 0x7000) << 12;
+  return __builtin_amdgcn_perm(high, low, spread);
+}
+
+HIPGRAD_DEVICE void limit_scheduling() { __builtin_amdgcn_sched_barrier(0); }
+
+HIPGRAD_DEVICE uint32_t thread_in_loop() {
+  uint32_t thread = threadIdx.x;
+#ifndef HIPGRAD_EMULATED
+  asm volatile("" : "+v"(thread));
+#endif
+  return thread;
+}
+
+HIPGRAD_DEVICE float flushing_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+
+HIPGRAD_DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
+
+HIPGRAD_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+
+HIPGRAD_DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
+
+HIPGRAD_DEVICE float fast_log2(float x) { return __builtin_log2f(x); }
+
+HIPGRAD_DEVICE float fast_divide(float a, float b) { return a / b; }
+
+// Without their signs, floats order as their bits do, and NaN is above infinity.
+HIPGRAD_DEVICE float max_magnitude(float magnitude, float x) {
+  const auto a = __builtin_bit_cast(uint32_t, magnitude);
+  const auto b = __builtin_bit_cast(uint32_t, fabsf(x));
+  return __builtin_bit_cast(float, a > b ? a : b);
+}
+
+}  // namespace hipgrad::hip

@@ -1,0 +1,238 @@
+// NVIDIA's side of the platform. Every name here has a twin in amd.h.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "hip/platform/runtime.h"
+
+// Declares a kernel with at most `threads` a block, and registers for `blocks` a compute unit.
+#define HIPGRAD_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks) void
+
+namespace hipgrad::hip {
+
+inline constexpr int kWave = 32;
+// Whether the matrix instructions read 16-bit panels in a swizzled layout, which needs no padding.
+inline constexpr bool kSwizzles = true;
+// How far a loop of wide reads is unrolled beside a tile of sums.
+inline constexpr int kWideUnroll = 4;
+
+namespace vendor {
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    static_cast<void>(cudaGetLastError());  // or the next launch would report it again
+    throw std::runtime_error(std::string("hipgrad: CUDA error: ") + cudaGetErrorString(status));
+  }
+}
+
+inline int device_count() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count));
+  return count;
+}
+
+// A card with clusters may still be running code that was compiled for an older one.
+constexpr bool has_clusters() {
+  constexpr int kArchitectures[] = {__CUDA_ARCH_LIST__};
+  return std::ranges::max(kArchitectures) >= 900;
+}
+
+inline Limits query_limits(int device) {
+  const auto query = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, device));
+    return value;
+  };
+  constexpr int kPortableCluster = 8;
+  const bool hopper = query(cudaDevAttrClusterLaunch) && has_clusters();  // or newer
+  return {.wave_size = kWave,
+          .compute_units = query(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .cluster_blocks = hopper ? kPortableCluster : 1,
+          .max_blocks = std::numeric_limits<int32_t>::max(),
+          .overlaps_launches = hopper};
+}
+
+template <auto kKernel, class... Args>
+void launch(const Grid& grid, const Queue& queue, const Args&... args) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (queue.limits.overlaps_launches) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = static_cast<unsigned>(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(queue.stream),
+                                  .attrs = attributes,
+                                  .numAttrs = count};
+  // Always raised to the same limit, so that threads cannot lower it under each other.
+  constexpr int kDefaultSharedBytes = 48 << 10;
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               queue.limits.shared_bytes));
+  }
+  check(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+// With Limits::overlaps_launches, a kernel calls this before it touches global memory.
+HIPGRAD_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+HIPGRAD_DEVICE uint32_t shuffle_xor(uint32_t bits, int mask) {
+  return __shfl_xor_sync(~0U, bits, mask);
+}
+
+HIPGRAD_DEVICE float from_half(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+HIPGRAD_DEVICE uint32_t to_halves(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+HIPGRAD_DEVICE uint32_t to_bfloat16s(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+}  // namespace vendor
+
+// The block's one static shared object of this type.
+template <class T>
+HIPGRAD_DEVICE T& shared() {
+  __shared__ T storage;
+  return storage;
+}
+
+// The memory of Grid::shared_bytes. A kernel uses this or shared(), not both.
+HIPGRAD_DEVICE char* dynamic_shared() {
+  extern __shared__ __align__(1024) char storage[];
+  return storage;
+}
+
+HIPGRAD_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 16 aligned bytes from global to shared memory. Only the first `present` are
+// read, and the others become zeros.
+HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+               "l"(source), "r"(present)
+               : "memory");
+}
+
+// The same for 4 bytes.
+HIPGRAD_DEVICE void copy_word_async(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+
+// Ends a batch of this thread's copies, and waits for all but the last `kPending` batches.
+template <int kPending = 0>
+HIPGRAD_DEVICE void await_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A barrier over the blocks of a cluster, in two halves. The first such barrier also tells that the
+// other blocks have started, and so that their shared memory may be written.
+HIPGRAD_DEVICE void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+HIPGRAD_DEVICE void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// A whole barrier, which also orders writes to shared memory.
+HIPGRAD_DEVICE void cluster_sync() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same shared object in block `rank` of the cluster.
+template <class T>
+HIPGRAD_DEVICE T* in_cluster_block(T* object, int rank) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<T*>(__cluster_map_shared_rank(object, rank));
+#else
+  return object;
+#endif
+}
+
+// Byte i of the result is byte (selector >> 4 * i) & 7 of the eight in `low` and `high`.
+HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// Keeps a compiler that would run out of registers from moving instructions across this point.
+HIPGRAD_DEVICE void limit_scheduling() {}
+
+// threadIdx.x. Keeps such a compiler from hoisting what follows from it out of a loop.
+HIPGRAD_DEVICE uint32_t thread_in_loop() { return threadIdx.x; }
+
+// A subnormal result may become zero.
+HIPGRAD_DEVICE float flushing_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// These two are for a normal argument and result.
+HIPGRAD_DEVICE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HIPGRAD_DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The next three are within about 2 ulp over the whole range, subnormals included.
+HIPGRAD_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HIPGRAD_DEVICE float fast_log2(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HIPGRAD_DEVICE float fast_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// max(magnitude, |x|) for a magnitude without a sign bit. Unlike fmaxf, it keeps a NaN.
+HIPGRAD_DEVICE float max_magnitude(float magnitude, float x) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(magnitude) : "f"(fabsf(x)));
+  return magnitude;
+}
+
+}  // namespace hipgrad::hip

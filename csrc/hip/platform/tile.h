@@ -1,0 +1,76 @@
+// Tile<T>: a wave's product of 16 x kDepth by kDepth x 16, on the best unit that the type has.
+//
+//   load_a(factor, first, k), load_b(...)   this lane's part of 16 rows of A, or 16 columns of B
+//   multiply(sums, a, b)                    sums += a * b; every lane of the wave must call it
+//   row(e), column(e)                       where this lane's sum `e` lies; each kRun are
+//   neighbours
+#pragma once
+
+#include "hip/platform/panel.h"
+
+namespace hipgrad::hip {
+
+inline constexpr int kTileSide = 16;
+
+HIPGRAD_DEVICE int lane_id() { return threadIdx.x % kWave; }
+
+template <class T>
+using TileSums = Array<RealOf<T>, kTileSide * kTileSide / kWave>;
+
+// On the FMA units. A lane has four neighbouring columns of one or two rows.
+template <class T>
+struct FmaTile {
+  static constexpr int kDepth = kPerAccess<T>, kRun = kPerAccess<T>;
+  static constexpr int kColumns = 4, kRows = kTileSide * kTileSide / kWave / kColumns;
+  template <int kCount>
+  using Fragment = Array<Array<T, kDepth>, kCount>;
+  using A = Fragment<kRows>;
+  using B = Fragment<kColumns>;
+
+  static HIPGRAD_DEVICE int row(int e) { return lane_id() / 4 * kRows + e / kColumns; }
+  static HIPGRAD_DEVICE int column(int e) { return lane_id() % 4 * kColumns + e % kColumns; }
+
+  template <int kCount, class F>
+  static HIPGRAD_DEVICE Fragment<kCount> load(const F& factor, int first, int k) {
+    Fragment<kCount> fragment;
+    if constexpr (F::kDeep) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        fragment[i] = factor.template along_depth<kDepth>(first + i, k).values();
+      }
+    } else {
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        const auto across = Pack<T, kCount>::load(factor.cell(first, k + d));
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) fragment[i][d] = across[i];
+      }
+    }
+    return fragment;
+  }
+
+  template <class F>
+  static HIPGRAD_DEVICE A load_a(const F& factor, int first, int k) {
+    return load<kRows>(factor, first + row(0), k);
+  }
+  template <class F>
+  static HIPGRAD_DEVICE B load_b(const F& factor, int first, int k) {
+    return load<kColumns>(factor, first + column(0), k);
+  }
+
+  static HIPGRAD_DEVICE void multiply(TileSums<T>& sums, const A& a, const B& b) {
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+      for (int e = 0; e < kRows * kColumns; ++e) sums[e] += a[e / kColumns][d] * b[e % kColumns][d];
+    }
+  }
+};
+
+}  // namespace hipgrad::hip
+
+#ifdef __NVCC__
+#include "hip/platform/nvidia_tile.h"
+#else
+#include "hip/platform/amd_tile.h"
+#endif
