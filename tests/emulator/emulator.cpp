@@ -1,0 +1,181 @@
+// Runs kernels on the host: blocks one after another, a fiber for each thread. A wave runs as far
+// as it can before the next one starts, and a lane before the next lane, so a missing barrier reads
+// stale data in one of the two orders. Tests steer it through the C functions at the end.
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "fiber.h"
+#include "hip/platform/device.h"
+
+dim3 threadIdx, blockIdx, blockDim;
+
+namespace emulator {
+namespace {
+
+using hipgrad::hip::kWave;
+using hipgrad::hip::Limits;
+
+constexpr Limits kRealDevice = {.wave_size = kWave,
+                                .compute_units = kWave == 64 ? 304 : 48,
+                                .shared_bytes = 64 << 10,
+                                .cluster_blocks = 1,
+                                .max_blocks = (1 << 22) - 1,
+                                .max_index32 = INT32_MAX};
+constexpr Limits kTinyDevice = {.wave_size = kWave,
+                                .compute_units = 2,
+                                .shared_bytes = 64 << 10,
+                                .cluster_blocks = 1,
+                                .max_blocks = 3,
+                                .max_index32 = 100};
+constexpr int kMaxThreads = 1024;
+constexpr size_t kMaxExchangeBytes = 128;
+
+enum class State : uint8_t { kReady, kAtExchange, kAtBarrier, kDone };
+
+void thread_main();
+
+struct Thread {
+  Fiber fiber{thread_main};
+  State state = State::kReady;
+  std::pair<const char*, int> barrier;
+  // A lane can be one exchange ahead of the lanes that still read its last value.
+  int turn = 0;
+  alignas(16) std::byte offered[2][kMaxExchangeBytes] = {};
+};
+
+std::mutex launching;
+Limits limits = kRealDevice;
+bool reversed = false;
+std::string launched;
+
+Fiber scheduler;
+std::vector<std::unique_ptr<Thread>> threads;
+const void* offers[2][kMaxThreads];
+const std::function<void()>* running = nullptr;
+// Separate allocations of exact size, so that ASan sees an access out of bounds.
+std::map<const void*, std::vector<std::byte>> shared_objects;
+
+Thread& current() { return *threads[threadIdx.x]; }
+
+void wait(State state) {
+  current().state = state;
+  current().fiber.switch_to(scheduler);
+}
+
+void thread_main() {
+  while (true) {
+    (*running)();
+    wait(State::kDone);
+  }
+}
+
+uint32_t in_order(uint32_t position, uint32_t count) {
+  return reversed ? count - 1 - position : position;
+}
+
+void require(bool condition, const char* fault) {
+  if (!condition) {
+    threads.clear();  // their fibers may be in the middle of the kernel
+    throw std::runtime_error(std::string("emulator: ") + fault);
+  }
+}
+
+void run_wave(uint32_t first) {
+  for (int exchanging = kWave; exchanging > 0;) {
+    exchanging = 0;
+    for (uint32_t position = 0; position < kWave; ++position) {
+      threadIdx.x = first + in_order(position, kWave);
+      scheduler.switch_to(current().fiber);
+      exchanging += current().state == State::kAtExchange;
+    }
+    require(exchanging == 0 || exchanging == kWave, "only part of a wave reached a lane exchange");
+  }
+}
+
+void run_block() {
+  const std::span block(threads.data(), blockDim.x);
+  for (auto& thread : block) thread->turn = 0;
+  do {
+    for (uint32_t position = 0; position < blockDim.x / kWave; ++position) {
+      run_wave(in_order(position, blockDim.x / kWave) * kWave);
+    }
+    const Thread& first = *block[0];
+    require(std::ranges::all_of(block,
+                                [&](const auto& thread) {
+                                  return thread->state == first.state &&
+                                         (first.state == State::kDone ||
+                                          thread->barrier == first.barrier);
+                                }),
+            "divergent barrier");
+  } while (block[0]->state != State::kDone);
+}
+
+}  // namespace
+
+void launch(const char* name, dim3 grid, dim3 block, int shared_bytes,
+            const std::function<void()>& kernel) {
+  const std::scoped_lock lock(launching);
+  require(grid.x > 0 && grid.x <= limits.max_blocks, "illegal number of blocks");
+  require(block.x > 0 && block.x <= kMaxThreads && block.x % kWave == 0, "illegal block size");
+  launched.append(name).push_back('\n');
+  while (threads.size() < block.x) {
+    const Thread& thread = *threads.emplace_back(std::make_unique<Thread>());
+    for (const int turn : {0, 1}) offers[turn][threads.size() - 1] = thread.offered[turn];
+  }
+  running = &kernel;
+  blockDim = block;
+  for (uint32_t position = 0; position < grid.x; ++position) {
+    blockIdx.x = in_order(position, grid.x);
+    shared_objects.clear();
+    static_shared(nullptr, shared_bytes);
+    run_block();
+    size_t used = 0;
+    for (const auto& [key, bytes] : shared_objects) used += bytes.size();
+    require(std::cmp_less_equal(used, limits.shared_bytes), "too much shared memory");
+  }
+}
+
+void block_barrier(const char* file, int line) {
+  current().barrier = {file, line};
+  wait(State::kAtBarrier);
+}
+
+const void* const* exchange(const void* value, size_t bytes) {
+  const int turn = current().turn ^= 1;
+  std::memcpy(current().offered[turn], value, bytes);
+  wait(State::kAtExchange);
+  return &offers[turn][threadIdx.x - lane()];
+}
+
+void* static_shared(const void* key, size_t bytes) {
+  constexpr std::byte kNaN{0xff};  // in every float type
+  return shared_objects.try_emplace(key, bytes, kNaN).first->second.data();
+}
+
+void* dynamic_shared() { return static_shared(nullptr, 0); }
+
+int lane() { return static_cast<int>(threadIdx.x % kWave); }
+
+}  // namespace emulator
+
+hipgrad::hip::Limits hipgrad::hip::limits_of(int /*device*/) { return emulator::limits; }
+
+extern "C" {
+
+[[gnu::visibility("default")]] void emulator_configure(bool tiny, bool reversed) {
+  emulator::limits = tiny ? emulator::kTinyDevice : emulator::kRealDevice;
+  emulator::reversed = reversed;
+}
+
+// The kernels launched since the last call, one a line.
+[[gnu::visibility("default")]] const char* emulator_launched() {
+  static std::string taken;
+  taken = std::exchange(emulator::launched, {});
+  return taken.c_str();
+}
+}

@@ -1,0 +1,127 @@
+"""What the tests of every family share: the device, inputs in every layout, and comparisons."""
+
+import contextlib
+import ctypes
+import math
+
+import torch
+from hypothesis import strategies as st
+
+import hipgrad
+from hipgrad._accuracy import accuracy
+from hipgrad._measure import step
+
+TARGET = hipgrad.build_info()["target"]
+EMULATED = TARGET.startswith("emulate")
+ON_GPU = TARGET in ("cuda", "rocm") and torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+HALVES = DTYPES[:2]
+
+if EMULATED:
+    _emulator = ctypes.CDLL(hipgrad._extension._library.__file__)
+    _emulator.emulator_launched.restype = ctypes.c_char_p
+
+
+@contextlib.contextmanager
+def emulating(*, tiny):
+    """Few compute units, three blocks a launch, 64-bit indices, and threads in reverse order."""
+    if EMULATED:
+        _emulator.emulator_configure(tiny, tiny)
+    try:
+        yield
+    finally:
+        if EMULATED:
+            _emulator.emulator_configure(False, False)
+
+
+def kernels_of(call):
+    """The names of the kernels that `call` launches, one a line."""
+    if EMULATED:
+        _emulator.emulator_launched()
+        call()
+        return _emulator.emulator_launched().decode()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return "\n".join(event.name for event in profile.events())
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=torch.float64).to(dtype).to(DEVICE)
+
+
+def tensor(values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def laid_out(x, order=None, padding=0, step=1, offset=0):
+    """A copy of `x` whose dimensions lie in memory in `order`, with NaN in every gap."""
+    order = range(x.dim()) if order is None else order
+    strides, stride = [0] * x.dim(), step
+    for place, dim in enumerate(reversed(order)):
+        strides[dim] = stride
+        stride *= max(x.shape[dim], 1) + (padding if place == 0 else 0)
+    storage = x.new_full((offset + stride,), math.nan if x.is_floating_point() else 1)
+    return storage.as_strided(x.shape, strides, offset).copy_(x)
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "offset": lambda x: laid_out(x, offset=1),
+    "padded": lambda x: laid_out(x, padding=8),
+    "odd-padded": lambda x: laid_out(x, padding=3),
+    "stepped": lambda x: laid_out(x, step=2),
+    "reversed": lambda x: laid_out(x, order=range(x.dim())[::-1]),
+    "channels-last": lambda x: laid_out(x, order=[0, *range(2, x.dim()), 1][: x.dim()]),
+    "expanded": lambda x: x[:1].expand(x.shape) if x.dim() else x,
+}
+
+
+@st.composite
+def any_layout(draw, x):
+    """A Hypothesis strategy: `x` with any strides and offset, or with one dimension expanded."""
+    if x.numel() and x.dim() and draw(st.integers(0, 7)) == 7:
+        return x.narrow(draw(st.integers(0, x.dim() - 1)), 0, 1).expand(x.shape)
+    return laid_out(
+        x,
+        order=draw(st.just(list(range(x.dim()))) | st.permutations(range(x.dim()))),
+        padding=draw(st.sampled_from([0, 0, 1, 8])),
+        step=draw(st.sampled_from([1, 1, 1, 2])),
+        offset=draw(st.sampled_from([0, 0, 1, 3, 8])),
+    )
+
+
+def assert_accurate(actual, reference, *, slack=1, what="result"):
+    """The manual's accuracy guarantee, against a float64 reference."""
+    assert actual.shape == reference.shape, what
+    found = accuracy(actual, reference)
+    assert found.excess <= slack, f"{what}: {found}"
+
+
+def assert_step_accurate(function, reference, inputs, grad_layout=lambda grad: grad):
+    """Compares a result and its gradients with those of `reference` in float64."""
+    with torch.no_grad():
+        result = function(*inputs)
+    grad = grad_layout(randn(*result.shape, dtype=result.dtype))
+    actual = step(function, inputs, grad)
+    expected = step(reference, [x.double() for x in inputs], grad)
+    assert_same_bits(result, actual[0])
+    assert [x.dtype for x in actual[1:]] == [x.dtype for x in inputs]
+    for index, pair in enumerate(zip(actual, expected, strict=True)):
+        assert_accurate(*pair, what=f"gradient {index - 1}" if index else "result")
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    a, b = (x.new_empty(x.numel()).copy_(x.flatten()) for x in (actual, expected))
+    assert torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def opinfo_samples(name, dtype):
+    """PyTorch's own sample inputs for each variant of an operator."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    samples = [s for op in op_db if op.name == name for s in op.sample_inputs(DEVICE, dtype)]
+    assert samples
+    return samples
