@@ -1,0 +1,227 @@
+// Copies and transposes whose sides are whole 16-byte accesses, and the general fallback.
+//
+// A thread reads a small tile as a few accesses, turns it in its registers, and writes as many.
+// A tile is square, or one side is a whole short dimension (three colours, say), or it is a single
+// element. The tiles form a plane: one axis runs through the source's inner dimensions and the
+// other through the target's, so that a block reads and writes long stretches. It is bound by
+// memory.
+#include "hip/common/constants.h"
+#include "hip/common/indexer.h"
+#include "hip/reorder/strategies.h"
+
+namespace hipgrad::hip::reorder {
+namespace {
+
+template <int kBytes>
+struct alignas(kBytes) Chunk {
+  using Word =
+      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+  Word word[kBytes / sizeof(Word)];
+
+  // Word by word: AMD's compiler would keep the target of a whole copy in scratch memory.
+  HIPGRAD_DEVICE void copy(const Chunk& from) {
+#pragma unroll
+    for (size_t w = 0; w < kBytes / sizeof(Word); ++w) word[w] = from.word[w];
+  }
+};
+
+struct Plane {
+  const char* source;
+  char* target;
+  int64_t source_hop, target_hop;  // between a tile's accesses, in bytes
+  int64_t present, writable;       // places of the target's inner dimension; a tile's stores
+  int across_log2;                 // a block's threads along the first axis
+  int64_t first_count, second_count;
+  Divider by_tiles;
+  // Byte offsets in the source and the target, and the place in the target's inner dimension.
+  Indexer<3> first, second;
+};
+
+// From kB rows of kA elements to kA rows of kB elements.
+template <int kBytes, int kA, int kB, int kCount>
+HIPGRAD_DEVICE auto turn(const Array<Chunk<kAccessBytes>, kCount>& tile) {
+  constexpr int kWords = kAccessBytes / 4, kPiece = kBytes < 4 ? kBytes : 4;
+  const auto word_at = [&](int byte) { return tile[byte / kAccessBytes].word[byte / 4 % kWords]; };
+  const auto origin = [](int byte) {
+    const int element = byte / kBytes;
+    return (element % kB * kA + element / kB) * kBytes + byte % kBytes;
+  };
+  // Two pieces side by side, from the bytes that start at `low` and at `high`.
+  const auto pair = [&](int low, int high) {
+    const int a = origin(low) % 4, b = origin(high) % 4 + 4;
+    const int selector = kPiece == 1 ? a | b << 4 : a | (a + 1) << 4 | b << 8 | (b + 1) << 12;
+    return select_bytes(word_at(origin(low)), word_at(origin(high)), selector);
+  };
+  Array<Chunk<kAccessBytes>, kCount> turned;
+#pragma unroll
+  for (int w = 0; w < kCount * kWords; ++w) {
+    const int at = 4 * w;
+    turned[w / kWords].word[w % kWords] =
+        kPiece == 4   ? word_at(origin(at))
+        : kPiece == 2 ? pair(at, at + 2)
+                      : select_bytes(pair(at, at + 1), pair(at + 2, at + 3), 0x5410);
+  }
+  return turned;
+}
+
+// Single elements give a thread too little to have in flight, so it takes several.
+template <int kA, int kB>
+inline constexpr int kTilesPerThread = kA * kB == 1 ? 4 : 1;
+
+// A tile is kA elements along the source's inner dimension by kB along the target's.
+template <int kBytes, int kA, int kB>
+HIPGRAD_KERNEL(kThreads, 2)
+reorder_registers_kernel(Slice slice, Plane plane) {
+  constexpr int kThreadsLog2 = log2_of(kThreads);
+  constexpr int kTiles = kTilesPerThread<kA, kB>;
+  constexpr int kCount = kA < kB ? kA : kB;
+  using Access = Chunk<kA * kB == 1 ? kBytes : kAccessBytes>;
+  const int thread = threadIdx.x, down = kThreads >> plane.across_log2;
+  const Divider::Result block = plane.by_tiles(slice.block());
+
+  // A wave is 8 tiles wide where it can be, so that it reads whole lines and writes whole sectors.
+  int x = thread & ((1 << plane.across_log2) - 1), y = thread >> plane.across_log2;
+  if (kA == kB && kA > 1 && plane.across_log2 > 3) {
+    x = (thread & 7) | (thread >> (kThreadsLog2 - plane.across_log2) & ~7);
+    y = thread >> 3 & (down - 1);
+  }
+  const int64_t first = (block.remainder << plane.across_log2) + x;
+  const int64_t second = block.quotient * down * kTiles + y;
+  const auto exists = [&](int t) {
+    return first < plane.first_count && second + t * down < plane.second_count;
+  };
+  const auto base = plane.first(exists(0) ? first : 0);
+
+  Array<Access, kCount> tiles[kTiles] = {};
+  char* targets[kTiles] = {};
+#pragma unroll
+  for (int t = 0; t < kTiles; ++t) {
+    if (!exists(t)) continue;
+    const auto offsets = plane.second(second + t * down);
+    const char* source = plane.source + base[kSource] + offsets[kSource];
+    targets[t] = plane.target + base[kTarget] + offsets[kTarget];
+    const int present = count_below(base[2] + offsets[2], plane.present, kCount);
+#pragma unroll
+    for (int k = 0; k < kCount; ++k, source += plane.source_hop) {
+      if (k < present) tiles[t][k].copy(Access(*reinterpret_cast<const Access*>(source)));
+    }
+  }
+  if constexpr (kCount > 1) tiles[0] = turn<kBytes, kA, kB, kCount>(tiles[0]);
+
+  if constexpr (kB < kA) {
+    // A thread's accesses are neighbours in the target. The block deals them out again, so that
+    // each store writes whole sectors. An odd pitch keeps that free of bank conflicts.
+    constexpr int kPitch = kCount | 1;
+    struct Shared {
+      Access accesses[kThreads * kPitch];
+      char* targets[kThreads];
+    };
+    Shared& dealt = shared<Shared>();
+    dealt.targets[thread] = targets[0];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) dealt.accesses[thread * kPitch + k] = tiles[0][k];
+    __syncthreads();
+#pragma unroll
+    for (int round = 0; round < kCount; ++round) {
+      const int owner = (round * kThreads + thread) / kCount,
+                k = (round * kThreads + thread) % kCount;
+      auto* target = reinterpret_cast<Access*>(dealt.targets[owner]);
+      if (target != nullptr) target[k] = dealt.accesses[owner * kPitch + k];
+    }
+  } else {
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        if (!exists(t) || k >= plane.writable) break;
+        Access access;
+        access.copy(tiles[t][k]);
+        *reinterpret_cast<Access*>(targets[t] + k * plane.target_hop) = access;
+      }
+    }
+  }
+}
+
+// Deals the dimensions out to the two axes: each takes its operand's innermost in turn, until it is
+// long enough for a block.
+std::array<Dims<3>, 2> axes_of(Dims<3> dims) {
+  // The rest stays outermost, so that the blocks in flight cover whole stretches of both operands.
+  const auto long_enough = [](int64_t count) {
+    return count >= 64 || (count >= 16 && count % 8 == 0);
+  };
+  std::array<Dims<3>, 2> axes;
+  std::erase_if(dims, [](const auto& dim) { return dim.size == 1; });
+  for (size_t turn = kSource; !dims.empty(); turn = 1 - turn) {
+    if (turn == kSource && long_enough(count_of(axes[turn])) && axes[kTarget].size() < kMaxRank) {
+      continue;
+    }
+    const auto next = std::ranges::min_element(dims, {}, [&](const auto& dim) {
+      return static_cast<uint64_t>(dim.stride[turn] - 1);  // a stride of 0 comes last
+    });
+    axes[turn].push_back(*next);
+    dims.erase(next);
+  }
+  return axes;
+}
+
+template <int kBytes, int kA, int kB>
+void launch_tiles(const Plan& plan, const Queue& queue) {
+  constexpr int kSquareAcross = 16;
+  const Problem& problem = plan.problem;
+  Dims<3> dims;
+  for (const auto& [size, stride] : problem.dims) {
+    const int side = dims.empty() ? kB : dims.size() == plan.turned ? kA : 1;
+    const int64_t place = dims.empty() && problem.present < size ? side : 0;
+    dims.push_back({ceil_div(size, side),
+                    {stride[kSource] * side * kBytes, stride[kTarget] * side * kBytes, place}});
+  }
+  const auto [first, second] = axes_of(dims);
+
+  // All threads go along the first axis if it is the inner one of both operands.
+  const bool straight =
+      kA != kB || (kA == 1 && !first.empty() && first[0].stride[kTarget] <= kAccessBytes &&
+                   first[0].size >= kSquareAcross);
+  const int down = power_of_two_for(ceil_div(count_of(second), kTilesPerThread<kA, kB>),
+                                    straight ? 1 : kThreads / kSquareAcross);
+  int across = power_of_two_for(count_of(first), kThreads / down);
+  while (across > kMaxWave && 8 * count_of(first) < 7 * round_up(count_of(first), across))
+    across /= 2;
+  const int64_t tiles = ceil_div(count_of(first), across);
+  const int64_t blocks =
+      tiles * ceil_div(count_of(second), kThreads / across * kTilesPerThread<kA, kB>);
+  const Dim<2>& turned = problem.dims[plan.turned];
+  const bool padded = problem.present < problem.dims[0].size;
+  const Plane plane{static_cast<const char*>(problem.source),
+                    static_cast<char*>(problem.target),
+                    kA < kB ? kAccessBytes : problem.dims[0].stride[kSource] * kBytes,
+                    turned.stride[kTarget] * kBytes,
+                    padded ? problem.present : kAccessBytes,
+                    turned.size,
+                    log2_of(across),
+                    count_of(first),
+                    count_of(second),
+                    Divider(tiles, blocks, queue.limits),
+                    Indexer<3>(first, queue.limits),
+                    Indexer<3>(second, queue.limits)};
+  launch<reorder_registers_kernel<kBytes, kA, kB>>(queue, {blocks, kThreads}, plane);
+}
+
+}  // namespace
+
+void launch_registers(const Plan& plan, const Queue& queue) {
+  with_constant<1, 2, 4, 8, 16>(plan.problem.element_bytes, [&]<int kBytes>() {
+    constexpr int kWide = kAccessBytes / kBytes;
+    if (plan.source_side == plan.target_side) {
+      return plan.source_side == 1 ? launch_tiles<kBytes, 1, 1>(plan, queue)
+                                   : launch_tiles<kBytes, kWide, kWide>(plan, queue);
+    }
+    with_one_of<kNarrowSides>(std::min(plan.source_side, plan.target_side), [&]<int kNarrow>() {
+      if constexpr (kNarrow < kWide) {
+        plan.source_side == kNarrow ? launch_tiles<kBytes, kNarrow, kWide>(plan, queue)
+                                    : launch_tiles<kBytes, kWide, kNarrow>(plan, queue);
+      }
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::reorder

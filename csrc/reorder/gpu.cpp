@@ -1,0 +1,36 @@
+// The GPU entry: describes a copy to the kernels.
+#include "common/gpu.h"
+
+#include "hip/reorder/reorder.h"
+#include "reorder/ops.h"
+
+namespace hipgrad::reorder {
+
+void copy_on_gpu(const at::Tensor& target, const at::Tensor& source) {
+  using hip::reorder::kTarget;
+  if (target.numel() == 0) return;
+  const bool padded = target.sizes() != source.sizes();
+  hip::Dims<2> dims;
+  for (int64_t dim = 0; dim < target.dim() - (padded ? 1 : 0); ++dim) {
+    dims.push_back({target.size(dim), {source.stride(dim), target.stride(dim)}});
+  }
+  dims = hip::in_memory_order(std::move(dims), kTarget);
+  if (padded) {
+    dims.insert(dims.begin(), {target.size(-1), {source.stride(-1), 1}});
+  } else if (dims[0].stride[kTarget] != 1) {
+    dims.insert(dims.begin(), {1, {0, 1}});
+  }
+  const auto* storage = static_cast<const char*>(source.storage().data());
+  const Gpu gpu(source.device());
+  gpu.solve(hip::reorder::Problem{.element_bytes = static_cast<int>(source.element_size()),
+                                  .source = source.const_data_ptr(),
+                                  .readable_begin = storage,
+                                  .readable_end = storage + source.storage().nbytes(),
+                                  .target = target.mutable_data_ptr(),
+                                  .dims = dims,
+                                  .present = padded ? source.size(-1) : dims[0].size});
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), copy_on_gpu); }
+
+}  // namespace hipgrad::reorder

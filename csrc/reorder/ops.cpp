@@ -1,0 +1,121 @@
+// Schemas, argument checks, and the CPU entry.
+#include "reorder/ops.h"
+
+#include <ATen/ops/empty.h>
+
+#include "common/checks.h"
+
+namespace hipgrad::reorder {
+namespace {
+
+using at::Tensor;
+
+void check_input(const Checks& checks, const Tensor& input, int64_t least_rank) {
+  checks.strided({"input", input});
+  checks.that(!input.is_quantized(), "input must not be quantized, but is ", input.scalar_type());
+  checks.that(input.dim() >= least_rank, "input must have at least ", least_rank,
+              " dimensions, but has shape ", input.sizes());
+}
+
+Tensor reorder(Copy* copy, const Tensor& input, at::IntArrayRef order) {
+  constexpr Checks kChecks("reorder");
+  check_input(kChecks, input, 0);
+  const int64_t rank = input.dim();
+  kChecks.that(std::ssize(order) == rank, "order must name the ", rank,
+               " dimensions of input, but is ", order);
+  at::DimVector shape;
+  at::DimVector strides;
+  at::DimVector seen(rank);
+  for (const int64_t dim : order) {
+    kChecks.in_range("each entry of order", dim, rank);
+    kChecks.that(++seen[dim < 0 ? dim + rank : dim] == 1,
+                 "order must name each dimension once, but is ", order);
+    shape.push_back(input.size(dim));
+    strides.push_back(input.stride(dim));
+  }
+  Tensor result = at::empty(shape, input.options());
+  copy(result, input.as_strided(shape, strides));
+  return result;
+}
+
+// Calls `visit` with matching views of a plain and a blocked tensor, each as (N, blocks, ...,
+// channels of a block): first of the full blocks, and then of the last one if that is not full.
+template <class Visit>
+void for_blocks(const Tensor& plain, const Tensor& blocked, const Visit& visit) {
+  const int64_t block = blocked.size(-1);
+  const int64_t full = plain.size(1) / block;
+  const auto part = [&](int64_t first, int64_t blocks, int64_t channels) {
+    if (blocks == 0 || channels == 0) return;
+    const Tensor split =
+        plain.narrow(1, first * block, blocks * channels).unflatten(1, {blocks, channels});
+    visit(split.movedim(2, -1), blocked.narrow(1, first, blocks));
+  };
+  part(0, full, block);
+  part(full, 1, plain.size(1) % block);
+}
+
+Tensor to_blocked(Copy* copy, const Tensor& input, int64_t block) {
+  constexpr Checks kChecks("to_blocked");
+  check_input(kChecks, input, 2);
+  kChecks.that(block > 0, "block must be positive, but is ", block);
+  at::DimVector shape(input.sizes());
+  shape[1] = shape[1] / block + (shape[1] % block > 0 ? 1 : 0);
+  shape.push_back(block);
+  Tensor result = at::empty(shape, input.options());
+  for_blocks(input, result,
+             [&](const Tensor& plain, const Tensor& blocked) { copy(blocked, plain); });
+  return result;
+}
+
+Tensor from_blocked(Copy* copy, const Tensor& input, int64_t channels) {
+  constexpr Checks kChecks("from_blocked");
+  check_input(kChecks, input, 3);
+  const int64_t block = input.size(-1);
+  const int64_t most = input.size(1) * block;
+  kChecks.that(channels >= 0 && channels <= most && channels > most - block,
+               "channels must end in the last block of an input of shape ", input.sizes(),
+               ", but is ", channels);
+  at::DimVector shape(input.sizes().slice(0, input.dim() - 1));
+  shape[1] = channels;
+  Tensor result = at::empty(shape, input.options());
+  for_blocks(result, input, [&](const Tensor& plain, const Tensor& blocked) {
+    copy(plain, blocked.narrow(-1, 0, plain.size(-1)));
+  });
+  return result;
+}
+
+void copy_on_cpu(const Tensor& target, const Tensor& source) {
+  Checks("reorder").on_cpu(source);
+  // As bytes, ATen neither converts nor needs a kernel for the dtype.
+  const auto bytes = [](const Tensor& tensor) { return tensor.unsqueeze(-1).view(at::kByte); };
+  if (target.sizes() == source.sizes()) {
+    bytes(target).copy_(bytes(source));
+  } else {
+    bytes(target).zero_().narrow(-2, 0, source.size(-1)).copy_(bytes(source));
+  }
+}
+
+}  // namespace
+
+void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy) {
+  const auto add = [&]<class Setting>(const char* name,
+                                      Tensor (*op)(Copy*, const Tensor&, Setting)) {
+    library.impl(name, torch::dispatch(key, [=](const Tensor& input, Setting setting) {
+                   return op(copy, input, setting);
+                 }));
+  };
+  add("reorder", reorder);
+  add("to_blocked", to_blocked);
+  add("from_blocked", from_blocked);
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  m.set_python_module("hipgrad._reorder");
+  const std::vector tags{at::Tag::pt2_compliant_tag};
+  m.def("reorder(Tensor input, int[] order) -> Tensor", tags);
+  m.def("to_blocked(Tensor input, SymInt block) -> Tensor", tags);
+  m.def("from_blocked(Tensor input, SymInt channels) -> Tensor", tags);
+  register_entry(m, c10::DispatchKey::CompositeExplicitAutograd, copy_on_cpu);
+}
+
+}  // namespace hipgrad::reorder
