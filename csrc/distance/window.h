@@ -1,0 +1,82 @@
+// Walks over the pairs in pieces, for work that needs memory for each pair.
+#pragma once
+
+#include <algorithm>
+
+#include "distance/ops.h"
+
+namespace hipgrad::distance {
+
+// A box of pairs. For pdist its columns run from its first row to the last point, so that its pairs
+// are one run of the condensed result.
+class Window {
+ public:
+  // Calls `visit` with windows of at most `most` pairs (or one row of pdist) that cover the result.
+  template <class Visit>
+  static void cover(const Geometry& geometry, int64_t most, const Visit& visit) {
+    Window whole;
+    whole.condensed_ = geometry.condensed;
+    for (const int64_t size : geometry.batch) whole.ranges_.push_back({0, size});
+    whole.ranges_.push_back({0, geometry.rows - (geometry.condensed ? 1 : 0)});
+    whole.ranges_.push_back({0, geometry.columns});
+    whole.halve(most, visit);
+  }
+
+  // Its part of a tensor in the shape of the first points, of the second, and of the result.
+  at::Tensor rows(const at::Tensor& points) const { return cut(in_batch(points, 2), -2, row()); }
+  at::Tensor columns(const at::Tensor& points) const {
+    return cut(in_batch(points, 2), -2, column());
+  }
+  at::Tensor pairs(const at::Tensor& result) const {
+    if (!condensed_) return cut(rows(result), -1, column());
+    const auto before = [&](int64_t rows) {
+      return hip::distance::pair_count(rows, column().end, true);
+    };
+    return cut(in_batch(result, 1), -1, {before(row().begin), before(row().end)});
+  }
+
+ private:
+  struct Range {
+    int64_t begin, end;
+    int64_t size() const { return end - begin; }
+  };
+
+  static at::Tensor cut(const at::Tensor& tensor, int64_t dim, Range range) {
+    return tensor.narrow(dim, range.begin, range.size());
+  }
+
+  Range row() const { return ranges_[ranges_.size() - 2]; }
+  Range column() const { return ranges_.back(); }
+
+  at::Tensor in_batch(at::Tensor tensor, int64_t trailing) const {
+    const int64_t rank = tensor.dim() - trailing;
+    const int64_t missing = std::ssize(ranges_) - 2 - rank;
+    for (int64_t dim = 0; dim < rank; ++dim) {
+      if (tensor.size(dim) != 1) tensor = cut(tensor, dim, ranges_[missing + dim]);
+    }
+    return tensor;
+  }
+
+  // Batch dimensions are split first, then the longer side.
+  template <class Visit>
+  void halve(int64_t most, const Visit& visit) const {  // NOLINT(misc-no-recursion)
+    int64_t count = 1;
+    for (const Range& range : ranges_) count *= range.size();
+    size_t dim = 0;
+    while (dim + 2 < ranges_.size() && ranges_[dim].size() == 1) ++dim;
+    if (dim + 2 == ranges_.size() && !condensed_ && column().size() > row().size()) ++dim;
+    if (count <= most || ranges_[dim].size() == 1) return visit(*this);
+
+    Window low = *this;
+    Window high = *this;
+    low.ranges_[dim].end = high.ranges_[dim].begin = ranges_[dim].begin + ranges_[dim].size() / 2;
+    if (condensed_) high.ranges_.back().begin = high.row().begin;
+    low.halve(most, visit);
+    high.halve(most, visit);
+  }
+
+  std::vector<Range> ranges_;  // the batch dimensions, the rows, the columns
+  bool condensed_ = false;
+};
+
+}  // namespace hipgrad::distance

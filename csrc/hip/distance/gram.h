@@ -1,0 +1,106 @@
+// Euclidean distances on matrix cores: what the three kernels share. docs/accuracy.md derives the
+// limits used here.
+//
+// Points are moved to a common centre and split into bfloat16 parts, whose products are exact.
+// Pairs that are close for their distance from the centre would cancel, and are left to
+// differences.
+#pragma once
+
+#include "hip/common/product.h"
+#include "hip/distance/strategies.h"
+
+namespace hipgrad::hip::distance {
+
+// Points as gram_split.hip leaves them.
+struct SplitPoints {
+  BFloat16* parts;  // [entry][point][part][padded]
+  float* norms;     // [entry][point], squared
+  int64_t count;
+  int padded, stride;  // features; elements of a point
+
+  SplitPoints(void* scratch, int64_t entries, int64_t count, int64_t features, DType dtype)
+      : parts(static_cast<BFloat16*>(scratch)),
+        count(count),
+        padded(static_cast<int>(round_up(features, Gram::kDepth))),
+        stride(padded * Gram::parts(dtype)) {
+    norms = reinterpret_cast<float*>(parts + entries * count * stride);
+  }
+
+  HIPGRAD_DEVICE const BFloat16* at(int64_t entry, int64_t point) const {
+    return parts + (entry * count + point) * stride;
+  }
+  HIPGRAD_DEVICE float norm(int64_t entry, int64_t point) const {
+    return point < count ? norms[entry * count + point] : 0;
+  }
+};
+
+// Splits both sides into `scratch`, around a centre taken from the second. If `same`, they are one.
+// As the first kernel of its problem, it also clears `cells.any`.
+std::array<SplitPoints, 2> split_points(const std::array<Points, 2>& points, bool same,
+                                        const Dims<2>& batch, int64_t features, DType dtype,
+                                        const Cells& cells, void* scratch, const Queue& queue);
+
+// A factor in kParts panels.
+template <int kParts, int kExtent, bool kDeep>
+struct SplitFactor {
+  using Part = Factor<BFloat16, kExtent, Gram::kDepth, kDeep>;
+  static constexpr int kCount = kParts, kBytes = kParts * Part::kBytes;
+
+  char* data;
+
+  HIPGRAD_DEVICE Part operator[](int part) const {
+    return {{reinterpret_cast<BFloat16*>(data + part * Part::kBytes)}};
+  }
+};
+
+using GramUnit = Tile<BFloat16>;
+
+// sums += a * b, from the products of parts that are not too small to matter. Matrix cores
+// truncate, so they only sum one tile's depth, from the smallest product up, and the FMA units add
+// the result. Row tile `i` is left out unless `wanted(i)`, and is then also shown to `also`.
+template <class Product, class A, class B, class Wanted, class Also>
+HIPGRAD_DEVICE void add_split_products(Product& product, A a, B b, Wanted wanted, Also also) {
+  // Column tiles whose parts are in registers together: one, where a fragment is large.
+  constexpr int kHeld = sizeof(GramUnit::B) > kAccessBytes ? 1 : Product::kAcross;
+  const auto add_columns = [&](int k, int first) {
+    GramUnit::B columns[B::kCount][kHeld];
+#pragma unroll
+    for (int p = 0; p < B::kCount; ++p) {
+#pragma unroll
+      for (int j = 0; j < kHeld; ++j)
+        columns[p][j] = GramUnit::load_b(b[p], Product::first_column(first + j), k);
+    }
+#pragma unroll
+    for (int i = 0; i < Product::kDown; ++i) {
+      if (!wanted(i)) continue;
+      Array<GramUnit::A, A::kCount> rows;
+#pragma unroll
+      for (int p = 0; p < A::kCount; ++p)
+        rows[p] = GramUnit::load_a(a[p], Product::first_row(i), k);
+      TileSums<BFloat16> sums[kHeld] = {};
+#pragma unroll
+      for (int order = B::kCount - 1; order >= 0; --order) {
+#pragma unroll
+        for (int p = 0; p <= order; ++p) {
+#pragma unroll
+          for (int j = 0; j < kHeld; ++j)
+            GramUnit::multiply(sums[j], rows[p], columns[order - p][j]);
+        }
+      }
+      if (first == 0) also(i, rows);
+#pragma unroll
+      for (int j = 0; j < kHeld; ++j) {
+#pragma unroll
+        for (int e = 0; e < kTileSide * kTileSide / kWave; ++e)
+          product.sums[i][first + j][e] += sums[j][e];
+      }
+    }
+  };
+#pragma unroll 1
+  for (int k = 0; k < Gram::kDepth; k += GramUnit::kDepth) {
+#pragma unroll
+    for (int first = 0; first < Product::kAcross; first += kHeld) add_columns(k, first);
+  }
+}
+
+}  // namespace hipgrad::hip::distance

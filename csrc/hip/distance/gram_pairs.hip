@@ -1,0 +1,195 @@
+// Euclidean distances as |a|^2 + |b|^2 - 2ab, with the products on matrix cores.
+//
+// A block takes a square tile of pairs. A pair whose result has cancelled is done again from
+// differences, by a wave. If a cell of the tile has many such pairs, the block only marks it, and
+// pair_tiles.hip then computes the marked cells. It is bound by the matrix cores and the L2 cache.
+#include "hip/common/constants.h"
+#include "hip/distance/gram.h"
+#include "hip/distance/pair_ops.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+constexpr int kCell = Gram::kPairCell;
+constexpr int kMostRedone = kCell;  // in a cell: its diagonal, as in cdist(x, x)
+
+struct Tiling {
+  uint32_t tiles, across;
+  int stages;
+  float least_share;  // of |a|^2 + |b|^2, that a squared distance must have
+  SplitPoints rows, columns;
+  Cells cells;
+};
+
+// What a block keeps while it writes one row of cells.
+template <int kSide>
+struct Slab {
+  static constexpr int kPitch = kSide + 8, kCells = kSide / kCell;
+
+  float products[kCell * kPitch];
+  float row_norms[kCell];
+  int close_count[kCells];
+  int close[kCells][kMostRedone];  // as row * kSide + column
+};
+
+// One distance from differences, by a whole wave.
+HIPGRAD_DEVICE float redo_by_wave(const PairArgs& args, int64_t row, int64_t column) {
+  float sum = 0;
+  with_stored<float>(args.dtype, [&]<class T>(Tag<T>) {
+#pragma unroll 8
+    for (int k = lane_id(); k < args.features; k += kWave) {
+      const float delta =
+          widen(static_cast<const T*>(args.rows.data)[row + k * args.rows.feature_stride]) -
+          widen(static_cast<const T*>(args.columns.data)[column + k * args.columns.feature_stride]);
+      sum += delta * delta;
+    }
+  });
+  return reduce_lanes(sum, kWave, Plus{});
+}
+
+template <int kParts, int kSide>
+HIPGRAD_KERNEL(2 * kSide, 256 / kSide)
+gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs args) {
+  constexpr int kBlock = 2 * kSide;
+  using Side = SplitFactor<kParts, kSide, true>;
+  const int thread = threadIdx.x;
+  const uint32_t tile = slice.block() % tiling.tiles, entry = slice.block() / tiling.tiles;
+  const Position corner = args.layout.condensed
+                              ? triangle_position(tile, tiling.across)
+                              : Position{tile / tiling.across, tile % tiling.across};
+  const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
+  const int rows = count_below(first_row, args.rows.count, kSide);
+  const int columns = count_below(first_column, args.columns.count, kSide);
+
+  // With two stages, a step's copy overlaps the arithmetic of the step before.
+  const int padded = tiling.rows.padded;
+  const auto staged = [&](int k, int side) {
+    return Side{dynamic_shared() +
+                ((k / Gram::kDepth & (tiling.stages - 1)) * 2 + side) * Side::kBytes};
+  };
+  const auto copy = [&](int k) {
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) {
+      copy_panel<kBlock>(staged(k, 0)[p], tiling.rows.at(entry, first_row) + p * padded + k,
+                         tiling.rows.stride, rows, Gram::kDepth);
+      copy_panel<kBlock>(staged(k, 1)[p], tiling.columns.at(entry, first_column) + p * padded + k,
+                         tiling.rows.stride, columns, Gram::kDepth);
+    }
+  };
+  BlockProduct<BFloat16, kSide, kSide, kBlock> product;
+  copy(0);
+#pragma unroll 1
+  for (int k = 0; k < padded; k += Gram::kDepth) {
+    const bool more = k + Gram::kDepth < padded;
+    await_copies();
+    __syncthreads();
+    if (more && tiling.stages == 2) copy(k + Gram::kDepth);
+    add_split_products(
+        product, staged(k, 0), staged(k, 1), [](int) { return true; }, [](int, const auto&) {});
+    if (more && tiling.stages == 1) {
+      __syncthreads();
+      copy(k + Gram::kDepth);
+    }
+  }
+
+  auto& slab = *reinterpret_cast<Slab<kSide>*>(dynamic_shared());
+  const int column = thread % kSide;
+  const float column_norm = tiling.columns.norm(entry, first_column + column);
+  const int diagonal = args.layout.condensed && corner.row == corner.column ? 0 : -kSide;
+  const auto index_of = [&](int r, int c) {
+    return entry * args.pairs + args.layout(first_row + r, first_column + c);
+  };
+#pragma unroll 1
+  for (int first = 0; first < rows; first += kCell) {
+    __syncthreads();
+    product.template spill<kCell, Slab<kSide>::kPitch>(slab.products, first);
+    if (thread < kCell)
+      slab.row_norms[thread] = tiling.rows.norm(entry, first_row + first + thread);
+    if (thread < Slab<kSide>::kCells) slab.close_count[thread] = 0;
+    __syncthreads();
+
+    // A thread walks down every other row of its column. A comparison with NaN counts as close.
+    const int end = column < columns
+                        ? count_below(first, rows, count_below(first + diagonal, column, kCell))
+                        : 0;
+    const int start = thread / kSide;
+    ColumnWalk<int64_t> walk(args.layout, first_row + first + start, 2);
+    walk.offset = index_of(first + start, column);
+    uint32_t close = 0;
+    with_stored<float>(args.sink.dtype, [&]<class T>(Tag<T>) {
+#pragma unroll 4
+      for (int r = start; r < end; r += 2, walk.advance()) {
+        const float norms = slab.row_norms[r] + column_norm;
+        const float square = norms - 2 * slab.products[r * Slab<kSide>::kPitch + column];
+        if (!(square > tiling.least_share * norms + Gram::kLeastSquare &&
+              norms < Gram::kMostSquare)) {
+          close |= 1U << (r / 2);
+        }
+        const float distance = norm.finish(square, {});
+        static_cast<T*>(args.sink.data)[walk.offset] = narrow<T>(distance);
+        if (sizeof(T) == 2 && args.sink.unrounded != nullptr) {
+          static_cast<float*>(args.sink.unrounded)[walk.offset] = distance;
+        }
+      }
+    });
+    const int cell = column / kCell;
+    int place = close == 0 ? kMostRedone : atomicAdd(&slab.close_count[cell], __popc(close));
+    for (int r = start; close != 0 && place < kMostRedone; r += 2, close >>= 1) {
+      if (close & 1) slab.close[cell][place++] = (first + r) * kSide + column;
+    }
+    __syncthreads();
+
+#pragma unroll 1
+    for (int c = 0; c * kCell < columns; ++c) {
+      const int count = slab.close_count[c];
+      if (thread == 0) {
+        tiling.cells(entry, (first_row + first) / kCell, first_column / kCell + c) =
+            count > kMostRedone;
+      }
+#pragma unroll 1
+      for (int next = thread / kWave; next < count && count <= kMostRedone;
+           next += kBlock / kWave) {
+        const int r = slab.close[c][next] / kSide, at = slab.close[c][next] % kSide;
+        const auto base = args.batch(entry);
+        const int64_t a = base[0] + (first_row + r) * args.rows.row_stride;
+        const int64_t b = base[1] + (first_column + at) * args.columns.row_stride;
+        const float sum = redo_by_wave(args, a, b);
+        if (lane_id() > 0) continue;
+        store(args.sink, index_of(r, at),
+              norm.trusts(sum, {}) ? norm.finish(sum, {})
+                                   : args.redo(a, b, 0, args.features, norm.p));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
+                       const Cells& cells, void* scratch, const Queue& queue) {
+  const auto [rows, columns] =
+      split_points({problem.rows, problem.columns}, problem.condensed, problem.batch,
+                   problem.features, problem.dtype, cells, scratch, queue);
+  const int64_t tiles =
+      PairTile{plan.gram_side, 0}.count(rows.count, columns.count, problem.condensed);
+  Tiling tiling{static_cast<uint32_t>(tiles),
+                static_cast<uint32_t>(ceil_div(columns.count, plan.gram_side)),
+                1,
+                Gram::least_share(problem.features, problem.dtype),
+                rows,
+                columns,
+                cells};
+  const PairArgs args = PairArgs::of(problem, plan, sink, queue.limits);
+  with_constant<2, 3>(Gram::parts(problem.dtype), [&]<int kParts>() {
+    with_constant<kCell, 2 * kCell>(plan.gram_side, [&]<int kSide>() {
+      constexpr int kStageBytes = 2 * SplitFactor<kParts, kSide, true>::kBytes;
+      tiling.stages = 2 * kStageBytes <= queue.limits.shared_bytes ? 2 : 1;
+      const Grid grid{count_of(problem.batch) * tiles, 2 * kSide,
+                      std::max<int>(tiling.stages * kStageBytes, sizeof(Slab<kSide>))};
+      launch<gram_pairs_kernel<kParts, kSide>>(
+          queue, grid, Euclidean<float>{{2}, problem.metric.squared}, tiling, args);
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::distance

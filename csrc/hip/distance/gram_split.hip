@@ -1,0 +1,121 @@
+// Centres points, splits them into bfloat16 parts and finds their squared norms. A wave takes a
+// point, or a block does if that leaves the card empty. It is bound by latency.
+#include "hip/common/indexer.h"
+#include "hip/common/reduce.h"
+#include "hip/distance/gram.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+constexpr int kBatch = 4;  // features whose loads are in flight together
+constexpr int kMostLanes = 1024;
+
+struct Args {
+  DType dtype;
+  int features, parts;
+  int lanes_log2;  // of a point
+  int64_t count;   // of all entries and both sides
+  Array<Points, 2> points;
+  Array<SplitPoints, 2> split;
+  int* any_marked;
+  Divider by_points;
+  Indexer<2> batch;
+};
+
+HIPGRAD_DEVICE float median(float a, float b, float c) {
+  return fmax(fmin(a, b), fmin(fmax(a, b), c));
+}
+
+HIPGRAD_KERNEL(kMostLanes, 1) gram_split_kernel(Slice slice, Args args) {
+  const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const int64_t index = slice.thread() >> args.lanes_log2;
+  if (index >= args.count) return;
+  if (index == 0 && lane == 0) *args.any_marked = 0;
+  const Divider::Result place = args.by_points(index);
+  const auto base = args.batch(place.quotient);
+  const int side = place.remainder < args.points[1].count ? 1 : 0;
+  const int64_t point = place.remainder - (side == 0 ? args.points[1].count : 0);
+  const Points &own = args.points[side], &sampled = args.points[1];
+  const SplitPoints& split = args.split[side];
+  auto* parts = const_cast<BFloat16*>(split.at(place.quotient, point));
+  const int64_t own_offset = (side == 0 ? base[0] : base[1]) + point * own.row_stride;
+  const int64_t spacing = (sampled.count - 1) / 8 * sampled.row_stride;
+
+  double norm = 0;
+  with_stored<float>(args.dtype, [&]<class T>(Tag<T>) {
+    const T* samples = static_cast<const T*>(sampled.data) + base[1];
+    const T* values = static_cast<const T*>(own.data) + own_offset;
+#pragma unroll 1
+    for (int first = lane / kWave * kBatch * kWave + lane_id(); first < split.padded;
+         first += kBatch * lanes) {
+      float centred[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        // Any centre is right. A median of medians of nine points is also near, despite an outlier.
+        const int feature = first + b * kWave < args.features ? first + b * kWave : 0;
+        const T* sample = samples + feature * sampled.feature_stride;
+        float nine[9];
+#pragma unroll
+        for (int n = 0; n < 9; ++n, sample += spacing) nine[n] = widen(*sample);
+        const auto of_three = [&](int n) { return median(nine[n], nine[n + 3], nine[n + 6]); };
+        const float centre = median(of_three(0), of_three(1), of_three(2));
+        centred[b] = widen(values[feature * own.feature_stride]) - (is_finite(centre) ? centre : 0);
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int feature = first + b * kWave;
+        float rest = feature < args.features ? centred[b] : 0;
+        norm += rest * rest;
+        // Such a point's norm sends all its pairs to differences, and here it must spoil no others.
+        if (!is_finite(rest * rest)) rest = 0;
+#pragma unroll
+        for (int part = 0; part < 3; ++part) {
+          const BFloat16 rounded = narrow<BFloat16>(rest);
+          if (part < args.parts && feature < split.padded)
+            parts[part * split.padded + feature] = rounded;
+          rest -= widen(rounded);
+        }
+      }
+    }
+  });
+  norm = reduce_lanes(norm, kWave, Plus{});
+  if (lanes > kWave) {
+    auto& of_waves = shared<Array<double, kMostLanes / kWave>>();
+    if (lane_id() == 0) of_waves[lane / kWave] = norm;
+    __syncthreads();
+    norm = reduce_lanes(of_waves[lane & (lanes / kWave - 1)], lanes / kWave, Plus{});
+  }
+  if (lane == 0) split.norms[place.quotient * split.count + point] = static_cast<float>(norm);
+}
+
+}  // namespace
+
+std::array<SplitPoints, 2> split_points(const std::array<Points, 2>& points, bool same,
+                                        const Dims<2>& batch, int64_t features, DType dtype,
+                                        const Cells& cells, void* scratch, const Queue& queue) {
+  const int64_t entries = count_of(batch);
+  const SplitPoints second(scratch, entries, points[1].count, features, dtype);
+  void* rest =
+      static_cast<char*>(scratch) + Gram::split_bytes(entries * points[1].count, features, dtype);
+  const SplitPoints first =
+      same ? second : SplitPoints(rest, entries, points[0].count, features, dtype);
+  const int64_t each = points[1].count + (same ? 0 : points[0].count);
+  const int64_t spare = int64_t{kMostLanes} * queue.limits.compute_units / (entries * each);
+  const int lanes = std::max(power_of_two_for(std::min(features / kBatch, spare), kMostLanes),
+                             queue.limits.wave_size);
+  const int threads = lanes > queue.limits.wave_size ? lanes : kThreads;
+  const Args args{dtype,
+                  static_cast<int>(features),
+                  Gram::parts(dtype),
+                  log2_of(lanes),
+                  entries * each,
+                  {points[0], points[1]},
+                  {first, second},
+                  cells.any,
+                  Divider(each, entries * each, queue.limits),
+                  Indexer<2>(batch, queue.limits)};
+  launch<gram_split_kernel>(queue, {ceil_div(args.count * lanes, threads), threads}, args);
+  return {first, second};
+}
+
+}  // namespace hipgrad::hip::distance

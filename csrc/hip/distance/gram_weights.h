@@ -1,0 +1,126 @@
+// W = grad / distance for a tile of own points against a step of other points, in bfloat16 parts.
+//
+// Neighbouring threads read along a row of the pair arrays, and each takes eight rows. Those are
+// then one access of each part, so W's lines are the pair arrays' columns, whichever side is own.
+#pragma once
+
+#include "hip/distance/gram.h"
+#include "hip/distance/point_ops.h"
+
+namespace hipgrad::hip::distance {
+
+// A thread's pairs, which wait in registers between fetch() and form().
+template <class T, int kParts>
+class GramWeights {
+ public:
+  static constexpr int kOwn = Gram::kPointSide, kOthers = Gram::kPointCell;
+  static constexpr int kRun = kPerAccess<BFloat16>, kThreads = kOwn * kOthers / kRun;
+  template <bool kOwnIsRow>
+  using Factor = SplitFactor<kParts, kOwn, !kOwnIsRow>;
+
+  HIPGRAD_DEVICE GramWeights(const PointArgs& args, uint32_t entry, int first_own)
+      : first_own_(first_own),
+        rows_from_(args.side == Side::kBoth  ? first_own
+                   : args.side == Side::kRow ? 0
+                                             : INT32_MAX) {
+    const auto base = args.kept(entry);
+    grads_ = static_cast<const T*>(args.grad) + base[PointProblem::kGrad];
+    distances_ = static_cast<const float*>(args.distance) + base[PointProblem::kSaved];
+  }
+
+  // A tile that straddles the diagonal is laid out as if the own points were the rows.
+  HIPGRAD_DEVICE bool own_is_row(int first_other) const { return first_other >= rows_from_; }
+
+  HIPGRAD_DEVICE void fetch(const PointArgs& args, int first_other) {
+    const bool by_rows = own_is_row(first_other);
+    const uint32_t row = (by_rows ? first_own_ : first_other) + my_row(by_rows);
+    const uint32_t column = (by_rows ? first_other : first_own_) + my_column(by_rows);
+    const auto rows = static_cast<uint32_t>(args.pair_rows);
+    const auto columns = static_cast<uint32_t>(by_rows ? args.other.count : args.own.count);
+    const bool mirrors = args.side == Side::kBoth && column < row + kRun;
+    const PairLayout grad_layout = narrowed(args.grad_layout),
+                     saved_layout = narrowed(args.saved_layout);
+    if (!mirrors && row + kRun <= rows && column < columns) {
+      const T* grad = grads_ + grad_layout(row, column);
+      const float* distance = distances_ + saved_layout(row, column);
+      ColumnWalk<uint32_t> to_grad(grad_layout, row, 1), to_distance(saved_layout, row, 1);
+#pragma unroll
+      for (int r = 0; r < kRun; ++r, to_grad.advance(), to_distance.advance()) {
+        grad_[r] = grad[to_grad.offset];
+        distance_[r] = distance[to_distance.offset];
+      }
+      return;
+    }
+    distance_ = {};
+    if (column >= columns || row >= (mirrors ? columns : rows)) return;
+#pragma unroll
+    for (int r = 0; r < kRun; ++r) {
+      const uint32_t i = mirrors ? std::min(row + r, column) : row + r;
+      const uint32_t j = mirrors ? std::max(row + r, column) : column;
+      if ((mirrors && i == j) || i >= rows || j >= columns) continue;
+      grad_[r] = grads_[grad_layout(i, j)];
+      distance_[r] = distances_[saved_layout(i, j)];
+    }
+  }
+
+  // Writes the weights to `panels`. If a pair is too close, by each own point's least distance, or
+  // out of range, it returns the bit of its cell.
+  HIPGRAD_DEVICE int form(int first_other, char* panels, const float* least_distances) const {
+    const bool by_rows = own_is_row(first_other);
+    const int row = my_row(by_rows), column = my_column(by_rows);
+    const int own = by_rows ? row : column;
+    const auto least = by_rows ? Pack<float, kRun>::load(least_distances + own)
+                               : Pack<float, kRun>::gather(least_distances + own, 0);
+    Array<float, kRun> rest;
+    float largest_distance = 0, largest_weight = 0;
+    bool far = true;
+#pragma unroll
+    for (int r = 0; r < kRun; ++r) {
+      const float distance = distance_[r];
+      rest[r] = distance == 0 ? 0 : widen(grad_[r]) * fast_inverse(distance);
+      far &= (distance > least[r]) | (distance == 0);
+      largest_distance = fmax(largest_distance, distance);
+      largest_weight = max_magnitude(largest_weight, rest[r]);
+    }
+
+    // Three truncated parts hold a weight exactly.
+    const auto chunk = [&](int part) {
+      return by_rows ? Factor<true>{panels}[part].at(column, row)
+                     : Factor<false>{panels}[part].at(column, row);
+    };
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const auto bits = bit_cast<Array<uint32_t, kRun>>(rest);
+      Pack<BFloat16, kRun> truncated;
+#pragma unroll
+      for (int r = 0; r < kRun; ++r) {
+        if (r % 2 == 0) truncated.word[r / 2] = select_bytes(bits[r], bits[r + 1], 0x7632);
+        rest[r] -= bit_cast<float>(bits[r] & 0xffff0000);
+      }
+      truncated.store(chunk(part));
+    }
+    far &= largest_distance < Gram::kMostDistance && largest_weight < Gram::kMostWeight;
+    return far ? 0 : 1 << own / Gram::kPointCell;
+  }
+
+ private:
+  static HIPGRAD_DEVICE int my_row(bool by_rows) {
+    return (thread_in_loop() >> (by_rows ? log2_of(kOthers) : log2_of(kOwn))) * kRun;
+  }
+  static HIPGRAD_DEVICE int my_column(bool by_rows) {
+    return thread_in_loop() & ((by_rows ? kOthers : kOwn) - 1);
+  }
+  // Shows the compiler that the strides are within Gram::kMostStride.
+  static HIPGRAD_DEVICE PairLayout narrowed(const PairLayout& layout) {
+    return {static_cast<uint32_t>(layout.row_stride), static_cast<uint32_t>(layout.column_stride),
+            layout.condensed};
+  }
+
+  int first_own_, rows_from_;
+  const T* grads_;
+  const float* distances_;
+  Array<T, kRun> grad_{};
+  Array<float, kRun> distance_{};
+};
+
+}  // namespace hipgrad::hip::distance

@@ -1,0 +1,168 @@
+// The two values that a pair can have, for any strategy. A strategy gives an op
+//
+//   sweep(combine, add)   runs sum[q] = add(q, sum[q], delta, motion) over the features of each of
+//                         its pairs, where motion is the difference of the two directions
+//   saved(q)              the distance of pair q, from the forward pass
+#pragma once
+
+#include "hip/common/indexer.h"
+#include "hip/distance/norms.h"
+#include "hip/distance/strategies.h"
+
+namespace hipgrad::hip::distance {
+
+template <class Real>
+HIPGRAD_DEVICE void store(const Sink& sink, int64_t index, Real value) {
+  store_as(sink.data, sink.dtype, index, value);
+  if (sink.unrounded != nullptr) static_cast<Real*>(sink.unrounded)[index] = value;
+}
+
+template <class Real, int kPairs>
+struct PairValues {
+  Array<Real, kPairs> value;
+  uint32_t doubted;  // a bit for each pair that must be done again
+};
+
+// Stores each of a thread's pairs that `exists(q)` at `index_of(q)`; `redo(q)` if it is doubted.
+template <class Real, int kPairs, class Exists, class IndexOf, class Redo>
+HIPGRAD_DEVICE void store_pairs(const Sink& sink, int64_t split,
+                                const PairValues<Real, kPairs>& pairs, Exists exists,
+                                IndexOf index_of, Redo redo) {
+  const int64_t split_offset = split * sink.split_stride;
+  const auto store_all = [&]<class T>(T* target) {
+#pragma unroll
+    for (int q = 0; q < kPairs; ++q) {
+      if (exists(q)) target[index_of(q)] = narrow<T>(pairs.value[q]);
+    }
+  };
+  with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
+    store_all(static_cast<T*>(sink.data) + split_offset);
+    if (sizeof(T) == 2 && sink.unrounded != nullptr) store_all(static_cast<Real*>(sink.unrounded));
+  });
+#pragma unroll 1
+  for (int q = 0; q < kPairs && pairs.doubted >> q != 0; ++q) {
+    if ((pairs.doubted >> q & 1) != 0 && exists(q))
+      store(sink, split_offset + index_of(q), redo(q));
+  }
+}
+
+template <class Norm>
+struct Distance {
+  using Real = typename Norm::Real;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kCostly = Norm::kScaled;
+
+  Norm norm;
+
+  template <int kPairs, class Sweep, class Saved>
+  HIPGRAD_DEVICE PairValues<Real, kPairs> run(Sweep sweep, Saved /*saved*/) const {
+    Array<Scale<Real>, kPairs> scale{};
+    if constexpr (Norm::kScaled) {
+      const auto largest = sweep(MaxMagnitude{}, [](int, Real most, Real delta, Real) {
+        return max_magnitude(most, delta);
+      });
+#pragma unroll
+      for (int q = 0; q < kPairs; ++q) scale[q] = Scale<Real>::of(largest[q]);
+    }
+    const auto sum = sweep(typename Norm::Combine{}, [&](int q, Real so_far, Real delta, Real) {
+      return norm.add(so_far, delta, scale[q]);
+    });
+    PairValues<Real, kPairs> result{};
+#pragma unroll
+    for (int q = 0; q < kPairs; ++q) {
+      result.value[q] = norm.finish(sum[q], scale[q]);
+      if (!norm.trusts(sum[q], scale[q])) result.doubted |= 1U << q;
+    }
+    return result;
+  }
+};
+
+template <class Norm>
+struct Tangent {
+  using Real = typename Norm::Real;
+  static constexpr int kPlanes = 2;
+  static constexpr bool kCostly = true;
+
+  Norm norm;
+
+  template <int kPairs, class Sweep, class Saved>
+  HIPGRAD_DEVICE PairValues<Real, kPairs> run(Sweep sweep, Saved saved) const {
+    Array<typename Norm::Weights, kPairs> weights;
+#pragma unroll
+    for (int q = 0; q < kPairs; ++q) weights[q] = norm.weigh(1, saved(q));
+    return {sweep(Plus{},
+                  [&](int q, Real so_far, Real delta, Real motion) {
+                    return so_far + norm.pull(0, weights[q], delta) * motion;
+                  }),
+            0};
+  }
+};
+
+template <class F>
+void with_pair_op(const PairProblem& problem, F&& f) {
+  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+    if (problem.rows.direction == nullptr) return f(Distance<Norm>{norm});
+    if constexpr (Norm::kSloped) f(Tangent<Norm>{norm});
+  });
+}
+
+// A PairProblem, as its kernels take it.
+struct PairArgs {
+  DType dtype;
+  int64_t features, features_per_split, pairs;  // pairs of one batch entry
+  Points rows, columns;
+  PairLayout layout;
+  const void* distance;
+  Sink sink;
+  Indexer<2> batch;
+
+  static PairArgs of(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
+                     const Limits& limits) {
+    const int64_t columns = problem.columns.count;
+    return {problem.dtype,
+            problem.features,
+            plan.features_per_split,
+            pair_count(problem.rows.count, columns, problem.condensed),
+            problem.rows,
+            problem.columns,
+            PairLayout::dense(columns, problem.condensed),
+            problem.distance,
+            sink,
+            Indexer<2>(problem.batch, limits)};
+  }
+
+  HIPGRAD_DEVICE int64_t split_end(int64_t begin) const {
+    return begin + features_per_split < features ? begin + features_per_split : features;
+  }
+
+  template <class Real>
+  HIPGRAD_DEVICE Real saved(int64_t index) const {
+    return distance != nullptr ? static_cast<const Real*>(distance)[index] : 0;
+  }
+
+  // The distance of the points at these offsets, over features [begin, end), by one thread.
+  template <class Real>
+  HIPGRAD_DEVICE Real redo(int64_t row, int64_t column, int64_t begin, int64_t end, Real p) const {
+    return careful_norm(begin, end, 1, p, [&](int64_t k) {
+      return load_as<Real>(rows.data, dtype, row + k * rows.feature_stride) -
+             load_as<Real>(columns.data, dtype, column + k * columns.feature_stride);
+    });
+  }
+};
+
+struct Position {
+  int64_t row, column;
+};
+
+// Place `index` of an upper triangle, diagonal included, that is `width` wide and read row by row.
+HIPGRAD_DEVICE Position triangle_position(int64_t index, int64_t width) {
+  const auto start = [&](int64_t row) { return row * width - (row * (row - 1) >> 1); };
+  const int64_t span = 2 * width + 1;
+  const float root = sqrt(static_cast<float>(span * span - 8 * index));
+  auto row = static_cast<int64_t>((static_cast<float>(span) - root) / 2);
+  while (start(row) > index) --row;
+  while (start(row + 1) <= index) ++row;
+  return {row, row + index - start(row)};
+}
+
+}  // namespace hipgrad::hip::distance

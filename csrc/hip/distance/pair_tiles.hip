@@ -1,0 +1,150 @@
+// A value for each pair, when there are many points on both sides.
+//
+// A block takes a square tile of pairs and one split of the features, and walks over them through
+// shared memory. A thread keeps 8 x 4 sums in registers (4 x 2 for costly terms), so that twelve
+// shared reads feed 128 terms. Its pairs are interleaved with its neighbours', which makes both the
+// shared reads and the stores contiguous. It is bound by arithmetic, or with very few features by
+// the stores.
+#include "hip/distance/pair_ops.h"
+#include "hip/distance/stage.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+struct Tiling {
+  uint32_t splits, tiles, across;  // tiles of one batch entry; tiles in a row of them
+  bool rows_packed, columns_packed;
+  Cells cells;
+};
+
+template <class Op>
+inline constexpr PairTile kTileOf = PairTile::of(sizeof(typename Op::Real), Op::kCostly);
+
+template <class Op>
+HIPGRAD_KERNEL(kThreads, 4)
+pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
+  using Real = typename Op::Real;
+  constexpr int kSide = kTileOf<Op>.side;
+  constexpr int kStep = kTileOf<Op>.step;
+  constexpr int kRowHop = PairTile::kRowThreads, kColumnHop = PairTile::kColumnThreads;
+  constexpr int kRows = kSide / kRowHop, kColumns = kSide / kColumnHop;
+  constexpr int kPairs = kRows * kColumns;
+  constexpr int kLast = Op::kPlanes - 1;
+  using Staged = StagedPoints<Real, kSide, kStep>;
+  struct Shared {
+    Staged rows[Op::kPlanes], columns[Op::kPlanes];
+  };
+  Shared& staged = shared<Shared>();
+
+  // Which tile this is.
+  const uint32_t split = slice.block() % tiling.splits;
+  const uint32_t tile = slice.block() / tiling.splits % tiling.tiles;
+  const uint32_t entry = slice.block() / tiling.splits / tiling.tiles;
+  const Position corner = args.layout.condensed
+                              ? triangle_position(tile, tiling.across)
+                              : Position{tile / tiling.across, tile % tiling.across};
+  if (tiling.cells.skips(entry, corner.row, corner.column)) return;
+  const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
+  const int rows = count_below(first_row, args.rows.count, kSide);
+  const int columns = count_below(first_column, args.columns.count, kSide);
+  const auto base = args.batch(entry);
+  const int64_t row_offset = base[0] + first_row * args.rows.row_stride;
+  const int64_t column_offset = base[1] + first_column * args.columns.row_stride;
+  const int64_t begin = split * args.features_per_split, end = args.split_end(begin);
+
+  // Which pairs of it are this thread's.
+  const int my_row = threadIdx.x / kColumnHop, my_column = threadIdx.x % kColumnHop;
+  const auto row_of = [&](int q) { return my_row + q / kColumns * kRowHop; };
+  const auto column_of = [&](int q) { return my_column + q % kColumns * kColumnHop; };
+  const int diagonal = args.layout.condensed && corner.row == corner.column ? 0 : -kSide;
+  const auto exists = [&](int q) {
+    return row_of(q) < rows && column_of(q) < columns && column_of(q) > row_of(q) + diagonal;
+  };
+  const auto index_of = [&](int q) {
+    const PairLayout dense{args.layout.row_stride, 1, args.layout.condensed};
+    return entry * args.pairs + dense(first_row + row_of(q), first_column + my_column) +
+           q % kColumns * kColumnHop;
+  };
+
+  const auto sweep = [&]<class Combine>(Combine combine, auto add) {
+    Array<Real, kPairs> total{}, recent{};
+    for (int64_t k = begin; k < end; k += kStep) {
+      const int features = count_below(k, end, kStep);
+      const Patch row_patch{row_offset + k * args.rows.feature_stride, rows, features,
+                            tiling.rows_packed};
+      const Patch column_patch{column_offset + k * args.columns.feature_stride, columns, features,
+                               tiling.columns_packed};
+      __syncthreads();
+#pragma unroll 1
+      for (int plane = 0; plane < Op::kPlanes; ++plane) {
+        staged.rows[plane].stage(plane == 0 ? args.rows.data : args.rows.direction, args.dtype,
+                                 args.rows, row_patch);
+        staged.columns[plane].stage(plane == 0 ? args.columns.data : args.columns.direction,
+                                    args.dtype, args.columns, column_patch);
+      }
+      await_copies();
+      __syncthreads();
+
+#pragma unroll 1
+      for (int feature = 0; feature < features; feature += Staged::kGroup) {
+        typename Staged::Group b[kColumns], b_motion[kColumns];
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) {
+          b[c] = staged.columns[0].group(column_of(c), feature);
+          b_motion[c] = staged.columns[kLast].group(column_of(c), feature);
+        }
+#pragma unroll
+        for (int first = 0; first < kPairs; first += kColumns) {
+          limit_scheduling();
+          const auto a = staged.rows[0].group(row_of(first), feature);
+          const auto a_motion = staged.rows[kLast].group(row_of(first), feature);
+#pragma unroll
+          for (int e = 0; e < Staged::kGroup; ++e) {
+#pragma unroll
+            for (int c = 0; c < kColumns; ++c) {
+              const int q = first + c;
+              recent[q] = add(q, recent[q], a[e] - b[c][e], a_motion[e] - b_motion[c][e]);
+            }
+          }
+        }
+      }
+
+      if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
+#pragma unroll
+        for (int q = 0; q < kPairs; ++q) fold(total[q], recent[q]);
+      }
+    }
+#pragma unroll
+    for (int q = 0; q < kPairs; ++q) total[q] = combine(total[q], recent[q]);
+    return total;
+  };
+  const auto saved = [&](int q) { return exists(q) ? args.saved<Real>(index_of(q)) : 0; };
+  const auto result = op.template run<kPairs>(sweep, saved);
+
+  store_pairs(args.sink, split, result, exists, index_of, [&](int q) {
+    return args.redo(row_offset + row_of(q) * args.rows.row_stride,
+                     column_offset + column_of(q) * args.columns.row_stride, begin, end, op.norm.p);
+  });
+}
+
+}  // namespace
+
+void launch_pair_tiles(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
+                       const Cells& cells, const Queue& queue) {
+  const PairArgs args = PairArgs::of(problem, plan, sink, queue.limits);
+  with_pair_op(problem, [&]<class Op>(Op op) {
+    constexpr PairTile kTile = kTileOf<Op>;
+    const int64_t tiles = kTile.count(problem.rows.count, problem.columns.count, problem.condensed);
+    const Tiling tiling{
+        static_cast<uint32_t>(plan.splits),
+        static_cast<uint32_t>(tiles),
+        static_cast<uint32_t>(ceil_div(problem.columns.count, kTile.side)),
+        is_packed(problem.rows, problem.features, problem.dtype, 0, problem.batch),
+        is_packed(problem.columns, problem.features, problem.dtype, 1, problem.batch),
+        cells};
+    launch<pair_tiles_kernel<Op>>(queue, {count_of(problem.batch) * tiles * plan.splits, kThreads},
+                                  op, tiling, args);
+  });
+}
+
+}  // namespace hipgrad::hip::distance

@@ -1,0 +1,67 @@
+// Reads the pair arrays for a tile of own points against a step of other points.
+#pragma once
+
+#include "hip/distance/point_ops.h"
+
+namespace hipgrad::hip::distance {
+
+// Calls `take(row, down, column, inputs)` for the pairs in which the own point is the row, or for
+// those in which it is the column, with zeros where there is no pair. Neighbouring threads read
+// along a row of the pair arrays in both cases. The pair is at (row + down, column) of the tile,
+// where `down` is a constant. All kBlock threads call it.
+template <bool kOwnIsRow, int kOwn, int kOthers, int kBlock, bool kTangent, class Real, class Take>
+HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& base,
+                               int64_t first_own, int64_t first_other, Take take) {
+  constexpr int kRows = kOwnIsRow ? kOwn : kOthers, kColumns = kOwnIsRow ? kOthers : kOwn;
+  constexpr int kHop = kBlock / kColumns;
+  constexpr int kRounds = kRows / kHop;
+  constexpr int kBatch = kRounds < 8 ? kRounds : 8;  // pairs whose loads are in flight together
+  const uint32_t thread = thread_in_loop();
+  const int my_row = thread / kColumns, my_column = thread % kColumns;
+  const int64_t row = (kOwnIsRow ? first_own : first_other) + my_row;
+  const int64_t column = (kOwnIsRow ? first_other : first_own) + my_column;
+
+  // Counted down from this thread's first row: the rows that hold a pair, and those to report.
+  // Where a tile straddles the diagonal both cases run, and each reports only its own side.
+  int present = column < (kOwnIsRow ? args.other : args.own).count
+                    ? count_below(row, args.pair_rows, kRows)
+                    : 0;
+  int reported = kRows;
+  if (args.side == Side::kBoth) {
+    present = count_below(row, column, present);
+    reported = count_below(row, column + (kOwnIsRow ? 1 : 0), kRows);
+  }
+
+  ColumnWalk<int64_t> grad(args.grad_layout, row, kHop), saved(args.saved_layout, row, kHop);
+  const int64_t first_grad = base[PointProblem::kGrad] + args.grad_layout(row, column);
+  const int64_t first_saved = base[PointProblem::kSaved] + args.saved_layout(row, column);
+  const Real* distance = static_cast<const Real*>(args.distance) + first_saved;
+  const Real* tangent = static_cast<const Real*>(args.tangent) + first_saved;
+  const int present_saved = args.distance != nullptr ? present : 0;
+#pragma unroll 1
+  for (int first = 0; first < kRows; first += kBatch * kHop) {
+    PairInputs<Real> pair[kBatch] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b, saved.advance()) {
+      if (first + b * kHop >= present_saved) continue;
+      pair[b].distance = distance[saved.offset];
+      if (kTangent) pair[b].tangent = tangent[saved.offset];
+    }
+    with_stored<Real>(args.dtype, [&]<class T>(Tag<T>) {
+      const T* source = static_cast<const T*>(args.grad) + first_grad;
+      T loaded[kBatch] = {};
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b, grad.advance()) {
+        if (first + b * kHop < present) loaded[b] = source[grad.offset];
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) pair[b].grad = widen(loaded[b]);
+    });
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * kHop < reported) take(my_row + first, b * kHop, my_column, pair[b]);
+    }
+  }
+}
+
+}  // namespace hipgrad::hip::distance

@@ -1,0 +1,299 @@
+// Chooses a strategy and a number of splits, and runs them. Costs are rough instruction counts.
+#include <algorithm>
+#include <cmath>
+
+#include "hip/common/sum_partials.h"
+#include "hip/distance/strategies.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+// Half of the 64 MiB of scratch that the manual allows: the second derivative needs the rest.
+constexpr int64_t kMaxPartialBytes = int64_t{32} << 20;
+
+// How to split the `steps` that each of `blocks` blocks has to do; returns the steps of one split.
+// Splitting fills an empty card and evens out the last wave, and costs a pass over the partials.
+// Times are in steps, of about a microsecond.
+int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes,
+                        const Limits& limits) {
+  constexpr int64_t kPlentyPerUnit = 16;  // blocks; the last wave then no longer matters
+  constexpr double kExposedBlocks = 1;    // a unit waits for memory about one block's time in all
+  constexpr double kBlockOverhead = 0.5;
+  constexpr double kSecondLaunch = 2;
+  constexpr double kPartialBytesPerStep = 2e6;
+
+  const int64_t most = std::min({steps, ceil_div(kPlentyPerUnit * limits.compute_units, blocks),
+                                 kMaxPartialBytes / partial_bytes});
+  int64_t best = steps;
+  double best_time = INFINITY;
+  for (int64_t wanted = 1; wanted <= most; wanted += 1 + wanted / 16) {
+    const int64_t each = ceil_div(steps, wanted);
+    const int64_t splits = ceil_div(steps, each);
+    const auto per_unit = static_cast<double>(ceil_div(blocks * splits, limits.compute_units));
+    double time = (per_unit + kExposedBlocks) * (static_cast<double>(each) + kBlockOverhead);
+    if (splits > 1) {
+      time += kSecondLaunch + static_cast<double>(splits * partial_bytes) / kPartialBytesPerStep;
+    }
+    if (time < best_time) {
+      best_time = time;
+      best = each;
+    }
+  }
+  return best;
+}
+
+int64_t result_count(const PairProblem& problem) {
+  return count_of(problem.batch) *
+         pair_count(problem.rows.count, problem.columns.count, problem.condensed);
+}
+
+int64_t result_count(const PointProblem& problem) {
+  return count_of(problem.kept) * problem.own.count * problem.features;
+}
+
+template <class... Factors>
+double product(Factors... factors) {
+  return (static_cast<double>(factors) * ...);
+}
+
+struct Range {
+  int64_t least, most;
+};
+
+// Whether matrix cores pay: for enough features and work, on tiles that are mostly full. Each batch
+// entry is split on its own, so a broadcast one would multiply the scratch.
+template <size_t kOperands>
+bool suits_gram(Metric metric, DType dtype, int64_t features, Range allowed, const Points& a,
+                const Points& b, const Dims<kOperands>& batch, const Limits& limits) {
+  constexpr int64_t kLeastPoints = 96;
+  constexpr double kLeastTermsPerUnit = 1 << 20;
+  const auto distinct = [](const auto& dim) { return dim.stride[0] != 0 && dim.stride[1] != 0; };
+  return metric.p == 2 && dtype != DType::kFloat64 && a.direction == nullptr &&
+         features >= allowed.least && features <= allowed.most &&
+         std::min(a.count, b.count) >= kLeastPoints && std::ranges::all_of(batch, distinct) &&
+         product(count_of(batch), a.count, b.count, features) >=
+             kLeastTermsPerUnit * limits.compute_units;
+}
+
+// The scratch of a plan with matrix cores: the split points, then the marks, then any partial sums.
+struct GramScratch {
+  static constexpr int kFlagBytes = sizeof(*Cells::any);
+
+  int64_t down, across, marks_at, partials_at;
+
+  GramScratch(int64_t entries, const Points& a, const Points& b, bool same, int64_t features,
+              DType dtype, int cell)
+      : down(ceil_div(a.count, cell)),
+        across(ceil_div(b.count, cell)),
+        marks_at(Gram::split_bytes(entries * b.count, features, dtype) +
+                 (same ? 0 : Gram::split_bytes(entries * a.count, features, dtype))),
+        partials_at(marks_at + round_up(entries * down * across + kFlagBytes, kAccessBytes)) {}
+
+  explicit GramScratch(const PairProblem& problem)
+      : GramScratch(count_of(problem.batch), problem.rows, problem.columns, problem.condensed,
+                    problem.features, problem.dtype, Gram::kPairCell) {}
+
+  explicit GramScratch(const PointProblem& problem)
+      : GramScratch(count_of(problem.kept), problem.own, problem.other, problem.side == Side::kBoth,
+                    problem.features, problem.dtype, Gram::kPointCell) {}
+
+  Cells cells(void* scratch) const {
+    auto* flag = static_cast<uint8_t*>(scratch) + marks_at;
+    return {flag + kFlagBytes, down, across, reinterpret_cast<int*>(flag)};
+  }
+};
+
+PairPlan plan_gram(const PairProblem& problem, const Limits& limits) {
+  const int64_t large_tiles =
+      count_of(problem.batch) * PairTile{2 * Gram::kPairCell, 0}.count(
+                                    problem.rows.count, problem.columns.count, problem.condensed);
+  return {PairPlan::Strategy::kTiles,
+          1,
+          1,
+          problem.features,
+          GramScratch(problem).partials_at,
+          Gram::kPairCell * (large_tiles >= int64_t{2} * limits.compute_units ? 2 : 1)};
+}
+
+// The steps of a split for the gradient on matrix cores, whose blocks have a compute unit each.
+int64_t gram_steps_per_split(int64_t tiles, int64_t steps, int64_t most_splits,
+                             const Limits& limits) {
+  constexpr int64_t kBlockOverhead = 6;  // in steps
+  const auto time = [&](int64_t splits) {
+    return ceil_div(tiles * splits, limits.compute_units) *
+           (ceil_div(steps, splits) + kBlockOverhead);
+  };
+  int64_t best = 1;
+  for (int64_t splits = 2; splits <= std::min(most_splits, steps); ++splits) {
+    if (time(splits) < time(best)) best = splits;
+  }
+  return ceil_div(steps, best);
+}
+
+// Each kernel gets half of the room for partial sums.
+PointPlan plan_gram(const PointProblem& problem, const Limits& limits) {
+  const int64_t steps = ceil_div(problem.other.count, Gram::kPointCell);
+  const int64_t bytes = result_count(problem) * size_of(DType::kFloat32);
+  const int64_t blocks = count_of(problem.kept) * ceil_div(problem.features, Gram::kPointSide);
+  const auto tiles = [&](int rows) { return blocks * ceil_div(problem.own.count, rows); };
+  const int64_t direct = steps_per_split(tiles(Gram::kPointCell), steps, 2 * bytes, limits);
+  const int64_t gram =
+      gram_steps_per_split(tiles(Gram::kPointSide), steps, kMaxPartialBytes / 2 / bytes, limits);
+  const int64_t splits = ceil_div(steps, direct), gram_splits = ceil_div(steps, gram);
+  return {PointPlan::Strategy::kTiles,
+          Width::kWide,
+          splits,
+          direct,
+          GramScratch(problem).partials_at + (splits + gram_splits) * bytes,
+          gram_splits,
+          gram};
+}
+
+}  // namespace
+
+PairPlan plan(const PairProblem& problem, const Limits& limits) {
+  constexpr int kTileTerm = 2, kTilePair = 30;
+  constexpr int kLaneTerm = 10, kLaneSetup = 100;
+  constexpr int kTermsPerLane = 16;         // enough to pay for the setup
+  constexpr int kLaneStep = 8;              // terms in one round of loads
+  constexpr Range kGramFeatures{32, 2048};  // past that, their error bound leaves them few pairs
+
+  if (suits_gram(problem.metric, problem.dtype, problem.features, kGramFeatures, problem.rows,
+                 problem.columns, problem.batch, limits)) {
+    return plan_gram(problem, limits);
+  }
+  if (problem.features <= PairStrip::kFeatures && problem.rows.direction == nullptr &&
+      problem.columns.count >= PairStrip::kColumns) {
+    return {PairPlan::Strategy::kStrips, 1, 1, problem.features, 0};
+  }
+  const int real_bytes = size_of(real_of(problem.dtype));
+  const bool costly = problem.metric.needs_pow() || problem.rows.direction != nullptr;
+  const PairTile tile = PairTile::of(real_bytes, costly);
+  const int64_t tiles = count_of(problem.batch) *
+                        tile.count(problem.rows.count, problem.columns.count, problem.condensed);
+  const int64_t pairs = result_count(problem);
+
+  // Lanes read along the features, unless neighbouring points are closer in memory than they are.
+  const Points& longer =
+      problem.rows.count > problem.columns.count ? problem.rows : problem.columns;
+  const int lanes = longer.feature_stride <= longer.row_stride
+                        ? power_of_two_for(problem.features / kTermsPerLane, limits.wave_size)
+                        : 1;
+
+  const bool tiled =
+      product(tiles, tile.side, tile.side, problem.features * kTileTerm + kTilePair) <
+      product(pairs, problem.features * kLaneTerm + int64_t{lanes} * kLaneSetup);
+  const int64_t step = tiled ? tile.step : lanes * kLaneStep;
+  const int64_t blocks = tiled ? tiles : ceil_div(pairs * lanes, kThreads);
+  const int64_t each =
+      step * steps_per_split(blocks, ceil_div(problem.features, step), pairs * real_bytes, limits);
+  const int64_t splits = ceil_div(problem.features, each);
+  return {.strategy = tiled ? PairPlan::Strategy::kTiles : PairPlan::Strategy::kLanes,
+          .lanes = lanes,
+          .splits = splits,
+          .features_per_split = each,
+          .scratch_bytes = splits > 1 ? splits * pairs * real_bytes : 0};
+}
+
+void run(const PairProblem& problem, const PairPlan& plan, void* scratch, const Queue& queue) {
+  const int64_t count = result_count(problem);
+  const Sink sink = plan.splits > 1
+                        ? Sink{scratch, real_of(problem.dtype), nullptr, count}
+                        : Sink{problem.result, problem.result_dtype, problem.unrounded, 0};
+  if (plan.strategy == PairPlan::Strategy::kTiles) {
+    const Cells cells = plan.gram_side > 0 ? GramScratch(problem).cells(scratch) : Cells{};
+    if (plan.gram_side > 0) launch_gram_pairs(problem, plan, sink, cells, scratch, queue);
+    launch_pair_tiles(problem, plan, sink, cells, queue);
+  } else if (plan.strategy == PairPlan::Strategy::kStrips) {
+    launch_pair_strips(problem, plan, sink, queue);
+  } else {
+    launch_pair_lanes(problem, plan, sink, queue);
+  }
+  if (plan.splits == 1) return;
+  if (problem.metric.is_sum() || problem.rows.direction != nullptr) {
+    sum_partials({scratch, plan.splits, count, problem.result, problem.result_dtype}, queue);
+  } else {
+    launch_join_norms(problem, plan, sink, queue);
+  }
+}
+
+PointPlan plan(const PointProblem& problem, const Limits& limits) {
+  constexpr int kTileTerm = 2, kTileWeight = 24, kTileCoordinate = 20;
+  constexpr int kThreadTerm = 40, kThreadSetup = 100;
+  constexpr Range kGramFeatures{64, Gram::kMostFeatures};
+
+  // Squared distances are not saved, so their gradient could not tell the close pairs.
+  const int64_t stride =
+      std::max({problem.grad_layout.row_stride, problem.grad_layout.column_stride,
+                problem.saved_layout.row_stride});
+  if (!problem.metric.squared && problem.summed.empty() && stride <= Gram::kMostStride &&
+      std::max(problem.own.count, problem.other.count) <= Gram::kMostPoints &&
+      suits_gram(problem.metric, problem.dtype, problem.features, kGramFeatures, problem.own,
+                 problem.other, problem.kept, limits)) {
+    return plan_gram(problem, limits);
+  }
+  const int real_bytes = size_of(real_of(problem.dtype));
+  const bool costly = problem.metric.needs_pow() || problem.own.direction != nullptr;
+  const int64_t summed = count_of(problem.summed);
+  const int64_t count = result_count(problem);
+  const auto tiles_of = [&](const PointTile& tile) {
+    return count_of(problem.kept) * ceil_div(problem.own.count, tile.rows) *
+           ceil_div(problem.features, tile.features);
+  };
+  const auto steps_of = [&](const PointTile& tile) {
+    return summed * ceil_div(problem.other.count, tile.step);
+  };
+  const auto cost_of = [&](Width width) {
+    const PointTile tile = PointTile::of(width, real_bytes, costly);
+    const double per_row =
+        product(steps_of(tile), tile.step, tile.features * kTileTerm + kTileWeight) +
+        tile.features * kTileCoordinate;
+    return product(tiles_of(tile), tile.rows, per_row);
+  };
+  const Width width = std::ranges::min({Width::kWide, Width::kMedium, Width::kNarrow}, {}, cost_of);
+
+  // A thread keeps one running sum, so it takes short ones only.
+  const int64_t terms = summed * problem.other.count;
+  if (terms <= kFoldTerms && product(count, terms * kThreadTerm + kThreadSetup) < cost_of(width)) {
+    return {PointPlan::Strategy::kThreads, width, 1, terms, 0};
+  }
+  const PointTile tile = PointTile::of(width, real_bytes, costly);
+  const int64_t each = steps_per_split(tiles_of(tile), steps_of(tile), count * real_bytes, limits);
+  const int64_t splits = ceil_div(steps_of(tile), each);
+  return {PointPlan::Strategy::kTiles, width, splits, each,
+          splits > 1 ? splits * count * real_bytes : 0};
+}
+
+void run(const PointProblem& problem, const PointPlan& plan, void* scratch, const Queue& queue) {
+  const int64_t count = result_count(problem);
+  if (plan.gram_splits > 0) {
+    const GramScratch layout(problem);
+    auto* partials = reinterpret_cast<float*>(static_cast<char*>(scratch) + layout.partials_at);
+    const auto sink = [&](int64_t first) {
+      return Sink{partials + first * count, DType::kFloat32, nullptr, count};
+    };
+    const Cells cells = layout.cells(scratch);
+    launch_gram_points(problem, plan, sink(0), cells, scratch, queue);
+    launch_point_tiles(problem, plan, sink(plan.gram_splits), cells, queue);
+    return sum_partials({.data = partials,
+                         .splits = plan.gram_splits + plan.splits,
+                         .count = count,
+                         .result = problem.result,
+                         .dtype = problem.result_dtype,
+                         .has_all = cells.any,
+                         .fewer_splits = plan.gram_splits},
+                        queue);
+  }
+  const Sink sink = plan.splits > 1 ? Sink{scratch, real_of(problem.dtype), nullptr, count}
+                                    : Sink{problem.result, problem.result_dtype, nullptr, 0};
+  if (plan.strategy == PointPlan::Strategy::kTiles) {
+    launch_point_tiles(problem, plan, sink, {}, queue);
+  } else {
+    launch_point_threads(problem, sink, queue);
+  }
+  if (plan.splits > 1) {
+    sum_partials({scratch, plan.splits, count, problem.result, problem.result_dtype}, queue);
+  }
+}
+
+}  // namespace hipgrad::hip::distance

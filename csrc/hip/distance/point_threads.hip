@@ -1,0 +1,69 @@
+// A value for each coordinate, when each point is in only a few pairs and a tile would be mostly
+// padding. A thread takes one coordinate and walks over its point's pairs, from global memory.
+// It is bound by index arithmetic, which the few pairs keep small.
+#include "hip/distance/point_ops.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+struct Coordinates {
+  int64_t count;
+  int summed_entries;
+  Divider by_features, by_points;
+};
+
+template <class Op>
+HIPGRAD_KERNEL(kThreads, 1)
+point_threads_kernel(Slice slice, Op op, Coordinates coordinates, PointArgs args) {
+  using Real = typename Op::Real;
+  const int64_t index = slice.thread();
+  if (index >= coordinates.count) return;
+  const Divider::Result place = coordinates.by_features(index);
+  const auto [entry, own] = coordinates.by_points(place.quotient);
+  const auto base = args.kept(entry);
+
+  const auto coordinate = [&](const Points& points, int64_t offset, int64_t row) {
+    offset += row * points.row_stride + place.remainder * points.feature_stride;
+    return Array<Real, 2>{
+        load_as<Real>(points.data, args.dtype, offset),
+        Op::kPlanes == 2 ? load_as<Real>(points.direction, args.dtype, offset) : 0};
+  };
+  const auto a = coordinate(args.own, base[PointProblem::kOwn], own);
+
+  Real sum = 0;
+#pragma unroll 1
+  for (int summed = 0; summed < coordinates.summed_entries; ++summed) {
+    const auto offsets = args.offsets(base, summed);
+#pragma unroll 1
+    for (int other = 0; other < args.partners(own); ++other) {
+      if (args.side == Side::kBoth && other == own) continue;
+      const bool own_is_row = args.side == Side::kBoth ? own < other : args.side == Side::kRow;
+      const int64_t row = own_is_row ? own : other, column = own_is_row ? other : own;
+      const int64_t saved = offsets[PointProblem::kSaved] + args.saved_layout(row, column);
+      const PairInputs<Real> pair{
+          load_as<Real>(args.grad, args.dtype,
+                        offsets[PointProblem::kGrad] + args.grad_layout(row, column)),
+          args.distance != nullptr ? static_cast<const Real*>(args.distance)[saved] : 0,
+          Op::kPlanes == 2 ? static_cast<const Real*>(args.tangent)[saved] : 0};
+      const auto b = coordinate(args.other, offsets[PointProblem::kOther], other);
+      sum = op.pull(sum, op.weigh(pair), a[0] - b[0], a[1] - b[1]);
+    }
+  }
+  store_as(args.sink.data, args.sink.dtype, index, sum);
+}
+
+}  // namespace
+
+void launch_point_threads(const PointProblem& problem, const Sink& sink, const Queue& queue) {
+  const int64_t points = count_of(problem.kept) * problem.own.count;
+  const int64_t count = points * problem.features;
+  const Coordinates coordinates{count, static_cast<int>(count_of(problem.summed)),
+                                Divider(problem.features, count, queue.limits),
+                                Divider(problem.own.count, points, queue.limits)};
+  with_point_op(problem, [&]<class Op>(Op op) {
+    launch<point_threads_kernel<Op>>(queue, {ceil_div(count, kThreads), kThreads}, op, coordinates,
+                                     PointArgs::of(problem, sink, queue.limits));
+  });
+}
+
+}  // namespace hipgrad::hip::distance

@@ -1,0 +1,253 @@
+// A value for each coordinate, summed over many pairs.
+//
+// A block owns a tile of points and features, and walks over one split of the other points. Each
+// step stages their features and the pairs' weights in shared memory. A thread keeps its own
+// coordinates and their sums in registers (up to 8 points x 4 features). Nothing is added across
+// blocks but the splits, so pdist visits each pair twice, once from each end, and needs no atomics.
+// Wide tiles are bound by arithmetic, narrow ones by reading the pair arrays.
+#include "hip/distance/pair_walk.h"
+#include "hip/distance/stage.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+struct Tiling {
+  uint32_t across, down, splits;  // tiles over the features, and over the own points
+  int64_t steps, steps_per_split;
+  Divider by_entry;  // from a step to its summed batch entry
+  bool own_packed, other_packed;
+  Cells cells;
+};
+
+// The weights of kOwn own points against kOthers other points, own points adjacent.
+template <class Op, int kOwn, int kOthers, int kPerThread>
+struct alignas(kAccessBytes) StagedWeights {
+  using Real = typename Op::Real;
+  using Weights = typename Op::Weights;
+  static constexpr int kCount = sizeof(Weights) / sizeof(Real);
+  // The least padding that keeps a thread's read aligned; it spreads a transposing write over
+  // banks.
+  static constexpr int kPitch =
+      kOwn + (kPerThread < kPerAccess<Real> ? kPerThread : kPerAccess<Real>);
+
+  Real cell[kCount][kOthers * kPitch];
+
+  HIPGRAD_DEVICE Array<Weights, kPerThread> read(int other, int first_own) const {
+    Array<Weights, kPerThread> weights;
+#pragma unroll
+    for (int w = 0; w < kCount; ++w) {
+      const auto pack = Pack<Real, kPerThread>::load(&cell[w][other * kPitch + first_own]);
+#pragma unroll
+      for (int r = 0; r < kPerThread; ++r) weights[r][w] = pack[r];
+    }
+    return weights;
+  }
+
+  HIPGRAD_DEVICE void stage(const Op& op, const PointArgs& args, const Array<int64_t, 4>& base,
+                            int64_t first_own, int64_t first_other) {
+    const auto walk = [&]<bool kOwnIsRow>() {
+      walk_pairs<kOwnIsRow, kOwn, kOthers, kThreads, Op::kPlanes == 2, Real>(
+          args, base, first_own, first_other,
+          [&](int row, int down, int column, PairInputs<Real> pair) {
+            const Weights weights = op.weigh(pair);
+            const int place =
+                kOwnIsRow ? column * kPitch + row + down : (row + down) * kPitch + column;
+#pragma unroll
+            for (int w = 0; w < kCount; ++w) cell[w][place] = weights[w];
+          });
+    };
+    const Sides sides = args.sides(first_own, kOwn, first_other, kOthers);
+    if (sides.row) walk.template operator()<true>();
+    if (sides.column) walk.template operator()<false>();
+  }
+};
+
+template <class Op, Width kWidth>
+inline constexpr PointTile kTileOf = PointTile::of(kWidth, sizeof(typename Op::Real), Op::kCostly);
+
+template <class Op, Width kWidth>
+HIPGRAD_KERNEL(kThreads, 3)
+point_tiles_kernel(Slice slice, Op op, Tiling tiling, PointArgs args) {
+  using Real = typename Op::Real;
+  constexpr PointTile kTile = kTileOf<Op, kWidth>;
+  constexpr int kRows = kTile.thread_rows, kGroup = kTile.thread_features, kStep = kTile.step;
+  constexpr int kAcross = kTile.features / kGroup;
+  constexpr int kLast = Op::kPlanes - 1;
+  constexpr int kUnroll = Op::kCostly ? 1 : kWideUnroll;
+  using OwnPoints = StagedPoints<Real, kTile.rows, kTile.features>;
+  using OtherPoints = StagedPoints<Real, kStep, kTile.features>;
+  using PairWeights = StagedWeights<Op, kTile.rows, kStep, kRows>;
+  using Group = typename OwnPoints::Group;
+  union Shared {
+    OwnPoints own;
+    struct {
+      OtherPoints others[Op::kPlanes];
+      PairWeights weights;
+    } step;
+  };
+  Shared& staged = shared<Shared>();
+
+  // Which tile this is. Tiles of the same points are neighbours, so they share weights in the
+  // cache.
+  uint32_t block = slice.block();
+  const auto take = [&](uint32_t count) {
+    const int64_t digit = block % count;
+    block /= count;
+    return digit;
+  };
+  const int64_t first_feature = take(tiling.across) * kTile.features;
+  const int64_t first_own = take(tiling.down) * kTile.rows;
+  const int64_t split = take(tiling.splits);
+  const int64_t entry = block;
+  const int rows = count_below(first_own, args.own.count, kTile.rows);
+  const int features = count_below(first_feature, args.features, kTile.features);
+  const auto base = args.kept(entry);
+  const auto patch_of = [&](const Points& points, int64_t offset, int64_t first, int count,
+                            bool packed) {
+    return Patch{offset + first * points.row_stride + first_feature * points.feature_stride, count,
+                 features, packed};
+  };
+
+  const int64_t begin = split * tiling.steps_per_split;
+  int64_t end =
+      begin + tiling.steps_per_split < tiling.steps ? begin + tiling.steps_per_split : tiling.steps;
+  if (kWidth == Width::kWide && tiling.cells.marks != nullptr) {
+    if (*tiling.cells.any == 0) return;
+    int marked = 0;  // if none is, the block only writes zeros
+    for (int64_t step = begin + threadIdx.x % kWave; step < end; step += kWave) {
+      marked += tiling.cells(entry, first_own / kTile.rows, step);
+    }
+    if (reduce_lanes(marked, kWave, Plus{}) == 0) end = begin;
+  }
+
+  // Threads past the last feature compute on whatever shared memory holds, and store nothing.
+  const int my_row = threadIdx.x / kAcross * kRows, my_feature = threadIdx.x % kAcross * kGroup;
+  Group own[Op::kPlanes][kRows];
+#pragma unroll
+  for (int plane = 0; plane < Op::kPlanes; ++plane) {
+    if (end == begin) break;
+    if (plane > 0) __syncthreads();
+    staged.own.stage(
+        plane == 0 ? args.own.data : args.own.direction, args.dtype, args.own,
+        patch_of(args.own, base[PointProblem::kOwn], first_own, rows, tiling.own_packed));
+    await_copies();
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) own[plane][r] = staged.own.group(my_row + r, my_feature);
+  }
+
+  typename Group::Values total[kRows] = {}, recent[kRows] = {};
+  uint32_t done = 0;
+  for (int64_t step = begin; step < end; ++step) {
+    if (kWidth == Width::kWide && tiling.cells.skips(entry, first_own / kTile.rows, step)) continue;
+    const auto [summed, step_in_entry] = tiling.by_entry(step);
+    const int64_t first_other = step_in_entry * kStep;
+    const int others = count_below(first_other, args.partners(first_own), kStep);
+    if (others == 0) continue;
+    const auto offsets = args.offsets(base, summed);
+
+    __syncthreads();
+#pragma unroll 1
+    for (int plane = 0; plane < Op::kPlanes; ++plane) {
+      staged.step.others[plane].stage(plane == 0 ? args.other.data : args.other.direction,
+                                      args.dtype, args.other,
+                                      patch_of(args.other, offsets[PointProblem::kOther],
+                                               first_other, others, tiling.other_packed));
+    }
+    staged.step.weights.stage(op, args, offsets, first_own, first_other);
+    await_copies();
+    __syncthreads();
+
+#pragma unroll 1
+    for (int first = 0; first < others; first += kUnroll) {
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        const auto weights = staged.step.weights.read(first + u, my_row);
+        const Group b = staged.step.others[0].group(first + u, my_feature);
+        const Group b_motion = staged.step.others[kLast].group(first + u, my_feature);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+          for (int e = 0; e < kGroup; ++e) {
+            recent[r][e] = op.pull(recent[r][e], weights[r], own[0][r][e] - b[e],
+                                   own[kLast][r][e] - b_motion[e]);
+          }
+        }
+      }
+    }
+
+    if (++done % (kFoldTerms / kStep) == 0) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int e = 0; e < kGroup; ++e) fold(total[r][e], recent[r][e]);
+      }
+    }
+  }
+
+  if (my_feature >= features) return;
+  const int64_t offset = split * args.sink.split_stride +
+                         (entry * args.own.count + first_own + my_row) * args.features +
+                         first_feature + my_feature;
+  with_stored<Real>(args.sink.dtype, [&]<class T>(Tag<T>) {
+    T* target = static_cast<T*>(args.sink.data) + offset;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r, target += args.features) {
+      if (my_row + r >= rows) break;
+#pragma unroll
+      for (int e = 0; e < kGroup; ++e) total[r][e] += recent[r][e];
+      if (args.features % kGroup == 0) {
+        Pack<T, kGroup>::of(total[r]).store(target);
+        continue;
+      }
+#pragma unroll
+      for (int e = 0; e < kGroup; ++e) {
+        if (my_feature + e < features) target[e] = narrow<T>(total[r][e]);
+      }
+    }
+  });
+}
+
+template <Width kWidth, class Op>
+void launch_width(const Op& op, const PointProblem& problem, const PointPlan& plan,
+                  const Sink& sink, const Cells& cells, const Queue& queue) {
+  constexpr PointTile kTile = kTileOf<Op, kWidth>;
+  const int64_t across = ceil_div(problem.features, kTile.features);
+  const int64_t down = ceil_div(problem.own.count, kTile.rows);
+  const int64_t steps_per_entry = ceil_div(problem.other.count, kTile.step);
+  const int64_t steps = count_of(problem.summed) * steps_per_entry;
+  const auto packed = [&](const Points& points, size_t operand) {
+    return is_packed(points, problem.features, problem.dtype, operand, problem.kept,
+                     problem.summed);
+  };
+  const Tiling tiling{static_cast<uint32_t>(across),
+                      static_cast<uint32_t>(down),
+                      static_cast<uint32_t>(plan.splits),
+                      steps,
+                      plan.steps_per_split,
+                      Divider(steps_per_entry, steps, queue.limits),
+                      packed(problem.own, PointProblem::kOwn),
+                      packed(problem.other, PointProblem::kOther),
+                      cells};
+  launch<point_tiles_kernel<Op, kWidth>>(
+      queue, {count_of(problem.kept) * plan.splits * down * across, kThreads}, op, tiling,
+      PointArgs::of(problem, sink, queue.limits));
+}
+
+}  // namespace
+
+void launch_point_tiles(const PointProblem& problem, const PointPlan& plan, const Sink& sink,
+                        const Cells& cells, const Queue& queue) {
+  with_point_op(problem, [&](const auto& op) {
+    switch (plan.width) {
+      case Width::kNarrow:
+        return launch_width<Width::kNarrow>(op, problem, plan, sink, cells, queue);
+      case Width::kMedium:
+        return launch_width<Width::kMedium>(op, problem, plan, sink, cells, queue);
+      case Width::kWide:
+        return launch_width<Width::kWide>(op, problem, plan, sink, cells, queue);
+    }
+  });
+}
+
+}  // namespace hipgrad::hip::distance

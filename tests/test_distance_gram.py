@@ -1,0 +1,175 @@
+"""Euclidean distances on matrix cores, on data that breaks the Gram formula."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import hipgrad
+from hipgrad._measure import step
+from support import (
+    DEVICE,
+    HALVES,
+    LAYOUTS,
+    ON_GPU,
+    assert_accurate,
+    assert_same_bits,
+    emulating,
+    kernels_of,
+    randn,
+)
+
+pytestmark = pytest.mark.kernels
+
+# Just enough work for the plan to choose matrix cores, on a large card or the emulator's tiny one.
+ROWS, FEATURES = (1731, 136) if ON_GPU else (171, 76)
+
+
+@pytest.fixture(autouse=True)
+def _tiny_device():
+    with emulating(tiny=True):
+        yield
+
+
+def clusters(count, spread, shuffled):
+    members = torch.arange(ROWS, device=DEVICE)
+    members = members % count if shuffled else members * count // ROWS
+    return 100 * randn(count, FEATURES)[members] + spread * randn(ROWS, FEATURES)
+
+
+def one_ulp_apart():
+    x = randn(ROWS, FEATURES)
+    x[1::2] = x[:-1:2].nextafter(x.new_tensor(math.inf))
+    return x
+
+
+def outlier():
+    x = randn(ROWS, FEATURES)
+    x[0] *= 1e12
+    return x
+
+
+DATA = {
+    "normal": lambda: randn(ROWS, FEATURES),
+    "offset": lambda: 1000 + 0.01 * randn(ROWS, FEATURES),
+    "clusters": lambda: clusters(3, 1e-3, shuffled=False),
+    "shuffled-clusters": lambda: clusters(5, 1e-3, shuffled=True),
+    "loose-clusters": lambda: clusters(2, 50, shuffled=True),
+    "one-ulp": one_ulp_apart,
+    "repeated": lambda: randn(ROWS - 40, FEATURES).repeat(2, 1)[:ROWS],
+    "unit-norm": lambda: torch.nn.functional.normalize(randn(ROWS, FEATURES).abs()),
+    "twelve-decades": lambda: (
+        randn(ROWS, FEATURES) * torch.logspace(-6, 6, FEATURES, device=DEVICE)
+    ),
+    "outlier": outlier,
+    "one-magnitude": lambda: 0.1 * randn(ROWS, FEATURES).sign(),
+    "tiny": lambda: 1e-15 * randn(ROWS, FEATURES),
+    "huge": lambda: 2e17 * randn(ROWS, FEATURES),
+}
+
+
+def ours(*points):
+    return hipgrad.pdist(*points) if len(points) == 1 else hipgrad.cdist(*points)
+
+
+def aten(*points):
+    square = torch.cdist(points[0], points[-1], compute_mode="donot_use_mm_for_euclid_dist")
+    if len(points) > 1:
+        return square
+    rows, columns = torch.triu_indices(*square.shape[-2:], 1, device=DEVICE)
+    return square[..., rows, columns]
+
+
+def check(*points, grad_layout=lambda grad: grad):
+    grad = grad_layout(torch.randn_like(ours(*points)))
+    actual, expected = step(ours, points, grad), step(aten, [x.double() for x in points], grad)
+    for index, pair in enumerate(zip(actual, expected, strict=True)):
+        assert_accurate(*pair, what=f"output {index}")
+    if points[0].dtype == torch.float32:
+        torch.testing.assert_close(actual[0].double(), expected[0], rtol=1e-5, atol=0)
+    for pair in zip(actual, step(ours, points, grad), strict=True):
+        assert_same_bits(*pair)
+
+
+def test_matrix_cores_are_reached_only_where_they_pay():
+    def launched(x):
+        return kernels_of(lambda: step(ours, [x], ours(x.double())))
+
+    x = randn(ROWS, FEATURES)
+    assert all(name in launched(x) for name in ("gram_split", "gram_pairs", "gram_points"))
+    assert "gram" not in launched(x.double()) + launched(x[:, :8])
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_hard_data(name):
+    x = DATA[name]()
+    check(x)
+    check(x, x[3:].flip(0))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", ["normal", "loose-clusters", "repeated", "unit-norm"])
+def test_half_types(name, dtype):
+    check(DATA[name]().to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_batches_with_every_kind_of_cell(dtype):
+    check(torch.stack([DATA[name]() for name in ("clusters", "repeated")]).to(dtype))
+
+
+def test_several_tiles_of_features():
+    check(randn(ROWS // 2 + 12, 301), randn(ROWS // 2 + 50, 301))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_few_points_with_many_features(dtype):
+    """Only their gradient is on matrix cores."""
+    x = randn(101, 15001 if ON_GPU else 2101, dtype=dtype)
+    x[70] = 1.01 * x[3]
+    launched = kernels_of(lambda: step(ours, [x], ours(x)))
+    assert "gram_points" in launched
+    assert "gram_pairs" not in launched
+    check(x)
+
+
+def test_large_tiles_of_pairs():
+    x = DATA["repeated"]()
+    check(x, torch.cat([x, x + 1]))
+
+
+@pytest.mark.parametrize("layout", ["offset", "odd-padded", "reversed"])
+def test_layout(layout):
+    check(LAYOUTS[layout](DATA["repeated"]()), grad_layout=LAYOUTS[layout])
+
+
+def test_squared():
+    x = DATA["clusters"]()
+    actual = hipgrad.pdist(x, squared=True).double()
+    torch.testing.assert_close(actual, aten(x.double()).square(), rtol=2e-5, atol=0)
+
+
+def test_a_point_against_itself_is_exactly_zero():
+    x = DATA["offset"]()
+    assert not hipgrad.cdist(x, x).diagonal().any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
+@pytest.mark.parametrize("row", [0, 77])
+def test_non_finite_value_stays_in_its_row(row, value):
+    a, b = randn(ROWS, FEATURES), randn(ROWS, FEATURES)
+    a[row, 5] = value
+    assert_accurate(hipgrad.pdist(a), aten(a.double()))
+    grad = randn(ROWS, ROWS)
+    for function in (lambda f, a: f(a, b), lambda f, a: f(b, a)):
+        actual = step(partial(function, ours), [a], grad)
+        expected = step(partial(function, lambda *x: aten(*(t.double() for t in x))), [a], grad)
+        others = torch.arange(ROWS, device=DEVICE) != row
+        assert_accurate(actual[0], expected[0])
+        assert_accurate(actual[1][others], expected[1][others].double())
+
+
+def test_gradients_that_span_many_decades():
+    scale = torch.logspace(-20, 20, ROWS, device=DEVICE)[:, None]
+    check(randn(ROWS, FEATURES), randn(ROWS, FEATURES), grad_layout=lambda grad: grad * scale)
