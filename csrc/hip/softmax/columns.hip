@@ -1,0 +1,170 @@
+// Strided rows that lie side by side, as the channels of an NCHW tensor do.
+//
+// A thread takes one access's worth of neighbouring rows, at every few places along them, and parks
+// what it reads in shared memory. A block's threads lie first across the rows, so that it reads
+// whole cache lines, and then along them. Longer rows take a cluster. It is bound by memory.
+#include "hip/softmax/ops.h"
+
+namespace hipgrad::hip::softmax {
+namespace {
+
+struct Columns {
+  int across, across_log2;  // threads
+  int per_thread;
+  bool clustered;
+  int summaries_at;          // in shared memory, after the parked inputs
+  Array<int64_t, 3> stride;  // along a row
+  Indexer<3> start;          // of each group of rows
+};
+
+template <class Op>
+HIPGRAD_KERNEL(kThreads, 3)
+softmax_columns_kernel(Slice slice, Args<Op> args, Columns columns) {
+  using Summary = typename Op::Summary;
+  using Factors = typename Op::Factors;
+  constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
+  using Access = Pack<typename Op::Input, kWidth>;
+  const Op& op = args.op;
+  if (columns.clustered) cluster_arrive();
+
+  const int thread = threadIdx.x;
+  const uint32_t block = args.block(slice), part = block % args.parts;
+  const int x = thread & (columns.across - 1), down = kThreads >> columns.across_log2;
+  const int64_t first_group = int64_t{block / args.parts} * columns.across;
+  const bool active = (first_group + x) * kWidth < args.rows;
+  const auto start = columns.start(active ? first_group + x : 0);
+  const int span = columns.per_thread * down;
+  const int64_t first = int64_t{part} * span + (thread >> columns.across_log2);
+  const int count = active ? ceil_div(count_below(first, args.length, span), down) : 0;
+
+  // Only the thread that parked an access reads it, so these need no barrier.
+  Access* parked = reinterpret_cast<Access*>(dynamic_shared()) + thread;
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) {
+    const auto* source = args.input[i] + start[i] + first * columns.stride[i];
+#pragma unroll 4
+    for (int k = 0; k < count; ++k, source += down * columns.stride[i]) {
+      if constexpr (sizeof(Access) == kAccessBytes) {
+        copy_async(&parked[(k * kInputs + i) * kThreads], source);
+      } else {
+        parked[(k * kInputs + i) * kThreads] = Access::load(source);
+      }
+    }
+  }
+  await_copies();
+  const auto read = [&](int k) {
+    Array<Access, kInputs> accesses;
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) accesses[i] = parked[(k * kInputs + i) * kThreads];
+    return accesses;
+  };
+
+  // A "layer" is the threads of one row that can shuffle. The block's row (x, e) is at e * across +
+  // x.
+  const int tile_rows = columns.across * kWidth;
+  const int layer_threads = columns.across > kWave ? columns.across : kWave;
+  const int layers = kThreads / layer_threads;
+  auto* layered = reinterpret_cast<Summary*>(dynamic_shared() + columns.summaries_at);
+  Summary* from_blocks = layered + layers * tile_rows;
+  const auto row_of = [&](int place) {
+    return (first_group + (place & (columns.across - 1))) * kWidth + (place >> columns.across_log2);
+  };
+  const auto join = [&](const Summary* summaries, int parts, int place) {
+    Summary summary = summaries[place];
+    for (int p = 1; p < parts; ++p) summary = op(summary, summaries[p * tile_rows + place]);
+    return summary;
+  };
+
+  if (args.phase != Phase::kApply) {
+    const auto each = [&](auto take) {
+#pragma unroll 2
+      for (int k = 0; k < count; ++k) {
+        const auto accesses = read(k);
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) take(e, item_of<Op>(accesses, e));
+      }
+    };
+    const auto summaries = op.template summarize<kWidth>(each, [&](auto value, auto combine) {
+      return reduce_lanes(value, kWave, combine, columns.across);
+    });
+    if (thread % layer_threads < columns.across) {
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        layered[thread / layer_threads * tile_rows + e * columns.across + x] = summaries[e];
+      }
+    }
+    __syncthreads();
+  }
+  if (columns.clustered) {
+    cluster_wait();
+    for (int place = thread; place < tile_rows; place += kThreads) {
+      const Summary summary = join(layered, layers, place);
+      for (uint32_t rank = 0; rank < args.parts; ++rank) {
+        *in_cluster_block(&from_blocks[part * tile_rows + place], rank) = summary;
+      }
+    }
+    cluster_sync();
+  }
+
+  // Each row's factors take the place of its first summary.
+  static_assert(sizeof(Factors) == sizeof(Summary));
+  for (int place = thread; place < tile_rows && args.phase != Phase::kSummarize;
+       place += kThreads) {
+    const int64_t row = row_of(place);
+    const Summary summary = args.phase == Phase::kApply ? args.summary(row < args.rows ? row : 0)
+                            : columns.clustered         ? join(from_blocks, args.parts, place)
+                                                        : join(layered, layers, place);
+    layered[place] = bit_cast<Summary>(op.factors(summary));
+  }
+  if (args.phase == Phase::kSummarize) {
+    for (int place = thread; place < tile_rows; place += kThreads) {
+      if (row_of(place) < args.rows)
+        args.summary(row_of(place), part) = join(layered, layers, place);
+    }
+    return;
+  }
+  __syncthreads();
+
+  Factors factors[kWidth];
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) factors[e] = bit_cast<Factors>(layered[e * columns.across + x]);
+  auto* target = args.result + start[kResult] + first * columns.stride[kResult];
+#pragma unroll 2
+  for (int k = 0; k < count; ++k, target += down * columns.stride[kResult]) {
+    const auto accesses = read(k);
+    Array<typename Op::Real, kWidth> values;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors[e], item_of<Op>(accesses, e));
+    args.template blend<kWidth>(target, values);
+  }
+}
+
+}  // namespace
+
+void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
+  const int width = width_of(problem);
+  Dims<3> groups = problem.kept;
+  groups[0] = {groups[0].size / width, {width, width, width}};
+  const auto& stride = problem.reduced[0].stride;
+  with_op(problem, [&]<class Op>(Op op) {
+    const int parked_bytes =
+        plan.per_thread * Op::kInputs * kThreads * width * sizeof(typename Op::Input);
+    const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
+    const int layers = kThreads / std::max(plan.lanes, queue.limits.wave_size);
+    const int summaries = (layers + (plan.clustered ? cluster : 0)) * plan.lanes * width;
+    const Grid grid{ceil_div(count_of(groups), plan.lanes) * plan.parts, kThreads,
+                    parked_bytes + summaries * static_cast<int>(sizeof(typename Op::Summary)),
+                    cluster};
+    const Columns columns{plan.lanes,
+                          log2_of(plan.lanes),
+                          plan.per_thread,
+                          plan.clustered,
+                          parked_bytes,
+                          {stride[kInput], stride[kGrad], stride[kResult]},
+                          Indexer<3>(groups, queue.limits)};
+    launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks),
+                                       columns);
+  });
+}
+
+}  // namespace hipgrad::hip::softmax

@@ -1,0 +1,60 @@
+// What the plan and the kernels agree on.
+#pragma once
+
+#include <algorithm>
+
+#include "hip/common/integer.h"
+#include "hip/softmax/softmax.h"
+
+namespace hipgrad::hip::softmax {
+
+inline constexpr int kThreads = 256;
+inline constexpr int kMaxRowThreads = 1024;
+inline constexpr int kMaxCluster = 8;
+
+// Accesses that a thread keeps in registers, over all inputs. Eight leave room for 1024 threads on
+// a compute unit; short rows take fewer, for twice the threads.
+inline constexpr int kRowAccesses = 8;
+inline constexpr int kShortRowAccesses = 2;  // for each input
+inline constexpr int kTileElements = 16;     // of a row, that a thread keeps in registers
+
+// A row that no block or cluster can hold is read twice: once for its parts' summaries, and again
+// after these were joined.
+enum class Phase : uint8_t { kWhole, kSummarize, kApply };
+
+struct Pass {
+  Phase phase;
+  void* summaries;  // [rows][parts]; once joined, a row's summary is its first
+};
+
+// Elements in one access, for every operand alike.
+inline int width_of(const Problem& problem) {
+  return kAccessBytes / std::max(size_of(problem.input_dtype), size_of(problem.result_dtype));
+}
+
+inline int element_bytes(const Problem& problem, size_t operand) {
+  return size_of(operand == kResult ? problem.result_dtype : problem.input_dtype);
+}
+
+// Whether an operand is its rows one after the other, from an aligned address.
+inline bool is_flat(const Problem& problem, size_t operand) {
+  const Dim<3>& row = problem.reduced[0];
+  return problem.reduced.size() == 1 && problem.kept.size() == 1 &&
+         (row.stride[operand] == 1 || row.size == 1) &&
+         (problem.kept[0].stride[operand] == row.size || problem.kept[0].size == 1) &&
+         is_aligned(problem.data[operand], kAccessBytes);
+}
+
+// Whether neighbouring rows of an operand are closer in memory than a row's own elements.
+inline bool runs_across(const Problem& problem, size_t operand) {
+  const int64_t between = problem.kept[0].stride[operand];
+  return between != 0 && between < problem.reduced[0].stride[operand];
+}
+
+void launch_short_rows(const Problem&, const Plan&, Pass, const Queue&);
+void launch_rows(const Problem&, const Plan&, Pass, const Queue&);
+void launch_columns(const Problem&, const Plan&, Pass, const Queue&);
+void launch_tiles(const Problem&, const Plan&, Pass, const Queue&);
+void launch_join(const Problem&, const Plan&, void* summaries, const Queue&);
+
+}  // namespace hipgrad::hip::softmax

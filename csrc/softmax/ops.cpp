@@ -1,0 +1,224 @@
+// Schemas, argument checks, the public operators, and the CPU entry.
+#include "softmax/ops.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty_like.h>
+
+#include "common/call.h"
+#include "common/overlap.h"
+
+namespace hipgrad::softmax {
+namespace {
+
+using at::IntArrayRef;
+using at::ScalarType;
+using at::Tensor;
+
+constexpr Checks kBackwardChecks("softmax_backward");
+
+Checks forward_checks(bool log) { return Checks(log ? "log_softmax" : "softmax"); }
+
+// Whether the kernels convert between an input of this type and a softmax of that.
+bool converts(ScalarType input, ScalarType output) {
+  return input == output || (is_float(input) && output == at::kFloat && input != at::kDouble);
+}
+
+bool is_fast(std::string_view algo) {
+  forward_checks(false).one_of("algo", algo, {"accurate", "fast"});
+  return algo == "fast";
+}
+
+std::bitset<64> checked_dims(const Checks& checks, const Tensor& tensor, IntArrayRef dims) {
+  std::bitset<64> reduced;
+  checks.that(!dims.empty(), "dim must name at least one dimension, but is ()");
+  checks.that(tensor.dim() <= 64, "a tensor may have 64 dimensions, but has ", tensor.dim());
+  for (const int64_t dim : dims) {
+    const int64_t rank = std::max<int64_t>(tensor.dim(), 1);
+    checks.in_range("dim", dim, rank);
+    const int64_t wrapped = dim < 0 ? dim + rank : dim;
+    checks.that(!reduced[wrapped], "dim must name each dimension once, but is ", dims);
+    reduced.set(wrapped);
+  }
+  return reduced;
+}
+
+// `dtype` means a cast before the softmax. Returns the input in a type that the kernels finish.
+Tensor cast_input(const Checks& checks, const Tensor& input, IntArrayRef dim,
+                  std::optional<ScalarType> dtype) {
+  checks.strided({"input", input});
+  checks.float_type(dtype ? "dtype" : "input", dtype.value_or(input.scalar_type()));
+  checked_dims(checks, input, dim);
+  return dtype && !converts(input.scalar_type(), *dtype) ? input.to(*dtype) : input;
+}
+
+ScalarType checked_input_dtype(const Tensor& grad, const Tensor& output,
+                               std::optional<ScalarType> input_dtype) {
+  kBackwardChecks.floating({"output", output});
+  kBackwardChecks.strided({"grad", grad});
+  kBackwardChecks.same_device({"grad", grad}, {"output", output});
+  kBackwardChecks.has_dtype({"grad", grad}, output.scalar_type());
+  kBackwardChecks.that(grad.sym_sizes() == output.sym_sizes(), "grad must have shape ",
+                       output.sym_sizes(), ", but has ", grad.sym_sizes());
+  const ScalarType dtype = input_dtype.value_or(output.scalar_type());
+  kBackwardChecks.float_type("input_dtype", dtype);
+  kBackwardChecks.that(converts(dtype, output.scalar_type()),
+                       "input_dtype must be that of output, or a half type if that is float32, ",
+                       "but they are ", dtype, " and ", output.scalar_type());
+  return dtype;
+}
+
+void check_out(const Call& call, Argument source, ScalarType dtype) {
+  const Tensor& out = call.result;
+  call.checks.matches({"out", out}, source, source.tensor.sizes(), dtype);
+  call.checks.that(!overlaps_itself(out), "out must not overlap itself, but has shape ",
+                   out.sizes(), " and strides ", out.strides());
+  call.checks.that(!overlap_in_part(out, source.tensor), "out overlaps ", source.name, " in part");
+}
+
+Tensor normalize(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype, bool log,
+                 bool fast, const at::Scalar& alpha) {
+  static const auto op = find_op<ForwardOp>("hipgrad::_softmax");
+  const Tensor cast = cast_input(forward_checks(log), input, dim, dtype);
+  const bool widen = dtype && *dtype != cast.scalar_type();
+  return op.call(cast, dim, log, fast, alpha.toDouble(), widen, /*contiguous=*/false);
+}
+
+Tensor softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
+                        std::optional<ScalarType> input_dtype, const at::Scalar& alpha) {
+  static const auto op = find_op<BackwardOp>("hipgrad::_softmax_backward");
+  const ScalarType dtype = checked_input_dtype(grad, output, input_dtype);
+  checked_dims(kBackwardChecks, output, dim);
+  return op.call(grad, output, dim, log, dtype, alpha.toDouble(), /*unscale=*/1);
+}
+
+// The formulas in float64.
+void solve_on_cpu(const Call& call) {
+  call.checks.on_cpu(call.input);
+  if (call.input.numel() == 0) return;
+  at::DimVector dims;
+  for (int64_t dim = 0; dim < call.input.dim(); ++dim) {
+    if (call.reduced[dim]) dims.push_back(dim);
+  }
+  Tensor value = call.input.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+  if (call.grad.defined()) {
+    const Tensor grad = call.grad.to(at::kDouble);
+    value.mul_(call.unscale);
+    value = call.log ? grad - value.exp_().mul_(grad.sum(dims, true))
+                     : value * (grad - (grad * value).sum(dims, true));
+  } else {
+    if (!call.fast) value.sub_(value.amax(dims, true));
+    call.log ? value.sub_(value.exp().sum(dims, true).log_())
+             : value.div_(value.exp_().sum(dims, true));
+  }
+  value.mul_(call.alpha);
+  call.result.copy_(call.beta == 0 ? value : value.add_(call.result, call.beta));
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype,
+               std::string_view algo, const at::Scalar& alpha) {
+  return normalize(input, dim, dtype, /*log=*/false, is_fast(algo), alpha);
+}
+
+Tensor log_softmax(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype,
+                   const at::Scalar& alpha) {
+  return normalize(input, dim, dtype, /*log=*/true, /*fast=*/false, alpha);
+}
+
+void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&)) {
+  const auto forward = [solve](const Tensor& input, IntArrayRef dim, bool log, bool fast,
+                               double alpha, bool widen, bool contiguous) {
+    const Checks checks = forward_checks(log);
+    checks.floating({"input", input});
+    const auto reduced = checked_dims(checks, input, dim);
+    const ScalarType dtype = widen ? real_type(input.scalar_type()) : input.scalar_type();
+    Tensor result = at::empty_like(
+        input, dtype, contiguous ? at::MemoryFormat::Contiguous : at::MemoryFormat::Preserve);
+    solve({checks, input, {}, result, reduced, log, fast && !log, alpha});
+    return result;
+  };
+  const auto backward = [solve](const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
+                                ScalarType input_dtype, double alpha, double unscale) {
+    checked_input_dtype(grad, output, input_dtype);
+    const auto reduced = checked_dims(kBackwardChecks, output, dim);
+    Tensor result = at::empty_like(output, input_dtype);
+    solve({kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale});
+    return result;
+  };
+  const auto blend = [solve](const Tensor& out, const Tensor& input, IntArrayRef dim,
+                             std::optional<ScalarType> dtype, bool log, std::string_view algo,
+                             double alpha, double beta) {
+    const Checks checks = forward_checks(log);
+    const Call call{checks,
+                    cast_input(checks, input, dim, dtype),
+                    {},
+                    out,
+                    checked_dims(checks, input, dim),
+                    log,
+                    is_fast(algo) && !log,
+                    alpha,
+                    beta};
+    check_out(call, {"input", input}, dtype.value_or(input.scalar_type()));
+    solve(call);
+  };
+  const auto backward_blend =
+      [solve](const Tensor& out, const Tensor& grad, const Tensor& output, IntArrayRef dim,
+              bool log, std::optional<ScalarType> input_dtype, double alpha, double beta) {
+        const ScalarType dtype = checked_input_dtype(grad, output, input_dtype);
+        const Call call{
+            kBackwardChecks, output, grad, out, checked_dims(kBackwardChecks, output, dim), log,
+            false,           alpha,  beta};
+        check_out(call, {"output", output}, dtype);
+        check_out(call, {"grad", grad}, dtype);
+        solve(call);
+      };
+  const auto add = [&](const char* name, auto entry) {
+    library.impl(name, torch::dispatch(key, std::move(entry)));
+  };
+  add("_softmax", forward);
+  add("_softmax_backward", backward);
+  add("_softmax_blend", blend);
+  add("_softmax_backward_blend", backward_blend);
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  m.set_python_module("hipgrad._softmax");
+  const std::vector tags{at::Tag::pt2_compliant_tag};
+  m.def(
+      "softmax(Tensor input, int[1] dim, ScalarType? dtype=None, *, str algo=\"accurate\", "
+      "Scalar alpha=1) -> Tensor",
+      tags);
+  m.def(
+      "log_softmax(Tensor input, int[1] dim, ScalarType? dtype=None, *, Scalar alpha=1) -> Tensor",
+      tags);
+  m.def(
+      "softmax_backward(Tensor grad, Tensor output, int[1] dim, *, bool log=False, "
+      "ScalarType? input_dtype=None, Scalar alpha=1) -> Tensor",
+      tags);
+  m.def(
+      "_softmax(Tensor input, int[1] dim, bool log, bool fast, float alpha, bool widen, "
+      "bool contiguous) -> Tensor",
+      tags);
+  m.def(
+      "_softmax_backward(Tensor grad, Tensor output, int[1] dim, bool log, ScalarType input_dtype, "
+      "float alpha, float unscale) -> Tensor",
+      tags);
+  m.def(
+      "_softmax_blend(Tensor(a!) out, Tensor input, int[1] dim, ScalarType? dtype, bool log, "
+      "str algo, float alpha, float beta) -> ()",
+      tags);
+  m.def(
+      "_softmax_backward_blend(Tensor(a!) out, Tensor grad, Tensor output, int[1] dim, bool log, "
+      "ScalarType? input_dtype, float alpha, float beta) -> ()",
+      tags);
+  register_entry(m, c10::DispatchKey::CompositeExplicitAutograd, solve_on_cpu);
+}
+
+TORCH_LIBRARY_IMPL(hipgrad, CompositeImplicitAutograd, m) {
+  m.impl("softmax", TORCH_FN(softmax));
+  m.impl("log_softmax", TORCH_FN(log_softmax));
+  m.impl("softmax_backward", TORCH_FN(softmax_backward));
+}
+
+}  // namespace hipgrad::softmax

@@ -1,0 +1,44 @@
+// The softmax family's private operators, and the checked form of their arguments.
+//
+//   _softmax                 alpha * softmax; `widen` gives a float32 result of a half input, and
+//                            `contiguous` a contiguous one instead of the input's memory format
+//   _softmax_backward        alpha * the gradient, at the softmax `output * unscale`
+//   _softmax_blend           out = alpha * softmax + beta * out
+//   _softmax_backward_blend  out = alpha * the gradient + beta * out
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include <bitset>
+#include <optional>
+
+#include "common/checks.h"
+
+namespace hipgrad::softmax {
+
+using ForwardOp = at::Tensor(const at::Tensor& input, at::IntArrayRef dim, bool log, bool fast,
+                             double alpha, bool widen, bool contiguous);
+using BackwardOp = at::Tensor(const at::Tensor& grad, const at::Tensor& output, at::IntArrayRef dim,
+                              bool log, at::ScalarType input_dtype, double alpha, double unscale);
+
+at::Tensor softmax(const at::Tensor& input, at::IntArrayRef dim,
+                   std::optional<at::ScalarType> dtype, std::string_view algo,
+                   const at::Scalar& alpha);
+at::Tensor log_softmax(const at::Tensor& input, at::IntArrayRef dim,
+                       std::optional<at::ScalarType> dtype, const at::Scalar& alpha);
+
+// One checked call, in either direction.
+struct Call {
+  Checks checks;
+  at::Tensor input, grad, result;  // backward, `input` is the softmax; forward, there is no `grad`
+  std::bitset<64> reduced;
+  bool log = false, fast = false;
+  double alpha = 1, beta = 0, unscale = 1;
+};
+
+// The four operators differ only in how they make a Call. This registers them around `solve`, which
+// gets every Call, also an empty one.
+void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&));
+
+}  // namespace hipgrad::softmax
