@@ -1,0 +1,57 @@
+// The elementwise family's private operators, and the checked form of their arguments.
+//
+//   _binary           the operation of that name, in `dtype`
+//   _binary_backward  the gradient of each operand that has a dtype, in that dtype and shape
+//
+// An operand that is None is `number`, or backward is not needed. Gradients lie in memory in the
+// `order` of the result's dimensions, outermost first; an empty order means contiguous.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "common/checks.h"
+
+namespace hipgrad::elementwise {
+
+using Operand = std::optional<at::Tensor>;
+using Wanted = std::optional<at::ScalarType>;
+using Pair = std::array<at::Tensor, 2>;
+
+using ForwardOp = at::Tensor(const Operand& input, const Operand& other, const at::Scalar& number,
+                             std::string_view operation, double alpha, at::ScalarType dtype);
+using BackwardOp = std::vector<at::Tensor>(const at::Tensor& grad, const Operand& input,
+                                           const Operand& other, const at::Scalar& number,
+                                           std::string_view operation, double alpha,
+                                           c10::SymIntArrayRef input_shape,
+                                           c10::SymIntArrayRef other_shape, Wanted input_dtype,
+                                           Wanted other_dtype, at::IntArrayRef order);
+
+// One checked call, in either direction.
+struct Call {
+  std::string_view operation;
+  double alpha, number;
+  Pair operands;
+  at::Tensor grad;  // undefined forward
+  Pair results;     // forward, only the first
+  at::IntArrayRef order;
+};
+
+void check_operands(const Checks& checks, const Operand& input, const Operand& other,
+                    at::ScalarType dtype);
+
+// Registers the two operators around `solve`, which gets every Call, also an empty one.
+void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&));
+
+// Each element's share of one side's gradient, composed from ATen in the type `real`.
+at::Tensor unsummed_gradient(const Call& call, int side, at::ScalarType real);
+
+// The sum of `tensor` over the dimensions that `shape` is broadcast along, for the other families.
+at::Tensor sum_to(const at::Tensor& tensor, c10::SymIntArrayRef shape, at::ScalarType dtype,
+                  double alpha);
+
+}  // namespace hipgrad::elementwise

@@ -1,0 +1,204 @@
+// Reads and writes operands whose type and layout are known only at run time. Each choice is a
+// uniform branch around a batch of accesses, so one kernel serves every mix of them.
+#pragma once
+
+#include "hip/common/constants.h"
+#include "hip/common/indexer.h"
+#include "hip/common/pack.h"
+#include "hip/common/reduce.h"
+#include "hip/elementwise/operations.h"
+#include "hip/elementwise/strategies.h"
+
+namespace hipgrad::hip::elementwise {
+
+template <>
+HIPGRAD_DEVICE float quotient(const float& a, const float& b) {
+  return fast_divide(a, b);
+}
+
+// How the elements of one access lie in a source.
+struct Reader {
+  enum class Mode : uint8_t { kUniform, kVector, kRepeat, kGather };
+
+  Source source;
+  Number number;
+  Mode mode;
+  int64_t stride;
+
+  static Reader of(const Problem& problem, size_t operand, int width) {
+    const Source& source = problem.sources[operand];
+    const Dims<5>& dims = problem.dims;
+    const int64_t stride = dims[0].stride[operand];
+    const auto moves = [&](const Dim<5>& dim) { return dim.stride[operand] != 0; };
+    const auto aligned = [&](const Dim<5>& dim) { return dim.stride[operand] % width == 0; };
+    Mode mode = stride == 0 ? Mode::kRepeat : Mode::kGather;
+    if (stride == 1 && std::all_of(dims.begin() + 1, dims.end(), aligned) &&
+        is_aligned(source.data, int64_t{width} * (source.bytes ? 1 : size_of(source.dtype)))) {
+      mode = Mode::kVector;
+    }
+    return {source, source.number, std::ranges::any_of(dims, moves) ? mode : Mode::kUniform,
+            stride};
+  }
+
+  // The one value of a uniform source. It may be wider than T, so it is never rounded to T.
+  template <class Real>
+  HIPGRAD_DEVICE Real uniform() const {
+    auto value = number.as<Real>();
+    if (mode != Mode::kUniform || source.data == nullptr) return value;
+    if (source.bytes) return *static_cast<const uint8_t*>(source.data);
+    with_any(source.dtype, [&]<class S>(Tag<S>) {
+      value = static_cast<Real>(widen(*static_cast<const S*>(source.data)));
+    });
+    return value;
+  }
+
+  // Calls `f` with the data as an array of its type, which T holds exactly.
+  template <class T, class F>
+  HIPGRAD_DEVICE void with_data(F&& f) const {
+    const auto typed = [&]<class S>(Tag<S>) { f(static_cast<const S*>(source.data)); };
+    if (source.bytes) {
+      typed(Tag<uint8_t>{});
+    } else if constexpr (sizeof(T) == 2) {
+      typed(Tag<T>{});
+    } else if constexpr (sizeof(T) == 4) {
+      with_stored<float>(source.dtype, typed);
+    } else {
+      with_any(source.dtype, typed);
+    }
+  }
+};
+
+template <class T, class S, int kWidth>
+HIPGRAD_DEVICE Pack<T, kWidth> converted(const Pack<S, kWidth>& pack) {
+  if constexpr (std::is_same_v<S, T>) {
+    return pack;
+  } else {
+    typename Pack<T, kWidth>::Values values;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) values[e] = static_cast<RealOf<T>>(pack[e]);
+    return Pack<T, kWidth>::of(values);
+  }
+}
+
+// A thread's kCount accesses to one source.
+template <class T, int kWidth, int kCount>
+class Held {
+ public:
+  using Real = RealOf<T>;
+
+  HIPGRAD_DEVICE explicit Held(const Reader& reader)
+      : is_uniform_(reader.mode == Reader::Mode::kUniform), uniform_(reader.uniform<Real>()) {}
+
+  // Access `k` starts at element offset(k).
+  template <class Offset>
+  HIPGRAD_DEVICE void load(const Reader& reader, Offset offset) {
+    if (is_uniform_) return;
+    reader.with_data<T>([&]<class S>(const S* data) {
+      using Loaded = Pack<S, kWidth>;
+      Loaded loaded[kCount];
+      if (kWidth == 1 || reader.mode == Reader::Mode::kVector) {
+#pragma unroll
+        for (int k = 0; k < kCount; ++k) loaded[k] = Loaded::load(data + offset(k));
+      } else if (std::is_same_v<S, T> && reader.mode == Reader::Mode::kRepeat) {
+#pragma unroll
+        for (int k = 0; k < kCount; ++k) loaded[k] = Loaded::gather(data + offset(k), 0);
+      } else {
+#pragma unroll
+        for (int k = 0; k < kCount; ++k)
+          loaded[k] = Loaded::gather(data + offset(k), reader.stride);
+      }
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) packs_[k] = converted<T>(loaded[k]);
+    });
+  }
+
+  // Access `k` is made of the elements at offsets(k).
+  template <class Offsets>
+  HIPGRAD_DEVICE void load_each(const Reader& reader, Offsets offsets) {
+    if (is_uniform_) return;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      const auto places = offsets(k);
+      reader.with_data<T>([&](const auto* data) {
+        typename Pack<T, kWidth>::Values values;
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) values[e] = static_cast<Real>(widen(data[places[e]]));
+        packs_[k] = Pack<T, kWidth>::of(values);
+      });
+    }
+  }
+
+  HIPGRAD_DEVICE Real operator()(int k, int e) const {
+    return is_uniform_ ? uniform_ : packs_[k][e];
+  }
+
+ private:
+  Pack<T, kWidth> packs_[kCount] = {};
+  bool is_uniform_;
+  Real uniform_;
+};
+
+// To an aligned place in a target whose type is T or narrower.
+template <class T, size_t kWidth>
+HIPGRAD_DEVICE void write(const Target& target, int64_t offset,
+                          const Array<RealOf<T>, kWidth>& values) {
+  const auto typed = [&]<class S>(Tag<S>) {
+    typename Pack<S, kWidth>::Values narrower;
+#pragma unroll
+    for (size_t e = 0; e < kWidth; ++e) narrower[e] = static_cast<RealOf<S>>(values[e]);
+    Pack<S, kWidth>::of(narrower).store(static_cast<S*>(target.data) + offset);
+  };
+  if constexpr (sizeof(T) == 2) {
+    typed(Tag<T>{});
+  } else if constexpr (sizeof(T) == 4) {
+    with_stored<float>(target.dtype, typed);
+  } else {
+    with_any(target.dtype, typed);
+  }
+}
+
+// The gradient of side kSide, from the operand of that side and the other one.
+template <class Op, int kSide, class Real>
+HIPGRAD_DEVICE Real gradient(Real grad, Real own, Real other, Real alpha) {
+  return kSide == 0 ? Op::left(grad, own, other, alpha) : Op::right(grad, other, own, alpha);
+}
+
+template <class Op>
+inline constexpr bool kReadsOperands =
+    Op::kReads[0].left || Op::kReads[0].right || Op::kReads[1].left || Op::kReads[1].right;
+
+// The strides of `operands` alone, in that order.
+template <size_t kCount>
+Dims<kCount> strides_of(const Dims<5>& dims, const std::array<int, kCount>& operands) {
+  Dims<kCount> chosen(dims.size());
+  for (size_t d = 0; d < dims.size(); ++d) {
+    chosen[d].size = dims[d].size;
+    for (size_t i = 0; i < kCount; ++i) chosen[d].stride[i] = dims[d].stride[operands[i]];
+  }
+  return chosen;
+}
+
+// What both summing kernels take. The "own" side is the one that a thread sums in its loop.
+enum Role : uint8_t { kOwn, kOther, kIncoming, kOtherTarget, kOwnTarget };
+
+struct SumArgs {
+  int side;
+  Number alpha;
+  Reader own, other, grad;
+  Sink own_sink, other_sink;
+
+  static SumArgs of(const Step& step, const Sinks& sinks) {
+    const auto reader = [&](int operand) { return Reader::of(step.problem, operand, step.width); };
+    return {step.side,     step.problem.alpha, reader(step.side),   reader(1 - step.side),
+            reader(kGrad), sinks[step.side],   sinks[1 - step.side]};
+  }
+};
+
+template <class F>
+void with_kernel_types(const Problem& problem, F&& f) {
+  with_operation(problem.operation, [&](auto op) {
+    with_element(problem.dtype, [&](auto element) { f(op, element); });
+  });
+}
+
+}  // namespace hipgrad::hip::elementwise

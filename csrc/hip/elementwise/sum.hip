@@ -1,0 +1,177 @@
+// Both gradients, when one of them is summed over broadcast dimensions.
+//
+// A thread keeps one place of the kept dimensions, and with it the small operand's value and its
+// sums, and loops over one split of the summed dimensions. It writes the other gradient as it goes.
+// Neighbouring threads follow the innermost dimension, whether that is kept ("columns") or summed
+// ("rows"). At the end the block adds up its threads in a fixed order. It is bound by memory.
+#include "hip/elementwise/access.h"
+
+namespace hipgrad::hip::elementwise {
+namespace {
+
+struct Walk {
+  bool rows;
+  bool plain;  // whether the loop only adds up aligned accesses at a constant stride
+  int across, along;
+  uint32_t tiles;  // of the kept places
+  int64_t kept_count, summed_count, per_split, period;
+  Indexer<4> kept, summed;
+};
+
+// sums += factor * each of `count` accesses that are `hop` apart: the gradient of a bias. With
+// nothing to write, only loads in flight keep the memory busy, so it has twice as many as the
+// general loop.
+template <class T, class Real, size_t kWidth>
+HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t hop, int count,
+                           Real factor) {
+  constexpr int kBatch = 2 * kSumAccesses;
+#pragma unroll 1
+  for (; count > 0; count -= kBatch) {
+    Pack<T, kWidth> batch[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      batch[k] = Pack<T, kWidth>::load(source);
+      if (k + 1 < count) source += hop;  // past the end, the last is read again
+    }
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (k >= count) continue;
+#pragma unroll
+      for (size_t e = 0; e < kWidth; ++e) sums[e] += factor * batch[k][e];
+    }
+  }
+}
+
+template <class Op, class T, int kWidth>
+HIPGRAD_KERNEL(kThreads, sum_blocks(sizeof(T)))
+elementwise_sum_kernel(Slice slice, SumArgs args, Walk walk) {
+  using Real = RealOf<T>;
+  using Index = std::conditional_t<kWidth == 1, int64_t, uint32_t>;  // the plan sees to it
+  constexpr int kCount = kSumAccesses / (sizeof(T) == 2 && kReadsOperands<Op> ? 2 : 1);
+  const int thread = threadIdx.x;
+  const int x = walk.rows ? thread / walk.along : thread % walk.across;
+  const int y = walk.rows ? thread % walk.along : thread / walk.across;
+  const int64_t split = slice.block() / walk.tiles;
+  const int64_t first_place = int64_t{slice.block() % walk.tiles} * walk.across;
+  const int64_t place = first_place + x, first = split * walk.per_split + y;
+  const bool active = place < walk.kept_count && y < walk.along;
+  const int span = active ? count_below(first, walk.summed_count, walk.per_split - y) : 0;
+  const auto base = walk.kept(active ? place : 0);
+
+  Held<T, kWidth, 1> own(args.own);
+  Held<T, kWidth, kCount> other(args.other), grad(args.grad);
+  if (kReadsOperands<Op> && walk.period > 0) {
+    const auto period = static_cast<uint32_t>(walk.period);
+    const auto start = static_cast<uint32_t>(active ? place * kWidth : 0);
+    Array<int64_t, kWidth> places;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) places[e] = (start + e) % period * args.own.stride;
+    own.load_each(args.own, [&](int) { return places; });
+  } else if (kReadsOperands<Op>) {
+    own.load(args.own, [&](int) { return base[kOwn]; });
+  }
+
+  const auto alpha = args.alpha.as<Real>();
+  Array<Real, kWidth> sums{};
+  const bool plain = !kReadsOperands<Op> && kWidth > 1 && walk.plain;
+  if (plain) {
+    const int64_t stride = walk.summed.outer_stride(kIncoming);
+    const Real factor = args.side == 0 ? gradient<Op, 0>(Real{1}, {}, {}, alpha)
+                                       : gradient<Op, 1>(Real{1}, {}, {}, alpha);
+    add_up(sums, static_cast<const T*>(args.grad.source.data) + base[kIncoming] + first * stride,
+           walk.along * stride, ceil_div(span, walk.along), factor);
+  }
+#pragma unroll 1
+  for (int done = 0; !plain && done < span; done += kCount * walk.along) {
+    const auto has = [&](int k) { return done + k * walk.along < span; };
+    Array<Index, 4> offsets[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      offsets[k] =
+          walk.summed.walk(static_cast<Index>(first) + (has(k) ? done + k * walk.along : done));
+    }
+    grad.load(args.grad, [&](int k) { return base[kIncoming] + offsets[k][kIncoming]; });
+    if (kReadsOperands<Op>) {
+      other.load(args.other, [&](int k) { return base[kOther] + offsets[k][kOther]; });
+    }
+    const auto consume = [&]<int kSide>() {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        if (!has(k)) break;
+        Array<Real, kWidth> values;
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) {
+          sums[e] += gradient<Op, kSide>(grad(k, e), own(0, e), other(k, e), alpha);
+          values[e] = gradient<Op, 1 - kSide>(grad(k, e), other(k, e), own(0, e), alpha);
+        }
+        if (args.other_sink.target.data == nullptr) continue;
+        write<T>(args.other_sink.target, base[kOtherTarget] + offsets[k][kOtherTarget], values);
+      }
+    };
+    args.side == 0 ? consume.template operator()<0>() : consume.template operator()<1>();
+  }
+
+  auto& staged = shared<Array<Real, kThreads * kWidth>>();
+  const auto store = [&](int64_t index, Real sum) {
+    const Sink& sink = args.own_sink;
+    store_any(sink.target.data, sink.target.dtype, split * sink.split_stride + index, sum);
+  };
+  if (walk.rows) {
+#pragma unroll
+    for (int e = 1; e < kWidth; ++e) sums[0] += sums[e];
+    Real sum = reduce_lanes(sums[0], walk.along, Plus{});
+    if (walk.along > kWave) {
+      staged[thread] = sum;
+      __syncthreads();
+      for (int wave = kWave; wave < walk.along && y == 0; wave += kWave)
+        sum += staged[thread + wave];
+    }
+    if (y == 0 && active) store(place, sum);
+    return;
+  }
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) staged[thread * kWidth + e] = sums[e];
+  __syncthreads();
+  const int columns = count_below(first_place, walk.kept_count, walk.across) * kWidth;
+  for (int column = thread; column < columns; column += kThreads) {
+    Real sum = 0;
+    for (int row = 0; row < walk.along; ++row) sum += staged[row * walk.across * kWidth + column];
+    store(first_place * kWidth + column, sum);
+  }
+}
+
+Limits always_narrow(Limits limits) {
+  limits.max_index32 = kWideSumIndex;
+  return limits;
+}
+
+}  // namespace
+
+void launch_sum(const Step& step, const Sinks& sinks, const Queue& queue) {
+  const Problem& problem = step.problem;
+  const std::array<int, 4> roles{step.side, 1 - step.side, kGrad, kRightTarget - step.side};
+  const Dims<4> kept = strides_of(kept_dims(step), roles);
+  const Dims<4> summed = strides_of(summed_dims(step, step.side), roles);
+  const int64_t tiles = ceil_div(count_of(kept), step.across);
+  const SumArgs args = SumArgs::of(step, sinks);
+  const Walk walk{sums_over(problem, step.side, problem.dims[0]),
+                  summed.size() == 1 && args.grad.mode == Reader::Mode::kVector &&
+                      args.other_sink.target.data == nullptr,
+                  step.across,
+                  step.along,
+                  static_cast<uint32_t>(tiles),
+                  count_of(kept),
+                  count_of(summed),
+                  step.per_split,
+                  step.period,
+                  Indexer<4>(kept, queue.limits),
+                  Indexer<4>(summed, step.width > 1 ? always_narrow(queue.limits) : queue.limits)};
+  const Grid grid{tiles * ceil_div(walk.summed_count, step.per_split), kThreads};
+  with_kernel_types(problem, [&]<class Op, class T>(Op, Tag<T>) {
+    with_flag(step.width > 1, [&](auto wide) {
+      launch<elementwise_sum_kernel<Op, T, (wide ? kPerAccess<T> : 1)>>(queue, grid, args, walk);
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::elementwise

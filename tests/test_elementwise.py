@@ -1,0 +1,405 @@
+"""add, sub, mul and div."""
+
+import itertools
+import math
+import re
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import functional, gradcheck, gradgradcheck
+
+import hipgrad
+from hipgrad._measure import peak_bytes, step
+from support import (
+    DEVICE,
+    DTYPES,
+    LAYOUTS,
+    any_layout,
+    assert_accurate,
+    assert_same_bits,
+    assert_step_accurate,
+    kernels_of,
+    opinfo_samples,
+    randn,
+    tensor,
+)
+
+ops = torch.ops.hipgrad
+NAMES = ["add", "sub", "mul", "div"]
+every_operation = pytest.mark.parametrize("name", NAMES)
+
+
+def operand(*shape, dtype=torch.float32):
+    """Away from zero, so that it can divide."""
+    x = randn(*shape, dtype=dtype)
+    return x + 0.5 * x.sign()
+
+
+def check(name, a, b, grad_layout=lambda grad: grad):
+    ours, aten = getattr(hipgrad, name), getattr(torch, name)
+    result, expected = ours(a, b), aten(a, b)
+    assert result.dtype == expected.dtype
+    assert a.dtype != b.dtype or result.stride() == expected.stride()
+    # Positive, so that no sum cancels.
+    assert_step_accurate(ours, aten, [a, b], lambda grad: grad_layout(grad.abs()))
+
+
+def positive(*shape, dtype=torch.float32):
+    return operand(*shape, dtype=dtype).abs()
+
+
+# A ragged case for each strategy, and the kernels that it has to reach.
+STRATEGIES = {
+    "same": ((37, 200), (37, 200), ["elementwise_map"]),
+    "ragged": ((37, 201), (37, 201), ["elementwise_map"]),
+    "columns": ((301, 328), (328,), ["elementwise_sum", "sum_partials"]),
+    "odd-columns": ((67, 301), (301,), ["elementwise_sum"]),
+    "narrow": ((5003, 3), (3,), ["elementwise_sum", "sum_partials"]),
+    "short-rows": ((301, 24), (301, 1), ["elementwise_sum"]),
+    "odd-rows": ((301, 3), (301, 1), ["elementwise_sum"]),
+    "long-rows": ((3, 40008), (3, 1), ["elementwise_sum", "sum_partials"]),
+    "middle": ((5, 7, 12, 14), (1, 7, 1, 1), ["elementwise_sum"]),
+    "odd-middle": ((5, 7, 7, 7), (7, 1, 1), ["elementwise_sum"]),
+    "scalar": ((), (37, 1001), ["elementwise_sum", "sum_partials"]),
+    "outer": ((70, 1), (1, 2200), ["elementwise_two_sums", "sum_partials"]),
+    "odd-outer": ((3, 1, 45), (3, 37, 1), ["elementwise_two_sums"]),
+    "pairs": ((21, 1, 40), (1, 150, 40), ["elementwise_two_sums", "sum_partials"]),
+    "high-rank": ((2, 1) * 5, (1, 2) * 5, ["elementwise_sum"]),
+}
+
+
+def operands_of(strategy, dtype=torch.float32):
+    return [positive(*shape, dtype=dtype) for shape in STRATEGIES[strategy][:2]]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strategy_is_reached(strategy):
+    a, b = operands_of(strategy)
+    launched = kernels_of(lambda: step(hipgrad.mul, [a, b], a * b))
+    assert [name for name in STRATEGIES[strategy][2] if name not in launched] == []
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strategy(strategy, name, dtype, machine):
+    a, b = operands_of(strategy, dtype)
+    check(name, a, b)
+    check(name, b, a)
+
+
+@every_operation
+@pytest.mark.parametrize("sizes", [(3, 2, 5, 8), (4, 4, 4, 3)])
+def test_every_broadcast_pattern_up_to_rank_4(sizes, name):
+    for rank in range(5):
+        for pattern in itertools.product([(1, 1), (1, 0), (0, 1), (0, 0)], repeat=rank):
+            a, b = (
+                [
+                    size if has[side] else 1
+                    for size, has in zip(sizes[4 - rank :], pattern, strict=True)
+                ]
+                for side in (0, 1)
+            )
+            check(name, positive(*a), positive(*b[1:] if b[:1] == [1] else b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("strategy", ["same", "ragged", "columns", "narrow", "middle", "pairs"])
+def test_layout(strategy, layout, dtype):
+    a, b = operands_of(strategy, dtype)
+    check("div", LAYOUTS[layout](a), b)
+    check("div", a, LAYOUTS[layout](b), grad_layout=LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("other", [(300, 260), (260,)])
+def test_large_operands_in_different_orders(other):
+    a, b = positive(300, 260), positive(*other)
+    check("div", a, LAYOUTS["reversed"](b), grad_layout=LAYOUTS["reversed"])
+    check("div", b, LAYOUTS["reversed"](a))
+
+
+@given(st.data())
+def test_any_shape_layout_and_types(data):
+    sizes = data.draw(st.lists(st.sampled_from([2, 3, 8, 16, 21]), max_size=4))
+    torch.manual_seed(sum(sizes))
+    operands = []
+    for _ in range(2):
+        shape = [data.draw(st.sampled_from([size, 1])) for size in sizes]
+        shape = shape[data.draw(st.integers(0, len(shape))) :]
+        dtype = data.draw(st.sampled_from(DTYPES))
+        operands.append(data.draw(any_layout(positive(*shape, dtype=dtype))))
+    name = data.draw(st.sampled_from(["add", "mul", "div"]))
+    check_mixed(name, *operands, grad_layout=lambda grad: data.draw(any_layout(grad)))
+
+
+def check_mixed(name, a, b, grad_layout=lambda grad: grad):
+    """A gradient is as accurate as the narrower of its own type and the result's."""
+    dtype = torch.result_type(a, b)
+    grad = grad_layout(positive(*torch.broadcast_shapes(a.shape, b.shape), dtype=dtype))
+    actual = step(getattr(hipgrad, name), [a, b], grad)
+    expected = step(getattr(torch, name), [a.double(), b.double()], grad)
+    assert [x.dtype for x in actual] == [dtype, a.dtype, b.dtype]
+    for found, reference in zip(actual, expected, strict=True):
+        too_wide = found.dtype == torch.float64 and dtype != torch.float64
+        assert_accurate(found.float() if too_wide else found, reference)
+
+
+@pytest.mark.parametrize("strategy", ["same", "ragged", "columns", "narrow", "scalar", "pairs"])
+@pytest.mark.parametrize("dtypes", list(itertools.permutations(DTYPES, 2)), ids=str)
+def test_mixed_types(dtypes, strategy):
+    a, b = (x.to(dtype) for x, dtype in zip(operands_of(strategy), dtypes, strict=True))
+    check_mixed("mul", a, b)
+
+
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.uint8, torch.int8, torch.int64])
+@pytest.mark.parametrize("shape", [(9, 40), (40,), (9, 1), ()])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_mask(dtype, shape, mask_type):
+    mask = (2 * randn(*shape)).round().long().to(mask_type)
+    x, grad = randn(9, 40, dtype=dtype), randn(9, 40, dtype=dtype)
+    for function in (lambda m, x: m.mul(x, mask), lambda m, x: m.add(mask, x)):
+        actual, expected = (step(partial(function, m), [x], grad) for m in (hipgrad, torch))
+        torch.testing.assert_close(actual, expected)
+
+
+@every_operation
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("number", [3, -0.1, torch.tensor(0.3, dtype=torch.float64)], ids=str)
+def test_numbers(number, dtype, name):
+    ours, aten, x = getattr(hipgrad, name), getattr(torch, name), operand(5, 9, dtype=dtype)
+    assert ours(x, number).dtype == ours(number, x).dtype == dtype
+    exact = torch.as_tensor(number, dtype=torch.float64)
+    assert_step_accurate(lambda x: ours(x, number), lambda x: aten(x, exact), [x])
+    assert_step_accurate(lambda x: ours(number, x), lambda x: aten(exact, x), [x])
+
+
+def test_two_numbers():
+    assert_same_bits(hipgrad.div(3, 2.0), torch.tensor(1.5))
+
+
+def test_a_number_is_not_rounded_to_half():
+    x = tensor([1e-3, -2e-4], torch.float16)
+    assert_accurate(hipgrad.mul(x, 1e5), x.double() * 1e5)
+    assert_accurate(hipgrad.mul(x, tensor(1e5)), x.double() * 1e5)
+
+
+def test_gradient_of_a_cpu_number_is_on_the_cpu():
+    x, scale = positive(5, 9), torch.tensor(2.0, requires_grad=True)
+    hipgrad.mul(scale, x).sum().backward()
+    torch.testing.assert_close(scale.grad, x.sum().cpu())
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+@pytest.mark.parametrize("alpha", [0, 1, -1, 2.5])
+def test_alpha(name, alpha):
+    ours, aten = (partial(getattr(m, name), alpha=alpha) for m in (hipgrad, torch))
+    assert_step_accurate(ours, aten, [randn(5, 20), randn(5, 20)])
+    assert_step_accurate(ours, aten, [randn(20), randn(5, 20)])
+
+
+@every_operation
+@pytest.mark.parametrize(
+    ("small", "axis"), [((4,), 0), ((4,), 1), ((4, 4), 0), ((4,), -1), ((), 1)]
+)
+def test_axis(small, axis, name):
+    ours, aten = partial(getattr(hipgrad, name), axis=axis), getattr(torch, name)
+    aligned = small if axis == -1 else small + (1,) * (3 - axis - len(small))
+    x, w = positive(4, 4, 4), positive(*small)
+    assert_step_accurate(ours, lambda x, w: aten(x, w.view(aligned)), [x, w], torch.abs)
+    assert_step_accurate(ours, lambda w, x: aten(w.view(aligned), x), [w, x], torch.abs)
+
+
+@pytest.mark.parametrize("place", [0, -2, -1])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_dominant_value_is_not_lost(strategy, place):
+    def plant(grad):
+        grad.view(-1)[place] = 1e6
+        return grad
+
+    check("mul", *operands_of(strategy), grad_layout=plant)
+
+
+def test_long_sums_do_not_drift(machine):
+    grad = torch.full((2**20,), 0.1, device=DEVICE)
+    _, _, total = step(hipgrad.add, [grad, tensor([0])], grad)
+    assert_accurate(total, grad.double().sum(0, True))
+
+
+@every_operation
+def test_opinfo_samples(name):
+    for sample in opinfo_samples(name, torch.float32):
+        if sample.kwargs.pop("rounding_mode", None) is None:
+            arguments = (sample.input, *sample.args)
+            actual, expected = (
+                getattr(m, name)(*arguments, **sample.kwargs) for m in (hipgrad, torch)
+            )
+            torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@every_operation
+@pytest.mark.parametrize(
+    "shapes", [[(3, 1, 2), (3, 4, 2)], [(3, 1), (1, 3)], [(2,), (2,)]], ids=str
+)
+def test_gradcheck(shapes, name):
+    function = getattr(hipgrad, name)
+    a, b = (operand(*shape, dtype=torch.float64).requires_grad_() for shape in shapes)
+    for call, inputs in [
+        (function, (a, b)),
+        (partial(function, 2.0), (b,)),
+        (function, (a.detach(), b)),
+    ]:
+        assert gradcheck(call, inputs)
+        assert gradgradcheck(call, inputs)
+
+
+@every_operation
+def test_hessian_products(name):
+    inputs = tuple(operand(*shape, dtype=torch.float64) for shape in [(3, 1), (4,)])
+    directions = tuple(map(torch.randn_like, inputs))
+
+    def derivatives(function):
+        def loss(a, b):
+            return function(a, b).sin().sum() + function(a, a).square().sum()
+
+        products = [f(loss, inputs, directions) for f in (functional.hvp, functional.vhp)]
+        return products, functional.hessian(loss, inputs)
+
+    torch.testing.assert_close(
+        derivatives(getattr(hipgrad, name)), derivatives(getattr(torch, name))
+    )
+
+
+def test_opcheck():
+    x = LAYOUTS["channels-last"](operand(2, 3, 4, 5, dtype=torch.bfloat16)).requires_grad_()
+    w = operand(3).requires_grad_()
+    torch.library.opcheck(ops.mul.default, (x, w), {"axis": 1})
+    torch.library.opcheck(ops.sub.Scalar, (x, 2), {"alpha": 3})
+    torch.library.opcheck(ops.div.Scalar_Tensor, (2.0, w))
+    torch.library.opcheck(ops._binary, (x, x, 0, "div", 1.0, x.dtype))
+    shapes, dtypes = (x.shape, x.shape), (x.dtype, None)
+    backward = (x.detach(), x.detach(), x.detach(), 0, "div", 1.0, *shapes, *dtypes, [0, 2, 3, 1])
+    torch.library.opcheck(ops._binary_backward, backward)
+
+
+def test_incoming_gradient_is_passed_on():
+    grad = randn(5, 8)
+    _, first, second = step(hipgrad.add, [randn(5, 8), randn(5, 8)], grad)
+    assert first.data_ptr() == second.data_ptr() == grad.data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("name", "needs", "saved"),
+    [
+        ("add", (True, True), ""),
+        ("mul", (True, False), "b"),
+        ("mul", (False, True), "a"),
+        ("div", (True, False), "b"),
+        ("div", (False, True), "ab"),
+    ],
+)
+def test_only_needed_operands_are_saved(name, needs, saved):
+    a, b = (operand(size, 1).requires_grad_(need) for size, need in zip((3, 1), needs, strict=True))
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(len(x)) or x, lambda x: x):
+        getattr(hipgrad, name)(a, b)
+    assert "".join("a" if size == 3 else "b" for size in seen) == saved
+
+
+# Hard inputs.
+
+
+@every_operation
+def test_empty_beside_non_empty(name):
+    result, _, gradient = step(getattr(hipgrad, name), [randn(300, 0), operand(1)], randn(300, 0))
+    assert result.shape == (300, 0)
+    assert gradient.tolist() == [0]
+
+
+def test_channels_last_with_a_dimension_of_one():
+    x = positive(1, 2, 1, 5).contiguous(memory_format=torch.channels_last)
+    check("add", x, positive(2, 1, 1))
+
+
+def test_an_operand_with_itself():
+    x = randn(7, 9)
+    assert_same_bits(step(lambda x: hipgrad.mul(x, x), [x], torch.ones_like(x))[1], 2 * x)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1e30, 1e25), (1e-30, 1e-25), (3e38, 2e38), (1e-39, 1e-38)])
+def test_division_gradient_stays_in_range(a, b):
+    check("div", tensor([a]), tensor([b]), grad_layout=torch.ones_like)
+
+
+@every_operation
+def test_non_finite_values(name):
+    values = tensor([0, -1, math.inf, -math.inf, math.nan])
+    check(name, values[:, None].repeat(1, 5), values.repeat(5, 1))
+
+
+@pytest.mark.large(20)
+def test_more_than_two_billion_elements():
+    x = torch.ones(2**21 + 1, 1024, dtype=torch.bfloat16, device=DEVICE)
+    x[-1] = 2**21
+    w = positive(1024, dtype=torch.bfloat16)
+    result, of_x, of_w = step(hipgrad.mul, [x, w], x[:1].expand(x.shape))
+    assert torch.equal(result[[0, -2, -1]], x[[0, -2, -1]] * w)
+    assert torch.equal(of_x[[0, -1]], w.expand(2, -1))
+    assert (of_w == 2**22).all()
+
+
+@pytest.mark.large(2)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(16384, 4096), (4096,)],
+        [(64, 256, 56, 56), (64, 256, 1, 1)],
+        [(64, 256, 56, 56), (1, 256, 1, 1)],
+        [(16384, 4096), (16384, 1)],
+        [(512, 1, 256), (1, 512, 256)],
+        [(16777216, 3), (3,)],
+    ],
+    ids=str,
+)
+def test_scratch_is_under_5_percent(shapes, dtype):
+    a, b = (torch.ones(s, dtype=dtype, device=DEVICE, requires_grad=True) for s in shapes)
+    result = hipgrad.mul(a, b)
+    peak = peak_bytes(lambda: torch.autograd.grad(result, (a, b), result.detach()), DEVICE)
+    assert peak - a.nbytes - b.nbytes < 0.05 * result.nbytes
+
+
+# Bad input.
+
+X = randn(4, 3)
+BAD_CALLS = {
+    "must broadcast, but have shapes [4, 3] and [4]": lambda: hipgrad.add(X, X[:, 0]),
+    "axis must be -1 or in [0, 1]": lambda: hipgrad.mul(X, X[0], axis=2),
+    "dimensions, but is -2": lambda: hipgrad.mul(X, X[0], axis=-2),
+    "float32 or float64, but is torch.int64": lambda: hipgrad.div(X.long(), X.long()),
+    "other must be float16": lambda: hipgrad.sub(X, X.to(torch.complex64)),
+    "a number must be real": lambda: hipgrad.mul(X, 1j),
+    "other must be on the device of input": lambda: hipgrad.mul(X, X.to("meta")),
+    "must be a dense tensor": lambda: hipgrad.mul(X.to_sparse(), X),
+    "overflow": lambda: hipgrad.mul(X[:1, :1].expand(2**40, 1), X[:1, :1].expand(1, 2**40)),
+    "there is no operation pow": lambda: ops._binary(X, X, 0, "pow", 1, X.dtype),
+    "both are None": lambda: ops._binary(None, None, 0, "mul", 1, X.dtype),
+    "must fit the result's type": lambda: ops._binary(X, X, 0, "mul", 1, torch.float16),
+    "must broadcast to grad's shape": lambda: ops._binary_backward(
+        X, X, X.T, 0, "mul", 1, X.shape, [], X.dtype, None, []
+    ),
+    "order must name each": lambda: ops._binary_backward(
+        X, X, X, 0, "mul", 1, X.shape, [], X.dtype, None, [0, 0]
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_input(message):
+    with pytest.raises(RuntimeError, match=re.escape(message)):
+        BAD_CALLS[message]()
+    assert_same_bits(hipgrad.add(X, X), X + X)
