@@ -1,0 +1,86 @@
+// Derivatives and autocast. The gradients are products again, and a sum for the bias.
+#include "common/autograd.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "elementwise/ops.h"
+#include "gemm/ops.h"
+
+namespace hipgrad::gemm {
+namespace {
+
+using at::Tensor;
+
+const auto& product_op() {
+  static const auto op = find_op<ProductOp>("hipgrad::_baddbmm");
+  return op;
+}
+
+Tensor bias_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta) {
+  if (beta == 0) return grad.new_zeros_symint(shape);
+  if (beta == 1 && grad.sym_sizes() == shape) return grad;
+  return elementwise::sum_to(grad, shape, grad.scalar_type(), beta);
+}
+
+struct Product : torch::autograd::Function<Product> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& batch1, const Tensor& batch2,
+                        const Bias& input, double beta, double alpha, std::string_view algo) {
+    ctx->save_for_backward(
+        {batch2.requires_grad() ? batch1 : Tensor(), batch1.requires_grad() ? batch2 : Tensor()});
+    save_settings(ctx, beta, alpha, algo, input.has_value(),
+                  input ? input->sym_sizes() : c10::SymIntArrayRef());
+    return call_below_autograd(product_op(), input, batch1, batch2, beta, alpha, algo);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const auto [beta, alpha, algo, biased, shape] =
+        saved_settings<double, double, std::string, bool, std::vector<c10::SymInt>>(ctx);
+    const variable_list saved = ctx->get_saved_variables();
+    const Tensor& grad = grads[0];
+    variable_list result(6);
+    if (ctx->needs_input_grad(0))
+      result[0] = product_op().call({}, grad, saved[1].mT(), 0, alpha, algo);
+    if (ctx->needs_input_grad(1))
+      result[1] = product_op().call({}, saved[0].mT(), grad, 0, alpha, algo);
+    if (biased && ctx->needs_input_grad(2)) result[2] = bias_gradient(grad, shape, beta);
+    return result;
+  }
+};
+
+Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
+               double alpha, std::string_view algo) {
+  if (is_tracked({batch1, batch2}) || (input && is_tracked(*input))) {
+    return Product::apply(batch1, batch2, input, beta, alpha, algo);
+  }
+  return call_below_autograd(product_op(), input, batch1, batch2, beta, alpha, algo);
+}
+
+// Autocast computes products in its lower precision.
+template <c10::DeviceType kDevice>
+struct Autocast {
+  static Tensor lower(const Tensor& tensor) {
+    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
+  }
+
+  static Tensor baddbmm(const Tensor& input, const Tensor& batch1, const Tensor& batch2,
+                        const at::Scalar& beta, const at::Scalar& alpha, std::string_view algo) {
+    return gemm::baddbmm(lower(input), lower(batch1), lower(batch2), beta, alpha, algo);
+  }
+
+  static Tensor bmm(const Tensor& input, const Tensor& mat2, std::string_view algo) {
+    return gemm::bmm(lower(input), lower(mat2), algo);
+  }
+
+  static void add_to(torch::Library& m) {
+    m.impl("baddbmm", TORCH_FN(baddbmm));
+    m.impl("bmm", TORCH_FN(bmm));
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) { m.impl("_baddbmm", TORCH_FN(product)); }
+TORCH_LIBRARY_IMPL(hipgrad, AutocastCPU, m) { Autocast<c10::DeviceType::CPU>::add_to(m); }
+TORCH_LIBRARY_IMPL(hipgrad, AutocastCUDA, m) { Autocast<c10::DeviceType::CUDA>::add_to(m); }
+
+}  // namespace hipgrad::gemm

@@ -1,0 +1,79 @@
+// Outer products, and sums of up to four of them.
+//
+// A thread keeps its columns of the second factor in registers, and walks down the rows of the
+// result with one wide store for each. It is bound by those stores.
+#include "hip/common/constants.h"
+#include "hip/common/indexer.h"
+#include "hip/gemm/epilogue.h"
+
+namespace hipgrad::hip::gemm {
+namespace {
+
+constexpr int kRows = 16;  // of a thread
+
+template <class T>
+struct Args {
+  int k;
+  int64_t threads;
+  Divider by_across, by_down;
+  Matrix a, b;
+  Epilogue<T> epilogue;
+};
+
+template <class T, int kWidth, int kDepth>
+HIPGRAD_KERNEL(kThreads, 5)
+gemm_outer_kernel(Slice slice, Args<T> args) {
+  using Real = RealOf<T>;
+  if (slice.thread() >= args.threads) return;
+  const Divider::Result across = args.by_across(slice.thread());
+  const Divider::Result down = args.by_down(across.quotient);
+  const int64_t entry = down.quotient, row = down.remainder * kRows,
+                column = across.remainder * kWidth;
+  const auto first = [&](const Matrix& factor, int64_t index) {
+    return static_cast<const T*>(factor.data) + entry * factor.batch_stride +
+           index * factor.row_stride;
+  };
+
+  Array<Real, kWidth> right[kDepth] = {};
+#pragma unroll
+  for (int d = 0; d < kDepth; ++d) {
+    if (d >= args.k) break;
+    right[d] =
+        Pack<T, kWidth>::gather(first(args.b, column) + d * args.b.column_stride, args.b.row_stride)
+            .values();
+  }
+  const T* left = first(args.a, row);
+  args.epilogue.template write_column<kWidth>(
+      args.epilogue.at(0, entry, row, column), count_below(row, args.epilogue.m, kRows), 1, [&] {
+        Array<Real, kWidth> sums{};
+#pragma unroll
+        for (int d = 0; d < kDepth; ++d) {
+          const Real factor = d < args.k ? widen(left[d * args.a.column_stride]) : 0;
+#pragma unroll
+          for (int e = 0; e < kWidth; ++e) sums[e] += factor * right[d][e];
+        }
+        left += args.a.row_stride;
+        return sums;
+      });
+}
+
+}  // namespace
+
+void launch_outer(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+  with_element(problem.dtype, [&]<class T>(Tag<T>) {
+    with_flag(problem.n % kPerAccess<T> == 0, [&](auto wide) {
+      constexpr int kWidth = wide ? kPerAccess<T> : 1;
+      const int64_t across = problem.n / kWidth, down = ceil_div(problem.m, kRows);
+      const int64_t threads = problem.batch * down * across;
+      const Args<T> args{
+          static_cast<int>(problem.k),     threads,   {across, threads, queue.limits},
+          {down, threads, queue.limits},   problem.a, problem.b,
+          {problem, plan, scratch, kWidth}};
+      const Grid grid{ceil_div(threads, kThreads), kThreads};
+      if (problem.k <= 1) return launch<gemm_outer_kernel<T, kWidth, 1>>(queue, grid, args);
+      launch<gemm_outer_kernel<T, kWidth, kThreadSide>>(queue, grid, args);
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::gemm

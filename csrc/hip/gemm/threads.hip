@@ -1,0 +1,207 @@
+// Products in which a tile would be mostly padding: a matrix and a few vectors, and small matrices
+// that are not packed one after the other.
+//
+// A thread keeps 4 x 4 sums (1 x 4 for a single row) and reads 4 x 4 pieces of the factors straight
+// from global memory, as accesses along whichever way each is contiguous. A block so covers many
+// small matrices. Where the large factor runs along the sum, a few lanes share that sum. It is
+// bound by memory, or for matrices near 16 x 16 by the L1 cache.
+#include "hip/common/constants.h"
+#include "hip/common/indexer.h"
+#include "hip/common/reduce.h"
+#include "hip/gemm/epilogue.h"
+
+namespace hipgrad::hip::gemm {
+namespace {
+
+constexpr int kSide = kThreadSide;
+
+template <class T>
+struct Source {
+  enum class Way : uint8_t { kElements, kAlongSum, kAcrossSum };
+
+  const T* data;
+  int64_t batch_stride, row_stride, column_stride;
+  Way way = Way::kElements;
+
+  Source(const Problem& problem, const Matrix& factor, int64_t rows)
+      : data(static_cast<const T*>(factor.data)),
+        batch_stride(factor.batch_stride),
+        row_stride(factor.row_stride),
+        column_stride(factor.column_stride) {
+    const Extents extents{problem.batch, rows, problem.k};
+    if (problem.k % kSide == 0 && is_packed(factor, extents, true, kSide, problem.dtype)) {
+      way = Way::kAlongSum;
+    } else if (rows % kSide == 0 && is_packed(factor, extents, false, kSide, problem.dtype)) {
+      way = Way::kAcrossSum;
+    }
+  }
+};
+
+// kRows rows of a factor by kSide along the sum, as read. Converting only on use keeps the loads of
+// both factors in flight together.
+template <class T, int kRows>
+struct Piece {
+  using Way = typename Source<T>::Way;
+  using Run = Pack<T, kSide>;
+
+  Run runs[kRows] = {};
+
+  HIPGRAD_DEVICE Piece(const Source<T>& source, const T* first, int rows, int depth) {
+    if (source.way != Way::kElements) {
+      const bool along = source.way == Way::kAlongSum;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r, first += along ? source.row_stride : source.column_stride) {
+        if (r < (along ? rows : depth)) runs[r] = Run::load(first);
+      }
+      return;
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r, first += source.row_stride) {
+      Array<T, kSide> elements{};
+#pragma unroll
+      for (int d = 0; d < kSide; ++d) {
+        if (r < rows && d < depth) elements[d] = first[d * source.column_stride];
+      }
+      runs[r] = bit_cast<Run>(elements);
+    }
+  }
+
+  template <bool kTurned>
+  HIPGRAD_DEVICE RealOf<T> get(int row, int k) const {
+    if constexpr (kTurned && kRows == kSide) return runs[k][row];
+    return runs[row][k];
+  }
+};
+
+template <class T>
+struct Args {
+  int lanes_log2, k_per_split;
+  int64_t k, groups;
+  Divider by_across, by_down, by_splits;
+  Source<T> a, b;
+  Epilogue<T> epilogue;
+};
+
+template <class T, int kRows>
+HIPGRAD_KERNEL(kThreads, sizeof(T) == 8 ? 2
+                         : kRows == 1   ? 5
+                                        : 4)
+gemm_threads_kernel(Slice slice, Args<T> args) {
+  using Real = RealOf<T>;
+  using Way = typename Source<T>::Way;
+  const Epilogue<T>& epilogue = args.epilogue;
+  const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const int64_t group = slice.thread() >> args.lanes_log2;
+  const bool active = group < args.groups;  // the others still have to reach the shuffles
+  const Divider::Result across = args.by_across(active ? group : 0);
+  const Divider::Result down = args.by_down(across.quotient);
+  const Divider::Result split = args.by_splits(down.quotient);
+  const int64_t entry = split.quotient, row = down.remainder * kRows,
+                column = across.remainder * kSide;
+  const int rows = count_below(row, epilogue.m, kRows),
+            columns = count_below(column, epilogue.n, kSide);
+  const int64_t begin = split.remainder * args.k_per_split + lane * kSide;
+  const int length = active ? count_below(begin, args.k, args.k_per_split - lane * kSide) : 0;
+
+  const auto cursor = epilogue.at(split.remainder, entry, row, column);
+  const T* a = args.a.data + entry * args.a.batch_stride + row * args.a.row_stride +
+               begin * args.a.column_stride;
+  const T* b = args.b.data + entry * args.b.batch_stride + column * args.b.row_stride +
+               begin * args.b.column_stride;
+  Array<Real, kSide> sums[kRows] = {};
+  const auto sweep = [&]<bool kTurnedA, bool kTurnedB>() {
+    constexpr int kBatch = kRows == 1 ? 2 : 1;  // steps whose loads are in flight
+    const int hop = lanes * kSide;
+    const auto read = [&](int k) {
+      const int depth = count_below(k, length, kSide);
+      const std::pair<Piece<T, kRows>, Piece<T, kSide>> pieces(
+          Piece<T, kRows>(args.a, a, depth > 0 ? rows : 0, depth),
+          Piece<T, kSide>(args.b, b, depth > 0 ? columns : 0, depth));
+      a += hop * args.a.column_stride;
+      b += hop * args.b.column_stride;
+      return pieces;
+    };
+    const auto add = [&](const auto& pieces, int k) {
+#pragma unroll
+      for (int d = 0; d < kSide; ++d) {
+        if (kRows > 1 && k + d >= length) break;
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+          for (int c = 0; c < kSide; ++c) {
+            sums[r][c] += pieces.first.template get<kTurnedA>(r, d) *
+                          pieces.second.template get<kTurnedB>(c, d);
+          }
+        }
+      }
+    };
+#pragma unroll 1
+    for (int k = 0; k < length; k += kBatch * hop) {
+      const auto pieces = read(k);
+      if constexpr (kBatch == 2) add(read(k + hop), k + hop);
+      add(pieces, k);
+    }
+  };
+  const bool turned_b = args.b.way == Way::kAcrossSum;
+  if (kRows > 1 && args.a.way == Way::kAcrossSum) {
+    turned_b ? sweep.template operator()<true, true>() : sweep.template operator()<true, false>();
+  } else {
+    turned_b ? sweep.template operator()<false, true>() : sweep.template operator()<false, false>();
+  }
+
+  if (lanes > 1) {
+#pragma unroll
+    for (int e = 0; e < kRows * kSide; ++e) {
+      sums[e / kSide][e % kSide] = reduce_lanes(sums[e / kSide][e % kSide], lanes, Plus{});
+    }
+  }
+  if (!active || lane > 0) return;
+  const auto write = [&](auto* target) {
+    const T* terms = cursor.bias;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r, target += epilogue.n) {
+      if (r >= rows) break;
+      const auto read = [&]<int kWidth>(int c) {
+        return terms != nullptr ? epilogue.template read<kWidth>(terms + r * epilogue.bias_row +
+                                                                 c * epilogue.bias_column)
+                                : Pack<T, kWidth>{};
+      };
+      if (epilogue.packed) {
+        epilogue.write(target, read.template operator()<kSide>(0), sums[r]);
+        continue;
+      }
+#pragma unroll
+      for (int c = 0; c < kSide; ++c) {
+        if (c < columns) epilogue.write(target + c, read.template operator()<1>(c), {sums[r][c]});
+      }
+    }
+  };
+  const int64_t offset = cursor.offset;
+  epilogue.partials != nullptr ? write(epilogue.partials + offset)
+                               : write(epilogue.result + offset);
+}
+
+}  // namespace
+
+void launch_threads(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+  const int64_t across = ceil_div(problem.n, kSide), down = ceil_div(problem.m, kSide);
+  const int64_t groups = problem.batch * plan.splits * down * across;
+  with_element(problem.dtype, [&]<class T>(Tag<T>) {
+    const Args<T> args{log2_of(plan.lanes),
+                       static_cast<int>(plan.k_per_split),
+                       problem.k,
+                       groups,
+                       {across, groups, queue.limits},
+                       {down, groups, queue.limits},
+                       {plan.splits, groups, queue.limits},
+                       {problem, problem.a, problem.m},
+                       {problem, problem.b, problem.n},
+                       {problem, plan, scratch, kSide}};
+    with_flag(problem.m == 1, [&](auto single) {
+      launch<gemm_threads_kernel<T, (single ? 1 : kSide)>>(
+          queue, {ceil_div(groups * plan.lanes, kThreads), kThreads}, args);
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::gemm

@@ -1,0 +1,205 @@
+// Products on matrix cores, or on the FMA units for a type that has none.
+//
+// A block takes one tile of one result and one split of the sum. The factors pass through a ring of
+// panels in shared memory, copied a few steps ahead of the arithmetic. The sums then go through
+// shared memory too, so that stores are contiguous whatever the row length. Large products are
+// bound by the matrix cores, and shallow or narrow ones by memory.
+#include "hip/common/indexer.h"
+#include "hip/gemm/epilogue.h"
+#include "hip/gemm/stage.h"
+
+namespace hipgrad::hip::gemm {
+namespace {
+
+// If kAllPacked, both factors are made of aligned accesses, and no registers go to the other ways.
+template <class T, Size kSize, bool kAllPacked>
+struct Shape {
+  static constexpr bool kPacked = kAllPacked;
+  static constexpr BlockTile kTile = BlockTile::of(kSize, sizeof(T));
+  static constexpr int kRows = kTile.rows, kColumns = kTile.columns,
+                       kDepth = std::min(kTile.depth, kSwizzles ? 64 : 32);
+  static constexpr int kThreads = kTile.threads;
+  static constexpr int kStages = kSize == Size::kLarge ? kLargeStages : kPipelineStages;
+  static constexpr int kAhead = kPipelineStages - 1;
+  // On a compute unit: as many as the registers for their sums allow.
+  static constexpr int kBlocks = kSize == Size::kLarge    ? 1
+                                 : kSize == Size::kMedium ? 2
+                                 : sizeof(T) == 8         ? 3
+                                                          : 4;
+
+  template <bool kDeep>
+  using A = Factor<T, kRows, kDepth, kDeep>;
+  template <bool kDeep>
+  using B = Factor<T, kColumns, kDepth, kDeep>;
+  static constexpr int kABytes = std::max(A<true>::kBytes, A<false>::kBytes);
+  static constexpr int kStageBytes = kABytes + std::max(B<true>::kBytes, B<false>::kBytes);
+
+  static constexpr int kSlabRows = kSize == Size::kLarge ? kRows : 64;  // of the sums, at once
+  static constexpr int kSlabPitch = kColumns + 8;
+  static constexpr int kSlabBytes = kSlabRows * kSlabPitch * sizeof(RealOf<T>);
+};
+
+// Tiles go down a band of rows before they go across, so that those in flight share their factors.
+constexpr uint32_t kBand = 8;
+
+template <class T>
+struct Args {
+  Divider by_tiles, by_splits, by_band, by_last_height;
+  uint32_t full_bands;
+  int64_t k, k_per_split;
+  Source<T> a, b;
+  Epilogue<T> epilogue;
+};
+
+struct Place {
+  uint32_t entry, split;
+  int64_t row, column;
+  int rows, columns;
+};
+
+template <class S, bool kDeepA, bool kDeepB, class T, class Product>
+HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place& place) {
+  constexpr int kDepth = S::kDepth;
+  const int64_t begin = place.split * args.k_per_split;
+  const int length = count_below(begin, args.k, static_cast<int>(args.k_per_split));
+  const T* a = args.a.data + args.a.offset(place.entry, place.row, begin);
+  const T* b = args.b.data + args.b.offset(place.entry, place.column, begin);
+  const auto fill = [&]<class F>(F panel, const Source<T>& source, const T*& first, int extent,
+                                 int depth) {
+    const int lines = F::kDeep ? extent : depth, along = F::kDeep ? depth : extent;
+    if constexpr (S::kPacked) {
+      copy_panel<S::kThreads>(panel, first, source.line_stride, lines, along);
+    } else {
+      stage<S::kThreads>(panel, source, {first, lines, along});
+    }
+    first += kDepth * (F::kDeep ? source.step : source.line_stride);
+  };
+  const auto panels = [](int slot) {
+    char* base = dynamic_shared() + slot * S::kStageBytes;
+    return std::make_pair(
+        typename S::template A<kDeepA>{{reinterpret_cast<T*>(base)}},
+        typename S::template B<kDeepB>{{reinterpret_cast<T*>(base + S::kABytes)}});
+  };
+  const auto next = [](int slot) { return slot + 1 == S::kStages ? 0 : slot + 1; };
+  const bool idle = !Product::kGrouped && (Product::first_row(0) >= place.rows ||
+                                           Product::first_column(0) >= place.columns);
+
+  // The first rounds only copy.
+  int filling = 0, draining = 0;
+#pragma unroll 1
+  for (int k = -S::kAhead * kDepth; k < length; k += kDepth) {
+    await_copies<S::kAhead - 1>();
+    product.publish();
+    if (k >= 0) __syncthreads();
+    if (const int depth = std::min(length - k - S::kAhead * kDepth, +kDepth); depth > 0) {
+      const auto [panel_a, panel_b] = panels(filling);
+      fill(panel_a, args.a, a, place.rows, depth);
+      fill(panel_b, args.b, b, place.columns, depth);
+      filling = next(filling);
+    }
+    if (k < 0 || idle) continue;
+    const auto [panel_a, panel_b] = panels(draining);
+    product.template add<kDepth>(panel_a, panel_b, length - k);
+    draining = next(draining);
+  }
+  product.finish();
+}
+
+// Threads lie along the rows: an access each if those are aligned, else an element.
+template <class S, int kWidth, class T>
+HIPGRAD_DEVICE void write_slab(const Epilogue<T>& epilogue, const Place& place, int first) {
+  using Real = RealOf<T>;
+  constexpr int kAcross = S::kColumns / kWidth, kDown = S::kThreads / kAcross;
+  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kWidth;
+  if (column >= place.columns) return;
+  const uint32_t rows = std::min(place.rows - first, +S::kSlabRows);
+  const auto* sums = reinterpret_cast<const Real*>(dynamic_shared()) + row * S::kSlabPitch + column;
+  const auto cursor =
+      epilogue.at(place.split, place.entry, place.row + first + row, place.column + column);
+  epilogue.template write_column<kWidth>(cursor, (rows - row + kDown - 1) / kDown, kDown, [&] {
+    const auto values = Pack<Real, kWidth>::load(sums).values();
+    sums += kDown * S::kSlabPitch;
+    return values;
+  });
+}
+
+template <class T, Size kSize, bool kPacked, class S = Shape<T, kSize, kPacked>>
+HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
+gemm_tiles_kernel(Slice slice, Args<T> args) {
+  const auto by_tiles = args.by_tiles.narrow(slice.block());
+  const auto by_splits = args.by_splits.narrow(by_tiles[0]);
+  const auto by_band = args.by_band.narrow(by_tiles[1]);
+  const auto by_height = by_band[0] == args.full_bands
+                             ? args.by_last_height.narrow(by_band[1])
+                             : Array<uint32_t, 2>{by_band[1] / kBand, by_band[1] % kBand};
+  Place place{by_splits[0],
+              by_splits[1],
+              int64_t{by_band[0] * kBand + by_height[1]} * S::kRows,
+              int64_t{by_height[0]} * S::kColumns,
+              0,
+              0};
+  place.rows = count_below(place.row, args.epilogue.m, S::kRows);
+  place.columns = count_below(place.column, args.epilogue.n, S::kColumns);
+
+  BlockProduct<T, S::kRows, S::kColumns, S::kThreads> product;
+  if (args.a.deep) {
+    args.b.deep ? multiply<S, true, true>(product, args, place)
+                : multiply<S, true, false>(product, args, place);
+  } else {
+    args.b.deep ? multiply<S, false, true>(product, args, place)
+                : multiply<S, false, false>(product, args, place);
+  }
+
+#pragma unroll 1
+  for (int first = 0; first < place.rows; first += S::kSlabRows) {
+    __syncthreads();
+    product.template spill<S::kSlabRows, S::kSlabPitch>(
+        reinterpret_cast<RealOf<T>*>(dynamic_shared()), first);
+    __syncthreads();
+    args.epilogue.packed ? write_slab<S, kPerAccess<T>>(args.epilogue, place, first)
+                         : write_slab<S, 1>(args.epilogue, place, first);
+  }
+}
+
+template <class T, Size kSize, bool kPacked>
+void launch_size(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+  using S = Shape<T, kSize, kPacked>;
+  const int64_t across = ceil_div(problem.n, S::kColumns), down = ceil_div(problem.m, S::kRows);
+  const Args<T> args{Divider::small(across * down),
+                     Divider::small(plan.splits),
+                     Divider::small(across * std::min<int64_t>(down, kBand)),
+                     Divider::small(std::max<int64_t>(down % kBand, 1)),
+                     static_cast<uint32_t>(down / kBand),
+                     problem.k,
+                     plan.k_per_split,
+                     {problem, problem.a, problem.m},
+                     {problem, problem.b, problem.n},
+                     {problem, plan, scratch, kPerAccess<T>}};
+  // A shallow product does not use the whole ring, and leaves room for more blocks.
+  const int stages = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), S::kStages);
+  const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,
+                  std::max(stages * S::kStageBytes, S::kSlabBytes)};
+  launch<gemm_tiles_kernel<T, kSize, kPacked>>(queue, grid, args);
+}
+
+}  // namespace
+
+void launch_tiles(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+  with_element(problem.dtype, [&]<class T>(Tag<T>) {
+    if constexpr (sizeof(T) == 2 && kHasLargeTiles) {
+      if (plan.size == Size::kLarge)
+        return launch_size<T, Size::kLarge, true>(problem, plan, scratch, queue);
+    }
+    if constexpr (sizeof(T) <= 4) {
+      if (plan.size != Size::kSmall)
+        return launch_size<T, Size::kMedium, true>(problem, plan, scratch, queue);
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (are_packed(problem))
+        return launch_size<T, Size::kSmall, true>(problem, plan, scratch, queue);
+    }
+    launch_size<T, Size::kSmall, false>(problem, plan, scratch, queue);
+  });
+}
+
+}  // namespace hipgrad::hip::gemm

@@ -1,0 +1,342 @@
+"""baddbmm and bmm."""
+
+import itertools
+import math
+import re
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import functional, gradcheck, gradgradcheck
+
+import hipgrad
+from hipgrad._measure import peak_bytes, step
+from support import (
+    DEVICE,
+    DTYPES,
+    HALVES,
+    LAYOUTS,
+    any_layout,
+    assert_accurate,
+    assert_same_bits,
+    assert_step_accurate,
+    emulating,
+    kernels_of,
+    laid_out,
+    opinfo_samples,
+    randn,
+)
+
+ops = torch.ops.hipgrad
+baddbmm = partial(hipgrad.baddbmm, algo="hip")
+bmm = partial(hipgrad.bmm, algo="hip")
+
+
+def check(bias, a, b, *, beta=0.5, alpha=0.25, algo="hip", grad_layout=lambda grad: grad):
+    ours = partial(hipgrad.baddbmm, beta=beta, alpha=alpha, algo=algo)
+    aten = partial(torch.baddbmm, beta=beta, alpha=alpha)
+    # With a mean, so that the bias's sum does not cancel.
+    assert_step_accurate(ours, aten, [bias, a, b], lambda grad: grad_layout(grad + 1))
+
+
+def operands(b, m, n, k, dtype=torch.float32):
+    return [randn(*shape, dtype=dtype) for shape in [(m, n), (b, m, k), (b, k, n)]]
+
+
+def transposed(x):
+    return x.mT.contiguous().mT
+
+
+# A ragged case (b, m, n, k) for each strategy, and the kernels that it has to reach in float16.
+STRATEGIES = {
+    "small-tiles": ((2, 72, 40, 200), ["gemm_tiles.*(Size.0|kSmall)"]),
+    "odd-tiles": ((3, 49, 67, 33), ["gemm_tile_runs"]),
+    "shallow-tiles": ((2, 264, 72, 72), ["gemm_tile_runs"]),
+    "split-tiles": ((1, 40, 33, 1100), ["gemm_tiles", "sum_partials"]),
+    "tiny": ((301, 4, 4, 4), ["gemm_small"]),
+    "odd-tiny": ((101, 3, 5, 2), ["gemm_small"]),
+    "small": ((21, 16, 12, 20), ["gemm_small"]),
+    "few-small": ((5, 16, 12, 20), ["gemm_threads"]),
+    "row": ((3, 1, 300, 132), ["gemm_threads"]),
+    "column": ((3, 301, 1, 131), ["gemm_threads"]),
+    "outer": ((2, 68, 304, 1), ["gemm_outer"]),
+    "odd-outer": ((2, 19, 33, 3), ["gemm_outer"]),
+    "split-threads": ((2, 2, 3, 9001), ["gemm_threads", "sum_partials"]),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strategy_is_reached(strategy):
+    sizes, kernels = STRATEGIES[strategy]
+    launched = kernels_of(lambda: baddbmm(*operands(*sizes, torch.float16)))
+    assert [name for name in kernels if not re.search(name, launched)] == []
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strategy(strategy, dtype, machine):
+    bias, a, b = operands(*STRATEGIES[strategy][0], dtype)
+    check(bias, a, b)
+    check(bias, transposed(a), transposed(b))
+
+
+def check_every_orientation(sizes, dtype, kernel):
+    _, a, b = operands(*sizes, dtype)
+    bias = randn(sizes[2], dtype=dtype)
+    expected = torch.baddbmm(bias.double(), a.double(), b.double())
+    assert re.search(kernel, kernels_of(lambda: baddbmm(bias, a, b)))
+    for factors in itertools.product([a, transposed(a)], [b, transposed(b)]):
+        assert_accurate(baddbmm(bias, *factors), expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+def test_medium_tiles(dtype):
+    batch = 128 if DEVICE == "cuda" else 1
+    with emulating(tiny=True):
+        check_every_orientation((batch, 120, 248, 136), dtype, "gemm_tiles.*(Size.1|kMedium)")
+
+
+# (m, n, k): kept factors of one and two steps, a longer sum, and odd rows on either side.
+RUNS = [(264, 72, 40), (264, 40, 104), (261, 35, 139), (49, 49, 32), (40, 67, 72)]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("bias_dims", ["", "n", "mn", "bn", "bmn", "bm"])
+@pytest.mark.parametrize(("m", "n", "k"), RUNS)
+def test_runs_of_tiles(m, n, k, bias_dims):
+    """With enough tiles that a block takes several, and the last block fewer."""
+    batch = (8000 if DEVICE == "cuda" else 80) // (-(-m // 64) * -(-n // 64)) | 1
+    _, a, b = operands(batch, m, n, k, torch.bfloat16)
+    shape = [
+        size if dim in bias_dims else 1 for dim, size in zip("bmn", (batch, m, n), strict=True)
+    ]
+    bias, beta = randn(*shape, dtype=torch.bfloat16), float(bias_dims != "")
+    for factors in [(a, b), (transposed(a), transposed(b[:1]).expand_as(b))]:
+        expected = torch.baddbmm(bias.double(), *(x.double() for x in factors), beta=beta)
+        with emulating(tiny=True):
+            assert_accurate(baddbmm(bias, *factors, beta=beta), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES)
+def test_large_tiles(dtype):
+    hopper = torch.version.cuda and torch.cuda.get_device_capability()[0] == 9
+    check_every_orientation((30, 248, 504, 584), dtype, "Size.2" if hopper else "gemm_tiles")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("strategy", ["small-tiles", "odd-tiles", "small", "row", "outer"])
+def test_layout(strategy, layout, dtype):
+    inputs = operands(*STRATEGIES[strategy][0], dtype)
+    check(*map(LAYOUTS[layout], inputs), grad_layout=LAYOUTS[layout])
+
+
+@given(st.data())
+def test_any_shape_and_layout(data):
+    side = st.sampled_from([1, 4, 8, 32, 64]) | st.integers(1, 80)
+    b, m, n, k = data.draw(st.integers(1, 3)), *(data.draw(side) for _ in range(3))
+    torch.manual_seed(m + n + k)
+    dtype = data.draw(st.sampled_from(DTYPES))
+    bias = [data.draw(st.sampled_from([size, 1])) for size in (b, m, n)]
+    shapes = [bias[data.draw(st.integers(0, 3)) :], (b, m, k), (b, k, n)]
+    inputs = [data.draw(any_layout(randn(*shape, dtype=dtype) + 1)) for shape in shapes]
+    check(*inputs, grad_layout=lambda grad: data.draw(any_layout(grad)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sizes", list(itertools.product([1, 5, 17, 64, 65, 129], repeat=3)))
+def test_tile_edges(sizes, dtype):
+    check(*operands(2, *sizes, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("m", "n"), [(33, 35), (32, 40), (3, 5), (4, 8), (7, 1)])
+@pytest.mark.parametrize(("batch", "k"), [(3, 9), (17, 4)])
+def test_every_bias_shape(batch, k, m, n, dtype):
+    _, a, b = operands(batch, m, n, k, dtype)
+    for shape in [
+        (),
+        (n,),
+        (m, 1),
+        (1, m, n),
+        *((batch, *s) for s in itertools.product((1, m), (1, n))),
+    ]:
+        check(randn(*shape, dtype=dtype), a, b)
+
+
+@pytest.mark.parametrize("algo", ["auto", "blas"])
+@pytest.mark.parametrize("sizes", [(2, 5, 6, 7), (1, 130, 120, 140)])
+def test_other_routes(sizes, algo):
+    check(*operands(*sizes), algo=algo)
+
+
+@pytest.mark.kernels
+def test_auto_gives_only_large_products_to_blas():
+    small, large = operands(2, 197, 197, 16), operands(1, 512, 512, 512)
+    assert "gemm_tiles_kernel" in kernels_of(lambda: hipgrad.baddbmm(*small))
+    assert "gemm_tiles_kernel" not in kernels_of(lambda: hipgrad.baddbmm(*large))
+    assert "gemm_tiles_kernel" not in kernels_of(lambda: hipgrad.baddbmm(*small, algo="blas"))
+
+
+@pytest.mark.parametrize("place", [0, -2, -1])
+@pytest.mark.parametrize(
+    "strategy", ["small-tiles", "odd-tiles", "split-tiles", "row", "split-threads"]
+)
+def test_dominant_value_is_not_lost(strategy, place):
+    _, a, b = operands(*STRATEGIES[strategy][0], torch.bfloat16)
+    a[..., place] *= 1e3
+    assert_accurate(bmm(a, b), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("name", ["baddbmm", "bmm"])
+def test_opinfo_samples(name):
+    for sample in opinfo_samples(name, torch.float64):
+        arguments = (sample.input, *sample.args)
+        actual = getattr(hipgrad, name)(*arguments, **sample.kwargs, algo="hip")
+        torch.testing.assert_close(actual, getattr(torch, name)(*arguments, **sample.kwargs))
+
+
+@pytest.mark.parametrize("beta", [1, -0.5, 0])
+@pytest.mark.parametrize("bias", [(2, 3, 2), (2,)])
+def test_gradcheck(bias, beta):
+    inputs = [randn(*s, dtype=torch.float64).requires_grad_() for s in [bias, (2, 3, 4), (2, 4, 2)]]
+    assert gradcheck(partial(baddbmm, beta=beta, alpha=3), inputs)
+    assert gradgradcheck(partial(baddbmm, beta=beta, alpha=3), inputs)
+
+
+def test_hessian_products():
+    inputs = tuple(operands(2, 2, 3, 2, torch.float64))
+    directions = tuple(map(torch.randn_like, inputs))
+
+    def derivatives(function):
+        def loss(*inputs):
+            return function(*inputs, beta=2).sin().sum()
+
+        products = [f(loss, inputs, directions) for f in (functional.hvp, functional.vhp)]
+        return products, functional.hessian(loss, inputs)
+
+    torch.testing.assert_close(derivatives(baddbmm), derivatives(torch.baddbmm))
+
+
+def test_opcheck():
+    bias, a, b = (x.requires_grad_() for x in operands(2, 3, 4, 5))
+    torch.library.opcheck(ops.baddbmm, (bias, a, b), {"beta": 0.5, "algo": "hip"})
+    torch.library.opcheck(ops.bmm, (a, b))
+    torch.library.opcheck(ops._baddbmm, (None, a, b, 0.0, 2.0, "hip"))
+
+
+def test_autocast_gives_torchs_dtype():
+    bias, a, b = operands(2, 3, 4, 5)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert baddbmm(bias, a, b.bfloat16()).dtype == torch.baddbmm(bias, a, b).dtype
+        assert bmm(a, b).dtype == torch.bfloat16
+
+
+def test_only_needed_factors_are_saved():
+    bias, a, b = operands(2, 3, 4, 5)
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(x.shape) or x, lambda x: x):
+        baddbmm(bias.requires_grad_(), a.requires_grad_(), b)
+    assert seen == [b.shape]
+
+
+# Hard inputs.
+
+every_route = pytest.mark.parametrize("algo", ["hip", "blas"])
+
+
+@every_route
+def test_bias_is_not_read_without_beta(algo):
+    _, a, b = operands(1, 64, 3520, 128, torch.bfloat16)
+    bias, grad = a.new_full((1, 1, 1), math.nan), randn(1, 64, 3520)
+    result, of_bias, *_ = step(partial(hipgrad.baddbmm, beta=0, algo=algo), [bias, a, b], grad)
+    assert_accurate(result, a.double() @ b.double())
+    assert of_bias.item() == 0
+
+
+@every_route
+def test_factors_are_not_read_without_alpha(algo):
+    bias, a, b = operands(2, 40, 40, 40)
+    result = hipgrad.baddbmm(bias, a * math.nan, b * math.nan, beta=2, alpha=0, algo=algo)
+    assert_same_bits(result, 2 * bias.expand(2, 40, 40))
+
+
+@every_route
+@pytest.mark.parametrize("sizes", [(2, 3, 4, 0), (0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 5)])
+def test_empty(sizes, algo):
+    check(*operands(*sizes), algo=algo)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_factors_interleaved_across_the_batch(dtype):
+    bias, a, b = operands(3, 40, 48, 32, dtype)
+    check(bias, laid_out(a, order=[1, 0, 2]), laid_out(b, order=[2, 0, 1]))
+
+
+@pytest.mark.parametrize("strategy", ["small-tiles", "odd-tiles", "small", "odd-tiny"])
+def test_non_finite_values_stay_in_their_row_and_column(strategy):
+    _, a, b = operands(*STRATEGIES[strategy][0], torch.float16)
+    a[0, 1, 0], b[1, -1, 2] = math.nan, math.inf
+    assert_accurate(bmm(a, b), (a.double()[..., None] * b.double()[:, None]).sum(2))
+
+
+def test_float16_subnormals_count():
+    _, a, b = operands(1, 40, 40, 64, torch.float16)
+    assert_accurate(bmm(a * 1e-5, b * 1e3), (a * 1e-5).double() @ (b * 1e3).double())
+
+
+@pytest.mark.large(12)
+def test_more_than_two_billion_results():
+    m, n = 32768, 32769
+    bias, a, b = (
+        randn(n, dtype=torch.float16),
+        *(randn(2, *s, dtype=torch.float16) for s in [(m, 8), (8, n)]),
+    )
+    grad = a.new_full((), 2**-16).expand(2, m, n)
+    result, of_bias, _, _ = step(baddbmm, [bias, a, b], grad)
+    assert not result.isnan().any()
+    assert_accurate(result[:, [0, -1]], bias.double() + a[:, [0, -1]].double() @ b.double())
+    assert (of_bias == 1).all()
+
+
+@pytest.mark.gpu
+def test_operands_are_read_in_place():
+    bias, a, b = operands(64, 200, 200, 64, torch.float16)
+    a, b = laid_out(a, order=[1, 0, 2]), b[:1].expand(b.shape)
+    assert peak_bytes(lambda: baddbmm(bias, a, b), DEVICE) <= 1.05 * baddbmm(bias, a, b).nbytes
+
+
+# Bad input.
+
+BIAS, A, B = operands(2, 3, 4, 5)
+BAD_CALLS = {
+    "batch1 must have 3 dimensions, but has shape [3, 5]": lambda: baddbmm(BIAS, A[0], B),
+    "but have shapes [2, 3, 5] and [2, 3, 5]": lambda: baddbmm(BIAS, A, A),
+    "input and mat2 must be (b, m, k) and (b, k, n)": lambda: bmm(A, B[:1]),
+    "result's shape, [2, 3, 4], but has shape [4, 3]": lambda: baddbmm(BIAS.T, A, B),
+    "but has shape [1, 1, 3, 4]": lambda: baddbmm(BIAS[None, None], A, B),
+    "input must have dtype torch.float32": lambda: baddbmm(BIAS.half(), A, B),
+    "batch2 must have dtype torch.float32": lambda: baddbmm(BIAS, A, B.double()),
+    "or float64, but is torch.int64": lambda: bmm(A.long(), B.long()),
+    "mat2 must be on the device of input": lambda: bmm(A, B.to("meta")),
+    "alpha must be real": lambda: baddbmm(BIAS, A, B, alpha=1j),
+    "overflow": lambda: bmm(A[:, :1].expand(2, 2**40, 5), B[..., :1].expand(2, 5, 2**40)),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_input(message):
+    with pytest.raises(RuntimeError, match=re.escape(message)):
+        BAD_CALLS[message]()
+    assert_accurate(bmm(A, B), A.double() @ B.double())
+
+
+def test_bad_algo():
+    with pytest.raises(ValueError, match='"auto", "hip", "blas", but is "fast"'):
+        hipgrad.bmm(A, B, algo="fast")
