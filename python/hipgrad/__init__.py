@@ -1,0 +1,31 @@
+"""Fast, exact GPU kernels with gradients for PyTorch."""
+
+from hipgrad._distance import cdist, pdist
+from hipgrad._elementwise import add, div, mul, sub
+from hipgrad._extension import build_info
+from hipgrad._gemm import baddbmm, bmm
+from hipgrad._reorder import from_blocked, reorder, to_blocked
+from hipgrad._routing import disable, enable, is_enabled
+from hipgrad._softmax import log_softmax, softmax, softmax_backward
+
+__version__ = build_info()["version"]
+__all__ = [
+    "add",
+    "baddbmm",
+    "bmm",
+    "build_info",
+    "cdist",
+    "disable",
+    "div",
+    "enable",
+    "from_blocked",
+    "is_enabled",
+    "log_softmax",
+    "mul",
+    "pdist",
+    "reorder",
+    "softmax",
+    "softmax_backward",
+    "sub",
+    "to_blocked",
+]

@@ -1,0 +1,79 @@
+"""One call of each public function beside torch's, for the tests that hold for all of them."""
+
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import hipgrad
+from support import randn
+
+
+class Call(NamedTuple):
+    ours: object
+    aten: object
+    shapes: list
+
+    def inputs(self, *batch, dtype=torch.float32):
+        return [randn(*batch, *shape, dtype=dtype).abs() + 0.5 for shape in self.shapes]
+
+
+def both(name, **options):
+    return [partial(getattr(module, name), **options) for module in (hipgrad, torch)]
+
+
+CALLS = {
+    "pdist": Call(*both("pdist"), [(6, 3)]),
+    "cdist": Call(*both("cdist", p=3), [(2, 5, 3), (4, 3)]),
+    "softmax": Call(
+        partial(hipgrad.softmax, dim=0, alpha=2), lambda x: 2 * x.softmax(0), [(4, 5, 3)]
+    ),
+    "log_softmax": Call(*both("log_softmax", dim=-1), [(4, 5)]),
+    "softmax_backward": Call(
+        partial(hipgrad.softmax_backward, dim=1),
+        lambda g, y: y * (g - (g * y).sum(1, True)),
+        [(4, 5), (4, 5)],
+    ),
+    "add": Call(*both("add", alpha=2), [(4, 5), (5,)]),
+    "sub": Call(*both("sub"), [(4, 1), (3, 1, 5)]),
+    "mul": Call(partial(hipgrad.mul, axis=1), lambda x, w: x * w[:, None], [(2, 5, 3), (5,)]),
+    "div": Call(*both("div"), [(), (4, 5)]),
+    "div-number": Call(partial(hipgrad.div, 2.0), lambda x: 2.0 / x, [(4, 5)]),
+    "baddbmm": Call(*both("baddbmm", beta=0.5, alpha=2), [(5,), (2, 3, 4), (2, 4, 5)]),
+    "bmm": Call(*both("bmm"), [(2, 3, 4), (2, 4, 5)]),
+    "reorder": Call(
+        partial(hipgrad.reorder, order=(-1, 0, 1)), lambda x: x.permute(2, 0, 1), [(2, 3, 4)]
+    ),
+    "to_blocked": Call(
+        partial(hipgrad.to_blocked, block=2),
+        lambda x: x.unflatten(1, (-1, 2)).movedim(2, -1),
+        [(3, 4, 5)],
+    ),
+    "from_blocked": Call(
+        partial(hipgrad.from_blocked, channels=3),
+        lambda x: x.movedim(-1, 2).flatten(1, 2)[:, :3],
+        [(3, 2, 5, 2)],
+    ),
+}
+
+every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def loss_of(function):
+    return lambda *inputs: function(*inputs).sin().sum()
+
+
+def loss_and_gradients(function, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    loss = loss_of(function)(*leaves)
+    return loss.detach(), *torch.autograd.grad(loss, leaves)
+
+
+def everything(module, x, w):
+    """A small model with every family in it."""
+    side = "ours" if module is hipgrad else "aten"
+    scaled = module.softmax(module.div(module.mul(x, w), 2.0), 1)
+    turned = getattr(CALLS["reorder"], side)(scaled)
+    product = module.baddbmm(w[0], turned, turned.mT, beta=0.5)
+    return module.cdist(product, 2 * product + 1).sum() + module.pdist(x[0]).sum()

@@ -1,0 +1,73 @@
+"""DDP and DTensor, with two gloo processes."""
+
+import copy
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import hipgrad
+from calls import CALLS, everything, loss_and_gradients
+
+
+def check_ddp(rank):
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.randn(5))
+
+        def forward(self, x):
+            return everything(hipgrad, x, self.w)
+
+    alone, batches = Module(), torch.randn(2, 3, 4, 5)
+    together = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    together(batches[rank]).backward()
+    (sum(map(alone, batches)) / 2).backward()
+    assert_close(together.module.w.grad, alone.w.grad)
+
+
+def check_dtensor():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    for call in CALLS.values():
+        inputs = [x.cpu() for x in call.inputs(dtype=torch.float64)]
+        expected = loss_and_gradients(call.aten, inputs)
+        for layout in itertools.product(
+            *([Replicate(), *map(Shard, range(x.dim()))] for x in inputs)
+        ):
+            spread = [distribute_tensor(x, mesh, [p]) for x, p in zip(inputs, layout, strict=True)]
+            actual = loss_and_gradients(lambda *xs, call=call: call.ours(*xs).full_tensor(), spread)
+            assert_close(
+                [actual[0], *(x.full_tensor() for x in actual[1:])],
+                expected,
+                msg=f"{call} {layout}",
+            )
+
+    rows = distribute_tensor(torch.randn(7, 3), mesh, [Shard(0)]).requires_grad_()
+    centres = distribute_tensor(torch.randn(4, 3), mesh, [Replicate()])
+    with CommDebugMode() as communication:
+        result = hipgrad.cdist(rows, centres)
+        result.backward(result.detach())
+    assert result.placements == rows.grad.placements == (Shard(0),)
+    assert communication.get_total_counts() == 0
+    with pytest.raises(RuntimeError, match="the others must be too"):
+        hipgrad.cdist(rows, torch.randn(4, 3))
+
+
+def worker(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    check_ddp(rank)
+    check_dtensor()
+    dist.destroy_process_group()
+
+
+def test_two_processes(tmp_path):
+    """The assertions are in the workers, and a failure in either raises here."""
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)

@@ -1,0 +1,70 @@
+"""One step through every kernel strategy, on its ragged case. `make sanitize` runs this file.
+
+A sanitizer slows every launch, so nothing but hipgrad runs on the device here.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+import hipgrad
+import test_distance
+import test_distance_gram
+import test_elementwise
+import test_gemm
+import test_reorder
+import test_softmax
+from hipgrad._measure import step
+from support import DEVICE, ON_GPU, emulating
+
+pytestmark = pytest.mark.kernels
+
+
+def distances(*points):
+    return (hipgrad.pdist if len(points) == 1 else hipgrad.cdist)(*points)
+
+
+def product(b, m, n, k):
+    return partial(hipgrad.baddbmm, algo="hip"), [(m, n), (b, m, k), (b, k, n)]
+
+
+CASES = {
+    **{f"distance-{name}": (distances, c[0]) for name, c in test_distance.STRATEGIES.items()},
+    **{
+        f"softmax-{name}": (partial(hipgrad.softmax, dim=dim), [shape])
+        for name, (shape, dim, _) in test_softmax.STRATEGIES.items()
+    },
+    **{f"mul-{name}": (hipgrad.mul, c[:2]) for name, c in test_elementwise.STRATEGIES.items()},
+    **{
+        f"reorder-{name}": (partial(hipgrad.reorder, order=order), [shape])
+        for name, (shape, order, _) in test_reorder.STRATEGIES.items()
+    },
+    **{f"gemm-{name}": product(*c[0]) for name, c in test_gemm.STRATEGIES.items()},
+    "blocked-planes": (partial(hipgrad.to_blocked, block=4), [(3, 3, 48)]),
+    "blocked-odd": (partial(hipgrad.to_blocked, block=32), [(3, 35, 209)]),
+}
+# These need enough work to fill the device.
+FILLING = {
+    "distance-gram": (distances, [(test_distance_gram.ROWS, test_distance_gram.FEATURES)]),
+    "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
+    "gemm-runs": product(3301 if ON_GPU else 51, 17, 35, 19),
+    "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
+}
+
+
+def run(function, shapes, dtype):
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    if function is distances:  # close pairs, for every way of redoing them
+        inputs[0][..., :80, :] = inputs[0][..., :1, :] + 0.01 * inputs[0][..., :80, :]
+    inputs = [x.to(DEVICE) for x in inputs]
+    grad = torch.randn(function(*inputs).shape).to(dtype).to(DEVICE)
+    first, second = ([x.cpu() for x in step(function, inputs, grad)] for _ in range(2))
+    assert all(x.isfinite().all() and torch.equal(x, y) for x, y in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", CASES | FILLING)
+def test_finite_and_repeatable(name, dtype):
+    with emulating(tiny=name in FILLING):
+        run(*(CASES | FILLING)[name], dtype)
