@@ -1,0 +1,74 @@
+"""A family's results, as a Markdown table or as JSON."""
+
+from dataclasses import asdict
+from statistics import geometric_mean
+
+from contest import Row, Timing
+
+Costs = dict[str, tuple[float, float]]
+
+
+def _ratios(rows: list[Row]) -> dict[str, list[float]]:
+    """Each other step's time over ours, on the rows that count."""
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        steps = {name: timing.step for name, timing in row.timings.items()}
+        ours = steps.pop("hipgrad")
+        for name, time in {"floor": row.floor.step, **steps, "best peer": row.best_peer()}.items():
+            if row.in_mean and time:
+                ratios.setdefault(name, []).append(time / ours)
+    return ratios
+
+
+def _times(timing: Timing | None) -> str:
+    if timing is None:
+        return ""
+    return " / ".join(f"{time:.0f}" for time in dict.fromkeys([timing.forward, timing.step]))
+
+
+def as_text(family: str, rows: list[Row], costs: Costs) -> str:
+    """The table, and under it the means, the twins and the call costs."""
+    contenders = list(dict.fromkeys(name for row in rows for name in row.timings))
+    table = [[family, "floor", *contenders, "of floor", "vs best peer", "MiB", "aten MiB"]]
+    for row in rows:
+        ours, aten, best = row.timings["hipgrad"], row.timings.get("aten"), row.best_peer()
+        table.append(
+            [
+                row.name,
+                _times(row.floor),
+                *(_times(row.timings.get(name)) for name in contenders),
+                f"{row.floor.step / ours.step:.0%}",
+                f"{best / ours.step:.2f}x" if best else "",
+                f"{ours.peak_mib:.0f}",
+                f"{aten.peak_mib:.0f}" if aten else "",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    lines = ["", *(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in table), ""]
+
+    for name, ratios in _ratios(rows).items():
+        mean, least = geometric_mean(ratios), min(ratios)
+        if name == "floor":
+            lines.append(f"- Of the floor: {mean:.0%} in the mean, {least:.0%} at least.")
+        else:
+            lines.append(f"- Against {name}: {mean:.2f}x in the mean, {least:.2f}x at least.")
+    steps = {row.name: row.timings["hipgrad"].step for row in rows}
+    for row in rows:
+        if row.twin_of in steps:
+            ratio = steps[row.name] / steps[row.twin_of]
+            lines.append(f"- The {row.name.split()[-1]} twin takes {ratio:.2f}x the time.")
+    for name, (cost, aten_cost) in costs.items():
+        lines.append(f"- A call of {name} costs {cost:.1f} us, and ATen's {aten_cost:.1f} us.")
+    return "\n".join(lines)
+
+
+def as_json(rows: list[Row], costs: Costs) -> dict[str, object]:
+    """The same figures, unrounded."""
+    return {
+        "rows": [asdict(row) for row in rows],
+        "means": {name: geometric_mean(ratios) for name, ratios in _ratios(rows).items()},
+        "call_cost": {
+            name: {"hipgrad": ours, "aten": aten} for name, (ours, aten) in costs.items()
+        },
+    }

@@ -1,0 +1,91 @@
+"""Device times, and the rates that the floor is made of."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from workload import Work
+
+_FLUSH_BYTES = 128 << 20  # more than any L2 cache
+_BUDGET_MICROSECONDS = 50_000  # for the replays of one graph
+_COOLING_SECONDS = 0.5
+
+
+@functools.cache
+def _flush_buffer() -> Tensor:
+    return torch.zeros(_FLUSH_BYTES // 4, device="cuda")
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def device_microseconds(call: Callable[[], object]) -> float:
+    """The median time of `call` as a captured graph, each replay on a flushed L2 cache."""
+    call()
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 3:
+        torch.cuda.empty_cache()  # a capture cannot
+    graph = torch.cuda.CUDAGraph()
+    # torch.cuda.graph() would also collect garbage and empty the cache, which takes far longer.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        call()
+        graph.capture_end()
+
+    def replay(count: int) -> float:
+        spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        for start, end in spans:
+            _flush_buffer().sum()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        return statistics.median(1e3 * float(start.elapsed_time(end)) for start, end in spans)
+
+    return replay(max(3, min(25, int(_BUDGET_MICROSECONDS / replay(1)))))
+
+
+def cool_down() -> None:
+    """Heavy arithmetic lowers the clock for a while, which would slow whoever is timed next."""
+    torch.cuda.synchronize()
+    time.sleep(_COOLING_SECONDS)
+
+
+@functools.cache
+def copy_rate() -> float:
+    """Bytes read and written a microsecond, by a kernel over 1 GiB (a captured copy_ is slower)."""
+    source = torch.zeros(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_microseconds(lambda: torch.neg(source, out=target))
+
+
+@functools.cache
+def product_rate(dtype: torch.dtype) -> float:
+    """Floating-point operations a microsecond, in a product of 8192 cubed."""
+    matrix = torch.randn(8192, 8192, dtype=dtype, device="cuda")
+    rate = 2 * 8192**3 / device_microseconds(lambda: matrix @ matrix)
+    cool_down()
+    return rate
+
+
+@functools.cache
+def instruction_rate() -> float:
+    """The card's peak, in float32 instructions a microsecond."""
+    gpu = torch.cuda.get_device_properties()
+    lanes = 64 if torch.version.hip or (gpu.major, gpu.minor) == (8, 0) else 128
+    return float(gpu.multi_processor_count * lanes * gpu.clock_rate / 1e3)
+
+
+def floor_microseconds(work: Work, dtype: torch.dtype) -> float:
+    """The time of the busiest resource."""
+    return max(
+        work.bytes / copy_rate(),
+        work.instructions / instruction_rate(),
+        work.flops and work.flops / product_rate(dtype),
+    )

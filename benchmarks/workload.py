@@ -1,0 +1,90 @@
+"""What a family tells the benchmark."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from hipgrad._measure import Function, step
+
+PEERS = ["aten", "compile", "gram"]
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that one pass has to do."""
+
+    bytes: float
+    instructions: float = 0  # on the float32 units
+    flops: float = 0  # of matrix products
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One row of the table."""
+
+    name: str
+    inputs: Callable[[], list[Tensor]]
+    ours: Function
+    peers: dict[str, Function]
+    forward: Work
+    backward: Work | None  # None: only the forward pass is timed
+    # The float64 result and gradients, from the inputs, the incoming gradient and our result.
+    reference: Callable[[Sequence[Tensor], Tensor, Tensor], Sequence[Tensor]] | None = None
+    variants: dict[str, Function] = field(default_factory=dict)  # our other routes
+    in_mean: bool = True
+    twin_of: str | None = None
+
+    def expected(self, inputs: Sequence[Tensor], grad: Tensor, result: Tensor) -> Sequence[Tensor]:
+        """What a step has to give."""
+        if self.reference:
+            return self.reference(inputs, grad, result)
+        return step(self.peers["aten"], [x.double() for x in inputs], grad)
+
+    def twins(self) -> list["Workload"]:
+        """The same with a row-padded, and with a transposed, first input."""
+
+        def twin(label: str, change: Callable[[Tensor], Tensor]) -> Workload:
+            def inputs() -> list[Tensor]:
+                first, *others = self.inputs()
+                return [change(first), *others]
+
+            name = f"{self.name} {label}"
+            return replace(
+                self,
+                name=name,
+                inputs=inputs,
+                peers={"aten": self.peers["aten"]},
+                in_mean=False,
+                twin_of=self.name,
+            )
+
+        return [
+            twin("padded", lambda x: torch.nn.functional.pad(x, (0, 8))[..., :-8]),
+            twin("transposed", lambda x: x.mT.contiguous().mT),
+        ]
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family's rows, and the calls on tiny tensors whose cost is timed."""
+
+    workloads: list[Workload]
+    calls: dict[str, tuple[Function, Function, list[tuple[int, ...]]]]  # ours, ATen's, shapes
+    sweep: list[Workload] = field(default_factory=list)
+
+
+def randn(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Random data on the GPU."""
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def label(shape: Sequence[int]) -> str:
+    """A shape, as the table prints it."""
+    return "x".join(map(str, shape))
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """A dtype, as the table prints it."""
+    return str(dtype).removeprefix("torch.")
