@@ -34,9 +34,7 @@ HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& b
 
   ColumnWalk<int64_t> grad(args.grad_layout, row, kHop), saved(args.saved_layout, row, kHop);
   const int64_t first_grad = base[PointProblem::kGrad] + args.grad_layout(row, column);
-  const int64_t first_saved = base[PointProblem::kSaved] + args.saved_layout(row, column);
-  const Real* distance = static_cast<const Real*>(args.distance) + first_saved;
-  const Real* tangent = static_cast<const Real*>(args.tangent) + first_saved;
+  saved.offset = base[PointProblem::kSaved] + args.saved_layout(row, column);
   const int present_saved = args.distance != nullptr ? present : 0;
 #pragma unroll 1
   for (int first = 0; first < kRows; first += kBatch * kHop) {
@@ -44,8 +42,8 @@ HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& b
 #pragma unroll
     for (int b = 0; b < kBatch; ++b, saved.advance()) {
       if (first + b * kHop >= present_saved) continue;
-      pair[b].distance = distance[saved.offset];
-      if (kTangent) pair[b].tangent = tangent[saved.offset];
+      pair[b].distance = static_cast<const Real*>(args.distance)[saved.offset];
+      if (kTangent) pair[b].tangent = static_cast<const Real*>(args.tangent)[saved.offset];
     }
     with_stored<Real>(args.dtype, [&]<class T>(Tag<T>) {
       const T* source = static_cast<const T*>(args.grad) + first_grad;
