@@ -149,10 +149,8 @@ Plan plan(const Problem& problem, const Limits& limits) {
 }
 
 void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
-  const auto launch = plan.strategy == Strategy::kTiles     ? launch_tiles
-                      : plan.strategy == Strategy::kColumns ? launch_columns
-                      : plan.strategy == Strategy::kRows    ? launch_rows
-                                                            : launch_short_rows;
+  constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_tiles};
+  const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
   if (plan.scratch_bytes == 0) return launch(problem, plan, {Phase::kWhole, nullptr}, queue);
   launch(problem, plan, {Phase::kSummarize, scratch}, queue);
   launch_join(problem, plan, scratch, queue);
