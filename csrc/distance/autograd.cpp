@@ -11,26 +11,6 @@ namespace {
 using at::Tensor;
 using at::TensorList;
 
-const auto& forward_op() {
-  static const auto op = find_op<ForwardOp>("hipgrad::_distance");
-  return op;
-}
-
-const auto& backward_op() {
-  static const auto op = find_op<BackwardOp>("hipgrad::_distance_backward");
-  return op;
-}
-
-const auto& tangent_op() {
-  static const auto op = find_op<TangentOp>("hipgrad::_distance_tangent");
-  return op;
-}
-
-const auto& curvature_op() {
-  static const auto op = find_op<CurvatureOp>("hipgrad::_distance_curvature");
-  return op;
-}
-
 // What a Function keeps for its backward, and the operators over it. The distances are a cache, not
 // an input: the operators account for how they depend on the points.
 struct State {

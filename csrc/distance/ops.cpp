@@ -6,8 +6,6 @@
 
 #include <algorithm>
 
-#include "common/call.h"
-
 namespace hipgrad::distance {
 namespace {
 
@@ -38,9 +36,8 @@ void check_points(at::TensorList points, Metric metric) {
 }
 
 at::Tensor distances(at::TensorList points, double p, bool squared) {
-  static const auto op = find_op<ForwardOp>("hipgrad::_distance");
   check_points(points, {p, squared});
-  return op.call(points, p, squared, /*save=*/false)[0];
+  return forward_op().call(points, p, squared, /*save=*/false)[0];
 }
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/call.h"
 #include "common/checks.h"
 #include "hip/distance/distance.h"
 
@@ -32,6 +33,26 @@ using TangentOp = at::Tensor(at::TensorList points, at::TensorList directions,
 using CurvatureOp = Tensors(const at::Tensor& grad, at::TensorList points,
                             at::TensorList directions, const at::Tensor& distance, double p,
                             Mask mask);
+
+inline const auto& forward_op() {
+  static const auto op = find_op<ForwardOp>("hipgrad::_distance");
+  return op;
+}
+
+inline const auto& backward_op() {
+  static const auto op = find_op<BackwardOp>("hipgrad::_distance_backward");
+  return op;
+}
+
+inline const auto& tangent_op() {
+  static const auto op = find_op<TangentOp>("hipgrad::_distance_tangent");
+  return op;
+}
+
+inline const auto& curvature_op() {
+  static const auto op = find_op<CurvatureOp>("hipgrad::_distance_curvature");
+  return op;
+}
 
 at::Tensor pdist(const at::Tensor& input, double p, bool squared);
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,

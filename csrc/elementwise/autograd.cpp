@@ -17,16 +17,6 @@ using at::ScalarType;
 using at::Tensor;
 using Shape = std::vector<c10::SymInt>;
 
-const auto& forward_op() {
-  static const auto op = find_op<ForwardOp>("hipgrad::_binary");
-  return op;
-}
-
-const auto& backward_op() {
-  static const auto op = find_op<BackwardOp>("hipgrad::_binary_backward");
-  return op;
-}
-
 Operand optional(const Tensor& tensor) { return tensor.defined() ? Operand(tensor) : std::nullopt; }
 
 bool is_tracked(const Operand& operand) { return operand && hipgrad::is_tracked(*operand); }

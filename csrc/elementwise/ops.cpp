@@ -9,7 +9,6 @@
 
 #include <numeric>
 
-#include "common/call.h"
 #include "hip/elementwise/operations.h"
 
 namespace hipgrad::elementwise {
@@ -119,8 +118,7 @@ Tensor unsummed_gradient(const Call& call, int side, ScalarType real) {
 }
 
 Tensor sum_to(const Tensor& tensor, c10::SymIntArrayRef shape, ScalarType dtype, double alpha) {
-  static const auto op = find_op<BackwardOp>("hipgrad::_binary_backward");
-  return op.call(tensor, {}, {}, 0, "add", alpha, {}, shape, std::nullopt, dtype, {})[0];
+  return backward_op().call(tensor, {}, {}, 0, "add", alpha, {}, shape, std::nullopt, dtype, {})[0];
 }
 
 void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&)) {

@@ -14,6 +14,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/call.h"
 #include "common/checks.h"
 
 namespace hipgrad::elementwise {
@@ -30,6 +31,16 @@ using BackwardOp = std::vector<at::Tensor>(const at::Tensor& grad, const Operand
                                            c10::SymIntArrayRef input_shape,
                                            c10::SymIntArrayRef other_shape, Wanted input_dtype,
                                            Wanted other_dtype, at::IntArrayRef order);
+
+inline const auto& forward_op() {
+  static const auto op = find_op<ForwardOp>("hipgrad::_binary");
+  return op;
+}
+
+inline const auto& backward_op() {
+  static const auto op = find_op<BackwardOp>("hipgrad::_binary_backward");
+  return op;
+}
 
 // One checked call, in either direction.
 struct Call {

@@ -1,7 +1,6 @@
 // The public operators: numbers, `axis` and type promotion, over the private `_binary`.
 #include <ATen/native/TypeProperties.h>
 
-#include "common/call.h"
 #include "elementwise/ops.h"
 
 namespace hipgrad::elementwise {
@@ -29,7 +28,6 @@ struct Binary {
 
   Tensor operator()(Operand input, Operand other, const Scalar& number, const Scalar& alpha,
                     Axis axis) const {
-    static const auto op = find_op<ForwardOp>("hipgrad::_binary");
     const Checks checks(name);
     checks.that(!number.isComplex(), "a number must be real, but is complex");
     if (axis && axis != -1) align(checks, input, other, *axis);
@@ -38,7 +36,8 @@ struct Binary {
     if (other) state = at::native::update_result_type_state(*other, state);
     const at::ScalarType dtype = at::native::result_type(state);
     check_operands(checks, input, other, dtype);
-    return op.call(input, other, number, operation, sign * checks.real("alpha", alpha), dtype);
+    return forward_op().call(input, other, number, operation, sign * checks.real("alpha", alpha),
+                             dtype);
   }
 };
 

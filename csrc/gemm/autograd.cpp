@@ -11,11 +11,6 @@ namespace {
 
 using at::Tensor;
 
-const auto& product_op() {
-  static const auto op = find_op<ProductOp>("hipgrad::_baddbmm");
-  return op;
-}
-
 Tensor bias_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta) {
   if (beta == 0) return grad.new_zeros_symint(shape);
   if (beta == 1 && grad.sym_sizes() == shape) return grad;

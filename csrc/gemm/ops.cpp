@@ -5,8 +5,6 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include "common/call.h"
-
 namespace hipgrad::gemm {
 namespace {
 
@@ -14,9 +12,8 @@ using at::Tensor;
 
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                double alpha, std::string_view algo) {
-  static const auto op = find_op<ProductOp>("hipgrad::_baddbmm");
   check_product(input, batch1, batch2, algo);
-  return op.call(input, batch1, batch2, beta, alpha, algo);
+  return product_op().call(input, batch1, batch2, beta, alpha, algo);
 }
 
 Tensor product_on_cpu(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,

@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "common/call.h"
 #include "common/checks.h"
 
 namespace hipgrad::gemm {
@@ -14,6 +15,11 @@ namespace hipgrad::gemm {
 using Bias = std::optional<at::Tensor>;
 using ProductOp = at::Tensor(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
                              double beta, double alpha, std::string_view algo);
+
+inline const auto& product_op() {
+  static const auto op = find_op<ProductOp>("hipgrad::_baddbmm");
+  return op;
+}
 
 at::Tensor baddbmm(const at::Tensor& input, const at::Tensor& batch1, const at::Tensor& batch2,
                    const at::Scalar& beta, const at::Scalar& alpha, std::string_view algo);

@@ -12,16 +12,6 @@ using at::IntArrayRef;
 using at::ScalarType;
 using at::Tensor;
 
-const auto& forward_op() {
-  static const auto op = find_op<ForwardOp>("hipgrad::_softmax");
-  return op;
-}
-
-const auto& backward_op() {
-  static const auto op = find_op<BackwardOp>("hipgrad::_softmax_backward");
-  return op;
-}
-
 struct Softmax : torch::autograd::Function<Softmax> {
   static Tensor forward(AutogradContext* ctx, const Tensor& input, IntArrayRef dim, bool log,
                         bool fast, double alpha, bool widen, bool contiguous) {

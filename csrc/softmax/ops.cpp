@@ -4,7 +4,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
 
-#include "common/call.h"
 #include "common/overlap.h"
 
 namespace hipgrad::softmax {
@@ -77,18 +76,16 @@ void check_out(const Call& call, Argument source, ScalarType dtype) {
 
 Tensor normalize(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype, bool log,
                  bool fast, const at::Scalar& alpha) {
-  static const auto op = find_op<ForwardOp>("hipgrad::_softmax");
   const Tensor cast = cast_input(forward_checks(log), input, dim, dtype);
   const bool widen = dtype && *dtype != cast.scalar_type();
-  return op.call(cast, dim, log, fast, alpha.toDouble(), widen, /*contiguous=*/false);
+  return forward_op().call(cast, dim, log, fast, alpha.toDouble(), widen, /*contiguous=*/false);
 }
 
 Tensor softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
                         std::optional<ScalarType> input_dtype, const at::Scalar& alpha) {
-  static const auto op = find_op<BackwardOp>("hipgrad::_softmax_backward");
   const ScalarType dtype = checked_input_dtype(grad, output, input_dtype);
   checked_dims(kBackwardChecks, output, dim);
-  return op.call(grad, output, dim, log, dtype, alpha.toDouble(), /*unscale=*/1);
+  return backward_op().call(grad, output, dim, log, dtype, alpha.toDouble(), /*unscale=*/1);
 }
 
 // The formulas in float64.

@@ -13,6 +13,7 @@
 #include <bitset>
 #include <optional>
 
+#include "common/call.h"
 #include "common/checks.h"
 
 namespace hipgrad::softmax {
@@ -21,6 +22,16 @@ using ForwardOp = at::Tensor(const at::Tensor& input, at::IntArrayRef dim, bool 
                              double alpha, bool widen, bool contiguous);
 using BackwardOp = at::Tensor(const at::Tensor& grad, const at::Tensor& output, at::IntArrayRef dim,
                               bool log, at::ScalarType input_dtype, double alpha, double unscale);
+
+inline const auto& forward_op() {
+  static const auto op = find_op<ForwardOp>("hipgrad::_softmax");
+  return op;
+}
+
+inline const auto& backward_op() {
+  static const auto op = find_op<BackwardOp>("hipgrad::_softmax_backward");
+  return op;
+}
 
 at::Tensor softmax(const at::Tensor& input, at::IntArrayRef dim,
                    std::optional<at::ScalarType> dtype, std::string_view algo,
