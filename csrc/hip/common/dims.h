@@ -25,6 +25,17 @@ int64_t count_of(const Dims<kOperands>& dims) {
   return count;
 }
 
+// The strides of `operands` alone, in that order.
+template <size_t kCount, size_t kOperands>
+Dims<kCount> strides_of(const Dims<kOperands>& dims, const std::array<int, kCount>& operands) {
+  Dims<kCount> chosen(dims.size());
+  for (size_t d = 0; d < dims.size(); ++d) {
+    chosen[d].size = dims[d].size;
+    for (size_t i = 0; i < kCount; ++i) chosen[d].stride[i] = dims[d].stride[operands[i]];
+  }
+  return chosen;
+}
+
 // Drops dimensions of size 1, and joins neighbours that every operand steps through as one.
 template <size_t kOperands>
 Dims<kOperands> merged(Dims<kOperands> dims) {

@@ -211,10 +211,7 @@ gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
 
 void launch_gram_points(const PointProblem& problem, const PointPlan& plan, const Sink& sink,
                         const Cells& cells, void* scratch, const Queue& queue) {
-  Dims<2> batch;
-  for (const auto& [size, stride] : problem.kept) {
-    batch.push_back({size, {stride[PointProblem::kOwn], stride[PointProblem::kOther]}});
-  }
+  const Dims<2> batch = strides_of<2>(problem.kept, {PointProblem::kOwn, PointProblem::kOther});
   const auto [own, other] =
       split_points({problem.own, problem.other}, problem.side == Side::kBoth, batch,
                    problem.features, problem.dtype, cells, scratch, queue);

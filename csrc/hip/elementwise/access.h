@@ -167,17 +167,6 @@ template <class Op>
 inline constexpr bool kReadsOperands =
     Op::kReads[0].left || Op::kReads[0].right || Op::kReads[1].left || Op::kReads[1].right;
 
-// The strides of `operands` alone, in that order.
-template <size_t kCount>
-Dims<kCount> strides_of(const Dims<5>& dims, const std::array<int, kCount>& operands) {
-  Dims<kCount> chosen(dims.size());
-  for (size_t d = 0; d < dims.size(); ++d) {
-    chosen[d].size = dims[d].size;
-    for (size_t i = 0; i < kCount; ++i) chosen[d].stride[i] = dims[d].stride[operands[i]];
-  }
-  return chosen;
-}
-
 // What both summing kernels take. The "own" side is the one that a thread sums in its loop.
 enum Role : uint8_t { kOwn, kOther, kIncoming, kOtherTarget, kOwnTarget };
 

@@ -51,11 +51,11 @@ Step plan_sum(const Problem& problem, int side, int width, int64_t period, const
 
   const int64_t joined = period > 0 ? problem.dims[0].size / period : 1;
   const int64_t terms = ceil_div(summed, step.along);
-  int64_t wanted =
-      std::min({ceil_div(kBlocksPerUnit * limits.compute_units, ceil_div(kept, step.across)),
-                2 * terms / kRowTerms, kMostPartials / joined, affordable_splits(problem, side)});
-  // Whole rounds of blocks, so that the last one does not leave the card half empty.
   const int64_t tiles = ceil_div(kept, step.across);
+  int64_t wanted =
+      std::min({ceil_div(kBlocksPerUnit * limits.compute_units, tiles), 2 * terms / kRowTerms,
+                kMostPartials / joined, affordable_splits(problem, side)});
+  // Whole rounds of blocks, so that the last one does not leave the card half empty.
   const int64_t round = int64_t{sum_blocks(size_of(problem.dtype))} * limits.compute_units;
   if (wanted * tiles > round) wanted = wanted * tiles / round * round / tiles;
   const int64_t each = std::min(ceil_div(terms, std::max<int64_t>(wanted, 1)), kMostTerms);
