@@ -6,6 +6,7 @@ import math
 
 import torch
 from hypothesis import strategies as st
+from torch.autograd import functional
 
 import hipgrad
 from hipgrad._accuracy import accuracy
@@ -116,6 +117,11 @@ def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     a, b = (x.new_empty(x.numel()).copy_(x.flatten()) for x in (actual, expected))
     assert torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def hessian_and_products(loss, inputs, directions):
+    products = [f(loss, inputs, directions) for f in (functional.hvp, functional.vhp)]
+    return products, functional.hessian(loss, inputs)
 
 
 def opinfo_samples(name, dtype):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
@@ -21,6 +21,7 @@ from support import (
     assert_accurate,
     assert_same_bits,
     assert_step_accurate,
+    hessian_and_products,
     kernels_of,
     opinfo_samples,
     randn,
@@ -216,8 +217,7 @@ def test_hessian_products(metric):
         def loss(a, b):
             return distance(metric, a, b).sin().sum() + distance(metric, a).cos().sum()
 
-        products = [f(loss, points, directions) for f in (functional.hvp, functional.vhp)]
-        return products, functional.hessian(loss, points)
+        return hessian_and_products(loss, points, directions)
 
     torch.testing.assert_close(derivatives(ours), derivatives(formula))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hipgrad
+import test_distance
 from hipgrad._measure import step
 from support import (
     DEVICE,
@@ -69,16 +70,7 @@ DATA = {
 }
 
 
-def ours(*points):
-    return hipgrad.pdist(*points) if len(points) == 1 else hipgrad.cdist(*points)
-
-
-def aten(*points):
-    square = torch.cdist(points[0], points[-1], compute_mode="donot_use_mm_for_euclid_dist")
-    if len(points) > 1:
-        return square
-    rows, columns = torch.triu_indices(*square.shape[-2:], 1, device=DEVICE)
-    return square[..., rows, columns]
+ours, aten = partial(test_distance.ours, 2), partial(test_distance.aten, 2)
 
 
 def check(*points, grad_layout=lambda grad: grad):

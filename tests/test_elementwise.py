@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.autograd import functional, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
@@ -21,6 +21,7 @@ from support import (
     assert_accurate,
     assert_same_bits,
     assert_step_accurate,
+    hessian_and_products,
     kernels_of,
     opinfo_samples,
     randn,
@@ -266,8 +267,7 @@ def test_hessian_products(name):
         def loss(a, b):
             return function(a, b).sin().sum() + function(a, a).square().sum()
 
-        products = [f(loss, inputs, directions) for f in (functional.hvp, functional.vhp)]
-        return products, functional.hessian(loss, inputs)
+        return hessian_and_products(loss, inputs, directions)
 
     torch.testing.assert_close(
         derivatives(getattr(hipgrad, name)), derivatives(getattr(torch, name))

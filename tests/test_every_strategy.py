@@ -19,10 +19,7 @@ from hipgrad._measure import step
 from support import DEVICE, ON_GPU, emulating
 
 pytestmark = pytest.mark.kernels
-
-
-def distances(*points):
-    return (hipgrad.pdist if len(points) == 1 else hipgrad.cdist)(*points)
+distances = partial(test_distance.ours, 2)
 
 
 def product(b, m, n, k):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.autograd import functional, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
@@ -23,6 +23,7 @@ from support import (
     assert_same_bits,
     assert_step_accurate,
     emulating,
+    hessian_and_products,
     kernels_of,
     laid_out,
     opinfo_samples,
@@ -218,8 +219,7 @@ def test_hessian_products():
         def loss(*inputs):
             return function(*inputs, beta=2).sin().sum()
 
-        products = [f(loss, inputs, directions) for f in (functional.hvp, functional.vhp)]
-        return products, functional.hessian(loss, inputs)
+        return hessian_and_products(loss, inputs, directions)
 
     torch.testing.assert_close(derivatives(baddbmm), derivatives(torch.baddbmm))
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.autograd import functional, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
@@ -21,6 +21,7 @@ from support import (
     any_layout,
     assert_accurate,
     assert_same_bits,
+    hessian_and_products,
     kernels_of,
     opinfo_samples,
     randn,
@@ -260,8 +261,7 @@ def test_hessian_products(log):
         def loss(x):
             return function(log, x, 1).sin().sum()
 
-        products = [f(loss, x, direction) for f in (functional.hvp, functional.vhp)]
-        return products, functional.hessian(loss, x)
+        return hessian_and_products(loss, x, direction)
 
     torch.testing.assert_close(derivatives(ours), derivatives(aten))
 
