@@ -366,6 +366,7 @@ BAD_CALLS = [
     (RuntimeError, "or float64, but is torch.int32", lambda: hipgrad.softmax(X.int(), 1)),
     (RuntimeError, "dtype must be float16", lambda: hipgrad.log_softmax(X, 1, torch.int8)),
     (ValueError, 'but is "quick"', lambda: hipgrad.softmax(X, 1, algo="quick")),
+    (RuntimeError, "alpha must be real", lambda: hipgrad.softmax(X, 1, alpha=1j)),
     (ValueError, "beta=2 blends with out", lambda: hipgrad.softmax(X, 1, beta=2)),
     (RuntimeError, "out must have shape", lambda: hipgrad.softmax(X, 1, out=X.T.clone())),
     (RuntimeError, "out must have dtype", lambda: hipgrad.softmax(X, 1, out=X.half())),

@@ -76,16 +76,19 @@ void check_out(const Call& call, Argument source, ScalarType dtype) {
 
 Tensor normalize(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype, bool log,
                  bool fast, const at::Scalar& alpha) {
-  const Tensor cast = cast_input(forward_checks(log), input, dim, dtype);
+  const Checks checks = forward_checks(log);
+  const Tensor cast = cast_input(checks, input, dim, dtype);
   const bool widen = dtype && *dtype != cast.scalar_type();
-  return forward_op().call(cast, dim, log, fast, alpha.toDouble(), widen, /*contiguous=*/false);
+  return forward_op().call(cast, dim, log, fast, checks.real("alpha", alpha), widen,
+                           /*contiguous=*/false);
 }
 
 Tensor softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
                         std::optional<ScalarType> input_dtype, const at::Scalar& alpha) {
   const ScalarType dtype = checked_input_dtype(grad, output, input_dtype);
   checked_dims(kBackwardChecks, output, dim);
-  return backward_op().call(grad, output, dim, log, dtype, alpha.toDouble(), /*unscale=*/1);
+  return backward_op().call(grad, output, dim, log, dtype, kBackwardChecks.real("alpha", alpha),
+                            /*unscale=*/1);
 }
 
 // The formulas in float64.
