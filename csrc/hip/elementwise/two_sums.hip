@@ -37,12 +37,16 @@ elementwise_two_sums_kernel(Slice slice, SumArgs args, Walk walk) {
   const int left = active ? count_below(first_other, walk.other_count, along * kCount) : 0;
   const auto has = [&](int k) { return k * along < left; };
   const auto at = [&](int k) { return walk.other(has(k) ? first_other + k * along : 0); };
-  int64_t grad_at[kCount];
+  int64_t grad_at[kCount], own_at[kCount];
 #pragma unroll
-  for (int k = 0; k < kCount; ++k) grad_at[k] = base[kIncoming] + at(k)[kIncoming];
+  for (int k = 0; k < kCount; ++k) {
+    const auto offsets = at(k);
+    grad_at[k] = base[kIncoming] + offsets[kIncoming];
+    own_at[k] = base[kOwn] + offsets[kOwn];
+  }
   Held<T, kWidth, kCount> own(args.own), grad(args.grad);
   Held<T, kWidth, 1> other(args.other);
-  if (kReadsOperands<Op>) own.load(args.own, [&](int k) { return base[kOwn] + at(k)[kOwn]; });
+  if (kReadsOperands<Op>) own.load(args.own, [&](int k) { return own_at[k]; });
 
   const auto store = [&](const Sink& sink, int64_t split, int64_t index, Real sum) {
     store_any(sink.target.data, sink.target.dtype, split * sink.split_stride + index, sum);
@@ -95,12 +99,14 @@ elementwise_two_sums_kernel(Slice slice, SumArgs args, Walk walk) {
     }
   }
 
-#pragma unroll
-  for (int k = 0; k < kCount; ++k) {
-    if (!has(k)) continue;
+  // The sums move up to the first place, as an unrolled loop would be most of the kernel's code.
+#pragma unroll 1
+  for (int k = 0; has(k); ++k) {
     const int64_t index = base[kOwnTarget] + at(k)[kOwnTarget];
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) store(args.own_sink, split, index + e, sums[k][e]);
+    for (int e = 0; e < kWidth; ++e) store(args.own_sink, split, index + e, sums[0][e]);
+#pragma unroll
+    for (int later = 1; later < kCount; ++later) sums[later - 1] = sums[later];
   }
 }
 
