@@ -12,4 +12,4 @@ micromamba create -qy -p "$home/clang" -c conda-forge clang-20 clang-tools=20 ll
 # That runtime comes without headers, and Triton's package has them.
 micromamba create -qy -p "$home/triton" -c conda-forge --no-deps triton=3.4.0
 mkdir -p "$home/hip"
-ln -s "$(find "$home/triton/lib" -type d -path '*/backends/amd/include' -print -quit)" "$home/hip/include"
+ln -sfr "$(find "$home/triton/lib" -type d -path '*/backends/amd/include' -print -quit)" "$home/hip/include"

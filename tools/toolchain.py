@@ -16,7 +16,9 @@ NVIDIA_ARCHITECTURES = ["8.0", "9.0+PTX"]
 EMULATED = ["emulate-gfx942", "emulate-gfx1100", "emulate-gfx1201"]
 TARGETS = ["rocm", "cuda", "cpu", *EMULATED]
 # Where tools/amd_toolchain.sh puts clang and the HIP runtime.
-AMD_TOOLCHAIN = Path(os.environ.get("HIPGRAD_AMD_TOOLCHAIN", ROOT / "build/amd-toolchain"))
+AMD_TOOLCHAIN = Path(
+    os.environ.get("HIPGRAD_AMD_TOOLCHAIN", ROOT / "build/amd-toolchain")
+).resolve()
 TORCH_DIR = Path(torch.__file__).parent
 
 
