@@ -29,6 +29,8 @@ test-gfx%:
 	$(PYTHON) -m tools.build emulate-gfx$*
 	$(call test_build,emulate-gfx$*) $(FILES) $(ARGS)
 
+# What lies above the kernels is the same as on gfx942.
+test-gfx1100: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distance softmax elementwise reorder gemm))
 # Only its matrix instructions are not those of gfx1100.
 test-gfx1201: FILES := tests/test_gemm.py tests/test_distance_gram.py
 
