@@ -24,7 +24,7 @@ from support import (
 pytestmark = pytest.mark.kernels
 
 # Just enough work for the plan to choose matrix cores, on a large card or the emulator's tiny one.
-ROWS, FEATURES = (1731, 136) if ON_GPU else (171, 76)
+ROWS, FEATURES = (1803, 136) if ON_GPU else (197, 68)
 
 
 @pytest.fixture(autouse=True)
@@ -112,13 +112,15 @@ def test_batches_with_every_kind_of_cell(dtype):
 
 
 def test_several_tiles_of_features():
-    check(randn(ROWS // 2 + 12, 301), randn(ROWS // 2 + 50, 301))
+    a, b = randn(ROWS - 4, 141), randn(ROWS, 141)
+    assert "gram_points" in kernels_of(lambda: step(ours, [a, b], ours(a, b)))
+    check(a, b)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_few_points_with_many_features(dtype):
     """Only their gradient is on matrix cores."""
-    x = randn(101, 15001 if ON_GPU else 2101, dtype=dtype)
+    x = randn(193, 12001 if ON_GPU else 2051, dtype=dtype)
     x[70] = 1.01 * x[3]
     launched = kernels_of(lambda: step(ours, [x], ours(x)))
     assert "gram_points" in launched
@@ -129,6 +131,13 @@ def test_few_points_with_many_features(dtype):
 def test_large_tiles_of_pairs():
     x = DATA["repeated"]()
     check(x, torch.cat([x, x + 1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_large_tiles_with_every_kind_of_cell(dtype):
+    x = torch.cat([DATA["repeated"](), DATA["clusters"]()]).to(dtype)
+    assert_accurate(ours(x), aten(x.double()))
 
 
 @pytest.mark.parametrize("layout", ["offset", "odd-padded", "reversed"])

@@ -38,6 +38,8 @@ CASES = {
         for name, (shape, order, _) in test_reorder.STRATEGIES.items()
     },
     **{f"gemm-{name}": product(*c[0]) for name, c in test_gemm.STRATEGIES.items()},
+    "gemm-column-sums": (partial(hipgrad.baddbmm, algo="hip"), [(72,), (2, 200, 40), (2, 40, 72)]),
+    "gemm-small-sums": (partial(hipgrad.baddbmm, algo="hip"), [(5,), (19, 3, 7), (19, 7, 5)]),
     "blocked-planes": (partial(hipgrad.to_blocked, block=4), [(3, 3, 48)]),
     "blocked-odd": (partial(hipgrad.to_blocked, block=32), [(3, 35, 209)]),
 }

@@ -56,6 +56,7 @@ STRATEGIES = {
     "odd-tiles": ((3, 49, 67, 33), ["gemm_tile_runs"]),
     "shallow-tiles": ((2, 264, 72, 72), ["gemm_tile_runs"]),
     "split-tiles": ((1, 40, 33, 1100), ["gemm_tiles", "sum_partials"]),
+    "wide-odd-tiles": ((2, 37, 301, 21), ["gemm_tile_runs"]),
     "tiny": ((301, 4, 4, 4), ["gemm_small"]),
     "odd-tiny": ((101, 3, 5, 2), ["gemm_small"]),
     "small": ((21, 16, 12, 20), ["gemm_small"]),
@@ -101,8 +102,16 @@ def test_medium_tiles(dtype):
         check_every_orientation((batch, 120, 248, 136), dtype, "gemm_tiles.*(Size.1|kMedium)")
 
 
-# (m, n, k): kept factors of one and two steps, a longer sum, and odd rows on either side.
-RUNS = [(264, 72, 40), (264, 40, 104), (261, 35, 139), (49, 49, 32), (40, 67, 72)]
+# (m, n, k): kept factors, longer sums, and odd rows on either side. Rows of 65 are not joined.
+RUNS = [
+    (264, 72, 40),
+    (264, 40, 104),
+    (261, 35, 139),
+    (49, 49, 32),
+    (30, 65, 50),
+    (40, 270, 17),
+    (259, 19, 43),
+]
 
 
 @pytest.mark.kernels
@@ -120,6 +129,53 @@ def test_runs_of_tiles(m, n, k, bias_dims):
         expected = torch.baddbmm(bias.double(), *(x.double() for x in factors), beta=beta)
         with emulating(tiny=True):
             assert_accurate(baddbmm(bias, *factors, beta=beta), expected)
+
+
+# (b, m, n, k) whose backward gets more than one gradient from a read, and the kernel that does it.
+SHARED_READS = [
+    ((19, 8, 12, 4), "gemm_small_gradients"),
+    ((19, 3, 5, 7), "gemm_small_gradients"),
+    ((2, 200, 72, 40), "gemm_tiles.*(Size.0|kSmall)"),
+    ((100 if DEVICE == "cuda" else 2, 136, 120, 248), "gemm_tiles.*(Size.1|kMedium)"),
+]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("sizes", "kernel"), SHARED_READS)
+def test_bias_gradient_needs_no_read_of_its_own(sizes, kernel, dtype):
+    _, a, b = operands(*sizes, dtype)
+    bias, grad = randn(sizes[0], 1, sizes[2], dtype=dtype), randn(*sizes[:3], dtype=dtype)
+    with emulating(tiny=True):
+        launched = kernels_of(
+            lambda: ops._baddbmm_backward(grad, a, b, bias.shape, 0.5, 1.0, "hip")
+        )
+        assert re.search(kernel, launched)
+        assert "elementwise_sum" not in launched
+        check(bias, a, b)
+        check(bias[0, 0], transposed(a), b, grad_layout=transposed)
+
+
+@pytest.mark.parametrize(
+    "wanted", [w for w in itertools.product([False, True], repeat=3) if any(w)]
+)
+def test_any_subset_of_gradients(wanted):
+    inputs = [x.requires_grad_(w) for x, w in zip(operands(17, 4, 8, 4), wanted, strict=True)]
+    leaves, grad = list(itertools.compress(inputs, wanted)), randn(17, 4, 8)
+    gradients = (
+        torch.autograd.grad(f(*inputs, beta=2), leaves, grad) for f in (baddbmm, torch.baddbmm)
+    )
+    torch.testing.assert_close(*gradients)
+
+
+def test_backward_under_either_vmap():
+    bias, a, b = (x.requires_grad_() for x in operands(2, 3, 4, 5))
+    grads = randn(3, 2, 3, 4)
+    pull = partial(torch.autograd.grad, bmm(a, b), [a, b], retain_graph=True)
+    expected = (grads @ b.mT, a.mT @ grads)
+    torch.testing.assert_close(torch.vmap(pull)(grads), expected)
+    found = torch.autograd.grad(baddbmm(bias, a, b), [a, b, bias], grads, is_grads_batched=True)
+    torch.testing.assert_close(found, (*expected, grads.sum(1)))
 
 
 @pytest.mark.gpu
@@ -229,6 +285,7 @@ def test_opcheck():
     torch.library.opcheck(ops.baddbmm, (bias, a, b), {"beta": 0.5, "algo": "hip"})
     torch.library.opcheck(ops.bmm, (a, b))
     torch.library.opcheck(ops._baddbmm, (None, a, b, 0.0, 2.0, "hip"))
+    torch.library.opcheck(ops._baddbmm_backward, (randn(2, 3, 4), a, b, [4], 0.5, 2.0, "hip"))
 
 
 def test_autocast_gives_torchs_dtype():
@@ -315,6 +372,12 @@ def test_operands_are_read_in_place():
 # Bad input.
 
 BIAS, A, B = operands(2, 3, 4, 5)
+
+
+def backward(grad, bias_shape=None):
+    return ops._baddbmm_backward(grad, A, B, bias_shape, 1.0, 1.0, "hip")
+
+
 BAD_CALLS = {
     "batch1 must have 3 dimensions, but has shape [3, 5]": lambda: baddbmm(BIAS, A[0], B),
     "but have shapes [2, 3, 5] and [2, 3, 5]": lambda: baddbmm(BIAS, A, A),
@@ -325,6 +388,9 @@ BAD_CALLS = {
     "batch2 must have dtype torch.float32": lambda: baddbmm(BIAS, A, B.double()),
     "or float64, but is torch.int64": lambda: bmm(A.long(), B.long()),
     "mat2 must be on the device of input": lambda: bmm(A, B.to("meta")),
+    "grad must have the result's shape, [2, 3, 4], but has shape [2, 3, 5]": lambda: backward(A),
+    "grad must have dtype torch.float32": lambda: backward(bmm(A, B).half()),
+    "result's shape, [2, 3, 4], but has shape [5]": lambda: backward(bmm(A, B), [5]),
     "alpha must be real": lambda: baddbmm(BIAS, A, B, alpha=1j),
     "overflow": lambda: bmm(A[:, :1].expand(2, 2**40, 5), B[..., :1].expand(2, 5, 2**40)),
 }

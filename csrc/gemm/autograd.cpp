@@ -3,7 +3,6 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "elementwise/ops.h"
 #include "gemm/ops.h"
 
 namespace hipgrad::gemm {
@@ -11,10 +10,13 @@ namespace {
 
 using at::Tensor;
 
-Tensor bias_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta) {
-  if (beta == 0) return grad.new_zeros_symint(shape);
-  if (beta == 1 && grad.sym_sizes() == shape) return grad;
-  return elementwise::sum_to(grad, shape, grad.scalar_type(), beta);
+std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
+                              at::OptionalSymIntArrayRef input_shape, double beta, double alpha,
+                              std::string_view algo) {
+  if (is_tracked({grad, batch1, batch2})) {
+    return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
+  }
+  return call_below_autograd(backward_op(), grad, batch1, batch2, input_shape, beta, alpha, algo);
 }
 
 struct Product : torch::autograd::Function<Product> {
@@ -33,11 +35,21 @@ struct Product : torch::autograd::Function<Product> {
     const variable_list saved = ctx->get_saved_variables();
     const Tensor& grad = grads[0];
     variable_list result(6);
-    if (ctx->needs_input_grad(0))
-      result[0] = product_op().call({}, grad, saved[1].mT(), 0, alpha, algo);
-    if (ctx->needs_input_grad(1))
-      result[1] = product_op().call({}, saved[0].mT(), grad, 0, alpha, algo);
-    if (biased && ctx->needs_input_grad(2)) result[2] = bias_gradient(grad, shape, beta);
+    bool sums = biased && ctx->needs_input_grad(2);
+    if (sums && beta == 1 && grad.sym_sizes() == c10::SymIntArrayRef(shape)) {
+      result[2] = grad;
+      sums = false;
+    }
+    if (ctx->needs_input_grad(0) && ctx->needs_input_grad(1)) {
+      const auto input_shape = sums ? at::OptionalSymIntArrayRef(shape) : std::nullopt;
+      std::ranges::move(
+          backward_op().call(grad, saved[0], saved[1], input_shape, beta, alpha, algo),
+          result.begin());
+      return result;
+    }
+    if (ctx->needs_input_grad(0)) result[0] = left_gradient(grad, saved[1], alpha, algo);
+    if (ctx->needs_input_grad(1)) result[1] = right_gradient(grad, saved[0], alpha, algo);
+    if (sums) result[2] = bias_gradient(grad, shape, beta);
     return result;
   }
 };
@@ -74,7 +86,10 @@ struct Autocast {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) { m.impl("_baddbmm", TORCH_FN(product)); }
+TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
+  m.impl("_baddbmm", TORCH_FN(product));
+  m.impl("_baddbmm_backward", TORCH_FN(gradients));
+}
 TORCH_LIBRARY_IMPL(hipgrad, AutocastCPU, m) { Autocast<c10::DeviceType::CPU>::add_to(m); }
 TORCH_LIBRARY_IMPL(hipgrad, AutocastCUDA, m) { Autocast<c10::DeviceType::CUDA>::add_to(m); }
 

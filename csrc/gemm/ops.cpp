@@ -5,10 +5,38 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "elementwise/ops.h"
+
 namespace hipgrad::gemm {
 namespace {
 
 using at::Tensor;
+
+void check_factors(const Checks& checks, Argument a, Argument b, std::string_view algo) {
+  checks.one_of("algo", algo, {"auto", "hip", "blas"});
+  for (const Argument& factor : {a, b}) {
+    checks.floating(factor);
+    checks.that(factor.tensor.dim() == 3, factor.name, " must have 3 dimensions, but has shape ",
+                factor.tensor.sym_sizes());
+  }
+  checks.same_device(b, a);
+  checks.has_dtype(b, a.tensor.scalar_type());
+  checks.that(
+      b.tensor.sym_size(0) == a.tensor.sym_size(0) && b.tensor.sym_size(1) == a.tensor.sym_size(2),
+      a.name, " and ", b.name, " must be (b, m, k) and (b, k, n), but have shapes ",
+      a.tensor.sym_sizes(), " and ", b.tensor.sym_sizes());
+}
+
+void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, const Tensor& batch1,
+                      const Tensor& batch2) {
+  const std::array shape{batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
+  bool fits = given.size() <= 3;
+  for (size_t dim = 0; fits && dim < given.size(); ++dim) {
+    fits = given[dim] == 1 || given[dim] == shape[dim + 3 - given.size()];
+  }
+  checks.that(fits, "input must broadcast to the result's shape, ", c10::SymIntArrayRef(shape),
+              ", but has shape ", given);
+}
 
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                double alpha, std::string_view algo) {
@@ -32,30 +60,52 @@ Checks check_product(const Bias& input, const Tensor& batch1, const Tensor& batc
   const Checks checks(input ? "baddbmm" : "bmm");
   const Argument a{input ? "batch1" : "input", batch1};
   const Argument b{input ? "batch2" : "mat2", batch2};
-  checks.one_of("algo", algo, {"auto", "hip", "blas"});
-  for (const Argument& factor : {a, b}) {
-    checks.floating(factor);
-    checks.that(factor.tensor.dim() == 3, factor.name, " must have 3 dimensions, but has shape ",
-                factor.tensor.sym_sizes());
-  }
-  checks.same_device(b, a);
-  checks.has_dtype(b, batch1.scalar_type());
-  checks.that(batch2.sym_size(0) == batch1.sym_size(0) && batch2.sym_size(1) == batch1.sym_size(2),
-              a.name, " and ", b.name, " must be (b, m, k) and (b, k, n), but have shapes ",
-              batch1.sym_sizes(), " and ", batch2.sym_sizes());
+  check_factors(checks, a, b, algo);
   if (!input) return checks;
 
   checks.strided({"input", *input});
   checks.same_device({"input", *input}, a);
   checks.has_dtype({"input", *input}, batch1.scalar_type());
-  const std::array shape{batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
-  bool fits = input->dim() <= 3;
-  for (int64_t dim = -1; fits && -dim <= input->dim(); --dim) {
-    fits = input->sym_size(dim) == 1 || input->sym_size(dim) == shape[3 + dim];
-  }
-  checks.that(fits, "input must broadcast to the result's shape, ", c10::SymIntArrayRef(shape),
-              ", but has shape ", input->sym_sizes());
+  check_bias_shape(checks, input->sym_sizes(), batch1, batch2);
   return checks;
+}
+
+void check_backward(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
+                    at::OptionalSymIntArrayRef input_shape, std::string_view algo) {
+  const Checks checks("baddbmm");
+  check_factors(checks, {"batch1", batch1}, {"batch2", batch2}, algo);
+  const std::array shape{batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
+  checks.strided({"grad", grad});
+  checks.same_device({"grad", grad}, {"batch1", batch1});
+  checks.has_dtype({"grad", grad}, batch1.scalar_type());
+  checks.that(grad.sym_sizes() == c10::SymIntArrayRef(shape), "grad must have the result's shape, ",
+              c10::SymIntArrayRef(shape), ", but has shape ", grad.sym_sizes());
+  if (input_shape) check_bias_shape(checks, *input_shape, batch1, batch2);
+}
+
+Tensor left_gradient(const Tensor& grad, const Tensor& batch2, double alpha,
+                     std::string_view algo) {
+  return product_op().call({}, grad, batch2.mT(), 0, alpha, algo);
+}
+
+Tensor right_gradient(const Tensor& grad, const Tensor& batch1, double alpha,
+                      std::string_view algo) {
+  return product_op().call({}, batch1.mT(), grad, 0, alpha, algo);
+}
+
+Tensor bias_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta) {
+  if (beta == 0) return grad.new_zeros_symint(shape);
+  return elementwise::sum_to(grad, shape, grad.scalar_type(), beta);
+}
+
+std::vector<Tensor> separate_gradients(const Tensor& grad, const Tensor& batch1,
+                                       const Tensor& batch2, at::OptionalSymIntArrayRef input_shape,
+                                       double beta, double alpha, std::string_view algo) {
+  check_backward(grad, batch1, batch2, input_shape, algo);
+  std::vector gradients{left_gradient(grad, batch2, alpha, algo),
+                        right_gradient(grad, batch1, alpha, algo)};
+  if (input_shape) gradients.push_back(bias_gradient(grad, *input_shape, beta));
+  return gradients;
 }
 
 Tensor aten_product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
@@ -92,6 +142,10 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
       "_baddbmm(Tensor? input, Tensor batch1, Tensor batch2, float beta, float alpha, str algo) "
       "-> Tensor",
       tags);
+  m.def(
+      "_baddbmm_backward(Tensor grad, Tensor batch1, Tensor batch2, SymInt[]? input_shape, "
+      "float beta, float alpha, str algo) -> Tensor[]",
+      tags);
 }
 
 TORCH_LIBRARY_IMPL(hipgrad, CompositeImplicitAutograd, m) {
@@ -101,6 +155,15 @@ TORCH_LIBRARY_IMPL(hipgrad, CompositeImplicitAutograd, m) {
 
 TORCH_LIBRARY_IMPL(hipgrad, CompositeExplicitAutograd, m) {
   m.impl("_baddbmm", TORCH_FN(product_on_cpu));
+  m.impl("_baddbmm_backward", TORCH_FN(separate_gradients));
+}
+
+// Either kind of vmap can loop over an operator that returns one tensor.
+TORCH_LIBRARY_IMPL(hipgrad, Batched, m) {
+  m.impl("_baddbmm_backward", TORCH_FN(separate_gradients));
+}
+TORCH_LIBRARY_IMPL(hipgrad, FuncTorchBatched, m) {
+  m.impl("_baddbmm_backward", TORCH_FN(separate_gradients));
 }
 
 }  // namespace hipgrad::gemm

@@ -1,11 +1,13 @@
-// The gemm family's private operator, and the checked form of its arguments.
+// The gemm family's private operators, and the checked form of their arguments.
 //
-//   _baddbmm   beta * input + alpha * batch1 @ batch2; `input` may be None
+//   _baddbmm           beta * input + alpha * batch1 @ batch2; `input` may be None
+//   _baddbmm_backward  the gradients of batch1 and batch2, and of an `input` if it has a shape
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <vector>
 
 #include "common/call.h"
 #include "common/checks.h"
@@ -15,6 +17,16 @@ namespace hipgrad::gemm {
 using Bias = std::optional<at::Tensor>;
 using ProductOp = at::Tensor(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
                              double beta, double alpha, std::string_view algo);
+
+using BackwardOp = std::vector<at::Tensor>(const at::Tensor& grad, const at::Tensor& batch1,
+                                           const at::Tensor& batch2,
+                                           at::OptionalSymIntArrayRef input_shape, double beta,
+                                           double alpha, std::string_view algo);
+
+inline const auto& backward_op() {
+  static const auto op = find_op<BackwardOp>("hipgrad::_baddbmm_backward");
+  return op;
+}
 
 inline const auto& product_op() {
   static const auto op = find_op<ProductOp>("hipgrad::_baddbmm");
@@ -28,6 +40,17 @@ at::Tensor bmm(const at::Tensor& input, const at::Tensor& mat2, std::string_view
 // Returns the checks, for more of them.
 Checks check_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
                      std::string_view algo);
+
+void check_backward(const at::Tensor& grad, const at::Tensor& batch1, const at::Tensor& batch2,
+                    at::OptionalSymIntArrayRef input_shape, std::string_view algo);
+
+// The gradients one by one, which are differentiable.
+at::Tensor left_gradient(const at::Tensor& grad, const at::Tensor& batch2, double alpha,
+                         std::string_view algo);
+at::Tensor right_gradient(const at::Tensor& grad, const at::Tensor& batch1, double alpha,
+                          std::string_view algo);
+at::Tensor bias_gradient(const at::Tensor& grad, c10::SymIntArrayRef shape, double beta);
+BackwardOp separate_gradients;
 
 // The product by ATen, in the type of its arguments. It reads nothing that has a factor of 0.
 at::Tensor aten_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,

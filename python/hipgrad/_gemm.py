@@ -1,5 +1,6 @@
 """Batched products: the public functions, and their rules for tracing, vmap and sharding."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -78,3 +79,17 @@ def _product(
     input: Tensor | None, batch1: Tensor, batch2: Tensor, beta: float, alpha: float, algo: str
 ) -> Tensor:
     return batch1.new_empty((*batch1.shape[:2], batch2.shape[2]))
+
+
+@register_fake("hipgrad::_baddbmm_backward")
+def _backward(
+    grad: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    input_shape: Sequence[int] | None,
+    beta: float,
+    alpha: float,
+    algo: str,
+) -> list[Tensor]:
+    shapes = [batch1.shape, batch2.shape, input_shape]
+    return [grad.new_empty(shape) for shape in shapes if shape is not None]

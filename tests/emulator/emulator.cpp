@@ -31,7 +31,8 @@ constexpr Limits kTinyDevice = {.wave_size = kWave,
                                 .shared_bytes = 64 << 10,
                                 .cluster_blocks = 1,
                                 .max_blocks = 3,
-                                .max_index32 = 100};
+                                .max_index32 = 100,
+                                .launch_cycles = 1000};
 constexpr int kMaxThreads = 1024;
 constexpr size_t kMaxExchangeBytes = 128;
 

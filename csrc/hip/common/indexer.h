@@ -57,6 +57,16 @@ class Divider {
   bool wide_ = false;
 };
 
+// Division of numbers within a tile, which are below 2^15.
+struct SmallDivider {
+  int divisor;
+  uint32_t magic;
+
+  explicit SmallDivider(int by) : divisor(by), magic(UINT32_MAX / (2 * by) + 1) {}
+
+  HIPGRAD_DEVICE int operator()(int numerator) const { return __umulhi(2 * numerator, magic); }
+};
+
 // As many dimensions that cannot be merged as PyTorch's own GPU kernels take.
 inline constexpr int kMaxRank = 25;
 

@@ -6,25 +6,29 @@
 
 namespace hipgrad::hip {
 
-template <class T, int kRows, int kColumns, int kThreads>
+template <class T, int kRows, int kColumns, int kThreads, bool kWantsGroups = false>
 struct BlockProduct {
   using Real = RealOf<T>;
   using Unit = Tile<T>;
   static constexpr int kWaves = kThreads / kWave;
   // Whether groups of four waves multiply on their own, while the threads go on.
-  static constexpr bool kGrouped =
-      kHasGroupProduct && sizeof(T) == 2 && kColumns == 256 && kRows == kWaves * kTileSide;
-  static constexpr int kWavesAcross = kGrouped ? 1 : kWaves >= 8 ? 4 : 2;
-  static constexpr int kDown = kRows / kTileSide / (kWaves / kWavesAcross);
+  static constexpr bool kGrouped = kHasGroupProduct && kWantsGroups;
+  static constexpr int kWavesAcross = kGrouped ? kWaves * kTileSide / kRows : kWaves >= 8 ? 4 : 2;
+  static constexpr int kWavesDown = kWaves / kWavesAcross, kDown = kRows / kTileSide / kWavesDown;
   static constexpr int kAcross = kColumns / kTileSide / kWavesAcross;
 
   Array<Array<TileSums<T>, kAcross>, kDown> sums{};
 
-  static HIPGRAD_DEVICE int wave_column() { return threadIdx.x / kWave % kWavesAcross; }
-  // The corner of this wave's tile (i, j).
-  static HIPGRAD_DEVICE int first_row(int i) {
-    return (threadIdx.x / kWave / kWavesAcross * kDown + i) * kTileSide;
+  // The waves of a group lie below each other.
+  static HIPGRAD_DEVICE int wave_row() {
+    return kGrouped ? threadIdx.x / kWave % kWavesDown : threadIdx.x / kWave / kWavesAcross;
   }
+  static HIPGRAD_DEVICE int wave_column() {
+    return kGrouped ? threadIdx.x / kWave / kWavesDown : threadIdx.x / kWave % kWavesAcross;
+  }
+  static HIPGRAD_DEVICE int group_row() { return wave_row() / 4 * 4 * kTileSide; }
+  // The corner of this wave's tile (i, j).
+  static HIPGRAD_DEVICE int first_row(int i) { return (wave_row() * kDown + i) * kTileSide; }
   static HIPGRAD_DEVICE int first_column(int j) {
     return (wave_column() * kAcross + j) * kTileSide;
   }
@@ -39,7 +43,13 @@ struct BlockProduct {
   template <int kDepth, class A, class B>
   HIPGRAD_DEVICE void add(const A& a, const B& b, int depth) {
     if constexpr (kGrouped) {
-      group_multiply(sums[0], a, first_row(0) / 64 * 64, b);
+      const GroupFactor<A> rows(a, group_row());
+      const GroupFactor<B> columns(b, 0);
+      group_batch([&] {
+#pragma unroll
+        for (int k = 0; k < kDepth; k += Unit::kDepth)
+          group_multiply<A, B, true>(sums[0], rows.descriptor(k), columns.descriptor(k));
+      });
       await_group<1>(sums[0]);
     } else {
 #pragma unroll
@@ -63,26 +73,6 @@ struct BlockProduct {
     if constexpr (kGrouped) await_group<0>(sums[0]);
   }
 
-  // Calls f(number, cell, sums) for each of this thread's runs of neighbouring sums, with the place
-  // of that run in a panel of the result's shape.
-  template <class P, class F>
-  HIPGRAD_DEVICE void for_each_run(const P& panel, F f) const {
-    int number = 0;
-#pragma unroll
-    for (int tile = 0; tile < kDown * kAcross; ++tile) {
-      const int i = tile / kAcross, j = tile % kAcross;
-#pragma unroll
-      for (int e = 0; e < kTileSide * kTileSide / kWave; e += Unit::kRun) {
-        Array<Real, Unit::kRun> run;
-#pragma unroll
-        for (int r = 0; r < Unit::kRun; ++r) run[r] = sums[i][j][e + r];
-        auto* cell = panel.below(first_row(0) + Unit::row(e), first_column(j) + Unit::column(e),
-                                 i * kTileSide);
-        f(number++, cell, run);
-      }
-    }
-  }
-
   // Writes the sums of rows [first, first + kCount) to a row-major array in shared memory.
   template <int kCount, int kPitch>
   HIPGRAD_DEVICE void spill(Real* array, int first) const {
@@ -103,6 +93,15 @@ struct BlockProduct {
     }
   }
 };
+
+// A fragment of ones, whose product with another factor gives the sums of that one.
+template <class T, class Fragment>
+HIPGRAD_DEVICE Fragment ones() {
+  Array<uint16_t, sizeof(Fragment) / 2> all;
+#pragma unroll
+  for (uint16_t& one : all.item) one = std::is_same_v<T, Half> ? 0x3c00 : 0x3f80;
+  return bit_cast<Fragment>(all);
+}
 
 // Starts the copy of a panel from lines that are aligned and contiguous. What lies past `lines` or
 // `length` becomes zeros.

@@ -69,6 +69,7 @@ struct PairPlan {
   int lanes;  // that share a pair, for kLanes
   int64_t splits, features_per_split;
   int64_t scratch_bytes;
+  bool small_tiles = false;  // for the Euclidean distance in float32, which has both sizes
   int gram_side = 0;  // of a tile, if matrix cores go first and the strategy does what they leave
 };
 

@@ -13,7 +13,7 @@ namespace hipgrad::hip::distance {
 
 // Points as gram_split.hip leaves them.
 struct SplitPoints {
-  BFloat16* parts;  // [entry][point][part][padded]
+  BFloat16* parts;  // [entry][point][padded / kDepth][part][kDepth]
   float* norms;     // [entry][point], squared
   int64_t count;
   int padded, stride;  // features; elements of a point
@@ -28,6 +28,10 @@ struct SplitPoints {
 
   HIPGRAD_DEVICE const BFloat16* at(int64_t entry, int64_t point) const {
     return parts + (entry * count + point) * stride;
+  }
+  // Where a point has the first of `count` parts of a feature. The others follow kDepth apart.
+  static constexpr uint32_t place(uint32_t feature, int count) {
+    return feature + feature / Gram::kDepth * Gram::kDepth * (count - 1);
   }
   HIPGRAD_DEVICE float norm(int64_t entry, int64_t point) const {
     return point < count ? norms[entry * count + point] : 0;
@@ -54,6 +58,47 @@ struct SplitFactor {
 };
 
 using GramUnit = Tile<BFloat16>;
+
+// A step's a * b for a group of waves, which is under way between start() and finish(). It has the
+// products of add_split_products() for kTiles of each wave's tiles, but sums the whole step's.
+template <class Product>
+struct GroupStep {
+  static constexpr int kTiles = 4;
+
+  Array<Array<typename Product::Real, kTileSide * kTileSide / kWave>, kTiles> sums;
+
+  template <class A, class B>
+  HIPGRAD_DEVICE void start(A a, B b, int first_tile = 0) {
+    using Left = typename A::Part;
+    using Right = typename B::Part;
+    const GroupFactor<Left> rows(a[0], Product::group_row());
+    const GroupFactor<Right> columns(b[0], Product::first_column(first_tile));
+    group_batch([&] {
+      constexpr int kTop = B::kCount - 1, kSteps = Gram::kDepth / GramUnit::kDepth;
+#pragma unroll
+      for (int order = kTop; order >= 0; --order) {
+#pragma unroll
+        for (int term = 0; term < (order + 1) * kSteps; ++term) {
+          const int p = term / kSteps, k = term % kSteps * GramUnit::kDepth;
+          const uint64_t left = rows.descriptor(k, p), right = columns.descriptor(k, order - p);
+          order == kTop&& term == 0 ? group_multiply<Left, Right, false>(sums, left, right)
+                                    : group_multiply<Left, Right, true>(sums, left, right);
+        }
+      }
+    });
+  }
+
+  HIPGRAD_DEVICE void finish(Product& product, bool wanted, int first_tile = 0) {
+    await_group<0>(sums);
+    if (!wanted) return;
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) {
+#pragma unroll
+      for (int e = 0; e < kTileSide * kTileSide / kWave; ++e)
+        product.sums[0][first_tile + j][e] += sums[j][e];
+    }
+  }
+};
 
 // sums += a * b, from the products of parts that are not too small to matter. Matrix cores
 // truncate, so they only sum one tile's depth, from the smallest product up, and the FMA units add

@@ -25,8 +25,10 @@ struct Tiling {
 template <int kSide>
 struct Slab {
   static constexpr int kPitch = kSide + 8, kCells = kSide / kCell;
+  // Where there is room for all products at once, they take no registers during the writing.
+  static constexpr int kRows = kHasLargeTiles ? kSide : kCell;
 
-  float products[kCell * kPitch];
+  float products[kRows * kPitch];
   float row_norms[kCell];
   int close_count[kCells];
   int close[kCells][kMostRedone];  // as row * kSide + column
@@ -67,25 +69,37 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
     return Side{dynamic_shared() +
                 ((k / Gram::kDepth & (tiling.stages - 1)) * 2 + side) * Side::kBytes};
   };
+  const BFloat16* next_rows = tiling.rows.at(entry, first_row);
+  const BFloat16* next_columns = tiling.columns.at(entry, first_column);
   const auto copy = [&](int k) {
+    const int stride = tiling.rows.stride;
 #pragma unroll
-    for (int p = 0; p < kParts; ++p) {
-      copy_panel<kBlock>(staged(k, 0)[p], tiling.rows.at(entry, first_row) + p * padded + k,
-                         tiling.rows.stride, rows, Gram::kDepth);
-      copy_panel<kBlock>(staged(k, 1)[p], tiling.columns.at(entry, first_column) + p * padded + k,
-                         tiling.rows.stride, columns, Gram::kDepth);
+    for (int p = 0; p < kParts; ++p, next_rows += Gram::kDepth, next_columns += Gram::kDepth) {
+      copy_panel<kBlock>(staged(k, 0)[p], next_rows, stride, rows, Gram::kDepth);
+      copy_panel<kBlock>(staged(k, 1)[p], next_columns, stride, columns, Gram::kDepth);
     }
   };
-  BlockProduct<BFloat16, kSide, kSide, kBlock> product;
+  using Product = BlockProduct<BFloat16, kSide, kSide, kBlock, true>;
+  Product product;
   copy(0);
 #pragma unroll 1
   for (int k = 0; k < padded; k += Gram::kDepth) {
     const bool more = k + Gram::kDepth < padded;
     await_copies();
+    product.publish();
     __syncthreads();
     if (more && tiling.stages == 2) copy(k + Gram::kDepth);
-    add_split_products(
-        product, staged(k, 0), staged(k, 1), [](int) { return true; }, [](int, const auto&) {});
+    if constexpr (Product::kGrouped) {
+      GroupStep<Product> step;
+#pragma unroll
+      for (int first = 0; first < Product::kAcross; first += GroupStep<Product>::kTiles) {
+        step.start(staged(k, 0), staged(k, 1), first);
+        step.finish(product, true, first);
+      }
+    } else {
+      add_split_products(
+          product, staged(k, 0), staged(k, 1), [](int) { return true; }, [](int, const auto&) {});
+    }
     if (more && tiling.stages == 1) {
       __syncthreads();
       copy(k + Gram::kDepth);
@@ -99,10 +113,14 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
   const auto index_of = [&](int r, int c) {
     return entry * args.pairs + args.layout(first_row + r, first_column + c);
   };
+  constexpr int kSlabRows = Slab<kSide>::kRows, kPitch = Slab<kSide>::kPitch;
+  __syncthreads();
+  product.template spill<kSlabRows, kPitch>(slab.products, 0);
 #pragma unroll 1
   for (int first = 0; first < rows; first += kCell) {
-    __syncthreads();
-    product.template spill<kCell, Slab<kSide>::kPitch>(slab.products, first);
+    if (first > 0) __syncthreads();
+    if (kSlabRows < kSide && first > 0)
+      product.template spill<kSlabRows, kPitch>(slab.products, first);
     if (thread < kCell)
       slab.row_norms[thread] = tiling.rows.norm(entry, first_row + first + thread);
     if (thread < Slab<kSide>::kCells) slab.close_count[thread] = 0;
@@ -120,7 +138,7 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
 #pragma unroll 4
       for (int r = start; r < end; r += 2, walk.advance()) {
         const float norms = slab.row_norms[r] + column_norm;
-        const float square = norms - 2 * slab.products[r * Slab<kSide>::kPitch + column];
+        const float square = norms - 2 * slab.products[(first % kSlabRows + r) * kPitch + column];
         if (!(square > tiling.least_share * norms + Gram::kLeastSquare &&
               norms < Gram::kMostSquare)) {
           close |= 1U << (r / 2);

@@ -4,19 +4,19 @@
 // steps are under way at once: one is multiplied, the next has its piece of W formed in shared
 // memory, and the third's pairs are on their way to registers. A cell of W with a close pair is
 // left out and marked, and point_tiles.hip then sums the marked cells from differences. It is bound
-// by the matrix cores and by forming W.
+// by the instructions that form W, and without group products by the matrix cores too.
 #include "hip/common/constants.h"
+#include "hip/distance/gram_sums.h"
 #include "hip/distance/gram_weights.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
 constexpr int kSide = Gram::kPointSide, kCell = Gram::kPointCell;
+constexpr int kCells = kSide / kCell, kEveryCell = (1 << kCells) - 1;
 constexpr int kBlock = GramWeights<float, 3>::kThreads;
 constexpr int kSlabRows = 64, kSlabPitch = kSide + 8;
 constexpr int kBlindSteps = 7;  // marked unseen after a step with a close pair in every cell
-
-using Product = BlockProduct<BFloat16, kSide, kSide, kBlock>;
 
 struct Tiling {
   uint32_t across, down, splits;
@@ -26,59 +26,25 @@ struct Tiling {
   Cells cells;
 };
 
-// The start of shared memory. After it come the stages, and at the end the slab of sums.
-struct alignas(256) Notes {
+// The start of shared memory. After it come the stages, aligned as groups need, and in their place
+// at the end the slab of sums.
+struct alignas(1024) Notes {
   float least_distance[kSide], row_sums[kSide];
   int marked[3];  // a bit for each cell with a close pair; steps take turns
 };
-
-template <int kParts>
-struct Stage {
-  using Others = SplitFactor<kParts, kSide, false>;
-  static constexpr int kBytes = Others::kBytes + SplitFactor<kParts, kSide, true>::kBytes;
-
-  char* data;
-
-  HIPGRAD_DEVICE Others others() const { return {data}; }
-  HIPGRAD_DEVICE char* weights() const { return data + Others::kBytes; }
-};
-
-// The waves that share rows take turns at their sums, which are products with ones.
-HIPGRAD_DEVICE bool sums_rows(int i) {
-  static_assert(Product::kDown <= Product::kWavesAcross);
-  return Product::first_row(i) / kTileSide % Product::kWavesAcross == Product::wave_column();
-}
-
-template <size_t kParts>
-HIPGRAD_DEVICE void add_row_sums(TileSums<BFloat16>& total,
-                                 const Array<GramUnit::A, kParts>& parts) {
-  Array<uint16_t, sizeof(GramUnit::B) / 2> ones;
-#pragma unroll
-  for (uint16_t& one : ones.item) one = 0x3f80;
-  TileSums<BFloat16> sums{};
-#pragma unroll
-  for (int p = kParts - 1; p >= 0; --p)
-    GramUnit::multiply(sums, parts[p], bit_cast<GramUnit::B>(ones));
-#pragma unroll
-  for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) total[e] += sums[e];
-}
 
 template <class T, int kParts>
 HIPGRAD_KERNEL(kBlock, 1)
 gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
   using Weights = GramWeights<T, kParts>;
+  using Product = typename WeightedSums<Weights, kParts>::Product;
   Notes& notes = *reinterpret_cast<Notes*>(dynamic_shared());
   char* const room = dynamic_shared() + sizeof(Notes);
   const int thread = threadIdx.x;
-  uint32_t block = slice.block();
-  const auto take = [&](uint32_t count) {
-    const uint32_t digit = block % count;
-    block /= count;
-    return digit;
-  };
-  const int first_feature = take(tiling.across) * kSide;
-  const int first_own = take(tiling.down) * kSide;
-  const uint32_t split = take(tiling.splits), entry = block;
+  Digits block{slice.block()};
+  const int first_feature = block.take(tiling.across) * kSide;
+  const int first_own = block.take(tiling.down) * kSide;
+  const uint32_t split = block.take(tiling.splits), entry = block.rest;
   const int rows = count_below(first_own, args.own.count, kSide);
 
   // A norm out of range gives NaN, with which every pair counts as close.
@@ -89,44 +55,29 @@ gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
   }
   if (thread < 3) notes.marked[thread] = 0;
 
-  const int all_cells = (1 << ceil_div(rows, kCell)) - 1;
+  const int past_end = kEveryCell & -(1 << ceil_div(rows, kCell));
   const auto mark = [&](int step, int count, int cells) {
-    constexpr int kCells = kSide / kCell;
     const int cell = thread_in_loop() % kCells, ahead = thread_in_loop() / kCells;
     if (ahead >= count || first_feature != 0 || cell * kCell >= rows) return;
     tiling.cells(entry, first_own / kCell + cell, step + ahead) = cells >> cell & 1;
-    if (cells != 0) *tiling.cells.any = 1;
+    if (cells != past_end) *tiling.cells.any = 1;
   };
-  const BFloat16* const others = tiling.other.at(entry, 0) + first_feature;
-  const auto copy_others = [&](int first, Stage<kParts> stage) {
+  const BFloat16* const others = tiling.other.at(entry, 0) + first_feature * kParts;
+  const auto copy_others = [&](int first, GramStage<kParts> stage) {
     constexpr int kChunk = kPerAccess<BFloat16>;
     static_assert(kBlock * kChunk == kCell * kSide);
     const int line = thread_in_loop() / (kSide / kChunk);
     const int along = thread_in_loop() % (kSide / kChunk) * kChunk;
     const bool present = first + line < static_cast<int>(args.other.count) &&
                          first_feature + along < tiling.other.padded;
-    const BFloat16* source = others + int64_t{first + line} * tiling.other.stride + along;
+    const BFloat16* source =
+        others + int64_t{first + line} * tiling.other.stride + SplitPoints::place(along, kParts);
 #pragma unroll
-    for (int p = 0; p < kParts; ++p, source += tiling.other.padded) {
+    for (int p = 0; p < kParts; ++p, source += Gram::kDepth) {
       copy_async(stage.others()[p].at(line, along), source, present ? kAccessBytes : 0);
     }
   };
-  Product product;
-  TileSums<BFloat16> row_sums{};
-  const auto multiply = [&](Stage<kParts> stage, bool own_is_row, int marked) {
-    const auto add = [&]<bool kOwnIsRow>() {
-      add_split_products(
-          product, typename Weights::template Factor<kOwnIsRow>{stage.weights()}, stage.others(),
-          [&](int i) { return (marked >> Product::first_row(i) / kCell & 1) == 0; },
-          [&](int i, const auto& parts) {
-            if (sums_rows(i)) add_row_sums(row_sums, parts);
-          });
-    };
-    own_is_row ? add.template operator()<true>() : add.template operator()<false>();
-  };
-
-  // Half the waves form before they multiply, so that the matrix cores always have work.
-  const bool forms_first = tiling.stages == 2 && thread / kWave / Product::kWavesAcross % 2 == 1;
+  WeightedSums<Weights, kParts> sums;
   constexpr int kNone = -1;
   int formed = kNone, fetched = kNone, next = split * tiling.steps_per_split;
   const int end = next + count_below(next, tiling.steps, tiling.steps_per_split);
@@ -135,34 +86,40 @@ gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
 #pragma unroll 1
   while (next < end || fetched != kNone || formed != kNone) {
     await_copies();
+    sums.product.publish();
     __syncthreads();
-    const int marked = formed == kNone ? all_cells : notes.marked[turn];
+    const int marked = formed == kNone ? kEveryCell : uniform(notes.marked[turn]) | past_end;
     if (thread == 0) notes.marked[turn == 0 ? 2 : turn - 1] = 0;
     turn = turn == 2 ? 0 : turn + 1;
     if (formed != kNone) {
-      if (marked == all_cells) {
+      if (marked == kEveryCell) {
         fetched = kNone;
         next = std::min(formed + 1 + kBlindSteps, end);
       }
-      mark(formed, marked == all_cells ? next - formed : 1, marked);
+      mark(formed, marked == kEveryCell ? next - formed : 1, marked);
     }
 
-    const Stage<kParts> full{room + slot * Stage<kParts>::kBytes};
+    const GramStage<kParts> full{room + slot * GramStage<kParts>::kBytes};
     slot ^= tiling.stages - 1;
-    const Stage<kParts> empty{room + slot * Stage<kParts>::kBytes};
-    if (tiling.stages == 2 && fetched != kNone) copy_others(fetched * kCell, empty);
+    const GramStage<kParts> empty{room + slot * GramStage<kParts>::kBytes};
     const bool by_rows = weights.own_is_row(formed * kCell);
-    if (!forms_first && marked != all_cells) multiply(full, by_rows, marked);
+    if (tiling.stages == 2 && fetched != kNone) copy_others(fetched * kCell, empty);
+    if (marked != kEveryCell) sums.start(full, by_rows, marked, tiling.stages == 2);
+    const Weights arrived = weights;
+    // publish() waits for loads, so with groups they start a step's time before it.
+    if (Product::kGrouped && next < end) weights.fetch(args, next * kCell);
     if (fetched != kNone) {
       if (tiling.stages == 1) {
         __syncthreads();
         copy_others(fetched * kCell, empty);
       }
-      const int close = weights.form(fetched * kCell, empty.weights(), notes.least_distance);
+      const int close = arrived.form(fetched * kCell, empty.weights(), notes.least_distance);
       if (close != 0) atomicOr(&notes.marked[turn], close);
     }
-    if (next < end) weights.fetch(args, next * kCell);
-    if (forms_first && marked != all_cells) multiply(full, by_rows, marked);
+    if (!Product::kGrouped && next < end) weights.fetch(args, next * kCell);
+    // A wait under a condition would make the compiler wait after each of a group's products.
+    if (Product::kGrouped || marked != kEveryCell)
+      sums.finish(full, by_rows, marked, tiling.stages == 2);
     formed = fetched;
     fetched = next < end ? next++ : kNone;
   }
@@ -171,38 +128,54 @@ gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
   for (int i = 0; i < Product::kDown; ++i) {
 #pragma unroll
     for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
-      if (sums_rows(i) && GramUnit::column(e) == 0)
-        notes.row_sums[Product::first_row(i) + GramUnit::row(e)] = row_sums[e];
+      if (sums.sums_rows(i) && GramUnit::column(e) == 0)
+        notes.row_sums[Product::first_row(i) + GramUnit::row(e)] = sums.row_sums[e];
     }
   }
   auto* slab = reinterpret_cast<float*>(room);
-  const int feature = first_feature + thread % kSide;
 #pragma unroll 1
   for (int first = 0; first < rows; first += kSlabRows) {
-    constexpr int kHop = kBlock / kSide, kCount = kSlabRows / kHop;
-    const int row = thread_in_loop() / kSide;
+    constexpr int kGroup = kPerAccess<float>, kAcross = kSide / kGroup;
+    constexpr int kHop = kBlock / kAcross, kCount = kSlabRows / kHop;
+    const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kGroup;
+    const int feature = first_feature + column;
     const int count = feature < args.features ? rows - first - row : 0;
     const int64_t point = first_own + first + row;
     // A coordinate that does not exist repeats the first, so that no branch parts the loads.
     const BFloat16* parts =
-        tiling.own.at(entry, 0) + (count > 0 ? point * tiling.own.stride + feature : 0);
-    float own[kCount] = {};
+        tiling.own.at(entry, 0) +
+        (count > 0 ? point * tiling.own.stride + SplitPoints::place(feature, kParts) : 0);
+    Array<float, kGroup> own[kCount] = {};
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       const int at = n * kHop < count ? n * kHop * tiling.own.stride : 0;
 #pragma unroll
-      for (int p = kParts - 1; p >= 0; --p) own[n] += widen(parts[at + p * tiling.own.padded]);
+      for (int p = kParts - 1; p >= 0; --p) {
+        const auto part = Pack<BFloat16, kGroup>::load(parts + at + p * Gram::kDepth);
+#pragma unroll
+        for (int e = 0; e < kGroup; ++e) own[n][e] += part[e];
+      }
     }
     __syncthreads();
-    product.template spill<kSlabRows, kSlabPitch>(slab, first);
+    sums.product.template spill<kSlabRows, kSlabPitch>(slab, first);
     __syncthreads();
     float* target = static_cast<float*>(args.sink.data) + split * args.sink.split_stride +
                     (entry * args.own.count + point) * args.features + feature;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n, target += kHop * args.features) {
+    for (int n = 0; n < kCount && n * kHop < count; ++n, target += kHop * args.features) {
       const int r = row + n * kHop;
-      if (n * kHop < count)
-        *target = fma(notes.row_sums[first + r], own[n], -slab[r * kSlabPitch + thread % kSide]);
+      auto values = Pack<float, kGroup>::load(slab + r * kSlabPitch + column);
+#pragma unroll
+      for (int e = 0; e < kGroup; ++e)
+        values.word[e] = fma(notes.row_sums[first + r], own[n][e], -values[e]);
+      if (args.features % kGroup == 0) {
+        values.store(target);
+        continue;
+      }
+#pragma unroll
+      for (int e = 0; e < kGroup; ++e) {
+        if (feature + e < args.features) target[e] = values[e];
+      }
     }
   }
 }
@@ -218,7 +191,7 @@ void launch_gram_points(const PointProblem& problem, const PointPlan& plan, cons
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) <= 4) {
       constexpr int kParts = Gram::parts(sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat16);
-      constexpr int kNotesBytes = sizeof(Notes), kStageBytes = Stage<kParts>::kBytes;
+      constexpr int kNotesBytes = sizeof(Notes), kStageBytes = GramStage<kParts>::kBytes;
       constexpr int kSlabBytes = kSlabRows * kSlabPitch * sizeof(float);
       const Tiling tiling{static_cast<uint32_t>(ceil_div(problem.features, kSide)),
                           static_cast<uint32_t>(ceil_div(own.count, kSide)),

@@ -3,16 +3,18 @@
 #include "hip/common/indexer.h"
 #include "hip/common/reduce.h"
 #include "hip/distance/gram.h"
+#include "hip/distance/stage.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
-constexpr int kBatch = 4;  // features whose loads are in flight together
+constexpr int kGroup = kPerAccess<float>;  // neighbouring features of a lane
 constexpr int kMostLanes = 1024;
 
 struct Args {
   DType dtype;
   int features, parts;
+  bool packed;     // whether each group is one access
   int lanes_log2;  // of a point
   int64_t count;   // of all entries and both sides
   Array<Points, 2> points;
@@ -24,6 +26,22 @@ struct Args {
 
 HIPGRAD_DEVICE float median(float a, float b, float c) {
   return fmax(fmin(a, b), fmin(fmax(a, b), c));
+}
+
+// Any centre is right. A median of medians of nine points is also near, despite an outlier.
+template <int kCount, class T>
+HIPGRAD_DEVICE Array<float, kCount> centred(const T* values, const T* sample, int64_t spacing) {
+  Pack<T, kCount> nine[9];
+#pragma unroll
+  for (int n = 0; n < 9; ++n, sample += spacing) nine[n] = Pack<T, kCount>::load(sample);
+  auto result = Pack<T, kCount>::load(values).values();
+#pragma unroll
+  for (int e = 0; e < kCount; ++e) {
+    const auto of_three = [&](int n) { return median(nine[n][e], nine[n + 3][e], nine[n + 6][e]); };
+    const float centre = median(of_three(0), of_three(1), of_three(2));
+    result[e] -= is_finite(centre) ? centre : 0;
+  }
+  return result;
 }
 
 HIPGRAD_KERNEL(kMostLanes, 1) gram_split_kernel(Slice slice, Args args) {
@@ -46,35 +64,31 @@ HIPGRAD_KERNEL(kMostLanes, 1) gram_split_kernel(Slice slice, Args args) {
     const T* samples = static_cast<const T*>(sampled.data) + base[1];
     const T* values = static_cast<const T*>(own.data) + own_offset;
 #pragma unroll 1
-    for (int first = lane / kWave * kBatch * kWave + lane_id(); first < split.padded;
-         first += kBatch * lanes) {
-      float centred[kBatch];
+    for (int first = lane * kGroup; first < split.padded; first += kGroup * lanes) {
+      Array<float, kGroup> rest{};
+      if (!args.packed) {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        // Any centre is right. A median of medians of nine points is also near, despite an outlier.
-        const int feature = first + b * kWave < args.features ? first + b * kWave : 0;
-        const T* sample = samples + feature * sampled.feature_stride;
-        float nine[9];
-#pragma unroll
-        for (int n = 0; n < 9; ++n, sample += spacing) nine[n] = widen(*sample);
-        const auto of_three = [&](int n) { return median(nine[n], nine[n + 3], nine[n + 6]); };
-        const float centre = median(of_three(0), of_three(1), of_three(2));
-        centred[b] = widen(values[feature * own.feature_stride]) - (is_finite(centre) ? centre : 0);
+        for (int e = 0; e < kGroup; ++e) {
+          const int feature = first + e < args.features ? first + e : 0;
+          const float value = centred<1>(values + feature * own.feature_stride,
+                                         samples + feature * sampled.feature_stride, spacing)[0];
+          if (first + e < args.features) rest[e] = value;
+        }
+      } else if (first < args.features) {
+        rest = centred<kGroup>(values + first, samples + first, spacing);
       }
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int feature = first + b * kWave;
-        float rest = feature < args.features ? centred[b] : 0;
-        norm += rest * rest;
+      for (int e = 0; e < kGroup; ++e) {
+        norm += rest[e] * rest[e];
         // Such a point's norm sends all its pairs to differences, and here it must spoil no others.
-        if (!is_finite(rest * rest)) rest = 0;
+        if (!is_finite(rest[e] * rest[e])) rest[e] = 0;
+      }
+#pragma unroll 1
+      for (int part = 0; part < args.parts; ++part) {
+        const auto rounded = Pack<BFloat16, kGroup>::of(rest);
+        rounded.store(parts + SplitPoints::place(first, args.parts) + part * Gram::kDepth);
 #pragma unroll
-        for (int part = 0; part < 3; ++part) {
-          const BFloat16 rounded = narrow<BFloat16>(rest);
-          if (part < args.parts && feature < split.padded)
-            parts[part * split.padded + feature] = rounded;
-          rest -= widen(rounded);
-        }
+        for (int e = 0; e < kGroup; ++e) rest[e] -= rounded[e];
       }
     }
   });
@@ -101,12 +115,14 @@ std::array<SplitPoints, 2> split_points(const std::array<Points, 2>& points, boo
       same ? second : SplitPoints(rest, entries, points[0].count, features, dtype);
   const int64_t each = points[1].count + (same ? 0 : points[0].count);
   const int64_t spare = int64_t{kMostLanes} * queue.limits.compute_units / (entries * each);
-  const int lanes = std::max(power_of_two_for(std::min(features / kBatch, spare), kMostLanes),
+  const int lanes = std::max(power_of_two_for(std::min(features / kGroup, spare), kMostLanes),
                              queue.limits.wave_size);
   const int threads = lanes > queue.limits.wave_size ? lanes : kThreads;
   const Args args{dtype,
                   static_cast<int>(features),
                   Gram::parts(dtype),
+                  is_packed(points[0], features, dtype, 0, batch) &&
+                      is_packed(points[1], features, dtype, 1, batch),
                   log2_of(lanes),
                   entries * each,
                   {points[0], points[1]},

@@ -1,7 +1,7 @@
 // A value for each pair, when there are many points on both sides.
 //
 // A block takes a square tile of pairs and one split of the features, and walks over them through
-// shared memory. A thread keeps 8 x 4 sums in registers (4 x 2 for costly terms), so that twelve
+// shared memory. A thread keeps 8 x 4 sums in registers (4 x 2 in small tiles), so that twelve
 // shared reads feed 128 terms. Its pairs are interleaved with its neighbours', which makes both the
 // shared reads and the stores contiguous. It is bound by arithmetic, or with very few features by
 // the stores.
@@ -17,15 +17,15 @@ struct Tiling {
   Cells cells;
 };
 
-template <class Op>
-inline constexpr PairTile kTileOf = PairTile::of(sizeof(typename Op::Real), Op::kCostly);
+template <class Op, bool kSmall>
+inline constexpr PairTile kTileOf = PairTile::of(sizeof(typename Op::Real), Op::kCostly || kSmall);
 
-template <class Op>
+template <class Op, bool kSmall>
 HIPGRAD_KERNEL(kThreads, 4)
 pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
   using Real = typename Op::Real;
-  constexpr int kSide = kTileOf<Op>.side;
-  constexpr int kStep = kTileOf<Op>.step;
+  constexpr int kSide = kTileOf<Op, kSmall>.side;
+  constexpr int kStep = kTileOf<Op, kSmall>.step;
   constexpr int kRowHop = PairTile::kRowThreads, kColumnHop = PairTile::kColumnThreads;
   constexpr int kRows = kSide / kRowHop, kColumns = kSide / kColumnHop;
   constexpr int kPairs = kRows * kColumns;
@@ -43,7 +43,8 @@ pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
   const Position corner = args.layout.condensed
                               ? triangle_position(tile, tiling.across)
                               : Position{tile / tiling.across, tile % tiling.across};
-  if (tiling.cells.skips(entry, corner.row, corner.column)) return;
+  constexpr int kPerCell = Gram::kPairCell / kSide;
+  if (tiling.cells.skips(entry, corner.row / kPerCell, corner.column / kPerCell)) return;
   const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
@@ -132,8 +133,8 @@ pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
 void launch_pair_tiles(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
                        const Cells& cells, const Queue& queue) {
   const PairArgs args = PairArgs::of(problem, plan, sink, queue.limits);
-  with_pair_op(problem, [&]<class Op>(Op op) {
-    constexpr PairTile kTile = kTileOf<Op>;
+  const auto launch_op = [&]<bool kSmall, class Op>(Op op) {
+    constexpr PairTile kTile = kTileOf<Op, kSmall>;
     const int64_t tiles = kTile.count(problem.rows.count, problem.columns.count, problem.condensed);
     const Tiling tiling{
         static_cast<uint32_t>(plan.splits),
@@ -142,8 +143,14 @@ void launch_pair_tiles(const PairProblem& problem, const PairPlan& plan, const S
         is_packed(problem.rows, problem.features, problem.dtype, 0, problem.batch),
         is_packed(problem.columns, problem.features, problem.dtype, 1, problem.batch),
         cells};
-    launch<pair_tiles_kernel<Op>>(queue, {count_of(problem.batch) * tiles * plan.splits, kThreads},
-                                  op, tiling, args);
+    launch<pair_tiles_kernel<Op, kSmall>>(
+        queue, {count_of(problem.batch) * tiles * plan.splits, kThreads}, op, tiling, args);
+  };
+  with_pair_op(problem, [&]<class Op>(Op op) {
+    if constexpr (std::is_same_v<Op, Distance<Euclidean<float>>>) {
+      if (plan.small_tiles) return launch_op.template operator()<true>(op);
+    }
+    launch_op.template operator()<false>(op);
   });
 }
 

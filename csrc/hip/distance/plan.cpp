@@ -60,19 +60,20 @@ struct Range {
   int64_t least, most;
 };
 
-// Whether matrix cores pay: for enough features and work, on tiles that are mostly full. Each batch
-// entry is split on its own, so a broadcast one would multiply the scratch.
+// Whether matrix cores pay: for enough features, points and work. Clustered points waste their
+// pass, and these limits keep that under 30% of the direct kernels' time. Each batch entry is split
+// on its own, so a broadcast one would multiply the scratch.
 template <size_t kOperands>
 bool suits_gram(Metric metric, DType dtype, int64_t features, Range allowed, const Points& a,
                 const Points& b, const Dims<kOperands>& batch, const Limits& limits) {
-  constexpr int64_t kLeastPoints = 96;
-  constexpr double kLeastTermsPerUnit = 1 << 20;
+  constexpr int64_t kLeastPoints = 192;
+  constexpr double kLeastTermsPerCycle = 800;  // of a launch, on each compute unit
   const auto distinct = [](const auto& dim) { return dim.stride[0] != 0 && dim.stride[1] != 0; };
   return metric.p == 2 && dtype != DType::kFloat64 && a.direction == nullptr &&
          features >= allowed.least && features <= allowed.most &&
          std::min(a.count, b.count) >= kLeastPoints && std::ranges::all_of(batch, distinct) &&
          product(count_of(batch), a.count, b.count, features) >=
-             kLeastTermsPerUnit * limits.compute_units;
+             kLeastTermsPerCycle * limits.launch_cycles * limits.compute_units;
 }
 
 // The scratch of a plan with matrix cores: the split points, then the marks, then any partial sums.
@@ -103,16 +104,24 @@ struct GramScratch {
   }
 };
 
+int64_t tile_count(const PairProblem& problem, int side) {
+  return count_of(problem.batch) *
+         PairTile{side, 0}.count(problem.rows.count, problem.columns.count, problem.condensed);
+}
+
+// Whether tiles of this side are too few for a compute unit to overlap two.
+bool are_few(const PairProblem& problem, int side, const Limits& limits) {
+  return tile_count(problem, side) < int64_t{2} * limits.compute_units;
+}
+
 PairPlan plan_gram(const PairProblem& problem, const Limits& limits) {
-  const int64_t large_tiles =
-      count_of(problem.batch) * PairTile{2 * Gram::kPairCell, 0}.count(
-                                    problem.rows.count, problem.columns.count, problem.condensed);
-  return {PairPlan::Strategy::kTiles,
-          1,
-          1,
-          problem.features,
-          GramScratch(problem).partials_at,
-          Gram::kPairCell * (large_tiles >= int64_t{2} * limits.compute_units ? 2 : 1)};
+  return {.strategy = PairPlan::Strategy::kTiles,
+          .lanes = 1,
+          .splits = 1,
+          .features_per_split = problem.features,
+          .scratch_bytes = GramScratch(problem).partials_at,
+          .small_tiles = are_few(problem, Gram::kPairCell, limits),
+          .gram_side = Gram::kPairCell * (are_few(problem, 2 * Gram::kPairCell, limits) ? 1 : 2)};
 }
 
 // The steps of a split for the gradient on matrix cores, whose blocks have a compute unit each.
@@ -154,12 +163,15 @@ PointPlan plan_gram(const PointProblem& problem, const Limits& limits) {
 PairPlan plan(const PairProblem& problem, const Limits& limits) {
   constexpr int kTileTerm = 2, kTilePair = 30;
   constexpr int kLaneTerm = 10, kLaneSetup = 100;
-  constexpr int kTermsPerLane = 16;         // enough to pay for the setup
-  constexpr int kLaneStep = 8;              // terms in one round of loads
-  constexpr Range kGramFeatures{32, 2048};  // past that, their error bound leaves them few pairs
+  constexpr int kTermsPerLane = 16;          // enough to pay for the setup
+  constexpr int kLaneStep = 8;               // terms in one round of loads
+  constexpr int kSplittableFeatures = 1024;  // from there on, splits fill the card at less cost
+  constexpr Range kGramFeatures{32, 2048};   // past that, their error bound leaves them few pairs
 
+  // They do not split the features, so their tiles have to fill the card.
   if (suits_gram(problem.metric, problem.dtype, problem.features, kGramFeatures, problem.rows,
-                 problem.columns, problem.batch, limits)) {
+                 problem.columns, problem.batch, limits) &&
+      4 * tile_count(problem, Gram::kPairCell) >= int64_t{3} * limits.compute_units) {
     return plan_gram(problem, limits);
   }
   if (problem.features <= PairStrip::kFeatures && problem.rows.direction == nullptr &&
@@ -168,9 +180,11 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
   }
   const int real_bytes = size_of(real_of(problem.dtype));
   const bool costly = problem.metric.needs_pow() || problem.rows.direction != nullptr;
-  const PairTile tile = PairTile::of(real_bytes, costly);
-  const int64_t tiles = count_of(problem.batch) *
-                        tile.count(problem.rows.count, problem.columns.count, problem.condensed);
+  const bool small_tiles = problem.metric.p == 2 && real_bytes == 4 && !costly &&
+                           problem.features < kSplittableFeatures &&
+                           are_few(problem, PairTile::of(real_bytes, false).side, limits);
+  const PairTile tile = PairTile::of(real_bytes, costly || small_tiles);
+  const int64_t tiles = tile_count(problem, tile.side);
   const int64_t pairs = result_count(problem);
 
   // Lanes read along the features, unless neighbouring points are closer in memory than they are.
@@ -192,7 +206,8 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
           .lanes = lanes,
           .splits = splits,
           .features_per_split = each,
-          .scratch_bytes = splits > 1 ? splits * pairs * real_bytes : 0};
+          .scratch_bytes = splits > 1 ? splits * pairs * real_bytes : 0,
+          .small_tiles = small_tiles};
 }
 
 void run(const PairProblem& problem, const PairPlan& plan, void* scratch, const Queue& queue) {

@@ -63,6 +63,17 @@ void with_point_op(const PointProblem& problem, F&& f) {
   });
 }
 
+// Takes a block's number apart, from its least digit up.
+struct Digits {
+  uint32_t rest;
+
+  HIPGRAD_DEVICE uint32_t take(uint32_t base) {
+    const uint32_t digit = rest % base;
+    rest /= base;
+    return digit;
+  }
+};
+
 // Whether a tile has pairs in which the own point is the row, and the column.
 struct Sides {
   bool row, column;

@@ -89,16 +89,11 @@ point_tiles_kernel(Slice slice, Op op, Tiling tiling, PointArgs args) {
 
   // Which tile this is. Tiles of the same points are neighbours, so they share weights in the
   // cache.
-  uint32_t block = slice.block();
-  const auto take = [&](uint32_t count) {
-    const int64_t digit = block % count;
-    block /= count;
-    return digit;
-  };
-  const int64_t first_feature = take(tiling.across) * kTile.features;
-  const int64_t first_own = take(tiling.down) * kTile.rows;
-  const int64_t split = take(tiling.splits);
-  const int64_t entry = block;
+  Digits block{slice.block()};
+  const int64_t first_feature = int64_t{block.take(tiling.across)} * kTile.features;
+  const int64_t first_own = int64_t{block.take(tiling.down)} * kTile.rows;
+  const int64_t split = block.take(tiling.splits);
+  const int64_t entry = block.rest;
   const int rows = count_below(first_own, args.own.count, kTile.rows);
   const int features = count_below(first_feature, args.features, kTile.features);
   const auto base = args.kept(entry);

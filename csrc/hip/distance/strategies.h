@@ -17,6 +17,7 @@ inline constexpr int kThreads = 128;
 inline constexpr int kFoldTerms = 128;
 
 // "Costly" terms (a pow, or a second operand) gain little from reuse, and get small register tiles.
+// So does the Euclidean distance, where the others would be too few.
 struct PairTile {
   static constexpr int kColumnThreads = 16;
   static constexpr int kRowThreads = kThreads / kColumnThreads;

@@ -44,24 +44,14 @@ Size tile_size(const Problem& problem, const Limits& limits) {
   return bytes <= 4 && suits(Size::kMedium) ? Size::kMedium : Size::kSmall;
 }
 
-// How many entries of the batch a block of kSmall takes, or 0 if that strategy does not suit.
-int small_entries(const Problem& problem, const Limits& limits) {
-  constexpr int kGranule = 8;  // entries, which keep every block's start aligned
-  constexpr int64_t kUsualBytes = 24 << 10, kMostBytes = 48 << 10, kBlocksPerUnit = 4;
-  const auto is_flat = [&](const Matrix& factor, int64_t rows) {
-    const bool deep = is_deep(factor);
-    return is_aligned(factor.data, kAccessBytes) && factor.batch_stride == rows * problem.k &&
-           (rows == 1 || factor.row_stride == (deep ? problem.k : 1)) &&
-           (problem.k == 1 || factor.column_stride == (deep ? 1 : rows));
-  };
-  const int64_t bytes = (problem.m + problem.n) * problem.k * size_of(problem.dtype);
-  if (problem.k == 0 || problem.batch < int64_t{2} * kGranule || kGranule * bytes > kMostBytes ||
-      !is_flat(problem.a, problem.m) || !is_flat(problem.b, problem.n)) {
-    return 0;
-  }
-  const int64_t entries =
-      std::min(kUsualBytes / bytes, problem.batch / (kBlocksPerUnit * limits.compute_units));
-  return std::max(static_cast<int>(entries) / kGranule, 1) * kGranule;
+constexpr int64_t kSmallResult = 24 * 24;  // under a sixth of the small tile
+
+// Whether a batch of factors is one aligned run of memory.
+bool is_flat(const Matrix& factor, int64_t rows, int64_t k) {
+  const bool deep = is_deep(factor);
+  return is_aligned(factor.data, kAccessBytes) && factor.batch_stride == rows * k &&
+         (rows == 1 || factor.row_stride == (deep ? k : 1)) &&
+         (k == 1 || factor.column_stride == (deep ? 1 : rows));
 }
 
 // Splits the sum into whole steps, until there are `wanted` workers or a split has too few steps.
@@ -78,41 +68,42 @@ void split(Plan& plan, const Problem& problem, int64_t workers, int64_t wanted, 
       plan.splits * problem.batch * problem.m * problem.n * size_of(real_of(problem.dtype));
 }
 
-// Aligned factors do better in the ring of kTiles, once they are deep enough to fill it.
+// Aligned factors do better in the ring of kTiles, once they are deep enough to fill it. So do two
+// misaligned ones that lie along a long sum, whose elements kTileRuns gathers from crowded banks.
 bool suits_runs(const Problem& problem) {
-  const bool bias_has_lines = problem.bias.data == nullptr || problem.bias.column_stride == 1;
-  return size_of(problem.dtype) == 2 && problem.n <= kLongestLine &&
-         (!are_packed(problem) || (problem.k <= kRunKeptDepth && bias_has_lines));
-}
-
-void plan_runs(Plan& plan, const Problem& problem, const Limits& limits) {
-  constexpr int64_t kRounds = 4;  // of blocks on the card, which even out their finishing times
-  constexpr int64_t kLongestRun = 16, kLeastDown = 4;
-  const int64_t down = ceil_div(problem.m, kRunTileSide);
-  const int64_t tiles = problem.batch * down * ceil_div(problem.n, kRunTileSide);
-  // Going down keeps the right factor, and going through the batch a bias that the entries share.
-  const bool shares_bias =
-      problem.batch > 1 && problem.bias.batch_stride == 0 && problem.bias.row_stride != 0;
-  plan.strategy = Plan::Strategy::kTileRuns;
-  plan.runs_down = down >= kLeastDown && !shares_bias;
-  const int64_t extent = plan.runs_down ? down : problem.batch;
-  const int64_t most =
-      std::clamp<int64_t>(tiles / (kRounds * kRunBlocks * limits.compute_units), 1, kLongestRun);
-  plan.run = static_cast<int>(ceil_div(extent, ceil_div(extent, most)));
+  constexpr int64_t kLongSum = 512;
+  if (size_of(problem.dtype) != 2 || problem.n > kLongestLine) return false;
+  if (!are_packed(problem)) {
+    return problem.k < kLongSum || !is_deep(problem.a) || !is_deep(problem.b);
+  }
+  return problem.k <= kRunKeptDepth &&
+         (problem.bias.data == nullptr || problem.bias.column_stride == 1);
 }
 
 }  // namespace
 
+int small_entries(const Problem& problem, const Limits& limits, int64_t others) {
+  constexpr int kGranule = 8;  // entries, which keep every block's start aligned
+  constexpr int64_t kUsualBytes = 24 << 10, kMostBytes = 48 << 10, kBlocksPerUnit = 4;
+  const int64_t bytes = ((problem.m + problem.n) * problem.k + others) * size_of(problem.dtype);
+  if (problem.m * problem.n > kSmallResult || problem.k == 0 ||
+      problem.batch < int64_t{2} * kGranule || kGranule * bytes > kMostBytes ||
+      !is_flat(problem.a, problem.m, problem.k) || !is_flat(problem.b, problem.n, problem.k)) {
+    return 0;
+  }
+  const int64_t entries =
+      std::min(kUsualBytes / bytes, problem.batch / (kBlocksPerUnit * limits.compute_units));
+  return std::max(static_cast<int>(entries) / kGranule, 1) * kGranule;
+}
+
 Plan plan(const Problem& given, const Limits& limits) {
-  constexpr int64_t kSmallResult = 24 * 24;  // under a sixth of the small tile
   constexpr int64_t kLeastOuterSide = 16;
   constexpr int64_t kThreadsPerUnit = 1024, kTilesPerUnit = 2;
   constexpr int64_t kTermsPerLane = 32;  // enough to pay for the shuffles
 
   const Problem problem = oriented(given);
   Plan chosen{Plan::Strategy::kThreads, Size::kSmall, 1, 1, 0, 0};
-  if (problem.m * problem.n <= kSmallResult &&
-      (chosen.entries = small_entries(problem, limits)) > 0) {
+  if ((chosen.entries = small_entries(problem, limits)) > 0) {
     chosen.strategy = Plan::Strategy::kSmall;
     return chosen;
   }
@@ -137,7 +128,10 @@ Plan plan(const Problem& given, const Limits& limits) {
   const BlockTile tile = BlockTile::of(chosen.size, size_of(problem.dtype));
   const int64_t wanted = chosen.size == Size::kSmall ? kTilesPerUnit * limits.compute_units : 1;
   split(chosen, problem, tile_count(problem, tile), wanted, tile.depth);
-  if (chosen.splits == 1 && suits_runs(problem)) plan_runs(chosen, problem, limits);
+  if (chosen.splits == 1 && suits_runs(problem)) {
+    chosen.strategy = Plan::Strategy::kTileRuns;
+    chosen.runs = plan_runs(problem, limits);
+  }
   return chosen;
 }
 

@@ -2,7 +2,8 @@
 //
 // A block copies a stretch of both batches to shared memory as it lies, in wide accesses whatever
 // the matrices' size. A thread then takes four neighbours of a result's row (one, for odd sizes),
-// so the stores are contiguous too. It is bound by memory.
+// so the stores are contiguous too. In the backward one such copy serves both products and the
+// bias. It is bound by memory.
 #include "hip/common/constants.h"
 #include "hip/common/flat_copy.h"
 #include "hip/common/indexer.h"
@@ -13,30 +14,43 @@ namespace {
 
 constexpr int kBlock = 256;
 
+// A batch of matrices, and where a block keeps its part.
 template <class T>
-struct Args {
-  int64_t batch;
-  int entries, m, n, k;  // of a block
-  const T *a, *b;
+struct Flat {
+  const T* data;
+  int size, at;  // of one matrix; in shared memory
+
+  HIPGRAD_DEVICE T* staged() const { return reinterpret_cast<T*>(dynamic_shared()) + at; }
+  HIPGRAD_DEVICE void load(int64_t first, int entries) const {
+    load_flat<kBlock>(staged(), data + first * size, entries * size);
+  }
+};
+
+template <class T>
+struct Product {
+  int m, n, k;
+  Flat<T> a, b;
   bool deep_a, deep_b;
   Divider by_runs, by_rows;
   Epilogue<T> epilogue;
+
+  Product(const Problem& problem, int a_at, int b_at, int width)
+      : m(static_cast<int>(problem.m)),
+        n(static_cast<int>(problem.n)),
+        k(static_cast<int>(problem.k)),
+        a{static_cast<const T*>(problem.a.data), m * k, a_at},
+        b{static_cast<const T*>(problem.b.data), n * k, b_at},
+        deep_a(is_deep(problem.a)),
+        deep_b(is_deep(problem.b)),
+        by_runs(Divider::small(n / width)),
+        by_rows(Divider::small(m)),
+        epilogue(problem, {.splits = 1}, nullptr, width) {}
 };
 
-template <class T, int kWidth>
-HIPGRAD_KERNEL(kBlock, sizeof(T) == 8 ? 3 : 5)
-gemm_small_kernel(Slice slice, Args<T> args) {
+template <int kWidth, class T>
+HIPGRAD_DEVICE void multiply(const Product<T>& args, int64_t first, int entries) {
   using Run = Pack<T, kWidth>;
-  const int64_t first = int64_t{slice.block()} * args.entries;
-  const int entries = count_below(first, args.batch, args.entries);
   const int m = args.m, n = args.n, k = args.k;
-  T* all_a = reinterpret_cast<T*>(dynamic_shared());
-  T* all_b = all_a + args.entries * m * k;
-  load_flat<kBlock>(all_a, args.a + first * (m * k), entries * m * k);
-  load_flat<kBlock>(all_b, args.b + first * (n * k), entries * n * k);
-  await_copies();
-  __syncthreads();
-
   const Epilogue<T>& epilogue = args.epilogue;
   const auto corner = epilogue.at(0, first, 0, 0);
 #pragma unroll 1
@@ -50,8 +64,8 @@ gemm_small_kernel(Slice slice, Args<T> args) {
           epilogue.template read<kWidth>(corner.bias + entry * epilogue.bias_batch +
                                          row * epilogue.bias_row + column * epilogue.bias_column);
     }
-    const T* a = all_a + entry * m * k + row * (args.deep_a ? k : 1);
-    const T* b = all_b + entry * n * k + column * (args.deep_b ? k : 1);
+    const T* a = args.a.staged() + entry * m * k + row * (args.deep_a ? k : 1);
+    const T* b = args.b.staged() + entry * n * k + column * (args.deep_b ? k : 1);
     // Columns that run along the sum would share banks, so each starts at a place of its own.
     int done = args.deep_b && column < static_cast<uint32_t>(k) ? column : 0;
     typename Run::Values sums{};
@@ -78,29 +92,97 @@ gemm_small_kernel(Slice slice, Args<T> args) {
   }
 }
 
+template <class T>
+constexpr int kBlocks = sizeof(T) == 8 ? 3 : 5;  // on a compute unit
+
+template <class T, int kWidth>
+HIPGRAD_KERNEL(kBlock, kBlocks<T>)
+gemm_small_kernel(Slice slice, int64_t batch, int most, Product<T> product) {
+  const int64_t first = int64_t{slice.block()} * most;
+  const int entries = count_below(first, batch, most);
+  product.a.load(first, entries);
+  product.b.load(first, entries);
+  await_copies();
+  __syncthreads();
+  multiply<kWidth>(product, first, entries);
+}
+
+template <class T>
+struct BiasOutputs {
+  RealOf<T> beta;
+  T* scaled;
+  RealOf<T>* column_sums;
+};
+
+template <class T, int kWidth>
+HIPGRAD_KERNEL(kBlock, kBlocks<T>)
+gemm_small_gradients_kernel(Slice slice, int64_t batch, int most, Product<T> left, Product<T> right,
+                            BiasOutputs<T> bias) {
+  using Run = Pack<T, kWidth>;
+  const int64_t first = int64_t{slice.block()} * most;
+  const int entries = count_below(first, batch, most);
+  const Flat<T>& grad = left.a;
+  grad.load(first, entries);
+  left.b.load(first, entries);
+  right.a.load(first, entries);
+  await_copies();
+  __syncthreads();
+  multiply<kWidth>(left, first, entries);
+  multiply<kWidth>(right, first, entries);
+
+  if (bias.scaled != nullptr) {
+#pragma unroll 1
+    for (int at = threadIdx.x * kWidth; at < entries * grad.size; at += kBlock * kWidth) {
+      auto values = Run::load(grad.staged() + at).values();
+#pragma unroll
+      for (RealOf<T>& value : values.item) value *= bias.beta;
+      Run::of(values).store(bias.scaled + first * grad.size + at);
+    }
+  }
+  if (bias.column_sums == nullptr) return;
+#pragma unroll 1
+  for (int at = threadIdx.x; at < entries * right.n; at += kBlock) {
+    const int entry = right.by_runs.narrow(at / kWidth)[0];
+    const T* column = grad.staged() + entry * (grad.size - right.n) + at;
+    RealOf<T> sum = 0;
+#pragma unroll 4
+    for (int row = 0; row < right.k; ++row) sum += widen(column[row * right.n]);
+    bias.column_sums[first * right.n + at] = sum;
+  }
+}
+
+bool is_wide(const Problem& problem) {
+  return problem.n % kThreadSide == 0 && problem.k % kThreadSide == 0;
+}
+
 }  // namespace
 
-void launch_small(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
-  const auto m = static_cast<int>(problem.m), n = static_cast<int>(problem.n),
-             k = static_cast<int>(problem.k);
-  const Grid grid{ceil_div(problem.batch, plan.entries), kBlock,
-                  plan.entries * (m + n) * k * size_of(problem.dtype)};
+void launch_small(const Problem& problem, const Plan& plan, void* /*scratch*/, const Queue& queue) {
+  const int b_at = plan.entries * problem.m * problem.k;
+  const int end = b_at + plan.entries * problem.n * problem.k;
+  const Grid grid{ceil_div(problem.batch, plan.entries), kBlock, end * size_of(problem.dtype)};
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
-    with_flag(n % kThreadSide == 0 && k % kThreadSide == 0, [&](auto wide) {
-      constexpr int kWidth = wide ? kThreadSide : 1;
-      const Args<T> args{problem.batch,
-                         plan.entries,
-                         m,
-                         n,
-                         k,
-                         static_cast<const T*>(problem.a.data),
-                         static_cast<const T*>(problem.b.data),
-                         is_deep(problem.a),
-                         is_deep(problem.b),
-                         Divider::small(n / kWidth),
-                         Divider::small(m),
-                         {problem, plan, scratch, kWidth}};
-      launch<gemm_small_kernel<T, kWidth>>(queue, grid, args);
+    with_constant<1, kThreadSide>(is_wide(problem) ? kThreadSide : 1, [&]<int kWidth>() {
+      launch<gemm_small_kernel<T, kWidth>>(queue, grid, problem.batch, plan.entries,
+                                           Product<T>(problem, 0, b_at, kWidth));
+    });
+  });
+}
+
+void launch_small_gradients(const Gradients& gradients, int entries, const Queue& queue) {
+  const Problem &left = gradients.left, &right = gradients.right;
+  const int b_at = entries * left.m * left.k, a_at = b_at + entries * left.n * left.k;
+  const int end = a_at + entries * right.m * right.k;
+  const Grid grid{ceil_div(left.batch, entries), kBlock, end * size_of(left.dtype)};
+  const int width = is_wide(left) && is_wide(right) ? kThreadSide : 1;
+  with_element(left.dtype, [&]<class T>(Tag<T>) {
+    const BiasOutputs<T> bias{static_cast<RealOf<T>>(gradients.beta),
+                              static_cast<T*>(gradients.scaled),
+                              static_cast<RealOf<T>*>(right.column_sums)};
+    with_constant<1, kThreadSide>(width, [&]<int kWidth>() {
+      launch<gemm_small_gradients_kernel<T, kWidth>>(queue, grid, left.batch, entries,
+                                                     Product<T>(left, 0, b_at, kWidth),
+                                                     Product<T>(right, a_at, 0, kWidth), bias);
     });
   });
 }

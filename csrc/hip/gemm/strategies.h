@@ -16,6 +16,11 @@ struct BlockTile {
   }
 };
 
+// Whether tiles of packed factors have the time and the registers for Problem::column_sums.
+constexpr bool tiles_sum_columns(Size size, int element_bytes) {
+  return element_bytes == 2 && size != Size::kLarge;
+}
+
 // The large tile keeps four steps of 48 KiB: one more than the others, as its product lags a step.
 inline constexpr int kLargeStages = 4;
 inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
@@ -23,9 +28,9 @@ inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 // Longer lines need 64-bit offsets within a tile.
 inline constexpr int64_t kLongestLine = 1 << 24;
 
-// kTileRuns has square steps, and keeps a right factor of up to two of them.
-inline constexpr int kRunTileSide = 64, kRunKeptDepth = 2 * kRunTileSide;
-inline constexpr int kRunBlocks = 3;  // on a compute unit
+// A wave of kTileRuns has a square of sums. Without a bias, it has registers for twice the rows.
+inline constexpr int kRunWaveSide = 32, kRunWaves = 16, kRunDepthStep = 16;
+inline constexpr int kRunKeptDepth = 128;  // a factor up to this deep is one step
 
 // A thread of kThreads has 4 x 4 sums, or 1 x 4, and takes the depth four at a time.
 inline constexpr int kThreadSide = 4;
@@ -62,10 +67,16 @@ inline bool are_packed(const Problem& problem) {
          is_packed_factor(problem, problem.b, problem.n);
 }
 
+Runs plan_runs(const Problem& problem, const Limits& limits);
+// How many entries of the batch a block of kSmall takes, or 0 if that strategy does not suit. It
+// keeps `others` more elements of each.
+int small_entries(const Problem& problem, const Limits& limits, int64_t others = 0);
+
 // Partial results go to `scratch` if the plan has several splits.
 void launch_tiles(const Problem&, const Plan&, void* scratch, const Queue&);
 void launch_tile_runs(const Problem&, const Plan&, void* scratch, const Queue&);
 void launch_small(const Problem&, const Plan&, void* scratch, const Queue&);
+void launch_small_gradients(const Gradients&, int entries, const Queue&);
 void launch_outer(const Problem&, const Plan&, void* scratch, const Queue&);
 void launch_threads(const Problem&, const Plan&, void* scratch, const Queue&);
 

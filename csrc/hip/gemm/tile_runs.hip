@@ -1,207 +1,272 @@
 // Half-type products that are shallow, or whose rows are no whole number of accesses: attention.
 //
 // One such tile is too little work to pay for finding it, or to hide the latency of its own copies.
-// So a block takes a run of tiles, through the batch or down a result. The next step's factors
-// travel to registers during the arithmetic, whatever their alignment, and a bias or a right factor
-// that stays the same is read once. It is bound by the traffic of shared memory.
-#include "hip/common/indexer.h"
-#include "hip/gemm/stage.h"
+// So a block takes a run of tiles, through the batch or down a result, and its copies run a step
+// ahead, from one tile into the next. Each wave has 32 or 64 rows of 32 sums, and the plan fits a
+// block's waves to the result. Misaligned lines stay so in shared memory, and lanes gather their
+// elements from there. It is bound by instructions and by the traffic of shared memory.
+#include "hip/common/constants.h"
+#include "hip/gemm/lines.h"
+#include "hip/platform/tile.h"
 
 namespace hipgrad::hip::gemm {
 namespace {
 
-constexpr int kSide = kRunTileSide, kWaves = 4, kBlock = kWaves * kWave;
+constexpr int kAcross = kRunWaveSide / kTileSide;  // tiles of a wave
+constexpr int kSums = kTileSide * kTileSide / kWave;
 
-// Panels are square, so a factor is copied the same way whichever way it lies.
-template <class T>
-using Square = Panel<T, kSide, kSide>;
-// Holds a tile of the bias on its way in, and of the result on its way out.
-template <class T>
-using Tray = Panel<T, kSide, kSide, false>;
-// The host does not know which layout the device uses, and the padded one is larger.
-constexpr int kPanelBytes = Tray<Half>::kBytes;
+template <int kDown>
+using WaveSums = Array<Array<Array<float, kSums>, kAcross>, kDown>;
 
 template <class T>
-using Product = BlockProduct<T, kSide, kSide, kBlock>;
+struct Operand {
+  const T* data;
+  int64_t batch_stride, row_stride, column_stride;
+  int64_t step_hop, tile_hop;  // to the next step of the sum, and from its last to the next tile
+  uint32_t skew_hop;           // from tile to tile
+  int first, slot_hop;         // in shared memory
+  int deep;
+  Lines lines;
+
+  HIPGRAD_DEVICE const T* at(int64_t entry, int64_t row, int64_t column = 0) const {
+    return data + entry * batch_stride + row * row_stride + column * column_stride;
+  }
+  HIPGRAD_DEVICE T* slot(int number) const {
+    return reinterpret_cast<T*>(dynamic_shared()) + (first + number * slot_hop);
+  }
+  HIPGRAD_DEVICE bool moves(int tile) const { return tile == 0 || slot_hop != 0; }
+
+  // Starts the copy of a factor's step, as PitchedFactor wants it.
+  HIPGRAD_DEVICE void load(int number, const T* source, int extent, int depth) const {
+    lines.load(slot(number), source, deep ? extent : (depth + kRunDepthStep - 1) & -kRunDepthStep,
+               deep ? extent : depth, deep ? depth : extent);
+  }
+  // The first element of a tile's window in a slot, for a run that began at `address`.
+  HIPGRAD_DEVICE const T* staged(int number, uint32_t address, int tile) const {
+    return slot(number) + lines.skew(address + tile * skew_hop);
+  }
+  // A staged factor from row or column `index` on.
+  HIPGRAD_DEVICE PitchedFactor<T> factor(const T* window, int index, int depth) const {
+    return {window + (deep ? index * lines.pitch : index), lines.pitch, depth, deep != 0,
+            lines.skew_mask == 0};
+  }
+};
 
 template <class T>
 struct Args {
   Divider by_across, by_down;
-  int64_t batch, m;
-  int n, k;
-  int entry_span, row_span, row_hop;           // of a run, and from one of its tiles to the next
-  int64_t a_hop, b_hop, bias_hop, result_hop;  // from a tile to the next
-  int64_t a_step, b_step;                      // from a step of the sum to the next
-  bool keeps_b;                                // every step of it, for the whole run
-  Source<T> a, b, bias;
+  SmallDivider by_waves;  // across
+  int64_t batch, m, result_hop;
+  int n, k, depth;
+  int rows, columns;                  // of a tile
+  int entry_span, row_span, row_hop;  // of a run, and from one of its tiles to the next
+  Operand<T> a, b, bias;
+  Lines tray;
   float alpha, beta;
   T* result;
 };
 
-template <class T>
-HIPGRAD_DEVICE Window<T> window(const Source<T>& factor, const T* first, int extent, int depth) {
-  return {first, factor.deep ? extent : depth, factor.deep ? depth : extent};
-}
+struct Step {
+  int tile, left, slot;  // `left` is of the sum, from this step on
+};
 
-template <class T>
-HIPGRAD_DEVICE void multiply(Product<T>& product, const Args<T>& args, Square<T> a, Square<T> b,
-                             int depth) {
-  const auto add = [&]<bool kDeepA, bool kDeepB>() {
-    product.template add<kSide>(Factor<T, kSide, kSide, kDeepA>{a},
-                                Factor<T, kSide, kSide, kDeepB>{b}, depth);
-  };
-  if (args.a.deep) {
-    args.b.deep ? add.template operator()<true, true>() : add.template operator()<true, false>();
-  } else {
-    args.b.deep ? add.template operator()<false, true>() : add.template operator()<false, false>();
-  }
-}
-
-// Threads lie along the rows, in kPasses passes of kWidth elements each.
-template <int kWidth, int kPasses, class T>
-HIPGRAD_DEVICE void write_tile(T* target, int pitch, Tray<T> tray, int rows, int columns) {
-  constexpr int kAcross = kSide / kWidth / kPasses, kDown = kBlock / kAcross;
-  const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
-  target += row * pitch + column;
+template <int kDown, class T>
+HIPGRAD_DEVICE void multiply(WaveSums<kDown>& sums, PitchedFactor<T> a, PitchedFactor<T> b) {
+  using Unit = Tile<T>;
+  static_assert(Unit::kDepth == kRunDepthStep);
+#pragma unroll 1
+  do {
+    typename Unit::B columns[kAcross];
 #pragma unroll
-  for (int down = 0; down < kSide; down += kDown) {
-    if (down % kTileSide == 0 && down >= rows) break;
+    for (int j = 0; j < kAcross; ++j) columns[j] = Unit::load_b(b, j * kTileSide, 0);
 #pragma unroll
-    for (int along = 0; along < kSide; along += kSide / kPasses) {
-      const auto values = Pack<T, kWidth>::load(tray.below(row, column + along, down));
-      if (down < rows - row && along < columns - column)
-        values.store(target + int64_t{pitch} * down + along);
+    for (int i = 0; i < kDown; ++i) {
+      const auto rows = Unit::load_a(a, i * kTileSide, 0);
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) Unit::multiply(sums[i][j], rows, columns[j]);
     }
+    a.advance(Unit::kDepth);
+    b.advance(Unit::kDepth);
+  } while (a.depth > 0);
+}
+
+// Calls f(i, j, e, row, column) for every kRun-th of this lane's sums.
+template <class T, int kDown, int kRun, class F>
+HIPGRAD_DEVICE void for_each_sum(F f) {
+#pragma unroll
+  for (int tile = 0; tile < kDown * kAcross; ++tile) {
+    const int i = tile % kDown, j = tile / kDown;
+#pragma unroll
+    for (int e = 0; e < kSums; e += kRun)
+      f(i, j, e, i * kTileSide + Tile<T>::row(e), j * kTileSide + Tile<T>::column(e));
   }
 }
 
-template <class T>
-HIPGRAD_KERNEL(kBlock, kRunBlocks)
+// Writes the wave's first `columns` columns to the tray, kRun neighbours at a time if kPaired.
+template <bool kPaired, int kDown, class T, class Value>
+HIPGRAD_DEVICE void lay_out(T* corner, int pitch, int columns, Value value) {
+  constexpr int kRun = kPaired ? Tile<T>::kRun : 1;
+  for_each_sum<T, kDown, kRun>([&](int i, int j, int e, int row, int column) {
+    Array<float, kRun> values;
+#pragma unroll
+    for (int r = 0; r < kRun; ++r) values[r] = value(i, j, e + r);
+    const auto rounded = Pack<T, kRun>::of(values);
+    if (column < columns) rounded.store(corner + row * pitch + column);
+  });
+}
+
+template <class T, int kRows, bool kBiased>
+HIPGRAD_KERNEL(kRunWaves* kWave, 1)
 gemm_tile_runs_kernel(Slice slice, Args<T> args) {
-  constexpr int kRun = Tile<T>::kRun;
+  constexpr int kDown = kRows / kTileSide;
   const auto by_across = args.by_across.narrow(slice.block());
   const auto by_down = args.by_down.narrow(by_across[0]);
   const int64_t entry = int64_t{by_down[0]} * args.entry_span;
-  const int64_t row = int64_t{by_down[1]} * args.row_span, column = int64_t{by_across[1]} * kSide;
-  const int columns = count_below(column, args.n, kSide);
-  int rows_left = count_below(row, args.m, args.row_span);
-  const int tiles = count_below(entry, args.batch, args.entry_span) * ceil_div(rows_left, kSide);
-
-  const T* a = args.a.data + args.a.offset(entry, row, 0);
-  const T* b = args.b.data + args.b.offset(entry, column, 0);
-  const T* bias = args.bias.data + args.bias.offset(entry, row, column);
-  T* result = args.result + (entry * args.m + row) * args.n + column;
-
-  const auto slot = [](int i) { return reinterpret_cast<T*>(dynamic_shared() + i * kPanelBytes); };
-  const Tray<T> tray{slot(0)};
-  const Square<T> panel_a{slot(1)};
-  const auto panel_b = [&](int k) { return Square<T>{slot(args.keeps_b && k > 0 ? 3 : 2)}; };
-
-  Transfer<kBlock, Square<T>> next_a, next_b;
-  const auto needs_b = [&](int tile) { return tile == 0 || !args.keeps_b; };
-  const auto start = [&](int tile, int rows, int k) {
-    const int depth = std::min(args.k - k, +kSide);
-    next_a.start(args.a, window(args.a, a, std::min(rows, +kSide), depth));
-    if (needs_b(tile)) next_b.start(args.b, window(args.b, b, columns, depth));
-    a += k + kSide < args.k ? args.a_step : args.a_hop;
-    b += k + kSide < args.k ? args.b_step : args.b_hop;
+  const int64_t row = int64_t{by_down[1]} * args.row_span;
+  const int column = by_across[1] * args.columns;
+  const int columns = count_below(column, args.n, args.columns);
+  const int all_rows = count_below(row, args.m, args.row_span);
+  const int tiles = count_below(entry, args.batch, args.entry_span) * ceil_div(all_rows, args.rows);
+  const auto rows_of = [&](int tile) {
+    return std::min(all_rows - tile * args.row_hop, args.rows);
   };
-  start(0, rows_left, 0);
+  const int wave = threadIdx.x / kWave, wave_row = args.by_waves(wave) * kRows;
+  const int wave_column = wave * kRunWaveSide - args.by_waves(wave) * args.columns;
 
-  Array<Pack<T, kRun>, kSide * kSide / kBlock / kRun> terms{};
+  const T *a = args.a.at(entry, row), *b = args.b.at(entry, column);
+  const T* bias = args.bias.at(entry, row, column);
+  const uint32_t a_start = address_in(a), b_start = address_in(b), bias_start = address_in(bias);
+  const auto has_new_bias = [&](int tile) { return kBiased && args.bias.moves(tile); };
+  T* result = args.result + (entry * args.m + row) * args.n + column;
+  T* const tray = reinterpret_cast<T*>(dynamic_shared());
+
+  const auto load = [&](const Step& step) {
+    const int rows = rows_of(step.tile), depth = std::min(step.left, args.depth);
+    const bool last = step.left <= args.depth;
+    if (args.a.moves(step.tile)) args.a.load(step.slot, a, rows, depth);
+    if (args.b.moves(step.tile)) args.b.load(step.slot, b, columns, depth);
+    a += last ? args.a.tile_hop : args.a.step_hop;
+    b += last ? args.b.tile_hop : args.b.step_hop;
+    if (!last || !has_new_bias(step.tile)) return;
+    const int count = args.bias.row_stride == 0 ? 1 : rows;
+    args.bias.lines.load(args.bias.slot(step.slot), bias, count, count, columns);
+    bias += args.bias.tile_hop;
+  };
+
+  WaveSums<kDown> sums{}, terms{};
+  // The first round only copies.
 #pragma unroll 1
-  for (int tile = 0; tile < tiles; ++tile) {
-    const int rows = std::min(rows_left, +kSide);
-    rows_left -= args.row_hop;
-    const bool new_bias = args.bias.data != nullptr && (tile == 0 || args.bias_hop != 0);
-    if (new_bias) {
-      if (tile > 0) __syncthreads();
-      Transfer<kBlock, Tray<T>> transfer;
-      transfer.start(args.bias, {bias, rows, columns});
-      transfer.finish(args.bias, tray);
-      bias += args.bias_hop;
-    }
-
-    Product<T> product;
-    const bool busy = Product<T>::first_row(0) < rows && Product<T>::first_column(0) < columns;
-#pragma unroll 1
-    for (int k = 0; k < args.k; k += kSide) {
-      if (k > 0) __syncthreads();
-      next_a.finish(args.a, panel_a);
-      if (needs_b(tile)) next_b.finish(args.b, panel_b(k));
-      __syncthreads();
-      const bool last = k + kSide >= args.k;
-      if (tile + last < tiles) start(tile + last, last ? rows_left : rows, last ? 0 : k + kSide);
-      if (busy) multiply(product, args, panel_a, panel_b(k), args.k - k);
-    }
-
-    if (new_bias) {
-      product.for_each_run(tray, [&](int run, const T* cell, const auto&) {
-        terms[run] = Pack<T, kRun>::load(cell);
-      });
-    }
-    const auto lay_out = [&](auto result_of) {
-      product.for_each_run(tray, [&](int run, T* cell, Array<float, kRun> sums) {
-#pragma unroll
-        for (int e = 0; e < kRun; ++e) sums[e] = result_of(sums[e], terms[run][e]);
-        Pack<T, kRun>::of(sums).store(cell);
-      });
-    };
-    if (busy && args.bias.data != nullptr) {
-      lay_out([&](float sum, float term) { return args.alpha * sum + args.beta * term; });
-    } else if (busy) {
-      lay_out([&](float sum, float) { return args.alpha * sum; });
-    }
+  for (Step next{-1, 0, 0}; next.tile < tiles;) {
+    const Step now = next;
+    const bool ends_tile = now.left <= args.depth;
+    next = {now.tile + ends_tile, ends_tile ? args.k : now.left - args.depth, now.slot ^ 1};
+    await_copies();
     __syncthreads();
-    args.n % kPerAccess<T> == 0 ? write_tile<kPerAccess<T>, 1>(result, args.n, tray, rows, columns)
-                                : write_tile<1, 2>(result, args.n, tray, rows, columns);
+    if (next.tile < tiles) load(next);
+    if (now.tile < 0) continue;
+
+    const int rows = rows_of(now.tile);
+    const bool busy = wave_row < rows && wave_column < columns;
+    if (busy) {
+      const int depth = std::min(now.left, args.depth);
+      const auto left = args.a.factor(args.a.staged(now.slot, a_start, now.tile), wave_row, depth);
+      const auto right =
+          args.b.factor(args.b.staged(now.slot, b_start, now.tile), wave_column, depth);
+      with_layout(left, [&](PitchedFactor<T> x) {
+        with_layout(right, [&](PitchedFactor<T> y) { multiply<kDown>(sums, x, y); });
+      });
+    }
+    if (!ends_tile) continue;
+
+    if (has_new_bias(now.tile)) {
+      const int pitch = args.bias.row_stride == 0 ? 0 : args.bias.lines.pitch;
+      const T* corner =
+          args.bias.staged(now.slot, bias_start, now.tile) + wave_row * pitch + wave_column;
+      if (busy) {
+        for_each_sum<T, kDown, 1>([&](int i, int j, int e, int down, int across) {
+          terms[i][j][e] = args.beta * widen(corner[down * pitch + across]);
+        });
+      }
+      if (args.bias.slot_hop == 0) __syncthreads();  // it is in the tray
+    }
+    if (busy) {
+      const int pitch = args.tray.pitch;
+      T* corner = tray + args.tray.skew(address_in(result)) + wave_row * pitch + wave_column;
+      const auto value = [&](int i, int j, int e) {
+        return kBiased ? fma(args.alpha, sums[i][j][e], terms[i][j][e])
+                       : args.alpha * sums[i][j][e];
+      };
+      args.n % 2 == 0 ? lay_out<true, kDown>(corner, pitch, columns - wave_column, value)
+                      : lay_out<false, kDown>(corner, pitch, columns - wave_column, value);
+    }
+    sums = {};
+    __syncthreads();
+    args.tray.store(result, tray, rows, columns);
     result += args.result_hop;
   }
 }
 
 template <class T>
-void launch_type(const Problem& problem, const Plan& plan, const Queue& queue) {
-  const Source<T> a(problem, problem.a, problem.m), b(problem, problem.b, problem.n);
-  const Source<T> bias(problem.bias, {problem.batch, problem.m, problem.n}, true, problem.dtype);
-  const int entry_span = plan.runs_down ? 1 : plan.run;
-  const int row_span = kSide * (plan.runs_down ? plan.run : 1);
-  const int entry_hop = plan.runs_down ? 0 : 1, row_hop = plan.runs_down ? kSide : 0;
-  const int64_t across = ceil_div(problem.n, kSide), down = ceil_div(problem.m, row_span);
-  const int64_t last_step = (problem.k - 1) / kSide * kSide;
-  const bool keeps_b = b.offset(entry_hop, 0, 0) == 0 && problem.k <= kRunKeptDepth;
-  const Args<T> args{.by_across = Divider::small(across),
-                     .by_down = Divider::small(down),
-                     .batch = problem.batch,
-                     .m = problem.m,
-                     .n = static_cast<int>(problem.n),
-                     .k = static_cast<int>(problem.k),
-                     .entry_span = entry_span,
-                     .row_span = row_span,
-                     .row_hop = row_hop,
-                     .a_hop = a.offset(entry_hop, row_hop, -last_step),
-                     .b_hop = b.offset(entry_hop, 0, -last_step),
-                     .bias_hop = bias.offset(entry_hop, row_hop, 0),
-                     .result_hop = (entry_hop * problem.m + row_hop) * problem.n,
-                     .a_step = a.offset(0, 0, kSide),
-                     .b_step = b.offset(0, 0, kSide),
-                     .keeps_b = keeps_b,
-                     .a = a,
-                     .b = b,
-                     .bias = bias,
-                     .alpha = static_cast<float>(problem.alpha),
-                     .beta = static_cast<float>(problem.beta),
-                     .result = static_cast<T*>(problem.result)};
-  const Grid grid{ceil_div(problem.batch, entry_span) * down * across,
-                  kWaves * queue.limits.wave_size,
-                  (keeps_b && problem.k > kSide ? 4 : 3) * kPanelBytes};
-  launch<gemm_tile_runs_kernel<T>>(queue, grid, args);
+void launch_type(const Problem& problem, const Runs& runs, const Queue& queue) {
+  const RunLayout layout(problem, runs);
+  const int rows = runs.waves_down * runs.wave_rows, columns = runs.waves_across * kRunWaveSide;
+  const int threads = runs.waves_down * runs.waves_across * queue.limits.wave_size;
+  const int entry_span = runs.go_down ? 1 : runs.tiles;
+  const int row_span = rows * (runs.go_down ? runs.tiles : 1);
+  const int entry_hop = runs.go_down ? 0 : 1, row_hop = runs.go_down ? rows : 0;
+  const int64_t across = ceil_div(problem.n, columns), down = ceil_div(problem.m, row_span);
+  const int64_t last_step = (problem.k - 1) / runs.depth * runs.depth;
+  const auto operand = [&](const Matrix& matrix, const RunLayout::Slots& slots, bool by_rows,
+                           int rows_down, int64_t columns_back) {
+    const int64_t hop = entry_hop * matrix.batch_stride + rows_down * matrix.row_stride;
+    return Operand<T>{.data = static_cast<const T*>(matrix.data),
+                      .batch_stride = matrix.batch_stride,
+                      .row_stride = matrix.row_stride,
+                      .column_stride = matrix.column_stride,
+                      .step_hop = runs.depth * matrix.column_stride,
+                      .tile_hop = hop - columns_back * matrix.column_stride,
+                      .skew_hop = static_cast<uint32_t>(hop),
+                      .first = slots.first,
+                      .slot_hop = slots.hop,
+                      .deep = by_rows,
+                      .lines = {slots.lines, matrix, by_rows, threads}};
+  };
+  const Args<T> args{
+      .by_across = Divider::small(across),
+      .by_down = Divider::small(down),
+      .by_waves = SmallDivider(runs.waves_across),
+      .batch = problem.batch,
+      .m = problem.m,
+      .result_hop = (entry_hop * problem.m + row_hop) * problem.n,
+      .n = static_cast<int>(problem.n),
+      .k = static_cast<int>(problem.k),
+      .depth = runs.depth,
+      .rows = rows,
+      .columns = columns,
+      .entry_span = entry_span,
+      .row_span = row_span,
+      .row_hop = row_hop,
+      .a = operand(problem.a, layout.a, is_deep(problem.a), row_hop, last_step),
+      .b = operand(problem.b, layout.b, is_deep(problem.b), 0, last_step),
+      .bias = operand(problem.bias, layout.bias, true, row_hop, 0),
+      .tray = {layout.tray, {.row_stride = problem.n, .column_stride = 1}, true, threads},
+      .alpha = static_cast<float>(problem.alpha),
+      .beta = static_cast<float>(problem.beta),
+      .result = static_cast<T*>(problem.result)};
+  const Grid grid{ceil_div(problem.batch, entry_span) * down * across, threads, layout.bytes};
+  if (problem.bias.data != nullptr) {
+    return launch<gemm_tile_runs_kernel<T, kRunWaveSide, true>>(queue, grid, args);
+  }
+  with_constant<kRunWaveSide, 2 * kRunWaveSide>(runs.wave_rows, [&]<int kRows>() {
+    launch<gemm_tile_runs_kernel<T, kRows, false>>(queue, grid, args);
+  });
 }
 
 }  // namespace
 
 void launch_tile_runs(const Problem& problem, const Plan& plan, void* /*scratch*/,
                       const Queue& queue) {
-  (problem.dtype == DType::kFloat16 ? launch_type<Half> : launch_type<BFloat16>)(problem, plan,
+  (problem.dtype == DType::kFloat16 ? launch_type<Half> : launch_type<BFloat16>)(problem, plan.runs,
                                                                                  queue);
 }
 

@@ -15,6 +15,7 @@ namespace {
 template <class T, Size kSize, bool kAllPacked>
 struct Shape {
   static constexpr bool kPacked = kAllPacked;
+  static constexpr bool kSumsColumns = kPacked && tiles_sum_columns(kSize, sizeof(T));
   static constexpr BlockTile kTile = BlockTile::of(kSize, sizeof(T));
   static constexpr int kRows = kTile.rows, kColumns = kTile.columns,
                        kDepth = std::min(kTile.depth, kSwizzles ? 64 : 32);
@@ -49,12 +50,45 @@ struct Args {
   int64_t k, k_per_split;
   Source<T> a, b;
   Epilogue<T> epilogue;
+  float* column_sums;
 };
 
 struct Place {
   uint32_t entry, split;
   int64_t row, column;
   int rows, columns;
+};
+
+// The sums of b over the depth, as products with ones. The waves take turns at its tiles.
+template <class S, class T>
+struct ColumnSums {
+  using Unit = Tile<T>;
+  static constexpr int kWaves = S::kThreads / kWave, kTiles = S::kColumns / kTileSide / kWaves;
+
+  Array<TileSums<T>, kTiles> sums{};
+
+  static HIPGRAD_DEVICE int first(int j) { return (j * kWaves + threadIdx.x / kWave) * kTileSide; }
+
+  template <class B>
+  HIPGRAD_DEVICE void add(const B& b) {
+#pragma unroll 1
+    for (int k = 0; k < S::kDepth; k += Unit::kDepth) {
+#pragma unroll
+      for (int j = 0; j < kTiles; ++j)
+        Unit::multiply(sums[j], ones<T, typename Unit::A>(), Unit::load_b(b, first(j), k));
+    }
+  }
+
+  HIPGRAD_DEVICE void store(float* target, int columns) const {
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) {
+#pragma unroll
+      for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
+        const int column = first(j) + Unit::column(e);
+        if (Unit::row(e) == 0 && column < columns) target[column] = sums[j][e];
+      }
+    }
+  }
 };
 
 template <class S, bool kDeepA, bool kDeepB, class T, class Product>
@@ -84,6 +118,9 @@ HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place&
   const bool idle = !Product::kGrouped && (Product::first_row(0) >= place.rows ||
                                            Product::first_column(0) >= place.columns);
 
+  ColumnSums<S, T> column_sums;
+  const bool sums_columns = args.column_sums != nullptr && place.row == 0;
+
   // The first rounds only copy.
   int filling = 0, draining = 0;
 #pragma unroll 1
@@ -97,12 +134,20 @@ HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place&
       fill(panel_b, args.b, b, place.columns, depth);
       filling = next(filling);
     }
-    if (k < 0 || idle) continue;
+    if (k < 0) continue;
     const auto [panel_a, panel_b] = panels(draining);
-    product.template add<kDepth>(panel_a, panel_b, length - k);
+    if (!idle) product.template add<kDepth>(panel_a, panel_b, length - k);
+    if constexpr (S::kSumsColumns) {
+      if (sums_columns) column_sums.add(panel_b);
+    }
     draining = next(draining);
   }
   product.finish();
+  if constexpr (S::kSumsColumns) {
+    if (!sums_columns) return;
+    column_sums.store(args.column_sums + place.entry * args.epilogue.n + place.column,
+                      place.columns);
+  }
 }
 
 // Threads lie along the rows: an access each if those are aligned, else an element.
@@ -141,7 +186,7 @@ gemm_tiles_kernel(Slice slice, Args<T> args) {
   place.rows = count_below(place.row, args.epilogue.m, S::kRows);
   place.columns = count_below(place.column, args.epilogue.n, S::kColumns);
 
-  BlockProduct<T, S::kRows, S::kColumns, S::kThreads> product;
+  BlockProduct<T, S::kRows, S::kColumns, S::kThreads, kSize == Size::kLarge> product;
   if (args.a.deep) {
     args.b.deep ? multiply<S, true, true>(product, args, place)
                 : multiply<S, true, false>(product, args, place);
@@ -174,7 +219,8 @@ void launch_size(const Problem& problem, const Plan& plan, void* scratch, const 
                      plan.k_per_split,
                      {problem, problem.a, problem.m},
                      {problem, problem.b, problem.n},
-                     {problem, plan, scratch, kPerAccess<T>}};
+                     {problem, plan, scratch, kPerAccess<T>},
+                     static_cast<float*>(problem.column_sums)};
   // A shallow product does not use the whole ring, and leaves room for more blocks.
   const int stages = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), S::kStages);
   const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,

@@ -4,6 +4,7 @@
 
 #include <hip/hip_runtime.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <stdexcept>
@@ -113,11 +114,18 @@ HIPGRAD_DEVICE char* dynamic_shared() {
 // Through registers: the compiler batches the loads of an unrolled loop.
 HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
   using Words = uint32_t __attribute__((vector_size(16), may_alias));
-  *static_cast<Words*>(target) = present == 16 ? *static_cast<const Words*>(source) : Words{};
-#pragma unroll 1
-  for (int at = 0; at < present % 16; ++at) {
-    static_cast<char*>(target)[at] = static_cast<const char*>(source)[at];
+  Words words{};
+#ifdef HIPGRAD_EMULATED  // where a sanitizer may watch the end of the tensor
+  if (present == 16) words = *static_cast<const Words*>(source);
+  if (present % 16 > 0) __builtin_memcpy(&words, source, present);
+#else
+  if (present > 0) words = *static_cast<const Words*>(source);  // it cannot cross a page
+#endif
+#pragma unroll
+  for (int w = 0; w < 4 && present % 16 > 0; ++w) {
+    words[w] &= uint64_t{~0U} >> std::clamp(32 * (w + 1) - 8 * present, 0, 32);
   }
+  *static_cast<Words*>(target) = words;
 }
 
 HIPGRAD_DEVICE void copy_word_async(void* target, const void* source) {
@@ -143,6 +151,10 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __builtin_amdgcn_perm(high, low, spread);
 }
 
+HIPGRAD_DEVICE uint32_t join_halves(uint16_t low, uint16_t high, int count) {
+  return (low | uint32_t{high} << 16) & (count > 1 ? ~0U : count > 0 ? 0xffff : 0);
+}
+
 HIPGRAD_DEVICE void limit_scheduling() { __builtin_amdgcn_sched_barrier(0); }
 
 HIPGRAD_DEVICE uint32_t thread_in_loop() {
@@ -152,6 +164,8 @@ HIPGRAD_DEVICE uint32_t thread_in_loop() {
 #endif
   return thread;
 }
+
+HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return value; }
 
 HIPGRAD_DEVICE float flushing_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 

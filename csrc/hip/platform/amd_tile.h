@@ -99,11 +99,11 @@ using Tile = MfmaTile<T>;
 template <class T>
 #ifdef __GFX12__
 struct WmmaTile : LaneLayout<T, 16, 8, 4, 4> {
-  static HIPGRAD_DEVICE int row(int e) { return 8 * (lane_id() / 16) + e; }
+  static HIPGRAD_DEVICE int row(int e) { return 8 * WmmaTile::group() + e; }
 #define HIPGRAD_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
 #else
 struct WmmaTile : LaneLayout<T, 16, 16, 8, 0> {
-  static HIPGRAD_DEVICE int row(int e) { return 2 * e + lane_id() / 16; }
+  static HIPGRAD_DEVICE int row(int e) { return 2 * e + WmmaTile::group(); }
 #define HIPGRAD_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
 #endif
 
@@ -125,6 +125,12 @@ using Tile = std::conditional_t<sizeof(T) == 2, WmmaTile<T>, FmaTile<T>>;
 
 #endif
 
+// With a loop for each layout, the compiler would keep several copies of the sums.
+template <class T, class F>
+HIPGRAD_DEVICE void with_layout(const PitchedFactor<T>& factor, F f) {
+  f(factor);
+}
+
 // Copies pass through registers, so a third stage would overlap nothing more.
 inline constexpr int kPipelineStages = 2;
 inline constexpr bool kHasLargeTiles = false;
@@ -134,7 +140,11 @@ inline constexpr bool kHasGroupProduct = false;
 HIPGRAD_DEVICE void publish_to_group() {}
 template <int kPending, class Sums>
 void await_group(Sums& sums) = delete;
-template <class Sums, class FactorA, class FactorB>
-void group_multiply(Sums& sums, const FactorA& a, int first, const FactorB& b) = delete;
+template <class F>
+class GroupFactor;
+template <class Multiply>
+void group_batch(Multiply multiply) = delete;
+template <class A, class B, bool kAdds, class Sums>
+void group_multiply(Sums& sums, uint64_t a, uint64_t b) = delete;
 
 }  // namespace hipgrad::hip

@@ -190,11 +190,19 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
+// A word of the first `count` of two halves, and zeros. Byte 2 is a zero.
+HIPGRAD_DEVICE uint32_t join_halves(uint16_t low, uint16_t high, int count) {
+  return select_bytes(low, high, count > 1 ? 0x5410 : count > 0 ? 0x2210 : 0x2222);
+}
+
 // Keeps a compiler that would run out of registers from moving instructions across this point.
 HIPGRAD_DEVICE void limit_scheduling() {}
 
 // threadIdx.x. Keeps such a compiler from hoisting what follows from it out of a loop.
 HIPGRAD_DEVICE uint32_t thread_in_loop() { return threadIdx.x; }
+
+// For a value that all lanes of the wave have, which this shows to the compiler.
+HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 
 // A subnormal result may become zero.
 HIPGRAD_DEVICE float flushing_exp2(float x) {

@@ -13,40 +13,13 @@ struct MmaTile {
   static HIPGRAD_DEVICE int row(int e) { return lane_id() / 4 + e / 2 % 2 * 8; }
   static HIPGRAD_DEVICE int column(int e) { return lane_id() % 4 * 2 + e % 2 + e / 4 * 8; }
 
-  // Four 8 x 8 matrices. Each lane names a line of one, whose corner is (index, depth) in the tile.
-  template <class F>
-  static HIPGRAD_DEVICE A load(const F& factor, int first, int k, int index, int depth) {
-    A a;
-    const int line = lane_id() % 8;
-    // Moving along a line only flips bits of the offset. Written so, the compiler keeps one offset
-    // for all panels of a shape, and not an address for each tile.
-    const uint32_t corner =
-        2 * (F::kDeep ? F::offset(index + line, depth) : F::offset(depth + line, index));
-    const uint32_t along = F::kDeep ? k : first, down = F::kDeep ? first : k;
-    const uint32_t address = (corner ^ along % F::kPitch * 2) +
-                             (along / F::kPitch * F::kLines + down) * F::kPitch * 2 +
-                             shared_address(factor.data);
-    if constexpr (F::kDeep) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                   : "r"(address)
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-                   : "r"(address)
-                   : "memory");
-    }
-    return a;
-  }
-
   template <class F>
   static HIPGRAD_DEVICE A load_a(const F& factor, int first, int k) {
-    return load(factor, first, k, lane_id() & 8, (lane_id() & 16) / 2);
+    return load(factor, first, k, 1);
   }
   template <class F>
   static HIPGRAD_DEVICE B load_b(const F& factor, int first, int k) {
-    return load(factor, first, k, (lane_id() & 16) / 2, lane_id() & 8);
+    return load(factor, first, k, 2);
   }
 
   static HIPGRAD_DEVICE void multiply(TileSums<T>& sums, const A& a, const B& b) {
@@ -65,10 +38,79 @@ struct MmaTile {
     }
 #undef HIPGRAD_MMA
   }
+
+ private:
+  // A fragment is four 8 x 8 matrices. This is the corner of one, as (index, depth). Bit `across`
+  // of its number moves it along the index, and the other bit along the depth.
+  static HIPGRAD_DEVICE Array<int, 2> corner(int matrix, int across) {
+    return {(matrix & across) * (8 / across), (matrix & (3 - across)) * (4 * across)};
+  }
+
+  // Each lane names a line of one matrix.
+  template <bool kDeep>
+  static HIPGRAD_DEVICE A load_lines(uint32_t address) {
+    A a;
+    if constexpr (kDeep) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                   : "r"(address)
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+                   : "r"(address)
+                   : "memory");
+    }
+    return a;
+  }
+
+  template <class F>
+  static HIPGRAD_DEVICE A load(const F& factor, int first, int k, int across) {
+    const auto at = corner(lane_id() / 8, across);
+    const int line = lane_id() % 8;
+    // Moving along a line only flips bits of the offset. Written so, the compiler keeps one offset
+    // for all panels of a shape, and not an address for each tile.
+    const uint32_t offset =
+        2 * (F::kDeep ? F::offset(at[0] + line, at[1]) : F::offset(at[1] + line, at[0]));
+    const uint32_t along = F::kDeep ? k : first, down = F::kDeep ? first : k;
+    return load_lines<F::kDeep>((offset ^ along % F::kPitch * 2) +
+                                (along / F::kPitch * F::kLines + down) * F::kPitch * 2 +
+                                shared_address(factor.data));
+  }
+
+  static HIPGRAD_DEVICE A load(const PitchedFactor<T>& factor, int first, int k, int across) {
+    if (factor.aligned) {
+      const auto at = corner(lane_id() / 8, across);
+      const uint32_t address =
+          shared_address(factor.cell(first + at[0], k + at[1]) + lane_id() % 8 * factor.pitch);
+      return factor.deep ? load_lines<true>(address) : load_lines<false>(address);
+    }
+    A a;
+#pragma unroll
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      const auto at = corner(matrix, across);
+      a[matrix] =
+          factor.template along_depth<2>(first + at[0] + row(0), k + at[1] + column(0)).word[0];
+    }
+    return a;
+  }
 };
 
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>, FmaTile<T>>;
+
+// Calls `f` with the factor. Each layout gets a copy of its own of what `f` does.
+template <class T, class F>
+HIPGRAD_DEVICE void with_layout(const PitchedFactor<T>& factor, F f) {
+  const auto as = [&](bool deep, bool aligned) {
+    return PitchedFactor<T>{factor.data, factor.pitch, factor.depth, deep, aligned};
+  };
+  if (factor.aligned) {
+    factor.deep ? f(as(true, true)) : f(as(false, true));
+  } else {
+    factor.deep ? f(as(true, false)) : f(as(false, false));
+  }
+}
 
 // Steps of a product that a block keeps in shared memory, so that copies overlap the arithmetic.
 inline constexpr int kPipelineStages = 3;
@@ -76,8 +118,8 @@ inline constexpr int kPipelineStages = 3;
 // Whether the build has a card with the shared memory for the largest block tile.
 inline constexpr bool kHasLargeTiles = vendor::has_clusters();
 
-// Hopper's asynchronous product of 64 x 16 by 16 x 256, by four waves, straight from shared memory.
-// Each wave gets 16 rows, as 16 tiles with MmaTile's places.
+// Hopper's asynchronous product of 64 x 16 by 16 x 64 or 16 x 256, by a group of four waves,
+// straight from shared memory. Each wave gets 16 rows, as tiles with MmaTile's places.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 inline constexpr bool kHasGroupProduct = true;
 #else
@@ -89,7 +131,7 @@ HIPGRAD_DEVICE void publish_to_group() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Waits for all but the last kPending calls of group_multiply().
+// Waits for all but the last kPending batches of group products.
 template <int kPending, class Sums>
 HIPGRAD_DEVICE void await_group(Sums& sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
@@ -102,15 +144,37 @@ HIPGRAD_DEVICE void await_group(Sums& sums) {
   }
 }
 
-// Starts sums += a * b over a depth of 64, for the rows of `a` from `first` on.
-template <class Sums, class FactorA, class FactorB>
-HIPGRAD_DEVICE void group_multiply(Sums& sums, const FactorA& a, int first, const FactorB& b) {
-  // In units of 16 bytes: the start, from strip to strip, and from eight lines to the next eight.
-  const auto describe = []<class F>(const F& factor, int index, int k) {
-    constexpr uint64_t kStrips = F::kLines * 8, kEightLines = 64, kSwizzle128 = 1;
-    const uint64_t start = (shared_address(factor.cell(index, k)) & 0x3ffff) >> 4;
-    return start | (F::kDeep ? 1 : kStrips) << 16 | kEightLines << 32 | kSwizzle128 << 62;
-  };
+// A factor from row or column `first` on, as a group reads it. It starts at a multiple of 1 KiB.
+template <class F>
+class GroupFactor {
+ public:
+  HIPGRAD_DEVICE GroupFactor(const F& factor, int first)
+      : start_(uniform((shared_address(factor.cell(first, 0)) & 0x3ffff) >> 4)) {}
+
+  // From depth `k` on, in the panel that is `later` such panels on.
+  HIPGRAD_DEVICE uint64_t descriptor(int k, int later = 0) const {
+    // In units of 16 bytes: the start, from strip to strip, and from eight lines to the next eight.
+    constexpr uint32_t kStrips = F::kDeep ? 1 : F::kLines * 8;
+    constexpr uint64_t kEightLines = F::kPitch, kSwizzle = F::kPitch == 64 ? 1 : 2;
+    const uint32_t offset = (later * F::kBytes + 2 * k * (F::kDeep ? 1 : F::kPitch)) / 16;
+    return (start_ + offset + (kStrips << 16)) | kEightLines << 32 | kSwizzle << 62;
+  }
+
+ private:
+  uint32_t start_;
+};
+
+// Runs `multiply`, which calls group_multiply(), as one batch.
+template <class Multiply>
+HIPGRAD_DEVICE void group_batch(Multiply multiply) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  multiply();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Starts sums = a * b over a depth of 16, plus the earlier sums if kAdds.
+template <class A, class B, bool kAdds, class Sums>
+HIPGRAD_DEVICE void group_multiply(Sums& sums, uint64_t a, uint64_t b) {
 #define HIPGRAD_TEN(n) \
   "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
 #define HIPGRAD_SUMS(t)                                                                     \
@@ -118,28 +182,28 @@ HIPGRAD_DEVICE void group_multiply(Sums& sums, const FactorA& a, int first, cons
       "+f"(sums[t][5]), "+f"(sums[t][6]), "+f"(sums[t][7])
 #define HIPGRAD_ROW(t) \
   HIPGRAD_SUMS(t), HIPGRAD_SUMS(t + 1), HIPGRAD_SUMS(t + 2), HIPGRAD_SUMS(t + 3)
+#define HIPGRAD_FACTORS "l"(a), "l"(b), "n"(+kAdds), "n"(+!A::kDeep), "n"(+!B::kDeep)
   // clang-format off
-#define HIPGRAD_WGMMA(type)                                                                      \
+#define HIPGRAD_WIDE(type)                                                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {"                 \
                HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)         \
                HIPGRAD_TEN(5) HIPGRAD_TEN(6) HIPGRAD_TEN(7) HIPGRAD_TEN(8) HIPGRAD_TEN(9)        \
                HIPGRAD_TEN(10) HIPGRAD_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, "      \
-               "%128, %129, 1, 1, 1, %130, %131;"                                                \
-               : HIPGRAD_ROW(0), HIPGRAD_ROW(4), HIPGRAD_ROW(8), HIPGRAD_ROW(12)                 \
-               : "l"(describe(a, first, k)), "l"(describe(b, 0, k)),                             \
-                 "n"(FactorA::kDeep ? 0 : 1), "n"(FactorB::kDeep ? 0 : 1))
-  // clang-format on
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (int k = 0; k < 64; k += 16) {
-    if constexpr (std::is_same_v<typename FactorA::Element, Half>) {
-      HIPGRAD_WGMMA("f16");
-    } else {
-      HIPGRAD_WGMMA("bf16");
-    }
+               "%128, %129, %130, 1, 1, %131, %132;"                                             \
+               : HIPGRAD_ROW(0), HIPGRAD_ROW(4), HIPGRAD_ROW(8), HIPGRAD_ROW(12) : HIPGRAD_FACTORS)
+  if constexpr (sizeof(sums) == 4 * sizeof(sums[0])) {
+    static_assert(std::is_same_v<typename A::Element, BFloat16>);
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) "%30,%31}, %32, %33, %34, 1, 1, %35, %36;"
+                 : HIPGRAD_ROW(0) : HIPGRAD_FACTORS);
+  } else if constexpr (std::is_same_v<typename A::Element, Half>) {
+    HIPGRAD_WIDE("f16");
+  } else {
+    HIPGRAD_WIDE("bf16");
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-#undef HIPGRAD_WGMMA
+  // clang-format on
+#undef HIPGRAD_WIDE
+#undef HIPGRAD_FACTORS
 #undef HIPGRAD_ROW
 #undef HIPGRAD_SUMS
 #undef HIPGRAD_TEN

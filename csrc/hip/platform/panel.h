@@ -60,4 +60,34 @@ struct Factor : Panel<T, kLinesAreDeep ? kExtent : kDepth, kLinesAreDeep ? kDept
   }
 };
 
+// A 16-bit operand whose lines are any number of elements apart. If `aligned`, they start at whole
+// accesses, and hold zeros from `depth` on. If not, what they hold from there on is ignored.
+template <class T>
+struct PitchedFactor {
+  const T* data;
+  int pitch, depth;
+  bool deep, aligned;
+
+  HIPGRAD_DEVICE const T* cell(int index, int k) const {
+    return data + (deep ? index * pitch + k : k * pitch + index);
+  }
+  HIPGRAD_DEVICE void advance(int k) {
+    data = cell(0, k);
+    depth -= k;
+  }
+
+  template <int kCount>
+  HIPGRAD_DEVICE Pack<T, kCount> along_depth(int index, int k) const {
+    const T* first = cell(index, k);
+    if (deep && aligned) return Pack<T, kCount>::load(first);
+    const int hop = deep ? 1 : pitch;
+    Pack<T, kCount> pack;
+#pragma unroll
+    for (int e = 0; e < kCount; e += 2) {
+      pack.word[e / 2] = join_halves(first[e * hop].bits, first[(e + 1) * hop].bits, depth - k - e);
+    }
+    return pack;
+  }
+};
+
 }  // namespace hipgrad::hip

@@ -16,10 +16,11 @@ namespace hipgrad::hip {
 struct Limits {
   int wave_size;
   int compute_units;
-  int shared_bytes;     // the most that one block may have
-  int cluster_blocks;   // blocks that can read each other's shared memory; 1 without clusters
-  int64_t max_blocks;   // in one launch, whatever the block size
-  int64_t max_index32;  // the largest count for which 32-bit index arithmetic is used
+  int shared_bytes;          // the most that one block may have
+  int cluster_blocks;        // blocks that can read each other's shared memory; 1 without clusters
+  int64_t max_blocks;        // in one launch, whatever the block size
+  int64_t max_index32;       // the largest count for which 32-bit index arithmetic is used
+  int launch_cycles = 4000;  // what even the shortest kernel takes
   bool overlaps_launches = false;  // whether a kernel may start before the last one has ended
 };
 

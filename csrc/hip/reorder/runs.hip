@@ -12,16 +12,6 @@
 namespace hipgrad::hip::reorder {
 namespace {
 
-// Division of numbers within a tile, which are below 2^15.
-struct SmallDivider {
-  int divisor;
-  uint32_t magic;
-
-  explicit SmallDivider(int by) : divisor(by), magic(UINT32_MAX / (2 * by) + 1) {}
-
-  HIPGRAD_DEVICE int operator()(int numerator) const { return __umulhi(2 * numerator, magic); }
-};
-
 // How the threads cover one side. A thread keeps a place within the runs and hops over whole words'
 // worth of runs, so that its alignment stays the same and its loop only adds. A flat tile is cut
 // into runs of whole words for this.

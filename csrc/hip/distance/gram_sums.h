@@ -1,0 +1,103 @@
+// The products of the Euclidean gradient: a step of weights against a step of other points.
+#pragma once
+
+#include "hip/distance/gram.h"
+
+namespace hipgrad::hip::distance {
+
+// The two factors in shared memory.
+template <int kParts>
+struct GramStage {
+  using Others = SplitFactor<kParts, Gram::kPointSide, false>;
+  static constexpr int kBytes =
+      Others::kBytes + SplitFactor<kParts, Gram::kPointSide, true>::kBytes;
+
+  char* data;
+
+  HIPGRAD_DEVICE Others others() const { return {data}; }
+  HIPGRAD_DEVICE char* weights() const { return data + Others::kBytes; }
+};
+
+// A block's W b and rowsum(W), without the cells whose bit is in `marked`. Each step is started and
+// then finished, and the block forms the next W in between.
+template <class Weights, int kParts>
+struct WeightedSums {
+  using Product =
+      BlockProduct<BFloat16, Gram::kPointSide, Gram::kPointSide, Weights::kThreads, true>;
+
+  Product product;
+  TileSums<BFloat16> row_sums{};
+  GroupStep<Product> step;
+
+  // The waves that share rows take turns at their sums, which are products with ones.
+  static HIPGRAD_DEVICE bool sums_rows(int i) {
+    static_assert(Product::kDown <= Product::kWavesAcross);
+    return Product::first_row(i) / kTileSide % Product::kWavesAcross == Product::wave_column();
+  }
+
+  // Without groups, a wave multiplies at one of the two times. If `late_waves`, half of them do so
+  // at the second, so that the matrix cores always have work.
+  HIPGRAD_DEVICE void start(GramStage<kParts> stage, bool own_is_row, int marked, bool late_waves) {
+    with_weights(stage, own_is_row, [&](auto weights) {
+      if constexpr (Product::kGrouped) {
+        step.start(weights, stage.others());
+      } else if (!is_late(late_waves)) {
+        multiply(weights, stage, marked);
+      }
+    });
+  }
+
+  HIPGRAD_DEVICE void finish(GramStage<kParts> stage, bool own_is_row, int marked,
+                             bool late_waves) {
+    if constexpr (Product::kGrouped) {
+      step.finish(product, is_wanted(0, marked));
+      if (!is_wanted(0, marked) || !sums_rows(0)) return;
+      with_weights(stage, own_is_row, [&](auto weights) {
+#pragma unroll
+        for (int k = 0; k < Gram::kPointCell; k += GramUnit::kDepth) {
+          Array<GramUnit::A, kParts> parts;
+#pragma unroll
+          for (int p = 0; p < kParts; ++p)
+            parts[p] = GramUnit::load_a(weights[p], Product::first_row(0), k);
+          add_row_sums(parts);
+        }
+      });
+    } else if (is_late(late_waves)) {
+      with_weights(stage, own_is_row, [&](auto weights) { multiply(weights, stage, marked); });
+    }
+  }
+
+ private:
+  static HIPGRAD_DEVICE bool is_late(bool late_waves) {
+    return late_waves && Product::wave_row() % 2 == 1;
+  }
+  static HIPGRAD_DEVICE bool is_wanted(int i, int marked) {
+    return (marked >> Product::first_row(i) / Gram::kPointCell & 1) == 0;
+  }
+
+  template <class F>
+  static HIPGRAD_DEVICE void with_weights(GramStage<kParts> stage, bool own_is_row, F f) {
+    own_is_row ? f(typename Weights::template Factor<true>{stage.weights()})
+               : f(typename Weights::template Factor<false>{stage.weights()});
+  }
+
+  template <class Factor>
+  HIPGRAD_DEVICE void multiply(Factor weights, GramStage<kParts> stage, int marked) {
+    add_split_products(
+        product, weights, stage.others(), [&](int i) { return is_wanted(i, marked); },
+        [&](int i, const auto& parts) {
+          if (sums_rows(i)) add_row_sums(parts);
+        });
+  }
+
+  HIPGRAD_DEVICE void add_row_sums(const Array<GramUnit::A, kParts>& parts) {
+    TileSums<BFloat16> sums{};
+#pragma unroll
+    for (int p = kParts - 1; p >= 0; --p)
+      GramUnit::multiply(sums, parts[p], ones<BFloat16, GramUnit::B>());
+#pragma unroll
+    for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) row_sums[e] += sums[e];
+  }
+};
+
+}  // namespace hipgrad::hip::distance
