@@ -19,6 +19,7 @@ struct Lines {
   int64_t stride, step;  // in global memory: from line to line, and along one
   int64_t global_hop;
   int staged_hop;
+  uintptr_t readable_end;  // of the whole accesses of the storage
 
   Lines(const LineLayout& layout, const Matrix& matrix, bool by_rows, int threads)
       : pitch(layout.pitch),
@@ -33,7 +34,9 @@ struct Lines {
         stride(by_rows ? matrix.row_stride : matrix.column_stride),
         step(by_rows ? matrix.column_stride : matrix.row_stride),
         global_hop(hop * stride),
-        staged_hop(hop * pitch) {}
+        staged_hop(hop * pitch),
+        readable_end(reinterpret_cast<uintptr_t>(matrix.readable_end) / kAccessBytes *
+                     kAccessBytes) {}
 
   // Where the first element of a window lies in shared memory, from the low bits of its address.
   HIPGRAD_DEVICE int skew(uint32_t address) const { return address & skew_mask; }
@@ -42,11 +45,15 @@ struct Lines {
   // to the end of each line, and in the rest of `count` lines.
   template <class T>
   HIPGRAD_DEVICE void load(T* staged, const T* first, int count, int present, int length) const {
+    // A storage may end within an access, and its last window then moves element by element.
+    const bool whole = wide && reinterpret_cast<uintptr_t>(
+                                   first + ((present - 1) * stride + length)) <= readable_end;
     if (joined) {
       const int end = present * length;
       staged += skew(address_in(first));
       return for_each_joined(first, end, [&](int at) {
-        copy_async(staged + at, first + at, std::min(end - at, +kLineChunk) * sizeof(T));
+        whole || at + kLineChunk <= end ? copy_async(staged + at, first + at)
+                                        : gather(first + at, end - at).store(staged + at);
       });
     }
     const auto copy_chunks = [&](int line, int chunk, int end) {
@@ -54,7 +61,7 @@ struct Lines {
       const int along = chunk * kLineChunk - (begin & (kLineChunk - 1));
       const int elements = count_below(along, length, kLineChunk);
       T* target = staged + begin + along;
-      if (wide) {
+      if (whole) {
         const T* source = first + (line * stride + along);
 #pragma unroll 1
         for (; line < end; line += hop, source += global_hop, target += staged_hop)
