@@ -72,6 +72,7 @@ def check(log, x, dim, dtype=None, grad_layout=lambda grad: grad):
 
 # A ragged case for each strategy, and the kernels that it has to reach.
 STRATEGIES = {
+    "shortest-rows": ((301, 8), -1, ["softmax_short_rows"]),
     "short-rows": ((131, 40), -1, ["softmax_short_rows"]),
     "lane-rows": ((1, 3, 1, 1031), -1, ["softmax_rows"]),
     "block-rows": ((3, 5003), -1, ["softmax_rows"]),

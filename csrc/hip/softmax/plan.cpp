@@ -33,7 +33,10 @@ Plan plan_rows(const Problem& problem, bool packed, const Limits& limits) {
     return Plan{strategy, threads, lanes, per_thread, 0, parts, false, 0};
   };
   if (packed && accesses <= int64_t{kShortRowAccesses} * limits.wave_size) {
-    const int lanes = power_of_two_for(ceil_div(accesses, kShortRowAccesses), limits.wave_size);
+    // One access is half a sector, so a row of two has a lane for each.
+    const int lanes = power_of_two_for(
+        std::max<int64_t>(ceil_div(accesses, kShortRowAccesses), std::min<int64_t>(accesses, 2)),
+        limits.wave_size);
     return shared_by(Strategy::kShortRows, kThreads, lanes, 1);
   }
 

@@ -1,7 +1,9 @@
 // Rows of a few aligned accesses.
 //
-// A few lanes take a row, two accesses each, and keep it unpacked in registers. That leaves so
-// little work for a thread that it takes many of them to reach the speed of memory, its bound.
+// A few lanes take a row, two accesses each, and keep it unpacked in registers. For the shortest
+// rows a lane has one access of two rows instead, so that each instruction covers whole sectors.
+// That leaves so little work for a thread that it takes many of them to reach the speed of memory,
+// its bound.
 #include "hip/softmax/ops.h"
 
 namespace hipgrad::hip::softmax {
@@ -13,48 +15,58 @@ struct Rows {
   Indexer<3> start;
 };
 
-template <class Op>
+template <class Op, int kCount>
 HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 4
                          : Op::kInputs == 1             ? 6
                                                         : 5)
 softmax_short_rows_kernel(Slice slice, Args<Op> args, Rows rows) {
   using Real = typename Op::Real;
-  constexpr int kWidth = Op::kWidth, kCount = kShortRowAccesses;
+  constexpr int kWidth = Op::kWidth, kRows = kShortRowAccesses / kCount;
   using Access = Pack<typename Op::Input, kWidth>;
   const Op& op = args.op;
 
   // Spare lanes go through the motions, for the shuffles.
   const int lanes = 1 << rows.lanes_log2, lane = threadIdx.x & (lanes - 1);
-  const int64_t row = slice.thread() >> rows.lanes_log2;
-  const int left = row < args.rows ? rows.accesses - lane : 0;
-  const auto start = rows.start(row < args.rows ? row : 0);
+  const int64_t first_row =
+      (int64_t{slice.block()} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
   const auto place = [&](int k) { return (k * lanes + lane) * kWidth; };
 
-  Access held[kCount][Op::kInputs];
+  Access held[kRows][kCount][Op::kInputs];
+  int left[kRows];
+  typename Op::Result* target[kRows];
 #pragma unroll
-  for (int i = 0; i < Op::kInputs; ++i) {
-    typename Access::Values padding;
+  for (int r = 0; r < kRows; ++r) {
+    const int64_t row = first_row + (r * kThreads >> rows.lanes_log2);
+    const auto start = rows.start(row < args.rows ? row : 0);
+    left[r] = row < args.rows ? rows.accesses - lane : 0;
+    target[r] = args.result + start[kResult];
 #pragma unroll
-    for (Real& value : padding.item) value = Op::padding()[i];
+    for (int i = 0; i < Op::kInputs; ++i) {
+      typename Access::Values padding;
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      held[k][i] = Access::of(padding);
-      if (k * lanes < left) held[k][i] = Access::load(args.input[i] + start[i] + place(k));
+      for (Real& value : padding.item) value = Op::padding()[i];
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        held[r][k][i] = Access::of(padding);
+        if (k * lanes < left[r]) held[r][k][i] = Access::load(args.input[i] + start[i] + place(k));
+      }
     }
   }
-  HeldRow<Op, kCount * kWidth> mine;
-#pragma unroll
-  for (int n = 0; n < kCount * kWidth; ++n)
-    mine.items[n] = item_of<Op>(held[n / kWidth], n % kWidth);
 
-  const auto factors = op.factors(mine.summarize(op, lanes));
 #pragma unroll
-  for (int k = 0; k < kCount; ++k) {
-    Array<Real, kWidth> values;
+  for (int r = 0; r < kRows; ++r) {
+    HeldRow<Op, kCount * kWidth> mine;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = mine.result(op, factors, k * kWidth + e);
-    if (k * lanes < left)
-      args.template blend<kWidth>(args.result + start[kResult] + place(k), values);
+    for (int n = 0; n < kCount * kWidth; ++n)
+      mine.items[n] = item_of<Op>(held[r][n / kWidth], n % kWidth);
+    const auto factors = op.factors(mine.summarize(op, lanes));
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      Array<Real, kWidth> values;
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) values[e] = mine.result(op, factors, k * kWidth + e);
+      if (k * lanes < left[r]) args.template blend<kWidth>(target[r] + place(k), values);
+    }
   }
 }
 
@@ -64,10 +76,13 @@ void launch_short_rows(const Problem& problem, const Plan& plan, Pass pass, cons
   const Rows rows{log2_of(plan.lanes),
                   static_cast<int>(problem.reduced[0].size / width_of(problem)),
                   Indexer<3>(problem.kept, queue.limits)};
-  const Grid grid{ceil_div(count_of(problem.kept), kThreads / plan.lanes), kThreads};
+  const int per_block = kThreads / plan.lanes * kShortRowAccesses / plan.per_thread;
+  const Grid grid{ceil_div(count_of(problem.kept), per_block), kThreads};
   with_op(problem, [&]<class Op>(Op op) {
-    launch<softmax_short_rows_kernel<Op>>(queue, grid,
-                                          Args<Op>(op, problem, plan, pass, grid.blocks), rows);
+    with_constant<1, kShortRowAccesses>(plan.per_thread, [&]<int kCount>() {
+      launch<softmax_short_rows_kernel<Op, kCount>>(
+          queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks), rows);
+    });
   });
 }
 
