@@ -30,6 +30,7 @@ def device_microseconds(call: Callable[[], object]) -> float:
     call()
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 3:
         torch.cuda.empty_cache()  # a capture cannot
+        cool_down()
     graph = torch.cuda.CUDAGraph()
     # torch.cuda.graph() would also collect garbage and empty the cache, which takes far longer.
     torch.cuda.synchronize()
@@ -52,7 +53,7 @@ def device_microseconds(call: Callable[[], object]) -> float:
 
 
 def cool_down() -> None:
-    """Heavy arithmetic lowers the clock for a while, which would slow whoever is timed next."""
+    """After heavy arithmetic, or the release of much memory, whoever is timed next is slower."""
     torch.cuda.synchronize()
     time.sleep(_COOLING_SECONDS)
 
