@@ -61,8 +61,8 @@ struct Range {
 };
 
 // Whether matrix cores pay: for enough features, points and work. Clustered points waste their
-// pass, and these limits keep that under 30% of the direct kernels' time. Each batch entry is split
-// on its own, so a broadcast one would multiply the scratch.
+// pass, so it has to be short beside the direct kernels. Each batch entry is split on its own, so a
+// broadcast one would multiply the scratch.
 template <size_t kOperands>
 bool suits_gram(Metric metric, DType dtype, int64_t features, Range allowed, const Points& a,
                 const Points& b, const Dims<kOperands>& batch, const Limits& limits) {
