@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
@@ -165,6 +165,8 @@ def test_any_shape_and_layout(data):
         own = [data.draw(st.sampled_from([size, 1])) for size in batch]
         shape = (*own[data.draw(st.integers(0, len(own))) :], data.draw(st.integers(2, 80)))
         x = data.draw(any_layout(randn(*shape, features, dtype=dtype)))
+        # Equal features make a row of the gradient one number, which may cancel.
+        assume(x.stride(-1) != 0)
         points.append(x)
     metric = data.draw(st.sampled_from([0, 2, "squared", 3, 2.5]))
     check(metric, *points, grad_layout=lambda grad: data.draw(any_layout(grad)))
