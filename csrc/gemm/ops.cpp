@@ -27,15 +27,17 @@ void check_factors(const Checks& checks, Argument a, Argument b, std::string_vie
       a.tensor.sym_sizes(), " and ", b.tensor.sym_sizes());
 }
 
-void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, const Tensor& batch1,
-                      const Tensor& batch2) {
-  const std::array shape{batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
+std::array<c10::SymInt, 3> result_shape(const Tensor& batch1, const Tensor& batch2) {
+  return {batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
+}
+
+void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, c10::SymIntArrayRef shape) {
   bool fits = given.size() <= 3;
   for (size_t dim = 0; fits && dim < given.size(); ++dim) {
     fits = given[dim] == 1 || given[dim] == shape[dim + 3 - given.size()];
   }
-  checks.that(fits, "input must broadcast to the result's shape, ", c10::SymIntArrayRef(shape),
-              ", but has shape ", given);
+  checks.that(fits, "input must broadcast to the result's shape, ", shape, ", but has shape ",
+              given);
 }
 
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
@@ -66,7 +68,7 @@ Checks check_product(const Bias& input, const Tensor& batch1, const Tensor& batc
   checks.strided({"input", *input});
   checks.same_device({"input", *input}, a);
   checks.has_dtype({"input", *input}, batch1.scalar_type());
-  check_bias_shape(checks, input->sym_sizes(), batch1, batch2);
+  check_bias_shape(checks, input->sym_sizes(), result_shape(batch1, batch2));
   return checks;
 }
 
@@ -74,13 +76,13 @@ void check_backward(const Tensor& grad, const Tensor& batch1, const Tensor& batc
                     at::OptionalSymIntArrayRef input_shape, std::string_view algo) {
   const Checks checks("baddbmm");
   check_factors(checks, {"batch1", batch1}, {"batch2", batch2}, algo);
-  const std::array shape{batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
+  const auto shape = result_shape(batch1, batch2);
   checks.strided({"grad", grad});
   checks.same_device({"grad", grad}, {"batch1", batch1});
   checks.has_dtype({"grad", grad}, batch1.scalar_type());
   checks.that(grad.sym_sizes() == c10::SymIntArrayRef(shape), "grad must have the result's shape, ",
               c10::SymIntArrayRef(shape), ", but has shape ", grad.sym_sizes());
-  if (input_shape) check_bias_shape(checks, *input_shape, batch1, batch2);
+  if (input_shape) check_bias_shape(checks, *input_shape, shape);
 }
 
 Tensor left_gradient(const Tensor& grad, const Tensor& batch2, double alpha,
