@@ -10,14 +10,26 @@ from torch import Tensor
 
 from workload import Work
 
-_FLUSH_BYTES = 128 << 20  # more than any L2 cache
+_LEAST_FLUSH_BYTES = 128 << 20
+# AMD's Infinity Cache lies behind the L2 cache, and no device property gives its size. These are
+# the largest of each generation.
+_INFINITY_CACHE_MIB = {"gfx94": 256, "gfx95": 256, "gfx103": 128, "gfx11": 96, "gfx12": 64}
 _BUDGET_MICROSECONDS = 50_000  # for the replays of one graph
 _COOLING_SECONDS = 0.5
 
 
+def flush_bytes(architecture: str, l2_bytes: int) -> int:
+    """How much must be read to empty the last cache of a card."""
+    behind = [
+        mib << 20 for name, mib in _INFINITY_CACHE_MIB.items() if architecture.startswith(name)
+    ]
+    return max(_LEAST_FLUSH_BYTES, 2 * max([l2_bytes, *behind]))
+
+
 @functools.cache
 def _flush_buffer() -> Tensor:
-    return torch.zeros(_FLUSH_BYTES // 4, device="cuda")
+    gpu = torch.cuda.get_device_properties()
+    return torch.zeros(flush_bytes(gpu.gcnArchName, gpu.L2_cache_size) // 4, device="cuda")
 
 
 @functools.cache
@@ -26,7 +38,7 @@ def _capture_stream() -> torch.cuda.Stream:
 
 
 def device_microseconds(call: Callable[[], object]) -> float:
-    """The median time of `call` as a captured graph, each replay on a flushed L2 cache."""
+    """The median time of `call` as a captured graph, each replay on a flushed cache."""
     call()
     if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 3:
         torch.cuda.empty_cache()  # a capture cannot
@@ -79,7 +91,9 @@ def product_rate(dtype: torch.dtype) -> float:
 def instruction_rate() -> float:
     """The card's peak, in float32 instructions a microsecond."""
     gpu = torch.cuda.get_device_properties()
-    lanes = 64 if torch.version.hip or (gpu.major, gpu.minor) == (8, 0) else 128
+    # On RDNA, a "multiprocessor" is two compute units of 64 lanes each.
+    narrow = gpu.warp_size == 64 if torch.version.hip else (gpu.major, gpu.minor) == (8, 0)
+    lanes = 64 if narrow else 128
     return float(gpu.multi_processor_count * lanes * gpu.clock_rate / 1e3)
 
 

@@ -1,22 +1,54 @@
-// The Python module. Importing it registers the operators. This is the only host file that is
-// compiled once for each target.
+// The Python module. Importing it registers the operators.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include "common/direct_call.h"
+#include "common/dry_run.h"
 #include "common/target.h"
+#include "routing/routes.h"
 
-c10::DispatchKey hipgrad::kernel_key() {
-#ifdef HIPGRAD_EMULATED
-  return c10::DispatchKey::CPU;
-#else
-  return c10::DispatchKey::CUDA;  // PyTorch's name for AMD cards too
-#endif
+namespace hipgrad {
+namespace {
+
+namespace py = pybind11;
+
+// `card` holds the fields of Limits that differ between cards.
+hip::Limits limits_from(const py::dict& card) {
+  return {.architecture = static_cast<hip::Architecture>(card["architecture"].cast<int>()),
+          .wave_size = card["wave_size"].cast<int>(),
+          .compute_units = card["compute_units"].cast<int>(),
+          .shared_bytes = card["shared_bytes"].cast<int>(),
+          .cluster_blocks = card["cluster_blocks"].cast<int>(),
+          .max_blocks = card["max_blocks"].cast<int64_t>()};
 }
+
+// Calls `function` as a dry run. Returns its result, its launches and its workspace in bytes.
+py::tuple dry_run(const py::function& function, const std::optional<py::dict>& card) {
+  DryRun run;
+  if (card) run.limits = limits_from(*card);
+  const auto restore = [outer = std::exchange(DryRun::current(), &run)](DryRun* /*run*/) {
+    DryRun::current() = outer;
+  };
+  const std::unique_ptr<DryRun, decltype(restore)> guard(&run, restore);
+  const py::object result = function();
+  py::list launches;
+  for (const auto& [signature, grid, bound] : run.launches) {
+    launches.append(py::make_tuple(signature, grid.blocks, grid.threads, grid.shared_bytes,
+                                   grid.cluster, bound));
+  }
+  return py::make_tuple(result, launches, run.workspace_bytes);
+}
+
+}  // namespace
+}  // namespace hipgrad
 
 PYBIND11_MODULE(HIPGRAD_MODULE, module) {
   module.def("direct_call", hipgrad::direct_call);
-  module.attr("version") = HIPGRAD_VERSION;
-  module.attr("target") = HIPGRAD_TARGET;
-  module.attr("architectures") = HIPGRAD_ARCHITECTURES;
-  module.attr("torch_version") = HIPGRAD_TORCH_VERSION;
+  module.def("keyword_names", hipgrad::keyword_names);
+  module.def("dry_run", hipgrad::dry_run);
+  module.def("set_routing", hipgrad::routing::set_enabled);
+  module.attr("version") = hipgrad::target().version;
+  module.attr("target") = hipgrad::target().name;
+  module.attr("architectures") = hipgrad::target().architectures;
+  module.attr("torch_version") = hipgrad::target().torch_version;
 }

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import hipgrad
-from support import randn
+from support import DEVICE, randn
 
 
 class Call(NamedTuple):
     ours: object
     aten: object
     shapes: list
+    formula: object = None  # where `aten` has no tangent or second derivative
 
     def inputs(self, *batch, dtype=torch.float32):
         return [randn(*batch, *shape, dtype=dtype).abs() + 0.5 for shape in self.shapes]
@@ -23,9 +24,16 @@ def both(name, **options):
     return [partial(getattr(module, name), **options) for module in (hipgrad, torch)]
 
 
+FIRST, SECOND = torch.triu_indices(6, 6, 1, device=DEVICE)
 CALLS = {
-    "pdist": Call(*both("pdist"), [(6, 3)]),
-    "cdist": Call(*both("cdist", p=3), [(2, 5, 3), (4, 3)]),
+    "pdist": Call(
+        *both("pdist"), [(6, 3)], lambda x: (x[FIRST] - x[SECOND]).square().sum(1).sqrt()
+    ),
+    "cdist": Call(
+        *both("cdist", p=3),
+        [(2, 5, 3), (4, 3)],
+        lambda a, b: (a[:, :, None] - b).abs().pow(3).sum(3) ** (1 / 3),
+    ),
     "softmax": Call(
         partial(hipgrad.softmax, dim=0, alpha=2), lambda x: 2 * x.softmax(0), [(4, 5, 3)]
     ),

@@ -57,6 +57,8 @@ def pytest_collection_modifyitems(config, items):
             (wanted and dtype and dtype != getattr(torch, wanted))
             or ("long" in needs and not config.getoption("--long"))
             or (needs & {"gpu", "large"} and not support.ON_GPU)
+            or ("matrix_cores" in needs and not support.HAS_MATRIX_CORES)
+            or ("no_build" in needs and support.EMULATED)
             or ("kernels" in needs and not (support.ON_GPU or support.EMULATED))
         )
 
@@ -84,8 +86,9 @@ def _large_memory(request):
         torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=["real", "tiny"] if support.EMULATED else ["real"])
-def machine(request):
-    """In the emulator, runs the test again on a tiny device, with threads in reverse order."""
-    with support.emulating(tiny=request.param == "tiny"):
-        yield request.param
+@pytest.fixture(autouse=True)
+def _emulated_device(request):
+    """A test whose parameter `tiny` is set runs on the emulator's tiny device, in reverse order."""
+    parameters = getattr(request.node, "callspec", None)
+    with support.emulating(tiny=bool(parameters and parameters.params.get("tiny"))):
+        yield

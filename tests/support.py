@@ -2,50 +2,74 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
+import re
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.autograd import functional
 
 import hipgrad
 from hipgrad._accuracy import accuracy
+from hipgrad._explain import dry_run
 from hipgrad._measure import step
 
 TARGET = hipgrad.build_info()["target"]
 EMULATED = TARGET.startswith("emulate")
 ON_GPU = TARGET in ("cuda", "rocm") and torch.cuda.is_available()
+_ARCHITECTURE = torch.cuda.get_device_properties().gcnArchName if ON_GPU else TARGET
+HAS_MATRIX_CORES = (ON_GPU or EMULATED) and not re.search("gfx(90[06c]|10)", _ARCHITECTURE)
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 HALVES = DTYPES[:2]
+BOTH = [False, True]
 
-if EMULATED:
-    _emulator = ctypes.CDLL(hipgrad._extension._library.__file__)
-    _emulator.emulator_launched.restype = ctypes.c_char_p
+emulator = ctypes.CDLL(hipgrad._extension.library.__file__) if EMULATED else None
 
 
 @contextlib.contextmanager
 def emulating(*, tiny):
     """Few compute units, three blocks a launch, 64-bit indices, and threads in reverse order."""
     if EMULATED:
-        _emulator.emulator_configure(tiny, tiny)
+        emulator.emulator_configure(tiny, tiny)
     try:
         yield
     finally:
         if EMULATED:
-            _emulator.emulator_configure(False, False)
+            emulator.emulator_configure(False, False)
 
 
 def kernels_of(call):
-    """The names of the kernels that `call` launches, one a line."""
-    if EMULATED:
-        _emulator.emulator_launched()
-        call()
-        return _emulator.emulator_launched().decode()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    return "\n".join(event.name for event in profile.events())
+    """The names of our kernels that `call` would launch, one a line. None of them runs."""
+    return "\n".join(launch.kernel for launch in dry_run(call)[1].launches if launch.blocks)
+
+
+def pairwise(**choices):
+    """Parametrizes a test so that each value of one argument meets each value of every other.
+
+    The rest of the full product runs with --long. A `tiny` argument needs the emulator.
+    """
+    if not EMULATED and "tiny" in choices:
+        choices["tiny"] = [False]
+    cases = list(itertools.product(*(range(len(values)) for values in choices.values())))
+    pairs = {case: set(itertools.combinations(enumerate(case), 2)) for case in cases}
+    missing, chosen = set().union(*pairs.values()), set()
+    while missing:
+        best = max(cases, key=lambda case: len(pairs[case] & missing))
+        chosen.add(best)
+        missing -= pairs[best]
+    return pytest.mark.parametrize(
+        list(choices),
+        [
+            pytest.param(
+                *(list(values)[i] for values, i in zip(choices.values(), case, strict=True)),
+                marks=[] if case in chosen else [pytest.mark.long],
+            )
+            for case in cases
+        ],
+    )
 
 
 def randn(*shape, dtype=torch.float32):

@@ -6,13 +6,14 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
 from support import (
+    BOTH,
     DEVICE,
     DTYPES,
     HALVES,
@@ -24,6 +25,7 @@ from support import (
     hessian_and_products,
     kernels_of,
     opinfo_samples,
+    pairwise,
     randn,
     tensor,
 )
@@ -120,16 +122,13 @@ def test_strategy_is_reached(strategy):
     assert [name for name in STRATEGIES[strategy][1] if not re.search(name, launched)] == []
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_strategy(strategy, dtype, machine):
+@pairwise(strategy=STRATEGIES, dtype=DTYPES, tiny=BOTH)
+def test_strategy(strategy, dtype, tiny):
     check(2, *points_of(strategy, dtype))
     check_second(2, *points_of(strategy, dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pairwise(strategy=STRATEGIES, metric=METRICS, dtype=DTYPES[1:])
 def test_metric(strategy, metric, dtype):
     check(metric, *points_of(strategy, dtype))
 
@@ -145,10 +144,10 @@ def test_second_derivatives_over_several_windows():
     check_second(3, randn(2, 1100, 2, dtype=torch.float64), randn(1500, 2, dtype=torch.float64))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "strategy", ["packed", "wide", "narrow", "batched-strips", "lanes", "broadcast-threads"]
+@pairwise(
+    strategy=["packed", "wide", "narrow", "batched-strips", "lanes", "broadcast-threads"],
+    layout=LAYOUTS,
+    dtype=[torch.float16, torch.float32],
 )
 def test_layout(strategy, layout, dtype):
     check(2, *map(LAYOUTS[layout], points_of(strategy, dtype)), grad_layout=LAYOUTS[layout])
@@ -164,12 +163,19 @@ def test_any_shape_and_layout(data):
     for _ in range(data.draw(st.integers(1, 2))):
         own = [data.draw(st.sampled_from([size, 1])) for size in batch]
         shape = (*own[data.draw(st.integers(0, len(own))) :], data.draw(st.integers(2, 80)))
-        x = data.draw(any_layout(randn(*shape, features, dtype=dtype)))
-        # Equal features make a row of the gradient one number, which may cancel.
-        assume(x.stride(-1) != 0)
-        points.append(x)
+        points.append(data.draw(any_layout(randn(*shape, features, dtype=dtype))))
     metric = data.draw(st.sampled_from([0, 2, "squared", 3, 2.5]))
-    check(metric, *points, grad_layout=lambda grad: data.draw(any_layout(grad)))
+    if all(x.stride(-1) != 0 for x in points):
+        return check(metric, *points, grad_layout=lambda grad: data.draw(any_layout(grad)))
+
+    # Equal features make a row of the gradient one number, which may cancel. So this measures each
+    # element against the whole gradient, and not against its row.
+    grad = data.draw(any_layout(torch.randn_like(ours(metric, *points))))
+    actual = step(partial(ours, metric), points, grad)
+    expected = step(partial(aten, metric), [x.double() for x in points], grad)
+    assert_accurate(actual[0], expected[0])
+    for found, reference in zip(actual[1:], expected[1:], strict=True):
+        assert_accurate(found.flatten(), reference.flatten())
 
 
 @pytest.mark.long
@@ -206,8 +212,8 @@ def test_opinfo_samples(name, function, reference):
 @pytest.mark.parametrize("metric", METRICS)
 def test_gradcheck(metric, shapes):
     points = [randn(*shape, dtype=torch.float64).requires_grad_() for shape in shapes]
-    assert gradcheck(partial(ours, metric), points)
-    assert gradgradcheck(partial(ours, metric), points)
+    assert gradcheck(partial(ours, metric), points, check_forward_ad=True)
+    assert gradgradcheck(partial(ours, metric), points, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("metric", [*SMOOTH, 1])
@@ -232,9 +238,24 @@ def test_third_derivative_raises():
         second.sum().backward()
 
 
-def test_forward_mode_raises():
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp is not implemented"):
-        hipgrad.pdist(forward_ad.make_dual(randn(4, 3), randn(4, 3)))
+@pairwise(
+    strategy=["tiles", "packed", "split-features", "lanes", "split-lanes", "broadcast"],
+    metric=[2, "squared", 3, 2.5, 1],
+    dtype=[torch.float32, torch.float64],
+)
+def test_first_and_second_tangents(strategy, metric, dtype):
+    points = points_of(strategy, dtype)
+    groups = [points, *([torch.randn_like(x) for x in points] for _ in range(2))]
+
+    def tangents(distance, points, first, second):
+        def tangent(*points):
+            return torch.func.jvp(partial(distance, metric), points, tuple(first))[1]
+
+        return torch.func.jvp(tangent, tuple(points), tuple(second))
+
+    expected = tangents(formula, *([x.double() for x in group] for group in groups))
+    for found, reference in zip(tangents(ours, *groups), expected, strict=True):
+        assert_accurate(found, reference + 0)
 
 
 @pytest.mark.parametrize("side", [0, 1])
@@ -297,9 +318,8 @@ def test_close_points_far_from_the_origin():
     assert_each_within(hipgrad.pdist(x), torch.pdist(x.double()))
 
 
-@pytest.mark.parametrize("rows", [2, 64])
-@pytest.mark.parametrize("p", [1, 2, 3, 2.5])
-def test_long_sums_do_not_drift(p, rows, machine):
+@pairwise(p=[1, 2, 3, 2.5], rows=[2, 64], tiny=BOTH)
+def test_long_sums_do_not_drift(p, rows, tiny):
     x = torch.zeros(rows, 16384, device=DEVICE)
     x[0] = 0.1
     assert_each_within(hipgrad.pdist(x, p), torch.pdist(x.double(), p))
@@ -330,6 +350,35 @@ def test_powers_stay_in_range(p, scale, rows):
     expected = step(partial(aten, p), [x.double() / scale], grad)
     assert_each_within(distance, expected[0] * scale)
     assert_accurate(gradient, expected[1])
+
+
+OUT_OF_RANGE = [(1e17, 1e-30), (1e-10, 1e30)]
+
+
+@pytest.mark.parametrize(("distance", "grad"), OUT_OF_RANGE)
+def test_gradient_over_distance_may_leave_the_range(distance, grad):
+    _, first, second = step(hipgrad.cdist, [tensor([[distance]]), tensor([[0]])], tensor([[grad]]))
+    assert [first.item(), -second.item()] == pytest.approx([grad, grad], rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("strategy", ["tiles", "wide", "narrow", "broadcast", "threads"])
+@pytest.mark.parametrize(
+    ("p", "scale", "grad"),
+    [*((2, *case) for case in OUT_OF_RANGE), (3, 1e30, 1e-30), (3, 1e-30, 1e30)],
+)
+def test_every_strategy_with_weights_out_of_range(p, scale, grad, strategy):
+    points = [scale * x for x in points_of(strategy)]
+    check(p, *points, grad_layout=lambda values: grad * values)
+
+
+def test_curvature_with_weights_out_of_range():
+    points, directions = ([1e17 * randn(40, 9)] for _ in range(2))
+    grad = 1e-30 * randn(780)
+    found = second_derivatives(hipgrad.pdist, points, grad, directions)
+    expected = second_derivatives(
+        partial(formula, 2), [points[0].double()], grad.double(), [directions[0].double()]
+    )
+    assert_accurate(found[1], expected[1])
 
 
 def test_ties_share_the_gradient_as_in_torch():

@@ -21,14 +21,14 @@ from support import (
     randn,
 )
 
-pytestmark = pytest.mark.kernels
+pytestmark = pytest.mark.matrix_cores
 
 # Just enough work for the plan to choose matrix cores, on a large card or the emulator's tiny one.
 ROWS, FEATURES = (1803, 136) if ON_GPU else (197, 68)
 
 
 @pytest.fixture(autouse=True)
-def _tiny_device():
+def _tiny_device(_emulated_device):
     with emulating(tiny=True):
         yield
     torch.cuda.empty_cache()  # ATen's references take gigabytes, which other workers may need
@@ -139,6 +139,9 @@ def test_large_tiles_of_pairs():
 def test_large_tiles_with_every_kind_of_cell(dtype):
     x = torch.cat([DATA["repeated"](), DATA["clusters"]()]).to(dtype)
     assert_accurate(ours(x), aten(x.double()))
+    square = ours(x, x)
+    assert_same_bits(square, square.T)
+    assert_accurate(square, aten(x.double(), x.double()))
 
 
 @pytest.mark.parametrize("layout", ["offset", "odd-padded", "reversed"])
@@ -150,6 +153,29 @@ def test_squared():
     x = DATA["clusters"]()
     actual = hipgrad.pdist(x, squared=True).double()
     torch.testing.assert_close(actual, aten(x.double()).square(), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["normal", "repeated", "clusters"])
+def test_one_tensor_twice_is_symmetric_to_the_bit(name, dtype):
+    x = torch.cat([DATA[name](), randn(ROWS // 3, FEATURES)]).to(dtype)
+    assert "gram_pairs" in kernels_of(lambda: hipgrad.cdist(x, x))
+    result = hipgrad.cdist(x, x)
+    assert_same_bits(result, result.T)
+    check(x, x)
+
+
+def test_symmetry_under_autocast_and_in_a_batch():
+    x = randn(2, ROWS, FEATURES, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result = hipgrad.cdist(x, x)
+    assert_same_bits(result, result.mT)
+    assert_accurate(result, aten(x.double(), x.double()))
+
+
+@pytest.mark.parametrize(("scale", "grad"), [(1e15, 1e-30), (10, 1e-35), (1e-10, 1e30)])
+def test_weights_out_of_range(scale, grad):
+    check(scale * randn(ROWS, FEATURES), grad_layout=lambda values: grad * values)
 
 
 def test_a_point_against_itself_is_exactly_zero():

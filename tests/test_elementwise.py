@@ -14,6 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import hipgrad
 from hipgrad._measure import peak_bytes, step
 from support import (
+    BOTH,
     DEVICE,
     DTYPES,
     LAYOUTS,
@@ -24,6 +25,7 @@ from support import (
     hessian_and_products,
     kernels_of,
     opinfo_samples,
+    pairwise,
     randn,
     tensor,
 )
@@ -84,10 +86,8 @@ def test_strategy_is_reached(strategy):
     assert [name for name in STRATEGIES[strategy][2] if name not in launched] == []
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", NAMES[1:])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_strategy(strategy, name, dtype, machine):
+@pairwise(strategy=STRATEGIES, name=NAMES[1:], dtype=DTYPES, tiny=BOTH)
+def test_strategy(strategy, name, dtype, tiny):
     a, b = operands_of(strategy, dtype)
     check(name, a, b)
     check(name, b, a)
@@ -108,9 +108,11 @@ def test_every_broadcast_pattern_up_to_rank_4(sizes, name):
             check(name, positive(*a), positive(*b[1:] if b[:1] == [1] else b))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("strategy", ["same", "ragged", "columns", "narrow", "middle", "pairs"])
+@pairwise(
+    strategy=["same", "ragged", "columns", "narrow", "middle", "pairs"],
+    layout=LAYOUTS,
+    dtype=[torch.float16, torch.float32],
+)
 def test_layout(strategy, layout, dtype):
     a, b = operands_of(strategy, dtype)
     check("div", LAYOUTS[layout](a), b)
@@ -168,9 +170,7 @@ def test_mask(dtype, shape, mask_type):
         torch.testing.assert_close(actual, expected)
 
 
-@every_operation
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("number", [3, -0.1, torch.tensor(0.3, dtype=torch.float64)], ids=str)
+@pairwise(number=[3, -0.1, torch.tensor(0.3, dtype=torch.float64)], dtype=DTYPES, name=NAMES)
 def test_numbers(number, dtype, name):
     ours, aten, x = getattr(hipgrad, name), getattr(torch, name), operand(5, 9, dtype=dtype)
     assert ours(x, number).dtype == ours(number, x).dtype == dtype
@@ -225,7 +225,8 @@ def test_dominant_value_is_not_lost(strategy, place):
     check("mul", *operands_of(strategy), grad_layout=plant)
 
 
-def test_long_sums_do_not_drift(machine):
+@pytest.mark.parametrize("tiny", BOTH)
+def test_long_sums_do_not_drift(tiny):
     grad = torch.full((2**20,), 0.1, device=DEVICE)
     _, _, total = step(hipgrad.add, [grad, tensor([0])], grad)
     assert_accurate(total, grad.double().sum(0, True))
@@ -254,8 +255,8 @@ def test_gradcheck(shapes, name):
         (partial(function, 2.0), (b,)),
         (function, (a.detach(), b)),
     ]:
-        assert gradcheck(call, inputs)
-        assert gradgradcheck(call, inputs)
+        assert gradcheck(call, inputs, check_forward_ad=True)
+        assert gradgradcheck(call, inputs, check_fwd_over_rev=True)
 
 
 @every_operation
@@ -318,6 +319,15 @@ def test_empty_beside_non_empty(name):
     result, _, gradient = step(getattr(hipgrad, name), [randn(300, 0), operand(1)], randn(300, 0))
     assert result.shape == (300, 0)
     assert gradient.tolist() == [0]
+
+
+@given(st.data())
+def test_strides_are_torchs(data):
+    sizes = data.draw(st.lists(st.integers(1, 3), max_size=5))
+    for _ in range(5):
+        shapes = [[data.draw(st.sampled_from([size, size, 1])) for size in sizes] for _ in range(2)]
+        a, b = (data.draw(any_layout(randn(*shape))) for shape in shapes)
+        assert hipgrad.mul(a, b).stride() == (a * b).stride()
 
 
 def test_channels_last_with_a_dimension_of_one():

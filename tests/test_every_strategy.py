@@ -16,7 +16,7 @@ import test_gemm
 import test_reorder
 import test_softmax
 from hipgrad._measure import step
-from support import DEVICE, ON_GPU, emulating
+from support import DEVICE, ON_GPU, assert_accurate, emulating
 
 pytestmark = pytest.mark.kernels
 distances = partial(test_distance.ours, 2)
@@ -46,6 +46,11 @@ CASES = {
 # These need enough work to fill the device.
 FILLING = {
     "distance-gram": (distances, [(test_distance_gram.ROWS, test_distance_gram.FEATURES)]),
+    "distance-mirrored": (
+        lambda x: distances(x, x),
+        [(test_distance_gram.ROWS, test_distance_gram.FEATURES)],
+    ),
+    "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
     "gemm-runs": product(3301 if ON_GPU else 51, 17, 35, 19),
     "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
@@ -67,3 +72,11 @@ def run(function, shapes, dtype):
 def test_finite_and_repeatable(name, dtype):
     with emulating(tiny=name in FILLING):
         run(*(CASES | FILLING)[name], dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("k", [65, 265])
+def test_padded_rows_that_end_with_their_storage(k, dtype):
+    a, b = torch.randn(1, 64, k).to(dtype), torch.randn(1, k, 64).to(dtype)
+    padded = test_gemm.ending_with_its_storage(a.to(DEVICE))
+    assert_accurate(hipgrad.bmm(padded, b.to(DEVICE), algo="hip").cpu(), a.double() @ b.double())

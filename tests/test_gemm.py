@@ -14,6 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import hipgrad
 from hipgrad._measure import peak_bytes, step
 from support import (
+    BOTH,
     DEVICE,
     DTYPES,
     HALVES,
@@ -27,6 +28,7 @@ from support import (
     kernels_of,
     laid_out,
     opinfo_samples,
+    pairwise,
     randn,
 )
 
@@ -77,9 +79,8 @@ def test_strategy_is_reached(strategy):
     assert [name for name in kernels if not re.search(name, launched)] == []
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_strategy(strategy, dtype, machine):
+@pairwise(strategy=STRATEGIES, dtype=DTYPES, tiny=BOTH)
+def test_strategy(strategy, dtype, tiny):
     bias, a, b = operands(*STRATEGIES[strategy][0], dtype)
     check(bias, a, b)
     check(bias, transposed(a), transposed(b))
@@ -183,12 +184,14 @@ def test_backward_under_either_vmap():
 @pytest.mark.parametrize("dtype", HALVES)
 def test_large_tiles(dtype):
     hopper = torch.version.cuda and torch.cuda.get_device_capability()[0] == 9
-    check_every_orientation((30, 248, 504, 584), dtype, "Size.2" if hopper else "gemm_tiles")
+    check_every_orientation((30, 248, 504, 584), dtype, "Size.2|kLarge" if hopper else "gemm_tiles")
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("strategy", ["small-tiles", "odd-tiles", "small", "row", "outer"])
+@pairwise(
+    strategy=["small-tiles", "odd-tiles", "small", "row", "outer"],
+    layout=LAYOUTS,
+    dtype=[torch.float16, torch.float32],
+)
 def test_layout(strategy, layout, dtype):
     inputs = operands(*STRATEGIES[strategy][0], dtype)
     check(*map(LAYOUTS[layout], inputs), grad_layout=LAYOUTS[layout])
@@ -342,6 +345,46 @@ def test_non_finite_values_stay_in_their_row_and_column(strategy):
     _, a, b = operands(*STRATEGIES[strategy][0], torch.float16)
     a[0, 1, 0], b[1, -1, 2] = math.nan, math.inf
     assert_accurate(bmm(a, b), (a.double()[..., None] * b.double()[:, None]).sum(2))
+
+
+@pytest.mark.kernels
+@pairwise(
+    sizes=[
+        (16, 512, 512) if DEVICE == "cuda" else (2, 30, 24),
+        (3, 40, 33),
+        (600, 1, 8),
+        (2, 4, 9),
+    ],
+    dtype=[torch.float32, torch.float64],
+)
+def test_long_sums_do_not_drift(sizes, dtype):
+    (batch, m, n), k = sizes, 32768 if sizes[0] < 100 or DEVICE == "cuda" else 4100
+    a, b = (
+        torch.ones(batch, m, k, dtype=dtype, device=DEVICE),
+        torch.full((k, n), 0.1, dtype=dtype, device=DEVICE),
+    )
+    bias = randn(m, n, dtype=dtype)
+    with emulating(tiny=True):
+        result = baddbmm(bias, a, b.expand(batch, k, n), alpha=2)
+    assert_accurate(result, (bias.double() + 2 * k * b[0, 0].item()).expand(result.shape))
+
+
+def ending_with_its_storage(x):
+    """A copy of `x` with rows padded to a multiple of 8, whose storage ends with its last element."""
+    pitch = -(-x.shape[2] // 8) * 8
+    strides = (x.shape[1] * pitch, pitch, 1)
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("k", [65, 265])
+def test_no_vector_is_read_past_the_storage(k, dtype):
+    """test_every_strategy.py puts the same case under the sanitizers."""
+    bias, a, b = operands(1, 64, 64, k, dtype)
+    a = ending_with_its_storage(a)
+    assert not re.search("gemm_tiles_kernel.*true", kernels_of(lambda: bmm(a, b)))
+    check(bias, a, b)
 
 
 def test_float16_subnormals_count():

@@ -1,5 +1,7 @@
 """Compilers, graphs, streams, threads and the modes of autograd."""
 
+import doctest
+import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import hipgrad
 from calls import CALLS, every_call, everything, loss_and_gradients
-from support import DEVICE, ON_GPU, assert_same_bits, randn
+from hipgrad._measure import step
+from support import DEVICE, LAYOUTS, ON_GPU, assert_same_bits, randn
 
 model = partial(everything, hipgrad)
 
@@ -165,3 +168,38 @@ def test_subclasses_and_modes_see_the_call():
 def test_wrong_python_type(call):
     with pytest.raises(RuntimeError, match=re.escape("Expected a value of type")):
         call(randn(3, 4))
+
+
+@every_call
+def test_none_in_place_of_a_tensor_is_named(call):
+    inputs = call.inputs()
+    function = getattr(call.ours, "func", call.ours)
+    names = list(inspect.signature(function).parameters)[len(getattr(call.ours, "args", ())) :]
+    for index, name in enumerate(names[: len(inputs)]):
+        with pytest.raises(TypeError, match=f": {name} must be a tensor, but is None"):
+            call.ours(*inputs[:index], None, *inputs[index + 1 :])
+
+
+@every_call
+def test_meta_tensors(call):
+    inputs = [LAYOUTS["reversed"](x) for x in call.inputs()]
+    on_meta = [x.to("meta") for x in inputs]
+    real, meta = (step(call.ours, xs, torch.ones_like(call.ours(*xs))) for xs in (inputs, on_meta))
+    assert [(x.shape, x.stride(), x.dtype) for x in meta] == [
+        (x.shape, x.stride(), x.dtype) for x in real
+    ]
+    if len(inputs) > 1 and inputs[0].dim() > 0:
+        with pytest.raises(RuntimeError, match="must be on the device of"):
+            call.ours(inputs[0], *on_meta[1:])
+
+
+@pytest.mark.parametrize("name", hipgrad.__all__)
+def test_docstring(name):
+    function = getattr(hipgrad, name)
+    parameters = inspect.signature(function).parameters
+    assert all(re.search(rf"Args:\n(.*\n)* +\**{each}: ", function.__doc__) for each in parameters)
+    assert "Returns:" in function.__doc__
+    names = {"torch": torch, "hipgrad": hipgrad}
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, None)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted > 0 == failed

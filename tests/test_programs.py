@@ -12,7 +12,7 @@ import pytest
 
 import hipgrad
 from hipgrad import _demo
-from support import EMULATED, TARGET
+from support import DEVICE, EMULATED, TARGET
 
 PACKAGE = Path(hipgrad.__file__).parent
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -71,7 +71,7 @@ def test_example_tracks_plain_pytorch(name, tmp_path, monkeypatch, capsys):
         pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", [name, "--small", "--device", "cpu"])
+    monkeypatch.setattr(sys, "argv", [name, "--small", "--device", DEVICE])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()[1:4]
     plain, *others = ([float(loss) for loss in line.split()[-4:-2]] for line in lines)

@@ -13,12 +13,14 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from support import (
+    BOTH,
     DEVICE,
     LAYOUTS,
     any_layout,
     assert_same_bits,
     kernels_of,
     opinfo_samples,
+    pairwise,
     randn,
 )
 
@@ -69,9 +71,8 @@ def test_strategy_is_reached(strategy):
     assert kernel in kernels_of(lambda: hipgrad.reorder(x, order))
 
 
-@pytest.mark.parametrize("dtype", SIZES)
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_strategy(strategy, dtype, machine):
+@pairwise(strategy=STRATEGIES, dtype=SIZES, tiny=BOTH)
+def test_strategy(strategy, dtype, tiny):
     shape, order, _ = STRATEGIES[strategy]
     check(random_bits(shape, dtype), order)
 
@@ -84,9 +85,7 @@ def test_every_order_of_rank_4(shape, dtype):
         check(x, order)
 
 
-@pytest.mark.parametrize("dtype", SIZES[:3])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pairwise(strategy=STRATEGIES, layout=LAYOUTS, dtype=SIZES[:3])
 def test_layout(strategy, layout, dtype):
     shape, order, _ = STRATEGIES[strategy]
     check(LAYOUTS[layout](random_bits(shape, dtype)), order)

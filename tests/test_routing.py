@@ -1,19 +1,24 @@
 """enable(), disable() and is_enabled()."""
 
 import copy
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import func
-from torch.autograd import functional
+from torch.autograd import forward_ad, functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import hipgrad
 from calls import loss_and_gradients, loss_of
-from support import DEVICE, LAYOUTS, kernels_of, randn
+from hipgrad._measure import step
+from support import DEVICE, LAYOUTS, assert_accurate, kernels_of, randn
 
 LABELS = torch.arange(6, device=DEVICE)
 SOFTMAX = ["softmax_.*Forward", "softmax_.*Backward"]
@@ -24,75 +29,200 @@ ROUTED = {
     "cross_entropy": (lambda x: F.cross_entropy(x, LABELS), [(6, 7)], SOFTMAX),
     "F.pdist": (F.pdist, [(9, 4)], ["pair_", "point_"]),
     "cdist": (lambda a, b: torch.cdist(a, b, 1.5), [(2, 5, 4), (3, 4)], ["pair_", "point_"]),
-    "cdist-64-rows": (torch.cdist, [(64, 8), (64, 8)], ["pair_", "point_"]),
+    "cdist-p=1": (lambda a, b: torch.cdist(a, b, 1), [(5, 5), (5, 5)], ["pair_", "point_"]),
+    "cdist-p=3": (lambda a, b: torch.cdist(a, b, 3), [(9, 9), (9, 9)], ["pair_", "point_"]),
+    "cdist-by-product": (torch.cdist, [(26, 26), (26, 26)], ["pair_", "point_"]),
     "Tensor.baddbmm": (
         lambda c, a, b: c.baddbmm(a, b, alpha=2),
-        [(5,), (2, 3, 4), (2, 4, 5)],
+        [(4,), (2, 4, 4), (2, 4, 4)],
         ["gemm_", "elementwise_sum"],
     ),
 }
-every_route = pytest.mark.parametrize(
-    ("function", "shapes", "kernels"), ROUTED.values(), ids=ROUTED
-)
-loosely = {"rtol": 1e-3, "atol": 1e-3}
+every_route = pytest.mark.parametrize("name", ROUTED)
 
 
-def launches(pattern, launched):
-    return re.search(f"hipgrad.*{pattern}", launched) is not None
+def case(name, dtype=torch.float32):
+    function, shapes, _ = ROUTED[name]
+    return function, tuple(randn(*shape, dtype=dtype) for shape in shapes)
+
+
+def routing(enabled):
+    return hipgrad.enable() if enabled else nullcontext()
 
 
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("error::UserWarning:.*library")
 @every_route
-def test_routed_with_its_backward(function, shapes, kernels):
-    inputs = [LAYOUTS["channels-last"](randn(*shape)) for shape in shapes]
-    expected, plain = loss_and_gradients(function, inputs), function(*inputs)
+def test_routed_with_its_backward(name):
+    (function, inputs), kernels = case(name), ROUTED[name][2]
+    inputs = [LAYOUTS["channels-last"](x) for x in inputs]
+    plain = function(*inputs)
+    grad = torch.randn_like(plain)
+    expected = step(function, [x.double() for x in inputs], grad)
     with hipgrad.enable():
-        assert_close(loss_and_gradients(function, inputs), expected, **loosely)
-        assert_close(function(*inputs), plain, check_stride=True, **loosely)
-        launched = kernels_of(lambda: loss_and_gradients(function, inputs))
+        actual = step(function, inputs, grad)
+        launched = kernels_of(lambda: step(function, inputs, grad))
         with torch.inference_mode():
             inferred = kernels_of(lambda: function(*(x.clone() for x in inputs)))
-    assert all(launches(kernel, launched) for kernel in kernels)
-    assert launches(kernels[0], inferred)
-    assert "hipgrad" not in kernels_of(lambda: function(*inputs))
-
-
-def outcome(call):
-    try:
-        return call()
-    except (RuntimeError, NotImplementedError):
-        return None
+    for pair in zip(actual, expected, strict=True):
+        assert_accurate(*pair)
+    assert (actual[0].dtype, actual[0].stride()) == (plain.dtype, plain.stride())
+    assert all(re.search(kernel, launched) for kernel in kernels)
+    assert re.search(kernels[0], inferred)
+    assert not kernels_of(lambda: function(*inputs))
 
 
 @every_route
-def test_whatever_worked_still_works(function, shapes, kernels):
-    inputs = tuple(randn(*shape, dtype=torch.float64) for shape in shapes)
-    loss = loss_of(function)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("first_enabled", [False, True])
+def test_switch_between_a_forward_and_its_recomputation(first_enabled, reentrant, name):
+    """The inputs are square, so a recomputation that saves other tensors would pass unseen."""
+    function, inputs = case(name, torch.float64)
+    for wanted in itertools.product([False, True], repeat=len(inputs)):
+        if not any(wanted):
+            continue
+        leaves = [x.detach().requires_grad_(w) for x, w in zip(inputs, wanted, strict=True)]
+        expected = torch.autograd.grad(
+            loss_of(function)(*leaves), [x for x in leaves if x.requires_grad]
+        )
+        with routing(first_enabled):
+            loss = checkpoint(loss_of(function), *leaves, use_reentrant=reentrant)
+        with routing(not first_enabled):
+            loss.backward()
+        for x, reference in zip(itertools.compress(leaves, wanted), expected, strict=True):
+            assert_accurate(x.grad, reference)
 
-    def compiled():
-        torch.compiler.reset()
-        return loss_and_gradients(torch.compile(function, backend="aot_eager"), inputs)
 
-    def autocast():
-        with torch.autocast(DEVICE, torch.bfloat16):
-            return torch.tensor(function(*(x.float() for x in inputs)).element_size())
-
-    uses = [
-        lambda: func.grad(loss)(*inputs),
-        lambda: func.jvp(function, inputs, inputs),
-        lambda: torch.vmap(function)(*(x[None] for x in inputs)),
-        lambda: functional.jacobian(loss, inputs, vectorize=True),
-        lambda: functional.jacobian(loss, inputs, vectorize=True, strategy="forward-mode"),
-        lambda: functional.vhp(loss, inputs, inputs),
-        compiled,
-        autocast,
-    ]
-    working = [(use, result) for use in uses if (result := outcome(use)) is not None]
-    assert len(working) >= 4
+@pytest.mark.kernels
+@pytest.mark.parametrize("p", [2, 3, torch.inf])
+def test_half_distances_keep_their_backward_after_the_block(p):
+    x = randn(40, 30, dtype=torch.bfloat16).requires_grad_()
+    grad = randn(780, dtype=torch.bfloat16)
     with hipgrad.enable():
-        for use, expected in working:
-            assert_close(use(), expected)
+        result = torch.pdist(x, p)
+    result.backward(grad)
+    assert_accurate(x.grad, step(partial(torch.pdist, p=p), [x.double()], grad)[1])
+
+
+@pytest.mark.kernels
+def test_routed_distances_can_do_more_than_torchs():
+    a, b = (randn(4, 3, dtype=torch.float64).requires_grad_() for _ in range(2))
+    with hipgrad.enable():
+        assert torch.autograd.gradgradcheck(partial(torch.cdist, p=3), (a, b))
+        torch.cdist(a, b, 1).mul_(2).sum().backward()
+    assert_close(a.grad, 2 * (a[:, None] - b).sign().sum(1))
+
+
+def compiled(function, inputs):
+    torch.compiler.reset()
+    return loss_and_gradients(torch.compile(function, backend="aot_eager"), inputs)
+
+
+def autocast(function, inputs):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return torch.tensor(function(*(x.float() for x in inputs)).element_size())
+
+
+def dual_gradient(function, inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    result = function(*leaves)
+    with forward_ad.dual_level():
+        grad = forward_ad.make_dual(result.detach().cos(), result.detach().sin())
+        return [tuple(forward_ad.unpack_dual(x)) for x in torch.autograd.grad(result, leaves, grad)]
+
+
+def vectorized_hessian(function, inputs):
+    def loss(row):
+        return loss_of(function)(inputs[0] * row, *inputs[1:])
+
+    return functional.hessian(loss, inputs[0].new_ones(inputs[0].shape[-1]), vectorize=True)
+
+
+# Plain torch cannot do these for a distance, or only for one that it takes from a product.
+NO_DISTANCE = [name for name in ROUTED if "dist" not in name]
+SMOOTH = [*NO_DISTANCE, "cdist-by-product"]
+USES = {
+    "grad": (ROUTED, lambda f, xs: func.grad(loss_of(f))(*xs)),
+    "vmap": (ROUTED, lambda f, xs: torch.vmap(f)(*(x[None] for x in xs))),
+    "jacobian": (ROUTED, lambda f, xs: functional.jacobian(loss_of(f), xs, vectorize=True)),
+    "compile": (ROUTED, compiled),
+    "autocast": (ROUTED, autocast),
+    "jvp": (NO_DISTANCE, lambda f, xs: func.jvp(f, xs, xs)),
+    "forward-jacobian": (
+        NO_DISTANCE,
+        lambda f, xs: functional.jacobian(loss_of(f), xs, vectorize=True, strategy="forward-mode"),
+    ),
+    "vhp": (SMOOTH, lambda f, xs: functional.vhp(loss_of(f), xs, xs)),
+    "hessian": (SMOOTH, vectorized_hessian),
+    "dual-gradient": (SMOOTH, dual_gradient),
+}
+
+
+@pytest.mark.parametrize(("use", "name"), [(use, name) for use in USES for name in USES[use][0]])
+def test_whatever_worked_still_works(use, name):
+    run = partial(USES[use][1], *case(name, torch.float64))
+    expected = run()
+    with hipgrad.enable():
+        assert_close(run(), expected, rtol=1e-11, atol=1e-11)
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def exported(module, inputs):
+    return str(torch.export.export(module, inputs).run_decompositions().graph)
+
+
+def exported_to_onnx(module, inputs):
+    pytest.importorskip("onnxscript")
+    program = torch.onnx.export(module.eval(), inputs, dynamo=True, verbose=False)
+    return [node.op_type for node in program.model.graph]
+
+
+def traced(module, inputs):
+    return [node.kind() for node in torch.jit.trace(module, inputs).graph.nodes()]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("export", "name"),
+    [
+        *itertools.product(
+            [exported, traced],
+            ["F.pdist", "cdist", "cdist-by-product", "Tensor.baddbmm", "nn.Softmax"],
+        ),
+        (exported_to_onnx, "cdist-by-product"),
+    ],
+)
+def test_exported_graph_is_that_of_plain_torch(export, name):
+    function, inputs = case(name)
+    expected = export(Call(function), inputs)
+    with hipgrad.enable():
+        assert export(Call(function), inputs) == expected
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this PyTorch has no named tensors")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.softmax("C"),
+        lambda x: x.log_softmax(1),
+        lambda x: torch.cdist(x, x.rename(N="K"), 3),
+    ],
+)
+def test_named_tensors(function):
+    x = randn(4, 5).refine_names("N", "C")
+    expected = function(x)
+    with hipgrad.enable():
+        actual = function(x)
+    assert actual.names == expected.names
+    assert_close(actual.rename(None), expected.rename(None))
 
 
 @pytest.mark.kernels
@@ -101,10 +231,9 @@ def test_the_rest_stays_with_aten():
     with hipgrad.enable():
         for call in (
             lambda: torch.baddbmm(z, z, z),
-            lambda: torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"),
             lambda: torch.cdist(x.double(), x.double()),
         ):
-            assert "hipgrad" not in kernels_of(call)
+            assert not kernels_of(call)
         with pytest.raises(RuntimeError, match="2D"):
             torch.pdist(x)
 
@@ -144,7 +273,8 @@ def test_bloom():
 
     train(plain)
     with hipgrad.enable():
-        launched = kernels_of(lambda: train(routed))
-    assert all(launches(kernel, launched) for kernel in ["gemm_", *SOFTMAX])
+        train(routed)
+        launched = kernels_of(lambda: copy.deepcopy(plain)(tokens, labels=tokens).loss.backward())
+    assert all(re.search(kernel, launched) for kernel in ["gemm_", *SOFTMAX])
     assert_close(*losses)
     assert_close(*([p.grad for p in model.parameters()] for model in (routed, plain)))

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
+from hipgrad._accuracy import TOLERANCE
 from hipgrad._measure import peak_bytes, step
 from support import (
+    BOTH,
     DEVICE,
     DTYPES,
     HALVES,
@@ -24,6 +26,7 @@ from support import (
     hessian_and_products,
     kernels_of,
     opinfo_samples,
+    pairwise,
     randn,
     tensor,
 )
@@ -105,23 +108,21 @@ def test_strategy_is_reached(strategy):
     assert [name for name in STRATEGIES[strategy][2] if not re.search(name, launched)] == []
 
 
-@both
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_strategy(strategy, dtype, log, machine):
+@pairwise(strategy=STRATEGIES, dtype=DTYPES, log=BOTH, tiny=BOTH)
+def test_strategy(strategy, dtype, log, tiny):
     check(log, *case(strategy, dtype))
 
 
-@both
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pairwise(strategy=STRATEGIES, dtype=HALVES, log=BOTH)
 def test_float32_result_of_a_half_input(strategy, dtype, log):
     check(log, *case(strategy, dtype), torch.float32)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("strategy", ["short-rows", "block-rows", "columns", "tiles", "scattered"])
+@pairwise(
+    strategy=["short-rows", "block-rows", "columns", "tiles", "scattered"],
+    layout=LAYOUTS,
+    dtype=[torch.float16, torch.float32],
+)
 def test_layout(strategy, layout, dtype):
     x, dim = case(strategy, dtype)
     check(False, LAYOUTS[layout](x), dim)
@@ -147,9 +148,9 @@ def test_row_lengths(length, dtype):
     check(True, randn(length, 24, dtype=dtype), 0)
 
 
-@both
-@pytest.mark.parametrize("place", [0, -2, -1])
-@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name != "scattered"])
+@pairwise(
+    strategy=[name for name in STRATEGIES if name != "scattered"], place=[0, -2, -1], log=BOTH
+)
 def test_dominant_value_is_not_lost(strategy, place, log):
     x, dim = case(strategy, torch.bfloat16)
     x.select(dim, place).fill_(32)
@@ -160,14 +161,13 @@ def test_dominant_value_is_not_lost(strategy, place, log):
 def test_subnormal_results(dtype):
     lowest = math.log(torch.finfo(dtype).smallest_normal)
     x = tensor([0, lowest - 1, lowest - 3, -1e4], dtype)
-    torch.testing.assert_close(
-        hipgrad.softmax(x, 0), aten(False, x, 0).to(dtype), atol=0, rtol=0.02
-    )
+    info, expected = torch.finfo(dtype), aten(False, x, 0)
+    error = (hipgrad.softmax(x, 0).double() - expected).abs()
+    assert (error <= TOLERANCE[dtype] * expected + info.smallest_normal * info.eps).all()
+    assert expected[1:3].to(dtype).all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("strategy", ["short-rows", "split-rows", "columns", "tiles"])
-@pytest.mark.parametrize("shift", [-35, 35])
+@pairwise(shift=[-35, 35], strategy=["short-rows", "split-rows", "columns", "tiles"], dtype=DTYPES)
 def test_fast_algorithm(shift, strategy, dtype):
     x, dim = case(strategy, dtype)
     x = (x + shift).clamp(-50, 50)
@@ -178,9 +178,7 @@ def test_fast_algorithm_does_not_subtract_the_maximum():
     assert hipgrad.softmax(tensor([1e4, 0]), 0, algo="fast")[0].isnan()
 
 
-@both
-@pytest.mark.parametrize("layout", ["contiguous", "reversed", "odd-padded"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pairwise(strategy=STRATEGIES, layout=["contiguous", "reversed", "odd-padded"], log=BOTH)
 def test_blending(strategy, layout, log):
     x, dim = case(strategy)
     old, grad = randn(*x.shape), randn(*x.shape)
@@ -250,8 +248,8 @@ def test_gradcheck(dim, alpha, log):
     forward = partial(ours, log, dim=dim, alpha=alpha)
     backward = partial(hipgrad.softmax_backward, dim=dim, log=log, alpha=alpha)
     for function, inputs in [(forward, (x,)), (backward, (x, y))]:
-        assert gradcheck(function, inputs)
-        assert gradgradcheck(function, inputs)
+        assert gradcheck(function, inputs, check_forward_ad=True)
+        assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
 @both
@@ -370,6 +368,21 @@ BAD_CALLS = [
     (RuntimeError, "alpha must be real", lambda: hipgrad.softmax(X, 1, alpha=1j)),
     (ValueError, "beta=2 blends with out", lambda: hipgrad.softmax(X, 1, beta=2)),
     (RuntimeError, "out must have shape", lambda: hipgrad.softmax(X, 1, out=X.T.clone())),
+    (
+        RuntimeError,
+        "out must be on the device of input",
+        lambda: hipgrad.softmax(X.to("meta"), 0, out=X),
+    ),
+    (
+        RuntimeError,
+        "of input, cpu" if DEVICE == "cpu" else "of input, cuda",
+        lambda: hipgrad.softmax(X, 0, out=X.to("meta")),
+    ),
+    (
+        RuntimeError,
+        "out must be on the device of output",
+        lambda: hipgrad.softmax_backward(*[X.to("meta")] * 2, 0, out=X),
+    ),
     (RuntimeError, "out must have dtype", lambda: hipgrad.softmax(X, 1, out=X.half())),
     (RuntimeError, "out overlaps input", lambda: hipgrad.softmax(X[1:], 1, out=X[:-1])),
     (RuntimeError, "overlaps input in", lambda: hipgrad.softmax(X[:, 1:], 1, out=X[:, :-1])),

@@ -1,4 +1,4 @@
-"""vmap, torch.func and forward mode."""
+"""Every mode of differentiation, and vmap, through every public function."""
 
 import itertools
 from functools import partial
@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 from torch import func
-from torch.autograd import forward_ad, functional
+from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import hipgrad
-from calls import CALLS, every_call, loss_of
-from support import randn
+from calls import every_call, loss_of
+from support import DEVICE, assert_accurate, randn
 
 
 def looped(function, inputs, dims):
@@ -51,7 +51,7 @@ def test_vmap_over_single_numbers():
     x, scales = randn(3, 4, dtype=torch.float16), randn(3)
     assert torch.vmap(hipgrad.mul)(x, scales).dtype == torch.float16
     assert torch.vmap(partial(hipgrad.softmax, dim=0))(scales).tolist() == [1, 1, 1]
-    with pytest.raises(RuntimeError, match="need 2 dimensions"):
+    with pytest.raises(RuntimeError, match="at least 2 dimensions"):
         torch.vmap(hipgrad.pdist)(x)
     with pytest.raises(IndexError, match="dim must be in"):
         torch.vmap(partial(hipgrad.softmax, dim=-2))(x)
@@ -87,32 +87,107 @@ def test_grad_of_half_distances_uses_unrounded_ones():
     assert_close(func.grad(loss)(x), functional.jacobian(loss, x))
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_nested_grad_is_right_or_raises(name):
-    call = CALLS[name]
-    first, *others = call.inputs(dtype=torch.float64)
-    hessian = func.jacrev(func.grad(loss_of(call.ours)))
-    if "dist" in name:
-        with pytest.raises(NotImplementedError, match="second derivatives"):
-            hessian(first, *others)
-    else:
-        assert_close(
-            hessian(first, *others), func.jacrev(func.grad(loss_of(call.aten)))(first, *others)
-        )
+@every_call
+def test_gradcheck(call):
+    inputs = [x.requires_grad_() for x in call.inputs(dtype=torch.float64)]
+    modes = {"check_batched_grad": True, "fast_mode": True}
+    assert gradcheck(
+        call.ours, inputs, check_forward_ad=True, check_batched_forward_grad=True, **modes
+    )
+    assert gradgradcheck(call.ours, inputs, check_fwd_over_rev=True, **modes)
 
 
 @every_call
-def test_forward_mode_never_drops_a_tangent(call):
-    inputs = call.inputs()
+@pytest.mark.parametrize("outer", [func.jacfwd, func.jacrev])
+@pytest.mark.parametrize("inner", [func.jacfwd, func.jacrev])
+def test_second_derivatives_in_every_order(inner, outer, call):
+    inputs = call.inputs(dtype=torch.float64)
+    every = tuple(range(len(inputs)))
+    expected = functional.hessian(loss_of(call.formula or call.aten), tuple(inputs))
+    assert_close(outer(inner(loss_of(call.ours), every), every)(*inputs), expected)
+
+
+@every_call
+def test_vectorized_hessian(call):
+    inputs = tuple(call.inputs(dtype=torch.float64))
+    expected = functional.hessian(loss_of(call.formula or call.aten), inputs)
+    for strategy in ("reverse-mode", "forward-mode"):
+        options = {"vectorize": True, "outer_jacobian_strategy": strategy}
+        assert_close(functional.hessian(loss_of(call.ours), inputs, **options), expected)
+
+
+@every_call
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_tangent_of_each_input_alone(dtype, call):
+    inputs = call.inputs(dtype=dtype)
     for index, x in enumerate(inputs):
 
-        def of_one(x, index=index):
-            return call.ours(*inputs[:index], x, *inputs[index + 1 :])
+        def of_one(function, x, index=index):
+            return function(*(x if i == index else y.to(x.dtype) for i, y in enumerate(inputs)))
 
-        with pytest.raises((RuntimeError, NotImplementedError), match="jvp"):
-            func.jvp(of_one, (x,), (x,))
-        with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
-            of_one(forward_ad.make_dual(x, x))
+        tangent = torch.randn_like(x)
+        reference = partial(of_one, call.formula or call.aten)
+        expected = func.jvp(reference, (x.double(),), (tangent.double(),))[1]
+        found = func.jvp(partial(of_one, call.ours), (x,), (tangent,))[1]
+        assert found.dtype == dtype
+        assert_accurate(found.flatten(), expected.flatten())
+        with forward_ad.dual_level():
+            dual = of_one(call.ours, forward_ad.make_dual(x, tangent))
+            assert torch.equal(forward_ad.unpack_dual(dual).tangent, found)
+
+
+@every_call
+def test_vmap_over_a_backward(call):
+    inputs = [x.requires_grad_() for x in call.inputs(dtype=torch.float64)]
+    grads = randn(2, 3, *call.aten(*inputs).shape, dtype=torch.float64)
+    ours, aten = (
+        partial(torch.autograd.grad, function(*inputs), inputs, retain_graph=True)
+        for function in (call.ours, call.aten)
+    )
+    each = zip(*map(aten, grads.flatten(0, 1)), strict=True)
+    expected = tuple(torch.stack(parts).unflatten(0, (2, 3)) for parts in each)
+    assert_close(torch.vmap(torch.vmap(ours))(grads), expected)
+
+
+def test_vmap_over_a_backward_with_a_wide_number():
+    x = (1e-3 * randn(4)).half().requires_grad_()
+    scale = torch.tensor(1e5, dtype=torch.float64, requires_grad=True)
+    pull = partial(torch.autograd.grad, hipgrad.mul(x, scale), [x, scale], retain_graph=True)
+    grads = (1e-2 * randn(3, 4)).half()
+    expected = tuple(map(torch.stack, zip(*map(pull, grads), strict=True)))
+    assert_close(torch.vmap(pull)(grads), expected)
+
+
+def test_vmap_keeps_autocast():
+    x = randn(3, 4, 5, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert torch.vmap(hipgrad.pdist)(x).dtype == torch.float32
+
+
+def test_transforms_reach_torch_ops():
+    x = randn(4, 5, dtype=torch.float64)
+    ours, aten = (loss_of(partial(f, dim=1)) for f in (torch.ops.hipgrad.softmax, torch.softmax))
+    assert_close(func.hessian(ours)(x), func.hessian(aten)(x))
+
+
+def test_third_derivative_of_a_distance_raises_in_forward_mode():
+    with pytest.raises(NotImplementedError, match="third derivative"):
+        func.jacfwd(func.hessian(loss_of(hipgrad.pdist)))(randn(3, 2))
+    with pytest.raises(NotImplementedError, match="third derivative"):
+        func.jacfwd(func.jacfwd(func.jacfwd(hipgrad.pdist)))(randn(3, 2))
+
+
+@every_call
+def test_compiled_autograd(call):
+    """The second round has other inputs, and must not get the first one's gradients."""
+    torch.compiler.reset()
+    for _ in range(2):
+        inputs = [x.requires_grad_() for x in call.inputs(dtype=torch.float64)]
+        expected = torch.autograd.grad(loss_of(call.aten)(*inputs), inputs)
+        loss = loss_of(call.ours)(*inputs)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        assert_close(tuple(x.grad for x in inputs), expected)
 
 
 @every_call

@@ -11,15 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tools.build import MATRIX_KERNELS
 from tools.toolchain import ROOT, toolchain
 
 _COLUMNS = ["vgpr_count", "sgpr_count", "group_segment_fixed_size", "private_segment_fixed_size"]
-_ON_MATRIX_CORES = [
-    "csrc/hip/gemm/tiles.hip",
-    "csrc/hip/gemm/tile_runs.hip",
-    "csrc/hip/distance/gram_pairs.hip",
-    "csrc/hip/distance/gram_points.hip",
-]
+_MATRIX_INSTRUCTIONS = {"v_mfma_": r"gfx9(08|0a|4.|50)", "v_wmma_": r"gfx1(10.|15.|20.)"}
 
 
 def _output(*command: str | Path) -> str:
@@ -64,9 +60,9 @@ def _main() -> None:
         bodies = dict(
             re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", code, re.MULTILINE | re.DOTALL)
         )
-        if source.relative_to(ROOT).as_posix() in _ON_MATRIX_CORES:
-            instruction = "v_mfma_" if architecture.startswith("gfx9") else "v_wmma_"
-            if instruction not in code:
+        for instruction, names in _MATRIX_INSTRUCTIONS.items():
+            expected = source in MATRIX_KERNELS and re.fullmatch(names, architecture)
+            if expected and instruction not in code:
                 faults.append(f"{source.name} has no {instruction} instruction on {architecture}")
         for kernel in _kernels(llvm, code_object):
             count += 1

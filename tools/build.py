@@ -7,11 +7,12 @@ Host objects are shared between targets, and kernel objects between PyTorch rele
 """
 
 import argparse
+import os
+import re
 import shlex
 import shutil
 import subprocess
 import sysconfig
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,25 +25,33 @@ from tools.toolchain import CXX, ROOT, TARGETS, TORCH_DIR, Toolchain, default_ta
 MODULE = "_C_torch" + "_".join(torch.__version__.split(".")[:2])
 LIBRARY = MODULE + sysconfig.get_config_var("EXT_SUFFIX")
 CSRC = ROOT / "csrc"
+# The only kernels that differ between architectures of one wave size.
+MATRIX_KERNELS = [
+    CSRC / "hip/gemm/tiles.hip",
+    CSRC / "hip/gemm/tile_runs.hip",
+    CSRC / "hip/distance/gram_pairs.hip",
+    CSRC / "hip/distance/gram_points.hip",
+]
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
 TORCH_FLAGS = [
     *("-isystem", str(TORCH_DIR / "include")),
     *("-isystem", sysconfig.get_path("include")),
     "-DAT_PER_OPERATOR_HEADERS",
+    f"-DHIPGRAD_MODULE={MODULE}",
 ]
 
 
-def module_flags(tools: Toolchain) -> list[str]:
-    """What module.cpp is told about its build."""
+def target_flags(tools: Toolchain) -> list[str]:
+    """What csrc/target.cpp is told about its build."""
+    project = (ROOT / "pyproject.toml").read_text()
     strings = {
-        "VERSION": tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"],
+        "VERSION": re.findall(r'^version = "(.*)"', project, re.MULTILINE)[0],
         "TARGET": tools.target,
         "ARCHITECTURES": " ".join(tools.architectures),
         "TORCH_VERSION": torch.__version__,
     }
-    flags = [f'-DHIPGRAD_{name}="{value}"' for name, value in strings.items()]
-    return [*flags, f"-DHIPGRAD_MODULE={MODULE}", *["-DHIPGRAD_EMULATED"] * tools.emulated]
+    return [f'-DHIPGRAD_{name}="{value}"' for name, value in strings.items()]
 
 
 def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, library: Path) -> None:
@@ -50,30 +59,36 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, library: P
     graph.rule("link", f"{CXX} -shared $in -o $out $libraries", "$out")
     objects: list[str] = []
 
-    def add(sources: Iterable[Path], into: Path, command: list[str]) -> None:
+    def compile_one(source: Path, output: str, command: list[str], after: str = "") -> None:
+        variables = {"command_line": ninja.escape(shlex.join([*command, *COMMON_FLAGS]))}
+        graph.build(output, "compile", str(source), implicit=after, variables=variables)
+
+    def add(sources: Iterable[Path], into: Path, command: list[str], after: str = "") -> None:
         for source in sorted(sources):
             objects.append(f"{into / source.relative_to(ROOT)}.o")
-            line = ninja.escape(shlex.join([*command, *COMMON_FLAGS]))
-            graph.build(objects[-1], "compile", str(source), variables={"command_line": line})
+            compile_one(source, objects[-1], command, after)
 
+    # PyTorch's headers take most of a host file's time, so they are precompiled.
     host, host_folder = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS], Path(f"torch-{torch.__version__}")
-    entries = set(CSRC.glob("*/*.cpp"))
-    add([CSRC / "module.cpp"], folder / host_folder, host + module_flags(tools))
+    header = f"{host_folder}/precompiled.h"
+    compile_one(CSRC / "common/precompiled.h", f"{header}.gch", [*host, "-x", "c++-header"])
+    entries = {CSRC / "module.cpp", *CSRC.glob("*/*.cpp")}
     if tools.target == "cpu":
         entries -= set(CSRC.glob("*/gpu.cpp"))
-    else:
+    add(entries, host_folder, [*host, "-include", header], after=f"{header}.gch")
+    add([CSRC / "target.cpp"], folder / host_folder, host + target_flags(tools))
+
+    ccache = ["ccache"] if shutil.which("ccache") else []
+    if tools.target != "cpu":
         kernels = set(CSRC.glob("hip/*/*.hip"))
         if tools.emulated:
-            kernels -= set(CSRC.glob("hip/platform/*.hip"))
-            kernels |= set(ROOT.glob("tests/emulator/*.cpp"))
-        if tools.target == "emulate-gfx1201":  # it differs from gfx1100 in the matrix instructions
-            alike = kernels - {*CSRC.glob("hip/gemm/*"), *CSRC.glob("hip/*/gram_*")}
-            other = toolchain("emulate-gfx1100", sanitize=folder.name.endswith("sanitized"))
-            add(alike, Path(folder.name.replace("gfx1201", "gfx1100")), other.compile)
-            kernels -= alike
-        add(kernels, folder, tools.compile)
-        add(CSRC.glob("hip/*/*.cpp"), Path("plans"), [CXX, *PLAIN_FLAGS])
-    add(entries, host_folder, host)
+            kernels -= {*CSRC.glob("hip/platform/*.hip"), *MATRIX_KERNELS}
+            alike = "emulate-gfx942" if "gfx9" in tools.target else "emulate-gfx1100"
+            shared = toolchain(alike, sanitize=folder.name.endswith("sanitized"))
+            add(kernels, Path(folder.name.replace(tools.target, alike)), ccache + shared.compile)
+            kernels = {*MATRIX_KERNELS, *ROOT.glob("tests/emulator/*.cpp")}
+        add(kernels, folder, ccache + tools.compile)
+        add(CSRC.glob("hip/*/*.cpp"), Path("plans"), [*ccache, CXX, *PLAIN_FLAGS])
 
     libraries = [f"-L{TORCH_DIR / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", *tools.link]
     graph.build(str(library), "link", objects, variables={"libraries": shlex.join(libraries)})
@@ -81,6 +96,8 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, library: P
 
 def build(target: str, *, sanitize: bool = False) -> Path:
     """Builds what is out of date, and returns the library."""
+    if torch.__version__ < "2.10.0.dev0":
+        raise SystemExit(f"hipgrad needs PyTorch 2.10 or newer, but this is {torch.__version__}")
     tools = toolchain(target, sanitize=sanitize)
     print(f"hipgrad: target {target}", *tools.architectures, f"for PyTorch {torch.__version__}")
     folder = Path(target + "-sanitized" * sanitize)
@@ -89,7 +106,11 @@ def build(target: str, *, sanitize: bool = False) -> Path:
     graph = home / folder / f"{MODULE}.ninja"
     with graph.open("w") as file:
         _write_graph(ninja.Writer(file), tools, folder, folder / LIBRARY)
-    if subprocess.call([Path(ninja.BIN_DIR) / "ninja", "-C", home, "-f", graph]):
+    # With a base folder, ccache shares objects between checkouts.
+    environment = {"CCACHE_BASEDIR": str(ROOT), **os.environ}
+    jobs = f"-j{len(os.sched_getaffinity(0))}"
+    command = [Path(ninja.BIN_DIR) / "ninja", "-C", home, "-f", graph, jobs]
+    if subprocess.call(command, env=environment):
         raise SystemExit("hipgrad: the build failed")
     return home / folder / LIBRARY
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tools.build import COMMON_FLAGS, TORCH_FLAGS, module_flags
+from tools.build import COMMON_FLAGS, TORCH_FLAGS, target_flags
 from tools.toolchain import AMD_TOOLCHAIN, ROOT, toolchain
 
 
@@ -24,7 +24,7 @@ def _tidy(source: Path) -> list[str | Path]:
     emulator = toolchain("emulate-gfx942")
     flags = ["-x", "c++", *(flag for flag in emulator.compile if flag.startswith(("-D", "-I")))]
     if source.is_relative_to(ROOT / "csrc") and not source.is_relative_to(ROOT / "csrc/hip"):
-        flags = TORCH_FLAGS + module_flags(emulator)
+        flags = TORCH_FLAGS + target_flags(emulator)
     tidy = AMD_TOOLCHAIN / "clang/bin/clang-tidy"
     return [tidy, "--quiet", source, "--", "--target=x86_64-linux-gnu", *COMMON_FLAGS, *flags]
 

@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,13 +15,22 @@ ROOT = Path(__file__).resolve().parent.parent
 CXX = os.environ.get("CXX", "c++")
 AMD_ARCHITECTURES = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 NVIDIA_ARCHITECTURES = ["8.0", "9.0+PTX"]
-EMULATED = ["emulate-gfx942", "emulate-gfx1100", "emulate-gfx1201"]
+EMULATED = [f"emulate-{name}" for name in ("gfx942", "gfx1100", "gfx1201", "gfx906", "gfx1030")]
 TARGETS = ["rocm", "cuda", "cpu", *EMULATED]
 # Where tools/amd_toolchain.sh puts clang and the HIP runtime.
 AMD_TOOLCHAIN = Path(
     os.environ.get("HIPGRAD_AMD_TOOLCHAIN", ROOT / "build/amd-toolchain")
 ).resolve()
 TORCH_DIR = Path(torch.__file__).parent
+MEMORY_MAP = Path("/proc/self/maps")
+
+_OR_CPU = "For a build without GPU kernels, set HIPGRAD_TARGET=cpu."
+_NO_COMPILER = {
+    "cuda": "hipgrad: GPU kernels for this PyTorch need nvcc. Install the CUDA toolkit, and put "
+    f"nvcc on PATH or set CUDA_HOME. {_OR_CPU}",
+    "rocm": "hipgrad: GPU kernels for this PyTorch need hipcc. Install ROCm's development "
+    f"packages, and put hipcc on PATH or set ROCM_PATH. {_OR_CPU}",
+}
 
 
 @dataclass
@@ -37,10 +48,11 @@ class Toolchain:
         return self.target in EMULATED
 
 
-def _find(program: str, *homes: str | None) -> Path | None:
-    folders = [f"{home}/bin" for home in homes[:-1] if home]
-    path = os.pathsep.join([*folders, os.environ.get("PATH", ""), f"{homes[-1]}/bin"])
-    found = shutil.which(program, path=path)
+def _find(program: str, home: str | None, default_home: str) -> Path | None:
+    """Looks in the chosen toolkit, on PATH, in this Python environment and in the usual place."""
+    folders = [f"{home}/bin"] if home else []
+    folders += [os.environ.get("PATH", ""), sysconfig.get_path("scripts"), f"{default_home}/bin"]
+    found = shutil.which(program, path=os.pathsep.join(folders))
     return Path(found).resolve() if found else None
 
 
@@ -60,21 +72,35 @@ def _gpus() -> list["torch._C._CudaDeviceProperties"]:
     return [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
 
 
+def _nvidia_architectures() -> list[re.Match[str]]:
+    """Each as (major, minor, "+PTX"), without the cards that lack asynchronous copies."""
+    present = sorted({f"{gpu.major}.{gpu.minor}" for gpu in _gpus()}) if torch.version.cuda else []
+    usable = []
+    for name in _listed("TORCH_CUDA_ARCH_LIST") or present or NVIDIA_ARCHITECTURES:
+        parts = re.fullmatch(r"(\d+)\.(\d[a-z]?)(\+PTX)?", name)
+        if not parts:
+            raise SystemExit(
+                f"hipgrad: cannot read the NVIDIA architecture {name!r}: "
+                "TORCH_CUDA_ARCH_LIST takes numbers, as in '8.0;9.0+PTX'"
+            )
+        if int(parts[1]) >= 8:
+            usable.append(parts)
+        else:
+            print(f"hipgrad: warning: leaving out {name}, which is older than 8.0", file=sys.stderr)
+    if not usable:
+        raise SystemExit(f"hipgrad: NVIDIA cards need compute capability 8.0 or newer. {_OR_CPU}")
+    return usable
+
+
 def _cuda() -> Toolchain:
     nvcc = _nvcc()
     if nvcc is None:
-        raise SystemExit("hipgrad: the cuda target needs nvcc: put it on PATH, or set CUDA_HOME")
-    present = sorted({f"{gpu.major}.{gpu.minor}" for gpu in _gpus()}) if torch.version.cuda else []
-    architectures = _listed("TORCH_CUDA_ARCH_LIST") or present or NVIDIA_ARCHITECTURES
+        raise SystemExit(_NO_COMPILER["cuda"])
+    wanted = _nvidia_architectures()
+    architectures = [parts[0] for parts in wanted]
     command = [str(nvcc), "-x", "cu", "-O3", "--expt-relaxed-constexpr"]
     command += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
-    for architecture in architectures:
-        parts = re.fullmatch(r"(\d+)\.(\d[a-z]?)(\+PTX)?", architecture)
-        if not parts or int(parts[1]) < 8:
-            raise SystemExit(
-                f"hipgrad: cannot build for NVIDIA architecture {architecture}: "
-                "TORCH_CUDA_ARCH_LIST takes numbers from 8.0 up, as in '8.0;9.0+PTX'"
-            )
+    for parts in wanted:
         number = parts[1] + parts[2]
         exact = "90a" if number == "90" else number  # which has Hopper's own matrix instructions
         command.append(f"-gencode=arch=compute_{exact},code=sm_{exact}")
@@ -93,6 +119,17 @@ def _cuda() -> Toolchain:
     # A static runtime shares the driver's context with PyTorch's, whatever version that is.
     link = [*folders, "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
     return Toolchain("cuda", architectures, command, link)
+
+
+def _hip_runtime_flags(compiler_libraries: Path) -> list[str]:
+    """Links the HIP runtime that PyTorch has loaded, since a process must hold only one.
+
+    That may be a file with a version in its name, far from the compiler. The compiler's own
+    runtime serves a PyTorch that has loaded none.
+    """
+    loaded = re.search(r"/.*/libamdhip64[^/\n]*\.so[.\d]*$", MEMORY_MAP.read_text(), re.MULTILINE)
+    folder = Path(loaded[0]).parent if loaded else compiler_libraries
+    return [f"-L{folder}", f"-Wl,-rpath,{folder}", loaded[0] if loaded else "-lamdhip64"]
 
 
 def _rocm() -> Toolchain:
@@ -122,30 +159,33 @@ def _rocm() -> Toolchain:
     ):
         command += ["-mllvm", f"-{option}"]
     command += [f"--offload-arch={architecture}" for architecture in architectures]
-    # A process must hold one HIP runtime: PyTorch's own, where it ships one.
-    if (TORCH_DIR / "lib/libamdhip64.so").exists():
-        runtime = TORCH_DIR / "lib"
-    link = [f"-L{runtime}", f"-Wl,-rpath,{runtime}", "-lamdhip64"]
-    return Toolchain("rocm", architectures, command, link)
+    return Toolchain("rocm", architectures, command, _hip_runtime_flags(runtime))
 
 
 def _emulator(target: str, sanitize: bool) -> Toolchain:
     architecture = target.removeprefix("emulate-")
     command = [CXX, "-x", "c++", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-    command += ["-Wall", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized", "-DHIPGRAD_EMULATED"]
+    command += ["-Wall", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"]
+    command += [f'-DHIPGRAD_EMULATED="{architecture}"']
     command += [f"-I{ROOT / 'tests/emulator'}", f"-D__{architecture}__"]
     command += [f"-D__{architecture[:-2].upper()}__", "-Wno-psabi"]
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if sanitize else []
     return Toolchain(target, [architecture], command + sanitizers, sanitizers)
 
 
-def default_target() -> str:
-    """HIPGRAD_TARGET, else the GPU that PyTorch was built for if its compiler is there."""
+def default_target(*, cpu_will_do: bool = False) -> str:
+    """HIPGRAD_TARGET, else the GPU that PyTorch was built for.
+
+    If that GPU's compiler is missing, it stops, unless `cpu_will_do`.
+    """
     if target := os.environ.get("HIPGRAD_TARGET"):
         return target
-    if torch.version.hip and _hipcc():
-        return "rocm"
-    return "cuda" if torch.version.cuda and _nvcc() else "cpu"
+    if not (torch.version.hip or torch.version.cuda):
+        return "cpu"
+    target, compiler = ("rocm", _hipcc()) if torch.version.hip else ("cuda", _nvcc())
+    if compiler is None and not cpu_will_do:
+        raise SystemExit(_NO_COMPILER[target])
+    return target if compiler else "cpu"
 
 
 def toolchain(target: str, *, sanitize: bool = False) -> Toolchain:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/dry_run.h"
+
 namespace hipgrad {
 namespace {
 
@@ -30,6 +32,8 @@ double Checks::real(std::string_view name, const at::Scalar& number) const {
 }
 
 void Checks::strided(Argument argument) const {
+  TORCH_CHECK_TYPE(argument.tensor.defined(), "hipgrad.", op_, ": ", argument.name,
+                   " must be a tensor, but is None");
   that(!argument.tensor.is_nested(), argument.name, " must be a dense tensor, but is nested");
   that(argument.tensor.layout() == at::kStrided, argument.name,
        " must be a dense tensor, but has layout ", argument.tensor.layout());
@@ -57,12 +61,12 @@ void Checks::has_dtype(Argument argument, at::ScalarType dtype) const {
        name_of(argument.tensor.scalar_type()));
 }
 
-void Checks::has_shape(Argument argument, at::IntArrayRef shape) const {
-  that(argument.tensor.sizes() == shape, argument.name, " must have shape ", shape, ", but has ",
-       argument.tensor.sizes());
+void Checks::has_shape(Argument argument, c10::SymIntArrayRef shape) const {
+  that(argument.tensor.sym_sizes() == shape, argument.name, " must have shape ", shape,
+       ", but has ", argument.tensor.sym_sizes());
 }
 
-void Checks::matches(Argument argument, Argument reference, at::IntArrayRef shape,
+void Checks::matches(Argument argument, Argument reference, c10::SymIntArrayRef shape,
                      at::ScalarType dtype) const {
   strided(argument);
   same_device(argument, reference);
@@ -70,10 +74,11 @@ void Checks::matches(Argument argument, Argument reference, at::IntArrayRef shap
   has_dtype(argument, dtype);
 }
 
-void Checks::on_cpu(const at::Tensor& tensor) const {
+bool Checks::runs_on_cpu(const at::Tensor& tensor) const {
   that(tensor.is_cpu(), "this build has no kernels for tensors on ", tensor.device(),
        ". For an AMD or NVIDIA GPU, set HIPGRAD_TARGET to rocm or cuda and reinstall from source: "
        "pip install --no-build-isolation --no-deps --force-reinstall .");
+  return !DryRun::skips("aten");
 }
 
 }  // namespace hipgrad

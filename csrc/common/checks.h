@@ -10,7 +10,7 @@ namespace hipgrad {
 // A tensor with the name that errors give it.
 struct Argument {
   std::string_view name;
-  const at::Tensor& tensor;  // NOLINT(*-ref-data-members): it lives for one call
+  const at::Tensor& tensor;  // NOLINT(*-ref-data-members): It lives for one call.
 };
 
 inline bool is_float(at::ScalarType dtype) {
@@ -39,18 +39,19 @@ class Checks {
   void one_of(std::string_view name, std::string_view value,
               std::initializer_list<std::string_view> choices) const;
   double real(std::string_view name, const at::Scalar& number) const;
+  // The first check of every tensor. Raises TypeError for None.
   void strided(Argument argument) const;
   void float_type(std::string_view name, at::ScalarType dtype) const;
   // Strided, and of one of the four float types.
   void floating(Argument argument) const;
   void same_device(Argument argument, Argument reference) const;
   void has_dtype(Argument argument, at::ScalarType dtype) const;
-  void has_shape(Argument argument, at::IntArrayRef shape) const;
+  void has_shape(Argument argument, c10::SymIntArrayRef shape) const;
   // Strided, on the reference's device, and of this shape and dtype.
-  void matches(Argument argument, Argument reference, at::IntArrayRef shape,
+  void matches(Argument argument, Argument reference, c10::SymIntArrayRef shape,
                at::ScalarType dtype) const;
-  // For the entries composed from ATen, which get every device that has no kernels.
-  void on_cpu(const at::Tensor& tensor) const;
+  // For the CPU entries. It refuses any other device, and returns false in a dry run.
+  [[nodiscard]] bool runs_on_cpu(const at::Tensor& tensor) const;
 
  private:
   std::string_view op_;

@@ -75,6 +75,15 @@ bool fill(torch::jit::Stack& stack, const py::args& given, const c10::FunctionSc
 
 }  // namespace
 
+std::vector<std::string> keyword_names(const std::string& name) {
+  std::vector<std::string> names;
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    if (argument.kwarg_only()) names.push_back(argument.name());
+  }
+  return names;
+}
+
 py::cpp_function direct_call(const std::string& name) {
   std::vector<c10::OperatorHandle> overloads;
   for (const char* overload : {"", "Scalar", "Scalar_Tensor"}) {
@@ -83,10 +92,7 @@ py::cpp_function direct_call(const std::string& name) {
   }
   return py::cpp_function([overloads](const py::args& given) -> py::object {
     HANDLE_TH_ERRORS
-    if (at::impl::torch_function_mode_enabled() ||
-        c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
-      return py::none();
-    }
+    if (at::impl::torch_function_mode_enabled()) return py::none();
     torch::jit::Stack stack;
     for (const c10::OperatorHandle& op : overloads) {
       if (!fill(stack, given, op.schema())) continue;

@@ -1,16 +1,20 @@
-// A short way from Python to an operator. torch.ops takes any argument, and costs about as much as
-// a small ATen call does in all; this takes only plain ones.
+// A short way from Python to an operator. torch.ops accepts any argument, and that costs about as
+// much as a whole small ATen call. This accepts only plain ones.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
 #include <string>
+#include <vector>
 
 namespace hipgrad {
 
-// A function of all the operator's arguments, by position. It calls the first overload that they
-// fit, and returns None without a call if they fit none, or if anything could want to intercept it:
-// a tensor subclass, a function mode or a function transform.
+// Returns a function of all the operator's arguments, by position, which calls the first overload
+// that they fit. It returns None without a call if they fit none, or if a tensor subclass or a
+// function mode could want to intercept the call.
 pybind11::cpp_function direct_call(const std::string& name);
+
+// The names of the operator's last arguments, which torch.ops accepts only by keyword.
+std::vector<std::string> keyword_names(const std::string& name);
 
 }  // namespace hipgrad

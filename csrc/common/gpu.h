@@ -4,44 +4,49 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <torch/library.h>
 
-#include <utility>
+#include <algorithm>
 
-#include "common/target.h"
+#include "common/dispatch.h"
+#include "common/dry_run.h"
+#include "common/torch_internals.h"
 #include "hip/common/dtype.h"
 #include "hip/platform/runtime.h"
 
 namespace hipgrad {
 
-// Makes a device current while it lives.
+// Makes a device current while it lives, and runs problems on its current stream.
 class Gpu {
  public:
   explicit Gpu(at::Device device)
-      : guard_(device), queue_{hip::limits_of(device.index()), current_stream(device)} {}
+      : guard_(device),
+        dry_run_(DryRun::current()),
+        queue_{dry_run_ && dry_run_->limits ? *dry_run_->limits : hip::limits_of(device.index()),
+               device.is_cpu() ? nullptr : internals::current_stream(device),
+               dry_run_ ? &dry_run_->launches : nullptr} {}
 
-  const hip::Queue& queue() const { return queue_; }
+  const hip::Limits& limits() const { return queue_.limits; }
 
-  // Plans a problem of any family, and runs it with the scratch memory that the plan asks for.
+  // Plans a problem of any family, and runs it with the workspace that the plan asks for.
   template <class Problem>
   void solve(const Problem& problem) const {
     const auto chosen = plan(problem, queue_.limits);
-    at::Tensor scratch;
+    if (dry_run_) {
+      dry_run_->workspace_bytes = std::max(dry_run_->workspace_bytes, chosen.scratch_bytes);
+      alignas(hip::kAccessBytes) char never_touched = 0;
+      return run(problem, chosen, &never_touched, queue_);
+    }
+    at::Tensor workspace;
     if (chosen.scratch_bytes > 0) {
       const auto bytes = at::TensorOptions(guard_.current_device()).dtype(at::kByte);
-      scratch = at::empty({chosen.scratch_bytes}, bytes);
+      workspace = at::empty({chosen.scratch_bytes}, bytes);
     }
-    run(problem, chosen, scratch.defined() ? scratch.mutable_data_ptr() : nullptr, queue_);
+    run(problem, chosen, workspace.defined() ? workspace.mutable_data_ptr() : nullptr, queue_);
   }
 
  private:
-  static void* current_stream(at::Device device) {
-    if (device.is_cpu()) return nullptr;
-    return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
-  }
-
   c10::DeviceGuard guard_;
+  DryRun* dry_run_;
   hip::Queue queue_;
 };
 
@@ -69,11 +74,6 @@ inline const void* data_or_null(const at::Tensor& tensor) {
 inline int64_t broadcast_stride(const at::Tensor& tensor, int64_t dim) {
   const bool present = tensor.defined() && -dim <= tensor.dim() && tensor.size(dim) != 1;
   return present ? tensor.stride(dim) : 0;
-}
-
-template <class Function>
-torch::CppFunction on_gpu(Function&& function) {
-  return torch::dispatch(kernel_key(), std::forward<Function>(function));
 }
 
 }  // namespace hipgrad

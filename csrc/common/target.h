@@ -1,11 +1,17 @@
-// What differs between build targets. module.cpp defines it.
+// What differs between build targets.
 #pragma once
 
-#include <c10/core/DispatchKey.h>
+#include <string_view>
 
 namespace hipgrad {
 
-// The backend whose tensors run the kernels: the GPU, or the CPU under the emulator.
-c10::DispatchKey kernel_key();
+struct Target {
+  std::string_view name, architectures, version, torch_version;
+
+  bool has_kernels() const { return name != "cpu"; }
+  bool is_emulated() const { return name.starts_with("emulate"); }
+};
+
+const Target& target();
 
 }  // namespace hipgrad

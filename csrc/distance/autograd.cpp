@@ -1,8 +1,7 @@
 // Derivatives and autocast. The derivative of each operator is made of the others (see ops.h).
-#include "common/autograd.h"
-
 #include <ATen/ops/zeros_like.h>
 
+#include "common/function.h"
 #include "distance/ops.h"
 
 namespace hipgrad::distance {
@@ -11,185 +10,220 @@ namespace {
 using at::Tensor;
 using at::TensorList;
 
-// What a Function keeps for its backward, and the operators over it. The distances are a cache, not
-// an input: the operators account for how they depend on the points.
-struct State {
+Tensors joined(std::initializer_list<TensorList> lists) {
+  Tensors all;
+  for (const TensorList list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+bool any_defined(TensorList tensors) { return std::ranges::any_of(tensors, &Tensor::defined); }
+
+// The operators at one set of points. The distances are a cache and not an input, because the
+// operators account for how they depend on the points. Lists have a tensor for each side, and an
+// undefined tensor is zero.
+struct Derivatives {
   Metric metric;
-  Mask mask;
-  Tensor distance, grad;
-  Tensors points, directions;
+  TensorList points;
+  Tensor distance;
 
-  void save(AutogradContext* ctx) const {
-    variable_list tensors{distance, grad};
-    tensors.insert(tensors.end(), points.begin(), points.end());
-    tensors.insert(tensors.end(), directions.begin(), directions.end());
-    ctx->save_for_backward(std::move(tensors));
-    save_settings(ctx, metric.p, metric.squared, mask[0], mask[1], std::ssize(points));
+  // J directions.
+  Tensor tangent(TensorList directions) const {
+    if (!any_defined(directions)) return {};
+    return tangent_op().call(points, filled(directions), if_defined(distance), metric.p,
+                             metric.squared);
   }
 
-  static State load(AutogradContext* ctx) {
-    const variable_list tensors = ctx->get_saved_variables();
-    const auto points = tensors.begin() + 2;
-    const auto [p, squared, first, second, sides] =
-        saved_settings<double, bool, bool, bool, int64_t>(ctx);
-    const auto directions = points + sides;
-    return {
-        {p, squared}, {first, second},      tensors[0].defined() ? tensors[0].detach() : Tensor(),
-        tensors[1],   {points, directions}, {directions, tensors.end()}};
+  // J^T grad.
+  Tensors gradient(const Tensor& grad, Mask mask) const {
+    if (!grad.defined() || mask == Mask{}) return Tensors(points.size());
+    return by_side(
+        backward_op().call(grad, points, if_defined(distance), metric.p, metric.squared, mask),
+        mask);
   }
 
-  Saved saved() const { return distance.defined() ? Saved(distance) : std::nullopt; }
-
-  // Which of the tensors from input `first` on, one for each side, need a gradient.
-  Mask wanted(AutogradContext* ctx, size_t first) const {
-    return {ctx->needs_input_grad(first), points.size() > 1 && ctx->needs_input_grad(first + 1)};
+  // The Hessian of sum(grad * distances), times `directions`.
+  Tensors curvature(const Tensor& grad, TensorList directions, Mask mask) const {
+    if (!grad.defined() || !any_defined(directions) || mask == Mask{})
+      return Tensors(points.size());
+    const Tensors along = filled(directions);
+    // The gradient of a squared distance is linear in the points.
+    if (metric.squared) return Derivatives{metric, along}.gradient(grad, mask);
+    if (metric.is_piecewise_linear()) return filled(Tensors(points.size()));
+    return by_side(curvature_op().call(grad, points, along, distance, metric.p, mask), mask);
   }
 
-  // From a tensor for each side in `present` to one for every side.
-  Tensors unpacked(const Tensors& tensors, Mask present) const {
+  // Each distance's second derivative along two directions.
+  Tensor second_tangent(TensorList first, TensorList second) const {
+    if (!any_defined(second) || metric.is_piecewise_linear()) return {};
+    if (metric.squared) return Derivatives{metric, first}.tangent(second);
+    return tangent_op().call(points, joined({first, filled(second)}), distance, metric.p, false);
+  }
+
+  // From a tensor for each side in `mask` to a list with a place for every side.
+  Tensors by_side(TensorList tensors, Mask mask) const {
     Tensors all(points.size());
-    if (present[0]) all.front() = tensors.front();
-    if (present[1]) all.back() = tensors.back();
+    if (mask[0]) all.front() = tensors.front();
+    if (mask[1]) all.back() = tensors.back();
     return all;
   }
 
-  // The gradients of this Function's results, as directions.
-  Tensors as_directions(const Tensors& grads) const {
-    Tensors all = unpacked(grads, mask);
+  Tensors filled(TensorList directions) const {
+    Tensors all = directions.vec();
     for (size_t side = 0; side < all.size(); ++side) {
       if (!all[side].defined()) all[side] = at::zeros_like(points[side]);
     }
     return all;
   }
+};
 
-  Tensors gradient(const Tensor& weights, TensorList at, Mask want) const {
-    if (!want[0] && !want[1]) return Tensors(points.size());
-    return unpacked(backward_op().call(weights, at, saved(), metric.p, metric.squared, want), want);
+// What the four rules share. Each saves its inputs, which start with the points, and then the
+// distances.
+struct Rule {
+  Metric metric;
+  int64_t sides;
+  Mask mask{};  // the sides that the operator has a result for
+  Tensor distance;
+
+  auto settings() { return std::tie(metric.p, metric.squared, sides, mask[0], mask[1]); }
+  Tensors saved(TensorList inputs, TensorList /*results*/) const {
+    return joined({inputs, distance});
   }
 
-  Tensors curvature(const Tensor& weights, TensorList along, Mask want) const {
-    if (metric.squared) return gradient(weights, along, want);  // which is linear in the points
-    Tensors all(points.size());
-    if (metric.is_piecewise_linear()) {
-      for (size_t side = 0; side < all.size(); ++side) {
-        if (want[side]) all[side] = at::zeros_like(points[side]);
-      }
-    } else if (want[0] || want[1]) {
-      all = unpacked(curvature_op().call(weights, points, along, distance, metric.p, want), want);
+  // Group 0 of a list is the points, and group 1 the directions.
+  TensorList group(TensorList list, int64_t index) const {
+    return list.slice(index * sides, sides);
+  }
+  Mask group(Needs needs, int64_t index) const {
+    return {needs[index * sides], sides > 1 && needs[index * sides + 1]};
+  }
+
+  Derivatives at(TensorList inputs, const Tensor& cache) const {
+    return {metric, group(inputs, 0), metric.is_sum() ? Tensor() : cache.detach()};
+  }
+
+  // The sums of two lists, for the sides in `mask`.
+  Tensors masked_sums(TensorList a, TensorList b) const {
+    Tensors sums;
+    for (int64_t side = 0; side < sides; ++side) {
+      if (mask[side]) sums.push_back(sum_of(a[side], b[side]));
     }
-    return all;
+    return sums;
+  }
+
+  void refuse_third_derivative(bool asked) const {
+    TORCH_CHECK_NOT_IMPLEMENTED(!asked,
+                                "hipgrad: distances have no third derivative for p=", metric.p);
   }
 };
 
-// A backward's result: the tensor inputs' gradients, and nothing for the last argument, the State.
-variable_list joined(std::initializer_list<Tensors> lists) {
-  variable_list all;
-  for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
-  all.emplace_back();
-  return all;
-}
-
-struct Distance : torch::autograd::Function<Distance> {
-  static variable_list forward(AutogradContext* ctx, TensorList points, State state) {
-    const Metric metric = state.metric;
-    Tensors results = call_below_autograd(forward_op(), points, metric.p, metric.squared, true);
-    if (!metric.is_sum()) state.distance = results.back();
-    if (results.size() > 1) ctx->mark_non_differentiable({results[1]});
-    ctx->set_materialize_grads(false);  // or the copy would get a gradient of zeros
-    state.save(ctx);
-    return results;
+struct Distance : Rule {
+  // ATen saves the rounded distances of a half type, so those are computed again.
+  Derivatives unrounded(TensorList points, const Tensor& cache) const {
+    if (metric.is_sum() || cache.scalar_type() == real_type(cache.scalar_type()))
+      return at(points, cache);
+    Tensors constants;
+    for (const Tensor& side : group(points, 0)) constants.push_back(side.detach());
+    return at(points, forward_op().call(constants, metric.p, false, /*save=*/true).back());
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const State state = State::load(ctx);
-    const Mask want = grads[0].defined() ? state.wanted(ctx, 0) : Mask{};
-    return joined({state.gradient(grads[0], state.points, want)});
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    return unrounded(saved, saved.back()).gradient(grads[0], group(needs, 0));
+  }
+
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    return {unrounded(inputs, distance).tangent(tangents)};
   }
 };
 
-struct DistanceBackward : torch::autograd::Function<DistanceBackward> {
-  static variable_list forward(AutogradContext* ctx, const Tensor& grad, TensorList points,
-                               const State& state) {
-    state.save(ctx);
-    return call_below_autograd(backward_op(), grad, points, state.saved(), state.metric.p,
-                               state.metric.squared, state.mask);
+// Its inputs are the points and the incoming gradient.
+struct DistanceBackward : Rule {
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    const Derivatives here = at(saved, saved.back());
+    const Tensors directions = here.by_side(grads, mask);
+    return joined({here.curvature(saved[sides], directions, group(needs, 0)),
+                   needs[sides] ? here.tangent(directions) : Tensor()});
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const State state = State::load(ctx);
-    const Tensors directions = state.as_directions(grads);
-    Tensor of_grad;
-    if (ctx->needs_input_grad(0)) {
-      of_grad = tangent_op().call(state.points, directions, state.saved(), state.metric.p,
-                                  state.metric.squared);
-    }
-    return joined({{of_grad}, state.curvature(state.grad, directions, state.wanted(ctx, 1))});
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    const Derivatives here = at(inputs, distance);
+    return masked_sums(here.gradient(tangents[sides], mask),
+                       here.curvature(inputs[sides], group(tangents, 0), mask));
   }
 };
 
-struct DistanceTangent : torch::autograd::Function<DistanceTangent> {
-  static Tensor forward(AutogradContext* ctx, TensorList points, TensorList directions,
-                        const State& state) {
-    state.save(ctx);
-    return call_below_autograd(tangent_op(), points, directions, state.saved(), state.metric.p,
-                               state.metric.squared);
+// Its inputs are the points and one or two sets of directions.
+struct DistanceTangent : Rule {
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    refuse_third_derivative(std::ssize(saved) > 2 * sides + 1);
+    const Derivatives here = at(saved, saved.back());
+    return joined({here.curvature(grads[0], group(saved, 1), group(needs, 0)),
+                   here.gradient(grads[0], group(needs, 1))});
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const State state = State::load(ctx);
-    return joined({state.curvature(grads[0], state.directions, state.wanted(ctx, 0)),
-                   state.gradient(grads[0], state.points, state.wanted(ctx, state.points.size()))});
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    refuse_third_derivative(std::ssize(inputs) > 2 * sides);
+    const Derivatives here = at(inputs, distance);
+    return {sum_of(here.tangent(group(tangents, 1)),
+                   here.second_tangent(group(inputs, 1), group(tangents, 0)))};
   }
 };
 
-// Linear and symmetric in the directions, which is all that a Hessian-vector product needs.
-struct DistanceCurvature : torch::autograd::Function<DistanceCurvature> {
-  static variable_list forward(AutogradContext* ctx, const Tensor& grad, TensorList points,
-                               TensorList directions, const State& state) {
-    state.save(ctx);
-    return call_below_autograd(curvature_op(), grad, points, directions, state.distance,
-                               state.metric.p, state.mask);
+// Its inputs are the points, the directions and the incoming gradient. It is linear in the last
+// two, and symmetric in the directions.
+struct DistanceCurvature : Rule {
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    refuse_third_derivative(group(needs, 0) != Mask{});
+    const Derivatives here = at(saved, saved.back());
+    const Tensors along = here.by_side(grads, mask);
+    return joined({Tensors(sides), here.curvature(saved[2 * sides], along, group(needs, 1)),
+                   needs[2 * sides] ? here.second_tangent(group(saved, 1), along) : Tensor()});
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const State state = State::load(ctx);
-    const size_t sides = state.points.size();
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !ctx->needs_input_grad(0) && state.wanted(ctx, 1) == Mask{},
-        "hipgrad: distances have no third derivative for p=", state.metric.p);
-    return joined({Tensors(1 + sides), state.curvature(state.grad, state.as_directions(grads),
-                                                       state.wanted(ctx, 1 + sides))});
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    refuse_third_derivative(any_defined(group(tangents, 0)));
+    const Derivatives here = at(inputs, distance);
+    return masked_sums(here.curvature(inputs[2 * sides], group(tangents, 1), mask),
+                       here.curvature(tangents[2 * sides], group(inputs, 1), mask));
   }
 };
 
 Tensors forward(TensorList points, double p, bool squared, bool save) {
   if (!is_tracked(points)) return call_below_autograd(forward_op(), points, p, squared, save);
-  Tensors results = Distance::apply(points, State{.metric = {p, squared}, .points = points.vec()});
+  const Metric metric{p, squared};
+  Tensors results = call_below_autograd(forward_op(), points, p, squared, /*save=*/true);
+  const Tensor cache = metric.is_sum() ? Tensor() : results.back();
+  differentiate(Distance{{metric, std::ssize(points), {}, cache}}, points, results[0]);
   if (!save) results.resize(1);
   return results;
 }
 
 Tensors backward(const Tensor& grad, TensorList points, const Saved& distance, double p,
                  bool squared, Mask mask) {
-  if (!is_tracked(grad) && !is_tracked(points)) {
-    return call_below_autograd(backward_op(), grad, points, distance, p, squared, mask);
+  Tensors results = call_below_autograd(backward_op(), grad, points, distance, p, squared, mask);
+  if (is_tracked(grad) || is_tracked(points)) {
+    differentiate(
+        DistanceBackward{{{p, squared}, std::ssize(points), mask, distance.value_or(Tensor())}},
+        joined({points, grad}), results);
   }
-  return DistanceBackward::apply(
-      grad, points, State{{p, squared}, mask, distance.value_or(Tensor()), grad, points.vec()});
+  return results;
 }
 
 Tensor tangent(TensorList points, TensorList directions, const Saved& distance, double p,
                bool squared) {
-  return DistanceTangent::apply(
-      points, directions,
-      State{{p, squared}, {}, distance.value_or(Tensor()), {}, points.vec(), directions.vec()});
+  Tensor result = call_below_autograd(tangent_op(), points, directions, distance, p, squared);
+  differentiate(
+      DistanceTangent{{{p, squared}, std::ssize(points), {}, distance.value_or(Tensor())}},
+      joined({points, directions}), result);
+  return result;
 }
 
 Tensors curvature(const Tensor& grad, TensorList points, TensorList directions,
                   const Tensor& distance, double p, Mask mask) {
-  return DistanceCurvature::apply(
-      grad, points, directions,
-      State{{p, false}, mask, distance, grad, points.vec(), directions.vec()});
+  Tensors results =
+      call_below_autograd(curvature_op(), grad, points, directions, distance, p, mask);
+  differentiate(DistanceCurvature{{{p, false}, std::ssize(points), mask, distance}},
+                joined({points, directions, grad}), results);
+  return results;
 }
 
 // Autocast computes distances in float32.
@@ -201,12 +235,23 @@ Tensor autocast_pdist(const Tensor& input, double p, bool squared) {
   return pdist(widened(input), p, squared);
 }
 
+// One tensor on both sides stays one, which keeps the result symmetric to the bit.
 Tensor autocast_cdist(const Tensor& x1, const Tensor& x2, double p,
                       std::optional<std::string_view> compute_mode, bool squared) {
-  return cdist(widened(x1), widened(x2), p, compute_mode, squared);
+  const Tensor first = widened(x1);
+  return cdist(first, x2.is_same(x1) ? first : widened(x2), p, compute_mode, squared);
 }
 
 }  // namespace
+
+Tensor distances_saving_as_aten(TensorList points, double p) {
+  const Metric metric{p, false};
+  Tensor result = call_below_autograd(forward_op(), points, p, false, /*save=*/false)[0];
+  // Our backward of a plain sum does not read the result, so that may still be changed in place.
+  const Tensor cache = metric.is_sum() ? Tensor(result.variable_data()) : result;
+  differentiate(Distance{{metric, std::ssize(points), {}, cache}}, points, result);
+  return result;
+}
 
 TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
   m.impl("_distance", TORCH_FN(forward));
@@ -217,8 +262,8 @@ TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}) {
-    m.impl("pdist", torch::dispatch(key, TORCH_FN(autocast_pdist)));
-    m.impl("cdist", torch::dispatch(key, TORCH_FN(autocast_cdist)));
+    add_kernel(m, "pdist", key, TORCH_FN(autocast_pdist));
+    add_kernel(m, "cdist", key, TORCH_FN(autocast_cdist));
   }
 }
 

@@ -5,7 +5,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
-#include <torch/library.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "distance/window.h"
 
@@ -19,12 +19,12 @@ constexpr int64_t kWindowElements = int64_t{1} << 19;  // 4 MiB for each tempora
 // A window as a dense box: [..., rows, columns] for each pair, and then features.
 class Box {
  public:
-  Box(const Geometry& geometry, const Window& window)
+  Box(const Call& call, const Window& window)
       : window_(window),
-        metric_(geometry.metric),
-        a_(window.rows(geometry.points.front()).to(at::kDouble)),
-        b_(window.columns(geometry.points.back()).to(at::kDouble)) {
-    if (geometry.condensed) {
+        metric_(call.metric),
+        a_(window.rows(call.points.front()).to(at::kDouble)),
+        b_(window.columns(call.points.back()).to(at::kDouble)) {
+    if (call.is_condensed()) {
       upper_ = at::ones({a_.size(-2), b_.size(-2)}, a_.options().dtype(at::kBool)).triu(1);
     }
   }
@@ -116,100 +116,59 @@ class Box {
   Tensor upper_;  // for pdist, the pairs that exist
 };
 
-// `per_pair` is the size of a temporary for each pair.
+// Calls `visit` with boxes whose temporaries have at most kWindowElements.
 template <class Visit>
-void for_each_box(const Geometry& geometry, int64_t per_pair, const Visit& visit) {
-  Window::cover(geometry, kWindowElements / per_pair,
-                [&](const Window& window) { visit(Box(geometry, window)); });
+void for_each_box(const Call& call, const Visit& visit) {
+  // ATen's kernels for p=2 hold no differences, so there only a window's points count.
+  const bool fused =
+      call.metric.p == 2 && call.order() == 0 && (call.grad.defined() || !call.metric.squared);
+  const int64_t side =
+      std::min({call.points.front().size(-2), call.points.back().size(-2), int64_t{64}});
+  const int64_t per_pair = fused ? 1 + call.features() / side : call.features();
+  Window::cover(call, kWindowElements / per_pair,
+                [&](const Window& window) { visit(Box(call, window)); });
 }
 
-// ATen's p=2 kernels hold no differences, so only a window's points count, about a tile's side.
-int64_t fused_per_pair(const Geometry& geometry) {
-  const int64_t shorter = std::min(geometry.rows, geometry.columns);
-  return 1 + geometry.features / std::min<int64_t>(shorter, 64);
-}
-
-// Runs `visit(box, row sums, column sums)` over all pairs, and rounds the sums.
-template <class Visit>
-Tensors sum_over_pairs(const Geometry& geometry, Mask mask, int64_t per_pair, const Visit& visit) {
-  Tensors sums = geometry.zero_gradients(mask, at::kDouble);
-  const Tensor rows = mask[0] ? sums.front() : Tensor();
-  const Tensor columns = geometry.condensed ? rows : mask[1] ? sums.back() : Tensor();
-  for_each_box(geometry, per_pair, [&](const Box& box) { visit(box, rows, columns); });
-  for (Tensor& sum : sums) sum = sum.to(geometry.dtype());
-  return sums;
-}
-
-Geometry cpu_geometry(at::TensorList points, Metric metric) {
-  Geometry geometry(points, metric);
-  geometry.checks.on_cpu(points[0]);
-  return geometry;
-}
-
-Tensors forward(at::TensorList points, double p, bool squared, bool save) {
-  const Geometry geometry = cpu_geometry(points, {p, squared});
-  Tensors results{at::zeros(geometry.shape, points[0].options())};
-  if (geometry.saves_copy(save)) results.push_back(results[0].to(at::kFloat));
-  if (geometry.is_empty()) return results;
-  const bool fused = p == 2 && !squared;
-  for_each_box(geometry, fused ? fused_per_pair(geometry) : geometry.features, [&](const Box& box) {
-    const Tensor distance = box.distance();
-    for (const Tensor& result : results) box.write(result, distance);
+void solve_pairs(const Call& call) {
+  const size_t sides = call.points.size();
+  for_each_box(call, [&](const Box& box) {
+    const auto motion = [&](size_t set) {
+      return box.motion(call.directions.slice(set * sides, sides));
+    };
+    const Tensor values = call.order() == 0   ? box.distance()
+                          : call.order() == 1 ? (box.slope() * motion(0)).sum(-1)
+                                              : (box.bend(motion(0)) * motion(1)).sum(-1);
+    for (const Tensor& result : call.results) {
+      if (result.defined()) box.write(result, values);
+    }
   });
-  return results;
 }
 
 // The derivatives find the distances again, in float64.
-Tensors backward(const Tensor& grad, at::TensorList points, const Saved& distance, double p,
-                 bool squared, Mask mask) {
-  const Geometry geometry = cpu_geometry(points, {p, squared});
-  geometry.check_grad(grad);
-  geometry.check_mask(mask);
-  geometry.checked_distance(distance);
-  if (geometry.is_flat()) return geometry.zero_gradients(mask, geometry.dtype());
-  return sum_over_pairs(geometry, mask, p == 2 ? fused_per_pair(geometry) : geometry.features,
-                        [&](const Box& box, const Tensor& rows, const Tensor& columns) {
-                          if (p == 2) return box.spread_euclidean(box.read(grad), rows, columns);
-                          box.spread(box.read(grad).unsqueeze(-1) * box.slope(), rows, columns);
-                        });
-}
-
-Tensor tangent(at::TensorList points, at::TensorList directions, const Saved& distance, double p,
-               bool squared) {
-  const Geometry geometry = cpu_geometry(points, {p, squared});
-  geometry.check_directions(directions);
-  geometry.checked_distance(distance);
-  Tensor result = at::zeros(geometry.shape, points[0].options());
-  if (geometry.is_flat()) return result;
-  for_each_box(geometry, geometry.features, [&](const Box& box) {
-    box.write(result, (box.slope() * box.motion(directions)).sum(-1));
+void solve_points(const Call& call) {
+  std::array<Tensor, 2> sums;
+  for (const size_t side : {0, 1}) {
+    if (call.results[side].defined()) sums[side] = at::zeros_like(call.results[side], at::kDouble);
+  }
+  const Tensor &rows = sums[0], &columns = sums[call.points.size() - 1];
+  for_each_box(call, [&](const Box& box) {
+    const Tensor grad = box.read(call.grad);
+    if (call.order() == 0 && call.metric.p == 2) return box.spread_euclidean(grad, rows, columns);
+    const Tensor terms = call.order() == 0 ? box.slope() : box.bend(box.motion(call.directions));
+    box.spread(grad.unsqueeze(-1) * terms, rows, columns);
   });
-  return result;
+  for (const size_t side : {0, 1}) {
+    if (sums[side].defined()) call.results[side].copy_(sums[side]);
+  }
 }
 
-Tensors curvature(const Tensor& grad, at::TensorList points, at::TensorList directions,
-                  const Tensor& distance, double p, Mask mask) {
-  const Geometry geometry = cpu_geometry(points, {p, false});
-  geometry.check_curved();
-  geometry.check_grad(grad);
-  geometry.check_directions(directions);
-  geometry.check_mask(mask);
-  geometry.checked_distance(distance);
-  if (geometry.is_flat()) return geometry.zero_gradients(mask, geometry.dtype());
-  return sum_over_pairs(geometry, mask, geometry.features,
-                        [&](const Box& box, const Tensor& rows, const Tensor& columns) {
-                          const Tensor bend = box.bend(box.motion(directions));
-                          box.spread(box.read(grad).unsqueeze(-1) * bend, rows, columns);
-                        });
+void solve(const Call& call) {
+  if (!Checks(call.is_condensed() ? "pdist" : "cdist").runs_on_cpu(call.points[0])) return;
+  call.grad.defined() ? solve_points(call) : solve_pairs(call);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(hipgrad, CompositeExplicitAutograd, m) {
-  m.impl("_distance", TORCH_FN(forward));
-  m.impl("_distance_backward", TORCH_FN(backward));
-  m.impl("_distance_tangent", TORCH_FN(tangent));
-  m.impl("_distance_curvature", TORCH_FN(curvature));
-}
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kCpuEntryKey, solve); }
 
 }  // namespace hipgrad::distance

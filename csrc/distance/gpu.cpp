@@ -1,7 +1,7 @@
-// The GPU entry: checks, allocates, and describes each problem to the kernels.
+// The GPU entry: describes each problem to the kernels.
 #include "common/gpu.h"
 
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "distance/window.h"
 
@@ -17,17 +17,30 @@ constexpr int64_t kWindowBytes = int64_t{12} << 20;
 
 // One side of the pairs.
 struct Operand {
-  Tensor points, direction;
+  Tensor points, direction, second_direction;
 
-  // The kernels step through both with one set of strides.
-  static Operand moving(const Tensor& points, const Tensor& direction) {
-    if (points.strides() == direction.strides()) return {points, direction};
-    return {points.contiguous(), direction.contiguous()};
+  // The kernels step through all three with one set of strides.
+  static Operand of(const Call& call, size_t side) {
+    const auto direction = [&](size_t set) {
+      return set < call.order() ? call.directions[set * call.points.size() + side] : Tensor();
+    };
+    Operand operand{call.points[side], direction(0), direction(1)};
+    const auto differs = [&](const Tensor& x) {
+      return x.defined() && x.strides() != operand.points.strides();
+    };
+    if (!differs(operand.direction) && !differs(operand.second_direction)) return operand;
+    return operand.mapped([](const Tensor& x) { return x.contiguous(); });
+  }
+
+  template <class Change>
+  Operand mapped(const Change& change) const {
+    const auto changed = [&](const Tensor& x) { return x.defined() ? change(x) : x; };
+    return {changed(points), changed(direction), changed(second_direction)};
   }
 
   hip::distance::Points describe() const {
-    return {points.const_data_ptr(), data_or_null(direction), points.size(-2), points.stride(-2),
-            points.stride(-1)};
+    return {points.const_data_ptr(), data_or_null(direction), points.size(-2),
+            points.stride(-2),       points.stride(-1),       data_or_null(second_direction)};
   }
 };
 
@@ -70,8 +83,8 @@ struct Pairs {
 
   // The gradient of one side, or its curvature if the operands have directions. For pdist that side
   // is the columns, of which the rows are a leading part.
-  Tensor for_each_point(const Gpu& gpu, size_t side, const Tensor& grad, const Tensor& distance,
-                        const Tensor& tangent, at::ScalarType dtype) const {
+  void for_each_point(const Gpu& gpu, size_t side, const Tensor& grad, const Tensor& distance,
+                      const Tensor& tangent, const Tensor& result) const {
     const Operand& own = side == 0 && !condensed ? rows : columns;
     const Operand& other = side == 0 ? columns : rows;
     hip::Dims<4> kept;
@@ -85,7 +98,6 @@ struct Pairs {
                       {broadcast_stride(own.points, dim), broadcast_stride(other.points, dim),
                        broadcast_stride(grad, pair_dim), broadcast_stride(distance, pair_dim)}});
     }
-    Tensor result = at::empty(own.points.sizes(), own.points.options().dtype(dtype));
     gpu.solve(hip::distance::PointProblem{.metric = metric,
                                           .dtype = dtype_of(own.points),
                                           .features = own.points.size(-1),
@@ -104,115 +116,89 @@ struct Pairs {
                                           .saved_layout = layout_of(distance),
                                           .result = result.mutable_data_ptr(),
                                           .result_dtype = dtype_of(result)});
-    return result;
   }
 
   Pairs within(const Window& window) const {
-    return {metric,
-            condensed,
-            {window.rows(rows.points), window.rows(rows.direction)},
-            {window.columns(columns.points), window.columns(columns.direction)}};
+    return {metric, condensed, rows.mapped([&](const Tensor& x) { return window.rows(x); }),
+            columns.mapped([&](const Tensor& x) { return window.columns(x); })};
+  }
+
+  // These pairs with only the first or only the second direction.
+  Pairs along(Tensor Operand::* direction) const {
+    return {
+        metric, condensed, {rows.points, rows.*direction}, {columns.points, columns.*direction}};
+  }
+
+  // A new tensor like `distance` with the unrounded value of each pair.
+  Tensor values(const Gpu& gpu, const Tensor& distance) const {
+    Tensor result = at::empty(distance.sizes(), distance.options());
+    for_each_pair(gpu, distance, result, {});
+    return result;
   }
 };
 
-Pairs still_pairs(const Geometry& geometry) {
-  return {geometry.metric,
-          geometry.condensed,
-          {geometry.points.front(), {}},
-          {geometry.points.back(), {}}};
-}
-
-Pairs moving_pairs(const Geometry& geometry, at::TensorList directions) {
-  const Operand rows = Operand::moving(geometry.points[0], directions[0]);
-  return {geometry.metric, geometry.condensed, rows,
-          geometry.condensed ? rows : Operand::moving(geometry.points[1], directions[1])};
-}
-
-Tensors forward(at::TensorList points, double p, bool squared, bool save) {
-  const Geometry geometry(points, {p, squared});
-  const Gpu gpu(points[0].device());
-  Tensors results{at::empty(geometry.shape, points[0].options())};
-  if (geometry.saves_copy(save)) {
-    results.push_back(at::empty(geometry.shape, points[0].options().dtype(at::kFloat)));
-  }
-  if (geometry.is_empty()) {
-    for (const Tensor& result : results) result.zero_();
-  } else {
-    still_pairs(geometry).for_each_pair(gpu, {}, results[0],
-                                        results.size() > 1 ? results[1] : Tensor());
-  }
-  return results;
-}
-
-Tensors backward(const Tensor& grad, at::TensorList points, const Saved& saved, double p,
-                 bool squared, Mask mask) {
-  const Geometry geometry(points, {p, squared});
-  geometry.check_grad(grad);
-  geometry.check_mask(mask);
-  const Tensor distance = geometry.checked_distance(saved);
-  if (geometry.is_flat()) return geometry.zero_gradients(mask, geometry.dtype());
-  const Gpu gpu(points[0].device());
-  const Pairs pairs = still_pairs(geometry);
-  Tensors results;
-  for (size_t side = 0; side < points.size(); ++side) {
-    if (!mask[side]) continue;
-    results.push_back(pairs.for_each_point(gpu, side, grad, distance, {}, geometry.dtype()));
-  }
-  return results;
-}
-
-Tensor tangent(at::TensorList points, at::TensorList directions, const Saved& saved, double p,
-               bool squared) {
-  const Geometry geometry(points, {p, squared});
-  geometry.check_directions(directions);
-  const Tensor distance = geometry.checked_distance(saved);
-  if (geometry.is_flat()) return at::zeros(geometry.shape, points[0].options());
-  const Gpu gpu(points[0].device());
-  Tensor result = at::empty(geometry.shape, points[0].options());
-  moving_pairs(geometry, directions).for_each_pair(gpu, distance, result, {});
-  return result;
-}
-
-// It needs each pair's tangent unrounded. Windows keep those within the scratch memory.
-Tensors curvature(const Tensor& grad, at::TensorList points, at::TensorList directions,
-                  const Tensor& saved, double p, Mask mask) {
-  const Geometry geometry(points, {p, false});
-  geometry.check_curved();
-  geometry.check_grad(grad);
-  geometry.check_directions(directions);
-  geometry.check_mask(mask);
-  const Tensor distances = geometry.checked_distance(saved);
-  if (geometry.is_flat()) return geometry.zero_gradients(mask, geometry.dtype());
-  const Gpu gpu(points[0].device());
-  const at::ScalarType real = real_type(geometry.dtype());
-  const Pairs all = moving_pairs(geometry, directions);
-
-  Tensors sums = geometry.zero_gradients(mask, real);
-  Window::cover(geometry, kWindowBytes / distances.element_size(), [&](const Window& window) {
-    const Pairs pairs = all.within(window);
-    const Tensor distance = window.pairs(distances).contiguous();
-    const Tensor tangent = at::empty(distance.sizes(), distance.options());
-    pairs.for_each_pair(gpu, distance, tangent, {});
-    auto sum = sums.begin();
-    for (size_t side = 0; side < points.size(); ++side) {
-      if (!mask[side]) continue;
-      const bool is_row = side == 0 && !geometry.condensed;
-      (is_row ? window.rows(*sum) : window.columns(*sum))
-          .add_(pairs.for_each_point(gpu, side, window.pairs(grad), distance, tangent, real));
-      ++sum;
-    }
+// The second derivatives need unrounded values for each pair. Windows bound the memory for those.
+template <class Visit>
+void for_each_window(const Call& call, const Pairs& all, int64_t bytes, const Visit& visit) {
+  Window::cover(call, bytes / call.distance.element_size(), [&](const Window& window) {
+    visit(window, all.within(window), window.pairs(call.distance).contiguous());
   });
-  for (Tensor& sum : sums) sum = sum.to(geometry.dtype());
-  return sums;
+}
+
+void curvature(const Gpu& gpu, const Call& call, const Pairs& all) {
+  std::array<Tensor, 2> sums;
+  for (const size_t side : {0, 1}) {
+    const Tensor& result = call.results[side];
+    if (result.defined()) sums[side] = at::zeros_like(result, call.distance.scalar_type());
+  }
+  for_each_window(
+      call, all, kWindowBytes,
+      [&](const Window& window, const Pairs& pairs, const Tensor& distance) {
+        const Tensor tangent = pairs.values(gpu, distance);
+        for (const size_t side : {0, 1}) {
+          if (!sums[side].defined()) continue;
+          const Tensor sum =
+              side == 0 && !all.condensed ? window.rows(sums[0]) : window.columns(sums[side]);
+          const Tensor part = at::empty(sum.sizes(), sum.options());
+          pairs.for_each_point(gpu, side, window.pairs(call.grad), distance, tangent, part);
+          sum.add_(part);
+        }
+      });
+  for (const size_t side : {0, 1}) {
+    if (sums[side].defined()) call.results[side].copy_(sums[side]);
+  }
+}
+
+// With t and u the tangents along the two directions, it is (p - 1) * (bend - t * u) / distance.
+void second_tangent(const Gpu& gpu, const Call& call, const Pairs& all) {
+  for_each_window(call, all, kWindowBytes / 2,
+                  [&](const Window& window, const Pairs& pairs, const Tensor& distance) {
+                    const Tensor value = pairs.values(gpu, distance);
+                    value.addcmul_(pairs.along(&Operand::direction).values(gpu, distance),
+                                   pairs.along(&Operand::second_direction).values(gpu, distance),
+                                   -1);
+                    value.div_(distance).mul_(call.metric.p - 1).masked_fill_(distance.eq(0), 0);
+                    window.pairs(call.results[0]).copy_(value);
+                  });
+}
+
+void solve(const Call& call) {
+  const Gpu gpu(call.points[0].device());
+  const Operand rows = Operand::of(call, 0);
+  const Pairs pairs{call.metric, call.is_condensed(), rows,
+                    call.is_condensed() ? rows : Operand::of(call, 1)};
+  if (call.order() == 2) return second_tangent(gpu, call, pairs);
+  if (!call.grad.defined())
+    return pairs.for_each_pair(gpu, call.distance, call.results[0], call.results[1]);
+  if (call.order() == 1) return curvature(gpu, call, pairs);
+  for (const size_t side : {0, 1}) {
+    if (!call.results[side].defined()) continue;
+    pairs.for_each_point(gpu, side, call.grad, call.distance, {}, call.results[side]);
+  }
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.impl("_distance", on_gpu(TORCH_FN(forward)));
-  m.impl("_distance_backward", on_gpu(TORCH_FN(backward)));
-  m.impl("_distance_tangent", on_gpu(TORCH_FN(tangent)));
-  m.impl("_distance_curvature", on_gpu(TORCH_FN(curvature)));
-}
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), solve); }
 
 }  // namespace hipgrad::distance

@@ -1,10 +1,12 @@
-// Schemas, argument checks and the public operators.
+// Schemas, argument checks, shapes and the public operators.
 #include "distance/ops.h"
 
-#include <ATen/ops/zeros.h>
-#include <torch/library.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
+
+#include "common/layout.h"
 
 namespace hipgrad::distance {
 namespace {
@@ -15,7 +17,6 @@ Argument argument(at::TensorList points, size_t side) {
   return {points.size() == 1 ? "input" : side == 0 ? "x1" : "x2", points[side]};
 }
 
-// What can be checked while sizes are symbolic.
 void check_points(at::TensorList points, Metric metric) {
   const Checks checks = checks_for(points);
   checks.that(points.size() == 1 || points.size() == 2,
@@ -34,6 +35,99 @@ void check_points(at::TensorList points, Metric metric) {
               "x1 and x2 must have the same number of features, but have shapes ",
               points[0].sym_sizes(), " and ", points[1].sym_sizes());
 }
+
+// Checked points. Its functions check a derivative's other arguments against them.
+class Checked {
+ public:
+  Checked(at::TensorList points, Metric metric) : checks_(checks_for(points)) {
+    check_points(points, metric);
+    call.points = points;
+    call.metric = metric;
+    const at::Tensor &first = points.front(), &second = points.back();
+    const auto batch_of = [](const at::Tensor& x) { return x.sym_sizes().slice(0, x.dim() - 2); };
+    checks_.that(broadcasts(batch_of(first), batch_of(second)),
+                 "the batch dimensions of x1 and x2 must broadcast, but their shapes are ",
+                 first.sym_sizes(), " and ", second.sym_sizes());
+    shape_ = at::infer_size_symdimvector(batch_of(first), batch_of(second));
+    const c10::SymInt rows = first.sym_size(-2), columns = second.sym_size(-2);
+
+    const auto at_least = [](const c10::SymInt& size) {
+      return static_cast<double>(std::max<int64_t>(size.maybe_as_int().value_or(1), 1));
+    };
+    double pairs = at_least(rows) * at_least(columns);
+    for (const c10::SymInt& size : shape_) pairs *= at_least(size);
+    checks_.that(pairs < 0x1p60, "the result is too large to index: ", rows, " by ", columns,
+                 " points in a batch of ", c10::SymIntArrayRef(shape_));
+    call.is_condensed() ? shape_.push_back(rows * (rows - 1) / 2) : shape_.append({rows, columns});
+  }
+
+  void take_directions(at::TensorList directions, size_t most_sets) {
+    const size_t sides = call.points.size();
+    checks_.that(directions.size() == sides || directions.size() == most_sets * sides,
+                 "directions must hold ", sides, " tensors, but holds ", directions.size());
+    for (size_t index = 0; index < directions.size(); ++index) {
+      const Argument points = argument(call.points, index % sides);
+      checks_.matches({"directions", directions[index]}, points, points.tensor.sym_sizes(),
+                      dtype());
+    }
+    call.directions = directions;
+  }
+
+  void take_distance(const Saved& distance) {
+    if (call.metric.is_sum()) return;
+    call.distance = distance.value_or(at::Tensor());
+    checks_.that(call.distance.defined(), "distance is needed for p=", call.metric.p,
+                 ", but is None");
+    checks_.matches({"distance", call.distance}, argument(call.points, 0), shape_,
+                    real_type(dtype()));
+  }
+
+  // Also makes the gradient of each side in `mask`.
+  void take_grad(const at::Tensor& grad, Mask mask) {
+    checks_.matches({"grad", grad}, argument(call.points, 0), shape_, dtype());
+    checks_.that(!(call.is_condensed() && mask[1]),
+                 "mask asks for a second gradient, but there is one input");
+    call.grad = grad;
+    for (size_t side = 0; side < call.points.size(); ++side) {
+      const at::Tensor& points = call.points[side];
+      if (mask[side]) call.results[side] = at::empty_symint(points.sym_sizes(), points.options());
+    }
+  }
+
+  // The other metrics' second derivatives are zero, or are first derivatives of the directions.
+  void require_curved() const {
+    checks_.that(!call.metric.is_piecewise_linear() && !call.metric.squared,
+                 "p must not be 0, 1 or inf, nor the distance squared, for a second derivative, ",
+                 "but p is ", call.metric.p);
+  }
+
+  at::ScalarType dtype() const { return call.points[0].scalar_type(); }
+  at::Tensor empty_pairs(at::ScalarType dtype) const {
+    return at::empty_symint(shape_, call.points[0].options().dtype(dtype));
+  }
+
+  // Has the results written, and returns those that there are.
+  Tensors finish(void (*solve)(const Call&)) {
+    Tensors results;
+    std::ranges::copy_if(call.results, std::back_inserter(results), &at::Tensor::defined);
+    if (solve == nullptr || results.empty()) return results;
+    const bool is_derivative = call.grad.defined() || call.order() > 0;
+    if (call.pairs().numel() == 0 || call.features() == 0 ||
+        (is_derivative && call.metric.p == 0)) {
+      for (const at::Tensor& result : results) result.zero_();
+    } else {
+      if (call.distance.defined()) call.distance = call.distance.contiguous();
+      solve(call);
+    }
+    return results;
+  }
+
+  Call call;
+
+ private:
+  Checks checks_;
+  c10::SymDimVector shape_;  // of the distances
+};
 
 at::Tensor distances(at::TensorList points, double p, bool squared) {
   check_points(points, {p, squared});
@@ -56,100 +150,68 @@ at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
   return distances({x1, x2}, p, squared);
 }
 
-Geometry::Geometry(at::TensorList points, Metric metric)
-    : points(points), metric(metric), condensed(points.size() == 1), checks(checks_for(points)) {
-  check_points(points, metric);
-  const at::Tensor& first = points.front();
-  const at::Tensor& second = points.back();
-  rows = first.size(-2);
-  columns = second.size(-2);
-  features = first.size(-1);
-
-  for (int64_t dim = -std::max(first.dim(), second.dim()); dim < -2; ++dim) {
-    const int64_t a = -dim <= first.dim() ? first.size(dim) : 1;
-    const int64_t b = -dim <= second.dim() ? second.size(dim) : 1;
-    checks.that(a == b || a == 1 || b == 1, "the batch dimensions of x1 and x2 must broadcast, ",
-                "but their shapes are ", first.sizes(), " and ", second.sizes());
-    batch.push_back(a == 1 ? b : a);
-  }
-
-  auto pairs = static_cast<double>(rows) * static_cast<double>(columns);
-  for (const int64_t size : batch) pairs *= static_cast<double>(std::max<int64_t>(size, 1));
-  checks.that(pairs < 0x1p60, "the result is too large to index: ", rows, " by ", columns,
-              " points in a batch of ", at::IntArrayRef(batch));
-  shape = batch;
-  if (condensed) {
-    shape.push_back(hip::distance::pair_count(rows, columns, true));
-  } else {
-    shape.append({rows, columns});
-  }
-}
-
-void Geometry::check_grad(const at::Tensor& grad) const {
-  checks.matches({"grad", grad}, argument(points, 0), shape, dtype());
-}
-
-void Geometry::check_directions(at::TensorList directions) const {
-  checks.that(directions.size() == points.size(), "directions must hold ", points.size(),
-              " tensors, but holds ", directions.size());
-  for (size_t side = 0; side < points.size(); ++side) {
-    checks.matches({"directions", directions[side]}, argument(points, side), points[side].sizes(),
-                   dtype());
-  }
-}
-
-void Geometry::check_mask(Mask mask) const {
-  checks.that(!(condensed && mask[1]), "mask asks for a second gradient, but there is one input");
-}
-
-void Geometry::check_curved() const {
-  checks.that(!metric.is_piecewise_linear(), "p must not be 0, 1 or inf for a curvature, but is ",
-              metric.p);
-}
-
-at::Tensor Geometry::checked_distance(const Saved& distance) const {
-  if (metric.is_sum()) return {};
-  const at::Tensor given = distance.value_or(at::Tensor());
-  checks.that(given.defined(), "distance is needed for p=", metric.p, ", but is None");
-  checks.matches({"distance", given}, argument(points, 0), shape, real_type(dtype()));
-  return given.contiguous();
-}
-
-Tensors Geometry::zero_gradients(Mask mask, at::ScalarType dtype) const {
-  Tensors zeros;
-  for (size_t side = 0; side < points.size(); ++side) {
-    if (!mask[side]) continue;
-    zeros.push_back(at::zeros(points[side].sizes(), points[side].options().dtype(dtype)));
-  }
-  return zeros;
+void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&)) {
+  using at::Tensor, at::TensorList;
+  add_kernel(library, "_distance", key,
+             [solve](TensorList points, double p, bool squared, bool save) {
+               Checked checked(points, {p, squared});
+               const at::ScalarType dtype = checked.dtype();
+               checked.call.results[0] = checked.empty_pairs(dtype);
+               if (save && !checked.call.metric.is_sum() && dtype != real_type(dtype)) {
+                 checked.call.results[1] = checked.empty_pairs(real_type(dtype));
+               }
+               return checked.finish(solve);
+             });
+  add_kernel(library, "_distance_backward", key,
+             [solve](const Tensor& grad, TensorList points, const Saved& distance, double p,
+                     bool squared, Mask mask) {
+               Checked checked(points, {p, squared});
+               checked.take_grad(grad, mask);
+               checked.take_distance(distance);
+               return checked.finish(solve);
+             });
+  add_kernel(library, "_distance_tangent", key,
+             [solve](TensorList points, TensorList directions, const Saved& distance, double p,
+                     bool squared) {
+               Checked checked(points, {p, squared});
+               checked.take_directions(directions, 2);
+               if (checked.call.order() == 2) checked.require_curved();
+               checked.take_distance(distance);
+               checked.call.results[0] = checked.empty_pairs(checked.dtype());
+               return checked.finish(solve)[0];
+             });
+  add_kernel(library, "_distance_curvature", key,
+             [solve](const Tensor& grad, TensorList points, TensorList directions,
+                     const Tensor& distance, double p, Mask mask) {
+               Checked checked(points, {p, false});
+               checked.require_curved();
+               checked.take_grad(grad, mask);
+               checked.take_directions(directions, 1);
+               checked.take_distance(distance);
+               return checked.finish(solve);
+             });
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.set_python_module("hipgrad._distance");
-  const std::vector tags{at::Tag::pt2_compliant_tag};
-  m.def("pdist(Tensor input, float p=2.0, *, bool squared=False) -> Tensor", tags);
-  m.def(
+  define_composite(m, "pdist(Tensor input, float p=2.0, *, bool squared=False) -> Tensor",
+                   TORCH_FN(pdist));
+  define_composite(
+      m,
       "cdist(Tensor x1, Tensor x2, float p=2.0, str? compute_mode=None, *, bool squared=False) "
       "-> Tensor",
-      tags);
-  m.def("_distance(Tensor[] points, float p, bool squared, bool save) -> Tensor[]", tags);
-  m.def(
+      TORCH_FN(cdist));
+  define(m, "_distance(Tensor[] points, float p, bool squared, bool save) -> Tensor[]");
+  define(
+      m,
       "_distance_backward(Tensor grad, Tensor[] points, Tensor? distance, float p, bool squared, "
-      "bool[2] mask) -> Tensor[]",
-      tags);
-  m.def(
-      "_distance_tangent(Tensor[] points, Tensor[] directions, Tensor? distance, float p, "
-      "bool squared) -> Tensor",
-      tags);
-  m.def(
-      "_distance_curvature(Tensor grad, Tensor[] points, Tensor[] directions, Tensor distance, "
-      "float p, bool[2] mask) -> Tensor[]",
-      tags);
-}
-
-TORCH_LIBRARY_IMPL(hipgrad, CompositeImplicitAutograd, m) {
-  m.impl("pdist", TORCH_FN(pdist));
-  m.impl("cdist", TORCH_FN(cdist));
+      "bool[2] mask) -> Tensor[]");
+  define(m,
+         "_distance_tangent(Tensor[] points, Tensor[] directions, Tensor? distance, float p, "
+         "bool squared) -> Tensor");
+  define(m,
+         "_distance_curvature(Tensor grad, Tensor[] points, Tensor[] directions, Tensor distance, "
+         "float p, bool[2] mask) -> Tensor[]");
+  register_entry(m, c10::DispatchKey::Meta, nullptr);
 }
 
 }  // namespace hipgrad::distance

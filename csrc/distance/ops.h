@@ -4,7 +4,7 @@
 //
 //   _distance            the distances; with `save`, also their float32 form if they were rounded
 //   _distance_backward   J^T grad, for each tensor in `mask`
-//   _distance_tangent    J directions
+//   _distance_tangent    J directions; for two sets of directions, the second derivative along both
 //   _distance_curvature  the Hessian of sum(grad * distances) times directions, for each in `mask`
 #pragma once
 
@@ -14,16 +14,15 @@
 #include <optional>
 #include <vector>
 
-#include "common/call.h"
 #include "common/checks.h"
+#include "common/dispatch.h"
 #include "hip/distance/distance.h"
 
 namespace hipgrad::distance {
 
 using hip::distance::Metric;
 using Mask = std::array<bool, 2>;
-using Tensors = std::vector<at::Tensor>;
-using Saved = std::optional<at::Tensor>;
+using Saved = OptionalTensor;
 
 using ForwardOp = Tensors(at::TensorList points, double p, bool squared, bool save);
 using BackwardOp = Tensors(const at::Tensor& grad, at::TensorList points, const Saved& distance,
@@ -58,34 +57,28 @@ at::Tensor pdist(const at::Tensor& input, double p, bool squared);
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
                  std::optional<std::string_view> compute_mode, bool squared);
 
-// Checked points. The functions check a derivative's other arguments against them.
-struct Geometry {
-  Geometry(at::TensorList points, Metric metric);
+// The distances, with a backward that saves what ATen's operators save: the points and the result.
+at::Tensor distances_saving_as_aten(at::TensorList points, double p);
 
-  void check_grad(const at::Tensor& grad) const;
-  void check_directions(at::TensorList directions) const;
-  void check_mask(Mask mask) const;
-  void check_curved() const;
-  // Returns it contiguous, or undefined if the metric does not need it.
-  at::Tensor checked_distance(const Saved& distance) const;
-
-  bool is_empty() const { return features == 0 || c10::multiply_integers(shape) == 0; }
-  // Whether every derivative is zero, with nothing to compute.
-  bool is_flat() const { return is_empty() || metric.p == 0; }
-  // Whether the forward pass returns the distances twice.
-  bool saves_copy(bool save) const {
-    return save && !metric.is_sum() && dtype() != real_type(dtype());
-  }
-  at::ScalarType dtype() const { return points[0].scalar_type(); }
-  // Zeros in the shape of each tensor in `mask`.
-  Tensors zero_gradients(Mask mask, at::ScalarType dtype) const;
-
-  at::TensorList points;
+// One checked call that has work to do. What an operator does not take is empty or undefined.
+struct Call {
+  at::TensorList points, directions;
   Metric metric;
-  bool condensed;
-  Checks checks;
-  int64_t rows = 0, columns = 0, features = 0;
-  at::DimVector batch, shape;  // the broadcast batch dimensions; the result's shape
+  at::Tensor grad, distance;  // `distance` is contiguous, and undefined if the metric is a sum
+  // With `grad`, the result for each side that is wanted. Without it, the result and perhaps its
+  // float32 form.
+  std::array<at::Tensor, 2> results;
+
+  bool is_condensed() const { return points.size() == 1; }
+  // How many sets of directions there are.
+  size_t order() const { return directions.size() / points.size(); }
+  // A tensor that has the shape of the distances.
+  const at::Tensor& pairs() const { return grad.defined() ? grad : results[0]; }
+  int64_t features() const { return points[0].size(-1); }
 };
+
+// Registers the four operators around `solve`. Without it, they only check their arguments and make
+// their results.
+void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&));
 
 }  // namespace hipgrad::distance

@@ -13,12 +13,15 @@ class Window {
  public:
   // Calls `visit` with windows of at most `most` pairs (or one row of pdist) that cover the result.
   template <class Visit>
-  static void cover(const Geometry& geometry, int64_t most, const Visit& visit) {
+  static void cover(const Call& call, int64_t most, const Visit& visit) {
     Window whole;
-    whole.condensed_ = geometry.condensed;
-    for (const int64_t size : geometry.batch) whole.ranges_.push_back({0, size});
-    whole.ranges_.push_back({0, geometry.rows - (geometry.condensed ? 1 : 0)});
-    whole.ranges_.push_back({0, geometry.columns});
+    whole.condensed_ = call.is_condensed();
+    const at::IntArrayRef shape = call.pairs().sizes();
+    for (const int64_t size : shape.slice(0, shape.size() - call.points.size())) {
+      whole.ranges_.push_back({0, size});
+    }
+    whole.ranges_.push_back({0, call.points.front().size(-2) - (whole.condensed_ ? 1 : 0)});
+    whole.ranges_.push_back({0, call.points.back().size(-2)});
     whole.halve(most, visit);
   }
 

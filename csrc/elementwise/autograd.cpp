@@ -1,10 +1,9 @@
-// Derivatives.
-#include "common/autograd.h"
-
-#include <torch/csrc/autograd/autograd.h>
-
+// Derivatives. The gradients have kernels. Forward mode and second derivatives run the operation's
+// formulas on dual numbers, which are composed from ATen and so have derivatives of every order.
 #include <numeric>
 
+#include "common/function.h"
+#include "elementwise/dual.h"
 #include "elementwise/ops.h"
 #include "hip/elementwise/operations.h"
 
@@ -15,148 +14,191 @@ using at::IntArrayRef;
 using at::Scalar;
 using at::ScalarType;
 using at::Tensor;
-using Shape = std::vector<c10::SymInt>;
+using at::TensorList;
+using hip::elementwise::with_operation;
 
-Operand optional(const Tensor& tensor) { return tensor.defined() ? Operand(tensor) : std::nullopt; }
-
-bool is_tracked(const Operand& operand) { return operand && hipgrad::is_tracked(*operand); }
-
-// Outermost dimension first; empty if contiguous.
-std::vector<int64_t> memory_order(const Tensor& tensor) {
+// The dimensions from the outermost in memory to the innermost. It is empty if they are contiguous.
+at::DimVector memory_order(const Tensor& tensor) {
   if (tensor.is_contiguous()) return {};
-  std::vector<int64_t> order(tensor.dim());
+  at::DimVector order(tensor.dim());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(
       order, [&](int64_t a, int64_t b) { return tensor.sym_stride(a) > tensor.sym_stride(b); });
   return order;
 }
 
-struct Binary : torch::autograd::Function<Binary> {
-  static Tensor forward(AutogradContext* ctx, const Operand& input, const Operand& other,
-                        const Scalar& number, std::string_view operation, double alpha,
-                        ScalarType dtype) {
-    Tensor result =
-        call_below_autograd(forward_op(), input, other, number, operation, alpha, dtype);
-    const Pair operands{input.value_or(Tensor()), other.value_or(Tensor())};
-    variable_list saved(2);
-    hip::elementwise::with_operation(operation, [&](auto op) {
-      for (const int side : {0, 1}) {
-        if (!operands[side].requires_grad()) continue;
-        if (op.kReads[side].left) saved[0] = operands[0];
-        if (op.kReads[side].right) saved[1] = operands[1];
-      }
-    });
-    ctx->save_for_backward(std::move(saved));
-    save_settings(ctx, number, operation, alpha, memory_order(result), input.has_value(),
-                  other.has_value());
-    for (const int side : {0, 1}) {
-      const Tensor& operand = operands[side];
-      if (!operand.requires_grad()) continue;
-      ctx->saved_data[side == 0 ? "input" : "other"] =
-          c10::ivalue::Tuple::create(operand.sym_sizes(), operand.scalar_type(), operand.device());
-    }
-    return result;
+// `terms` as a tensor of the shape, dtype and device of `like`, to which they broadcast.
+Tensor expanded_like(const Tensor& terms, const Tensor& like) {
+  if (!terms.defined()) return terms;
+  return terms.to(like.device(), like.scalar_type()).expand_symint(like.sym_sizes());
+}
+
+// `terms`, which broadcast to `full`, summed to the shape, dtype and device of `like`.
+Tensor summed_like(const Tensor& terms, c10::SymIntArrayRef full, const Tensor& like) {
+  if (!terms.defined()) return terms;
+  return terms.expand_symint(full)
+      .sum_to_size_symint(like.sym_sizes())
+      .to(like.device(), like.scalar_type());
+}
+
+// An operation with its settings.
+struct Formulas {
+  std::string operation;
+  double alpha;
+  Scalar number;
+
+  Dual dual(const Tensor& value, const Tensor& tangent, ScalarType real) const {
+    return {operand_as(value, number, real), tangent.defined() ? tangent.to(real) : tangent};
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [number, operation, alpha, order, has_input, has_other] =
-        saved_settings<Scalar, std::string, double, std::vector<int64_t>, bool, bool>(ctx);
-    const Tensor& grad = grads[0];
-    variable_list result(6);
-    std::array<Shape, 2> shapes;
-    std::array<Wanted, 2> dtypes;
-    std::array devices{grad.device(), grad.device()};
-    for (const int side : {0, 1}) {
-      if (!(side == 0 ? has_input : has_other)) continue;
-      if (!ctx->needs_input_grad(side == 1 && has_input ? 1 : 0)) continue;
-      const auto& operand = ctx->saved_data[side == 0 ? "input" : "other"].toTupleRef().elements();
-      shapes[side] = operand[0].toSymIntVector();
-      devices[side] = operand[2].toDevice();
-      const bool unchanged = operation == "add" && (side == 0 || alpha == 1) &&
-                             operand[1].toScalarType() == grad.scalar_type() &&
-                             grad.sym_sizes() == c10::SymIntArrayRef(shapes[side]);
-      if (unchanged) {
-        result[side] = grad;
-      } else {
-        dtypes[side] = operand[1].toScalarType();
-      }
-    }
-    if (!dtypes[0] && !dtypes[1]) return result;
+  // The tangent of the result, which has the dtype of `like`.
+  Tensor result_tangent(TensorList operands, TensorList tangents, const Tensor& like) const {
+    const ScalarType real = real_type(like.scalar_type());
+    const Tensor a = operand_as(operands[0], number, real),
+                 b = operand_as(operands[1], number, real);
+    Tensor total;
+    with_operation(operation, [&](auto op) {
+      // A gradient's formula multiplies by a partial derivative, and so serves a tangent too.
+      if (tangents[0].defined()) total = op.left(tangents[0].to(real), a, b, alpha);
+      if (tangents[1].defined()) total = sum_of(total, op.right(tangents[1].to(real), a, b, alpha));
+    });
+    return expanded_like(total, like);
+  }
 
-    const variable_list saved = ctx->get_saved_variables();
-    const auto gradients =
-        backward_op().call(grad, optional(saved[0]), optional(saved[1]), number, operation, alpha,
-                           shapes[0], shapes[1], dtypes[0], dtypes[1], order);
-    if (dtypes[0]) result[0] = gradients.front().to(devices[0]);
-    if (dtypes[1]) result[1] = gradients.back().to(devices[1]);
-    return result;
+  // The tangent of one side's gradient, which is to be like `like`. `inputs` are the incoming
+  // gradient and the two operands.
+  Tensor gradient_tangent(int side, TensorList inputs, TensorList tangents,
+                          const Tensor& like) const {
+    const ScalarType real = real_type(inputs[0].scalar_type());
+    const Dual grad = dual(inputs[0], tangents[0], real);
+    const Dual a = dual(inputs[1], tangents[1], real), b = dual(inputs[2], tangents[2], real);
+    Dual terms;
+    with_operation(operation, [&](auto op) {
+      terms = side == 0 ? op.left(grad, a, b, alpha) : op.right(grad, a, b, alpha);
+    });
+    return summed_like(terms.tangent, inputs[0].sym_sizes(), like);
   }
 };
 
-// Its own derivative is rarely asked for. It differentiates the operation's formulas as ATen
-// computes them, so it is right to any order and a new operation needs nothing here.
-struct BinaryBackward : torch::autograd::Function<BinaryBackward> {
-  template <class Run>
-  static variable_list forward(AutogradContext* ctx, const Tensor& grad, const Operand& input,
-                               const Operand& other, const Call& call, int first_side, Run run) {
-    ctx->save_for_backward({grad, input.value_or(Tensor()), other.value_or(Tensor())});
-    save_settings(ctx, call.operation, call.alpha, call.number, first_side);
-    return run();
+// What a gradient must be like.
+struct Side {
+  c10::SymDimVector shape;
+  ScalarType dtype = at::kFloat;
+  bool on_cpu = false;
+
+  static Side of(const Tensor& operand) {
+    if (!needs_grad(operand)) return {};
+    return {c10::SymDimVector(operand.sym_sizes()), operand.scalar_type(), operand.is_cpu()};
+  }
+};
+
+struct Binary : Formulas {
+  at::DimVector order;
+  std::array<Side, 2> sides;
+
+  auto settings() {
+    auto& [a, b] = sides;
+    return std::tie(operation, alpha, number, order, a.shape, a.dtype, a.on_cpu, b.shape, b.dtype,
+                    b.on_cpu);
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [operation, alpha, number, first_side] =
-        saved_settings<std::string, double, double, int>(ctx);
-    const bool create_graph = at::GradMode::is_enabled();
-    const at::AutoGradMode enabled(true);
+  Tensors saved(TensorList inputs, TensorList /*results*/) const {
+    Tensors read(2);
+    with_operation(operation, [&](auto op) {
+      for (const int side : {0, 1}) {
+        if (!needs_grad(inputs[side])) continue;
+        if (op.kReads[side].left) read[0] = inputs[0];
+        if (op.kReads[side].right) read[1] = inputs[1];
+      }
+    });
+    return read;
+  }
 
-    // Aliases, so that a gradient counts no path by which one argument depends on another.
-    variable_list saved = ctx->get_saved_variables();
-    variable_list wanted;
-    std::vector<size_t> places;
-    for (size_t place = 0, edge = 0; place < saved.size(); ++place) {
-      if (!saved[place].defined() || !ctx->needs_input_grad(edge++)) continue;
-      wanted.push_back(saved[place] = saved[place].alias());
-      places.push_back(place);
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    const Tensor& grad = grads[0];
+    Tensors found(2);
+    std::array<Wanted, 2> dtypes;
+    for (const int side : {0, 1}) {
+      if (!needs[side]) continue;
+      const bool unchanged = operation == "add" && (side == 0 || alpha == 1) &&
+                             sides[side].dtype == grad.scalar_type() &&
+                             grad.sym_sizes() == c10::SymIntArrayRef(sides[side].shape);
+      if (unchanged) {
+        found[side] = grad;
+      } else {
+        dtypes[side] = sides[side].dtype;
+      }
     }
-    const Call call{operation, alpha, number, {saved[1], saved[2]}, saved[0]};
-    const ScalarType real = real_type(saved[0].scalar_type());
-    variable_list terms;
-    variable_list weights;
-    for (int index = 0; index < std::ssize(grads); ++index) {
-      const Tensor term = unsummed_gradient(call, first_side + index, real);
-      if (!term.requires_grad()) continue;
-      terms.push_back(term);
-      weights.push_back(grads[index].to(real).expand_as(term));
+    if (dtypes[0] || dtypes[1]) {
+      const Tensors computed =
+          backward_op().call(grad, if_defined(saved[0]), if_defined(saved[1]), number, operation,
+                             alpha, sides[0].shape, sides[1].shape, dtypes[0], dtypes[1], order);
+      if (dtypes[0]) found[0] = computed.front();
+      if (dtypes[1]) found[1] = computed.back();
     }
-    variable_list result(6);
-    if (terms.empty()) return result;
-    const variable_list found = torch::autograd::grad(terms, wanted, weights, create_graph,
-                                                      create_graph, /*allow_unused=*/true);
-    for (size_t index = 0; index < places.size(); ++index) result[places[index]] = found[index];
-    return result;
+    for (const int side : {0, 1}) {
+      if (needs[side] && sides[side].on_cpu && !grad.is_cpu()) found[side] = found[side].cpu();
+    }
+    return found;
+  }
+
+  Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
+    return {result_tangent(inputs, tangents, results[0])};
+  }
+};
+
+// Its inputs are the incoming gradient and the two operands, and its results the gradients from
+// `first_side` on.
+struct BinaryBackward : Formulas {
+  int64_t first_side;
+
+  auto settings() { return std::tie(operation, alpha, number, first_side); }
+  static Tensors saved(TensorList inputs, TensorList /*results*/) { return inputs.vec(); }
+
+  // The Hessian is symmetric, so the results' gradients act as tangents of the operands.
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    Tensors tangents(3), found(3);
+    std::ranges::copy(grads, tangents.begin() + 1 + first_side);
+    if (needs[0])
+      found[0] = result_tangent(saved.slice(1), TensorList(tangents).slice(1), saved[0]);
+    for (const int side : {0, 1}) {
+      if (needs[1 + side])
+        found[1 + side] = gradient_tangent(side, saved, tangents, saved[1 + side]);
+    }
+    return found;
+  }
+
+  Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
+    Tensors found;
+    for (const Tensor& result : results) {
+      found.push_back(gradient_tangent(first_side + std::ssize(found), inputs, tangents, result));
+    }
+    return found;
   }
 };
 
 Tensor forward(const Operand& input, const Operand& other, const Scalar& number,
                std::string_view operation, double alpha, ScalarType dtype) {
-  if (is_tracked(input) || is_tracked(other)) {
-    return Binary::apply(input, other, number, operation, alpha, dtype);
+  Tensor result = call_below_autograd(forward_op(), input, other, number, operation, alpha, dtype);
+  const Pair operands{input.value_or(Tensor()), other.value_or(Tensor())};
+  if (is_tracked(operands)) {
+    differentiate(Binary{{std::string(operation), alpha, number},
+                         memory_order(result),
+                         {Side::of(operands[0]), Side::of(operands[1])}},
+                  operands, result);
   }
-  return call_below_autograd(forward_op(), input, other, number, operation, alpha, dtype);
+  return result;
 }
 
-std::vector<Tensor> backward(const Tensor& grad, const Operand& input, const Operand& other,
-                             const Scalar& number, std::string_view operation, double alpha,
-                             c10::SymIntArrayRef input_shape, c10::SymIntArrayRef other_shape,
-                             Wanted input_dtype, Wanted other_dtype, IntArrayRef order) {
-  const auto run = [&] {
-    return call_below_autograd(backward_op(), grad, input, other, number, operation, alpha,
-                               input_shape, other_shape, input_dtype, other_dtype, order);
-  };
-  if (!hipgrad::is_tracked(grad) && !is_tracked(input) && !is_tracked(other)) return run();
-  return BinaryBackward::apply(grad, input, other, Call{operation, alpha, number.toDouble()},
-                               input_dtype ? 0 : 1, run);
+Tensors backward(const Tensor& grad, const Operand& input, const Operand& other,
+                 const Scalar& number, std::string_view operation, double alpha,
+                 c10::SymIntArrayRef input_shape, c10::SymIntArrayRef other_shape,
+                 Wanted input_dtype, Wanted other_dtype, IntArrayRef order) {
+  Tensors results = call_below_autograd(backward_op(), grad, input, other, number, operation, alpha,
+                                        input_shape, other_shape, input_dtype, other_dtype, order);
+  differentiate(BinaryBackward{{std::string(operation), alpha, number}, input_dtype ? 0 : 1},
+                {grad, input.value_or(Tensor()), other.value_or(Tensor())}, results);
+  return results;
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ void solve(const Call& call) {
   const Gpu gpu(full.device());
 
   std::array<Tensor, 3> sources{call.operands[0], call.operands[1], call.grad};
-  std::array<double, 3> numbers{call.number, call.number, 0};
+  std::array<double, 3> numbers{call.number.toDouble(), call.number.toDouble(), 0};
   bool reordered = false;
   const bool other_is_full = call.results[1].defined() && call.results[1].sizes() == full.sizes();
   const Tensor& target = call.results[other_is_full ? 1 : 0];

@@ -1,14 +1,13 @@
-// The private operators' schemas and checks, and the CPU entry.
+// The private operators' schemas, checks and shapes, and the CPU entry.
 #include "elementwise/ops.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_permuted.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <numeric>
 
+#include "common/layout.h"
 #include "hip/elementwise/operations.h"
 
 namespace hipgrad::elementwise {
@@ -45,47 +44,39 @@ Checks checks_for(std::string_view operation) {
   return Checks(operation);
 }
 
-// With torch's own rule for its shape and strides.
 Tensor empty_result(const Operand& input, const Operand& other, ScalarType dtype) {
-  const Tensor none;
-  at::TensorIteratorConfig config;
-  config.add_output(none).check_all_same_dtype(false).check_all_same_device(false);
-  if (input) config.add_const_input(*input);
-  if (other) config.add_const_input(*other);
-  config.declare_static_dtype_and_device(dtype, placed_operand(input, other).device());
-  return config.build().output();
-}
-
-Tensor empty_gradient(const Tensor& grad, IntArrayRef shape, ScalarType dtype, IntArrayRef order) {
-  const int64_t missing = grad.dim() - std::ssize(shape);
-  at::DimVector layout;
-  for (int64_t place = 0; place < grad.dim(); ++place) {
-    const int64_t dim = order.empty() ? place : order[place];
-    if (dim >= missing) layout.push_back(dim - missing);
+  const at::TensorOptions options = placed_operand(input, other).options().dtype(dtype);
+  if (!input || !other) {
+    const Tensor& only = input ? *input : *other;
+    return empty_like_operands(only.sym_sizes(), only, options);
   }
-  return at::empty_permuted(shape, layout, grad.options().dtype(dtype));
+  return empty_like_operands(at::infer_size_symdimvector(input->sym_sizes(), other->sym_sizes()),
+                             {*input, *other}, options);
 }
 
-Tensor operand_as(const Call& call, int side, ScalarType real) {
-  const Tensor& operand = call.operands[side];
-  return operand.defined() ? operand.to(real) : at::scalar_tensor(call.number, real);
+Tensor empty_gradient(const Tensor& grad, c10::SymIntArrayRef shape, ScalarType dtype,
+                      IntArrayRef order) {
+  const int64_t missing = grad.dim() - std::ssize(shape);
+  at::DimVector own_order;
+  for (const int64_t dim : order) {
+    if (dim >= missing) own_order.push_back(dim - missing);
+  }
+  return empty_in_order(shape, own_order, grad.options().dtype(dtype));
 }
 
 void solve_on_cpu(const Call& call) {
   const Tensor& full = call.grad.defined() ? call.grad : call.results[0];
-  Checks(call.operation).on_cpu(full);
+  if (!Checks(call.operation).runs_on_cpu(full)) return;
   const ScalarType real = real_type(full.scalar_type());
-  if (!call.grad.defined()) {
-    with_operation(call.operation, [&](auto op) {
-      full.copy_(op.value(operand_as(call, 0, real), operand_as(call, 1, real), call.alpha));
-    });
-    return;
-  }
-  for (const int side : {0, 1}) {
-    const Tensor& result = call.results[side];
-    if (result.defined())
-      result.copy_(unsummed_gradient(call, side, real).sum_to_size(result.sizes()));
-  }
+  const Tensor a = operand_as(call.operands[0], call.number, real);
+  const Tensor b = operand_as(call.operands[1], call.number, real);
+  with_operation(call.operation, [&](auto op) {
+    if (!call.grad.defined()) return static_cast<void>(full.copy_(op.value(a, b, call.alpha)));
+    const auto& [left, right] = call.results;
+    const Tensor grad = call.grad.to(real);
+    if (left.defined()) left.copy_(op.left(grad, a, b, call.alpha).sum_to_size(left.sizes()));
+    if (right.defined()) right.copy_(op.right(grad, a, b, call.alpha).sum_to_size(right.sizes()));
+  });
 }
 
 }  // namespace
@@ -98,23 +89,14 @@ void check_operands(const Checks& checks, const Operand& input, const Operand& o
   if (input) check_operand(checks, {kNames[0], *input}, reference, dtype);
   if (other) check_operand(checks, {kNames[1], *other}, reference, dtype);
   checks.float_type("input or other", dtype);
-  for (int64_t dim = -1; input && other && -dim <= std::min(input->dim(), other->dim()); --dim) {
-    const c10::SymInt a = input->sym_size(dim);
-    const c10::SymInt b = other->sym_size(dim);
-    checks.that(a == 1 || b == 1 || a == b, "input and other must broadcast, but have shapes ",
-                input->sym_sizes(), " and ", other->sym_sizes());
-  }
+  if (!input || !other) return;
+  checks.that(broadcasts(input->sym_sizes(), other->sym_sizes()),
+              "input and other must broadcast, but have shapes ", input->sym_sizes(), " and ",
+              other->sym_sizes());
 }
 
-Tensor unsummed_gradient(const Call& call, int side, ScalarType real) {
-  Tensor terms;
-  with_operation(call.operation, [&](auto op) {
-    const Tensor grad = call.grad.to(real);
-    const Tensor a = operand_as(call, 0, real);
-    const Tensor b = operand_as(call, 1, real);
-    terms = side == 0 ? op.left(grad, a, b, call.alpha) : op.right(grad, a, b, call.alpha);
-  });
-  return terms;
+Tensor operand_as(const Tensor& operand, const at::Scalar& number, ScalarType real) {
+  return operand.defined() ? operand.to(real) : at::scalar_tensor(number, real);
 }
 
 Tensor sum_to(const Tensor& tensor, c10::SymIntArrayRef shape, ScalarType dtype, double alpha) {
@@ -127,12 +109,12 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
     check_operands(checks_for(operation), input, other, dtype);
     Tensor result = empty_result(input, other, dtype);
     const Pair operands{input.value_or(Tensor()), other.value_or(Tensor())};
-    solve({operation, alpha, number.toDouble(), operands, {}, {result, {}}});
+    if (solve) solve({operation, alpha, number, operands, {}, {result, {}}});
     return result;
   };
   const auto backward = [solve](const Tensor& grad, const Operand& input, const Operand& other,
                                 const at::Scalar& number, std::string_view operation, double alpha,
-                                IntArrayRef input_shape, IntArrayRef other_shape,
+                                c10::SymIntArrayRef input_shape, c10::SymIntArrayRef other_shape,
                                 Wanted input_dtype, Wanted other_dtype, IntArrayRef order) {
     const Checks checks = checks_for(operation);
     checks.floating({"grad", grad});
@@ -140,58 +122,48 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
     std::iota(dims.begin(), dims.end(), 0);
     checks.that(order.empty() || std::ranges::is_permutation(order, dims),
                 "order must name each dimension of grad once, but is ", order);
-    Call call{operation,
-              alpha,
-              number.toDouble(),
-              {input.value_or(Tensor()), other.value_or(Tensor())},
-              grad,
-              {},
-              order};
+    Call call{operation, alpha, number, {input.value_or(Tensor()), other.value_or(Tensor())},
+              grad,      {},    order};
     std::vector<Tensor> results;
     for (const int side : {0, 1}) {
-      const auto check_shape = [&](IntArrayRef shape) {
-        checks.that(at::is_expandable_to(shape, grad.sizes()), kNames[side], " must broadcast to ",
-                    "grad's shape, ", grad.sizes(), ", but has shape ", shape);
+      const auto check_shape = [&](c10::SymIntArrayRef shape) {
+        checks.that(expands_to(shape, grad.sym_sizes()), kNames[side], " must broadcast to ",
+                    "grad's shape, ", grad.sym_sizes(), ", but has shape ", shape);
       };
       if (const Tensor& operand = call.operands[side]; operand.defined()) {
         check_operand(checks, {kNames[side], operand}, {"grad", grad}, grad.scalar_type());
-        check_shape(operand.sizes());
+        check_shape(operand.sym_sizes());
       }
       const Wanted dtype = side == 0 ? input_dtype : other_dtype;
-      const IntArrayRef shape = side == 0 ? input_shape : other_shape;
+      const c10::SymIntArrayRef shape = side == 0 ? input_shape : other_shape;
       if (!dtype) continue;
       checks.float_type("a gradient's dtype", *dtype);
       checks.that(
           shape.empty() || c10::promoteTypes(*dtype, grad.scalar_type()) == grad.scalar_type(),
           "a gradient's dtype must fit grad's, ", grad.scalar_type(), ", but is ", *dtype);
       check_shape(shape);
-      checks.that(!call.operands[side].defined() || call.operands[side].sizes() == shape,
+      checks.that(!call.operands[side].defined() || call.operands[side].sym_sizes() == shape,
                   kNames[side], " must have the shape of its gradient, ", shape);
       results.push_back(call.results[side] = empty_gradient(grad, shape, *dtype, order));
     }
-    if (!results.empty()) solve(call);
+    if (solve && !results.empty()) solve(call);
     return results;
   };
-  const auto add = [&](const char* name, auto entry) {
-    library.impl(name, torch::dispatch(key, std::move(entry)));
-  };
-  add("_binary", forward);
-  add("_binary_backward", backward);
+  add_kernel(library, "_binary", key, forward);
+  add_kernel(library, "_binary_backward", key, backward);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.set_python_module("hipgrad._elementwise");
-  const std::vector tags{at::Tag::pt2_compliant_tag};
-  m.def(
-      "_binary(Tensor? input, Tensor? other, Scalar number, str operation, float alpha, "
-      "ScalarType dtype) -> Tensor",
-      tags);
-  m.def(
+  define(m,
+         "_binary(Tensor? input, Tensor? other, Scalar number, str operation, float alpha, "
+         "ScalarType dtype) -> Tensor");
+  define(
+      m,
       "_binary_backward(Tensor grad, Tensor? input, Tensor? other, Scalar number, str operation, "
       "float alpha, SymInt[] input_shape, SymInt[] other_shape, ScalarType? input_dtype, "
-      "ScalarType? other_dtype, int[] order) -> Tensor[]",
-      tags);
-  register_entry(m, c10::DispatchKey::CompositeExplicitAutograd, solve_on_cpu);
+      "ScalarType? other_dtype, int[] order) -> Tensor[]");
+  register_entry(m, kCpuEntryKey, solve_on_cpu);
+  register_entry(m, c10::DispatchKey::Meta, nullptr);
 }
 
 }  // namespace hipgrad::elementwise

@@ -3,8 +3,9 @@
 //   _binary           the operation of that name, in `dtype`
 //   _binary_backward  the gradient of each operand that has a dtype, in that dtype and shape
 //
-// An operand that is None is `number`, or backward is not needed. Gradients lie in memory in the
-// `order` of the result's dimensions, outermost first; an empty order means contiguous.
+// An operand that is None stands for `number`, unless no wanted gradient reads it. Gradients lie in
+// memory in the `order` of the result's dimensions, outermost first; an empty order means
+// contiguous.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,8 +15,8 @@
 #include <optional>
 #include <vector>
 
-#include "common/call.h"
 #include "common/checks.h"
+#include "common/dispatch.h"
 
 namespace hipgrad::elementwise {
 
@@ -45,7 +46,8 @@ inline const auto& backward_op() {
 // One checked call, in either direction.
 struct Call {
   std::string_view operation;
-  double alpha, number;
+  double alpha;
+  at::Scalar number;
   Pair operands;
   at::Tensor grad;  // undefined forward
   Pair results;     // forward, only the first
@@ -55,11 +57,12 @@ struct Call {
 void check_operands(const Checks& checks, const Operand& input, const Operand& other,
                     at::ScalarType dtype);
 
-// Registers the two operators around `solve`, which gets every Call, also an empty one.
+// Registers the two operators around `solve`, which gets every Call, also an empty one. Without it,
+// they only check their arguments and make their results.
 void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&));
 
-// Each element's share of one side's gradient, composed from ATen in the type `real`.
-at::Tensor unsummed_gradient(const Call& call, int side, at::ScalarType real);
+// An operand in the arithmetic type `real`, or `number` if it is undefined.
+at::Tensor operand_as(const at::Tensor& operand, const at::Scalar& number, at::ScalarType real);
 
 // The sum of `tensor` over the dimensions that `shape` is broadcast along, for the other families.
 at::Tensor sum_to(const at::Tensor& tensor, c10::SymIntArrayRef shape, at::ScalarType dtype,

@@ -30,6 +30,8 @@ struct Binary {
                     Axis axis) const {
     const Checks checks(name);
     checks.that(!number.isComplex(), "a number must be real, but is complex");
+    if (input) checks.strided({"input", *input});
+    if (other) checks.strided({"other", *other});
     if (axis && axis != -1) align(checks, input, other, *axis);
     at::native::ResultTypeState state;
     if (input) state = at::native::update_result_type_state(*input, state);
@@ -42,7 +44,8 @@ struct Binary {
 };
 
 template <class Left, class Right>
-void define(torch::Library& m, const Binary& binary, bool has_alpha, const char* overload) {
+void define_overload(torch::Library& m, const Binary& binary, bool has_alpha,
+                     const char* overload) {
   constexpr bool kLeftIsNumber = std::is_same_v<Left, Scalar>;
   constexpr bool kRightIsNumber = std::is_same_v<Right, Scalar>;
   const auto scaled = [binary](const Left& input, const Right& other, const Scalar& alpha,
@@ -62,25 +65,22 @@ void define(torch::Library& m, const Binary& binary, bool has_alpha, const char*
   const std::string schema = c10::str(
       name, kLeftIsNumber ? "(Scalar" : "(Tensor", " input, ", kRightIsNumber ? "Scalar" : "Tensor",
       " other, *, ", has_alpha ? "Scalar alpha=1, " : "", "int? axis=None) -> Tensor");
-  m.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-  constexpr auto kKey = c10::DispatchKey::CompositeImplicitAutograd;
-  m.impl(name.c_str(), has_alpha ? torch::dispatch(kKey, decltype(scaled)(scaled))
-                                 : torch::dispatch(kKey, decltype(plain)(plain)));
+  has_alpha ? define_composite(m, schema, scaled) : define_composite(m, schema, plain);
 }
 
-void define(torch::Library& m, const Binary& binary, bool has_alpha) {
-  define<Tensor, Tensor>(m, binary, has_alpha, "");
-  define<Tensor, Scalar>(m, binary, has_alpha, ".Scalar");
-  define<Scalar, Tensor>(m, binary, has_alpha, ".Scalar_Tensor");
+void define_binary(torch::Library& m, const Binary& binary, bool has_alpha) {
+  define_overload<Tensor, Tensor>(m, binary, has_alpha, "");
+  define_overload<Tensor, Scalar>(m, binary, has_alpha, ".Scalar");
+  define_overload<Scalar, Tensor>(m, binary, has_alpha, ".Scalar_Tensor");
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  define(m, {"add", "add"}, /*has_alpha=*/true);
-  define(m, {"sub", "add", -1}, /*has_alpha=*/true);
-  define(m, {"mul", "mul"}, /*has_alpha=*/false);
-  define(m, {"div", "div"}, /*has_alpha=*/false);
+  define_binary(m, {"add", "add"}, /*has_alpha=*/true);
+  define_binary(m, {"sub", "add", -1}, /*has_alpha=*/true);
+  define_binary(m, {"mul", "mul"}, /*has_alpha=*/false);
+  define_binary(m, {"div", "div"}, /*has_alpha=*/false);
 }
 
 }  // namespace hipgrad::elementwise

@@ -1,65 +1,92 @@
-// Derivatives and autocast. The gradients are products again, and a sum for the bias.
-#include "common/autograd.h"
-
+// Derivatives, the batching rule and autocast. The gradients are products again, and a sum for the
+// bias.
 #include <ATen/autocast_mode.h>
 
+#include "common/batching.h"
+#include "common/function.h"
 #include "gemm/ops.h"
 
 namespace hipgrad::gemm {
 namespace {
 
 using at::Tensor;
+using at::TensorList;
 
-std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
-                              at::OptionalSymIntArrayRef input_shape, double beta, double alpha,
-                              std::string_view algo) {
+// Its inputs are batch1, batch2 and the bias.
+struct Product {
+  double beta, alpha;
+  std::string algo;
+  c10::SymDimVector bias_shape;
+
+  auto settings() { return std::tie(beta, alpha, algo, bias_shape); }
+
+  // These are the tensors that ATen's baddbmm saves, which routing relies on.
+  static Tensors saved(TensorList inputs, TensorList /*results*/) {
+    return {inputs[1].requires_grad() ? inputs[0] : Tensor(),
+            inputs[0].requires_grad() ? inputs[1] : Tensor()};
+  }
+
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    const Tensor& grad = grads[0];
+    Tensors found(3);
+    if (needs[2] && beta == 1 && grad.sym_sizes() == c10::SymIntArrayRef(bias_shape)) {
+      found[2] = grad;
+      needs[2] = false;
+    }
+    if (needs[0] && needs[1]) {
+      const auto shape = needs[2] ? at::OptionalSymIntArrayRef(bias_shape) : std::nullopt;
+      std::ranges::move(backward_op().call(grad, saved[0], saved[1], shape, beta, alpha, algo),
+                        found.begin());
+      return found;
+    }
+    if (needs[0]) found[0] = left_gradient(grad, saved[1], alpha, algo);
+    if (needs[1]) found[1] = right_gradient(grad, saved[0], alpha, algo);
+    if (needs[2]) found[2] = bias_gradient(grad, bias_shape, beta);
+    return found;
+  }
+
+  // Each term is the bias of the next product.
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    Bias total = if_defined(tangents[2]);
+    double scale = beta;
+    const auto add = [&](const Tensor& a, const Tensor& b, double factor) {
+      total = product_op().call(total, a, b, std::exchange(scale, 1), factor, algo);
+    };
+    if (tangents[0].defined()) add(tangents[0], inputs[1], alpha);
+    if (tangents[1].defined()) add(inputs[0], tangents[1], alpha);
+    if (!tangents[0].defined() && !tangents[1].defined()) add(inputs[0], inputs[1], 0);
+    return {*total};
+  }
+};
+
+Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
+               double alpha, std::string_view algo) {
+  Tensor result = call_below_autograd(product_op(), input, batch1, batch2, beta, alpha, algo);
+  const c10::SymDimVector bias_shape(input ? input->sym_sizes() : c10::SymIntArrayRef());
+  differentiate(Product{beta, alpha, std::string(algo), bias_shape},
+                {batch1, batch2, input.value_or(Tensor())}, result);
+  return result;
+}
+
+Tensors gradients(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
+                  at::OptionalSymIntArrayRef input_shape, double beta, double alpha,
+                  std::string_view algo) {
   if (is_tracked({grad, batch1, batch2})) {
     return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
   }
   return call_below_autograd(backward_op(), grad, batch1, batch2, input_shape, beta, alpha, algo);
 }
 
-struct Product : torch::autograd::Function<Product> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& batch1, const Tensor& batch2,
-                        const Bias& input, double beta, double alpha, std::string_view algo) {
-    ctx->save_for_backward(
-        {batch2.requires_grad() ? batch1 : Tensor(), batch1.requires_grad() ? batch2 : Tensor()});
-    save_settings(ctx, beta, alpha, algo, input.has_value(),
-                  input ? input->sym_sizes() : c10::SymIntArrayRef());
-    return call_below_autograd(product_op(), input, batch1, batch2, beta, alpha, algo);
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [beta, alpha, algo, biased, shape] =
-        saved_settings<double, double, std::string, bool, std::vector<c10::SymInt>>(ctx);
-    const variable_list saved = ctx->get_saved_variables();
-    const Tensor& grad = grads[0];
-    variable_list result(6);
-    bool sums = biased && ctx->needs_input_grad(2);
-    if (sums && beta == 1 && grad.sym_sizes() == c10::SymIntArrayRef(shape)) {
-      result[2] = grad;
-      sums = false;
-    }
-    if (ctx->needs_input_grad(0) && ctx->needs_input_grad(1)) {
-      const auto input_shape = sums ? at::OptionalSymIntArrayRef(shape) : std::nullopt;
-      std::ranges::move(
-          backward_op().call(grad, saved[0], saved[1], input_shape, beta, alpha, algo),
-          result.begin());
-      return result;
-    }
-    if (ctx->needs_input_grad(0)) result[0] = left_gradient(grad, saved[1], alpha, algo);
-    if (ctx->needs_input_grad(1)) result[1] = right_gradient(grad, saved[0], alpha, algo);
-    if (sums) result[2] = bias_gradient(grad, shape, beta);
-    return result;
-  }
-};
-
-Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
-               double alpha, std::string_view algo) {
-  if (is_tracked({batch1, batch2}) || (input && is_tracked(*input))) {
-    return Product::apply(batch1, batch2, input, beta, alpha, algo);
-  }
-  return call_below_autograd(product_op(), input, batch1, batch2, beta, alpha, algo);
+// The mapped dimension is merged with the batch of products.
+Tensor batched_product(const Batch& batch, const Bias& input, const Tensor& batch1,
+                       const Tensor& batch2, double beta, double alpha, std::string_view algo) {
+  const c10::SymInt count = batch1.sym_size(0);
+  const auto merged = [&](const Tensor& x) {
+    return batch.first(x, 3).expand_symint({batch.size(), count, -1, -1}).flatten(0, 1);
+  };
+  const Bias bias = input ? Bias(merged(*input)) : std::nullopt;
+  const Tensor result = product_op().call(bias, merged(batch1), merged(batch2), beta, alpha, algo);
+  return batch.unflatten(result, count);
 }
 
 // Autocast computes products in its lower precision.
@@ -89,6 +116,9 @@ struct Autocast {
 TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
   m.impl("_baddbmm", TORCH_FN(product));
   m.impl("_baddbmm_backward", TORCH_FN(gradients));
+}
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_batching_rule(m, "_baddbmm", product_op, batched_product);
 }
 TORCH_LIBRARY_IMPL(hipgrad, AutocastCPU, m) { Autocast<c10::DeviceType::CPU>::add_to(m); }
 TORCH_LIBRARY_IMPL(hipgrad, AutocastCUDA, m) { Autocast<c10::DeviceType::CUDA>::add_to(m); }

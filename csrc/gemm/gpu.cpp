@@ -51,10 +51,11 @@ Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, do
                double alpha, std::string_view algo) {
   check_product(input, batch1, batch2, algo);
   auto problem = problem_of(input, batch1, batch2, beta, alpha);
-  if (goes_to_blas(problem, algo)) return aten_product(input, batch1, batch2, beta, alpha);
-  const Gpu gpu(batch1.device());
-  Tensor result = allocate(problem.result, {problem.batch, problem.m, problem.n}, batch1.options());
-  if (result.numel() > 0) gpu.solve(problem);
+  const bool blas = goes_to_blas(problem, algo);
+  if (blas && !DryRun::skips("blas")) return aten_product(input, batch1, batch2, beta, alpha);
+  Tensor result = empty_product(batch1, batch2);
+  problem.result = result.mutable_data_ptr();
+  if (!blas && result.numel() > 0) Gpu(batch1.device()).solve(problem);
   return result;
 }
 
@@ -74,7 +75,7 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
   Tensor scaled, column_sums;
   if (input_shape && beta != 0) {
     const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(*input_shape);
-    const auto offers = extras_of(problem, gpu.queue().limits);
+    const auto offers = extras_of(problem, gpu.limits());
     if (offers.scaled && c10::multiply_integers(shape) == grad.numel()) {
       scaled = allocate(problem.scaled, shape, grad.options());
     } else if (offers.column_sums && (shape.size() < 2 || shape.end()[-2] == 1)) {
@@ -96,8 +97,8 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.impl("_baddbmm", on_gpu(TORCH_FN(product)));
-  m.impl("_baddbmm_backward", on_gpu(TORCH_FN(gradients)));
+  add_kernel(m, "_baddbmm", kernel_key(), TORCH_FN(product));
+  add_kernel(m, "_baddbmm_backward", kernel_key(), TORCH_FN(gradients));
 }
 
 }  // namespace hipgrad::gemm

@@ -1,10 +1,11 @@
-// Schemas, argument checks, the public operators, and the CPU entry.
+// Schemas, argument checks, shapes, the public operators, and the CPU entry.
 #include "gemm/ops.h"
 
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "common/layout.h"
 #include "elementwise/ops.h"
 
 namespace hipgrad::gemm {
@@ -32,12 +33,8 @@ std::array<c10::SymInt, 3> result_shape(const Tensor& batch1, const Tensor& batc
 }
 
 void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, c10::SymIntArrayRef shape) {
-  bool fits = given.size() <= 3;
-  for (size_t dim = 0; fits && dim < given.size(); ++dim) {
-    fits = given[dim] == 1 || given[dim] == shape[dim + 3 - given.size()];
-  }
-  checks.that(fits, "input must broadcast to the result's shape, ", shape, ", but has shape ",
-              given);
+  checks.that(expands_to(given, shape), "input must broadcast to the result's shape, ", shape,
+              ", but has shape ", given);
 }
 
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
@@ -48,14 +45,26 @@ Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, do
 
 Tensor product_on_cpu(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                       double alpha, std::string_view algo) {
-  check_product(input, batch1, batch2, algo).on_cpu(batch1);
+  if (!check_product(input, batch1, batch2, algo).runs_on_cpu(batch1)) {
+    return empty_product(batch1, batch2);
+  }
   const at::ScalarType real = real_type(batch1.scalar_type());
   return aten_product(input ? Bias(input->to(real)) : std::nullopt, batch1.to(real),
                       batch2.to(real), beta, alpha)
       .to(batch1.scalar_type());
 }
 
+Tensor product_on_meta(const Bias& input, const Tensor& batch1, const Tensor& batch2,
+                       double /*beta*/, double /*alpha*/, std::string_view algo) {
+  check_product(input, batch1, batch2, algo);
+  return empty_product(batch1, batch2);
+}
+
 }  // namespace
+
+Tensor empty_product(const Tensor& batch1, const Tensor& batch2) {
+  return at::empty_symint(result_shape(batch1, batch2), batch1.options());
+}
 
 Checks check_product(const Bias& input, const Tensor& batch1, const Tensor& batch2,
                      std::string_view algo) {
@@ -113,7 +122,7 @@ std::vector<Tensor> separate_gradients(const Tensor& grad, const Tensor& batch1,
 Tensor aten_product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                     double alpha) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Tensor result = at::empty({batch1.size(0), batch1.size(1), batch2.size(2)}, batch1.options());
+  Tensor result = empty_product(batch1, batch2);
   const bool biased = input && beta != 0;
   if (alpha == 0 || batch1.size(2) == 0)
     return biased ? result.copy_(input->mul(beta)) : result.zero_();
@@ -133,39 +142,26 @@ Tensor bmm(const Tensor& input, const Tensor& mat2, std::string_view algo) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.set_python_module("hipgrad._gemm");
-  const std::vector tags{at::Tag::pt2_compliant_tag};
-  m.def(
+  define_composite(
+      m,
       "baddbmm(Tensor input, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1, "
       "str algo=\"auto\") -> Tensor",
-      tags);
-  m.def("bmm(Tensor input, Tensor mat2, *, str algo=\"auto\") -> Tensor", tags);
-  m.def(
-      "_baddbmm(Tensor? input, Tensor batch1, Tensor batch2, float beta, float alpha, str algo) "
-      "-> Tensor",
-      tags);
-  m.def(
-      "_baddbmm_backward(Tensor grad, Tensor batch1, Tensor batch2, SymInt[]? input_shape, "
-      "float beta, float alpha, str algo) -> Tensor[]",
-      tags);
-}
-
-TORCH_LIBRARY_IMPL(hipgrad, CompositeImplicitAutograd, m) {
-  m.impl("baddbmm", TORCH_FN(baddbmm));
-  m.impl("bmm", TORCH_FN(bmm));
-}
-
-TORCH_LIBRARY_IMPL(hipgrad, CompositeExplicitAutograd, m) {
-  m.impl("_baddbmm", TORCH_FN(product_on_cpu));
-  m.impl("_baddbmm_backward", TORCH_FN(separate_gradients));
-}
-
-// Either kind of vmap can loop over an operator that returns one tensor.
-TORCH_LIBRARY_IMPL(hipgrad, Batched, m) {
-  m.impl("_baddbmm_backward", TORCH_FN(separate_gradients));
-}
-TORCH_LIBRARY_IMPL(hipgrad, FuncTorchBatched, m) {
-  m.impl("_baddbmm_backward", TORCH_FN(separate_gradients));
+      TORCH_FN(baddbmm));
+  define_composite(m, "bmm(Tensor input, Tensor mat2, *, str algo=\"auto\") -> Tensor",
+                   TORCH_FN(bmm));
+  define(m,
+         "_baddbmm(Tensor? input, Tensor batch1, Tensor batch2, float beta, float alpha, str algo) "
+         "-> Tensor");
+  define(m,
+         "_baddbmm_backward(Tensor grad, Tensor batch1, Tensor batch2, SymInt[]? input_shape, "
+         "float beta, float alpha, str algo) -> Tensor[]");
+  add_kernel(m, "_baddbmm", kCpuEntryKey, TORCH_FN(product_on_cpu));
+  add_kernel(m, "_baddbmm", c10::DispatchKey::Meta, TORCH_FN(product_on_meta));
+  // Only the GPU entry shares reads between the gradients. This serves meta tensors and vmap too.
+  for (const auto key :
+       {kCpuEntryKey, c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Batched}) {
+    add_kernel(m, "_baddbmm_backward", key, TORCH_FN(separate_gradients));
+  }
 }
 
 }  // namespace hipgrad::gemm

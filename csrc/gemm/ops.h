@@ -9,8 +9,8 @@
 #include <optional>
 #include <vector>
 
-#include "common/call.h"
 #include "common/checks.h"
+#include "common/dispatch.h"
 
 namespace hipgrad::gemm {
 
@@ -37,7 +37,7 @@ at::Tensor baddbmm(const at::Tensor& input, const at::Tensor& batch1, const at::
                    const at::Scalar& beta, const at::Scalar& alpha, std::string_view algo);
 at::Tensor bmm(const at::Tensor& input, const at::Tensor& mat2, std::string_view algo);
 
-// Returns the checks, for more of them.
+// Returns the checks under the name of the public operator.
 Checks check_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
                      std::string_view algo);
 
@@ -52,7 +52,10 @@ at::Tensor right_gradient(const at::Tensor& grad, const at::Tensor& batch1, doub
 at::Tensor bias_gradient(const at::Tensor& grad, c10::SymIntArrayRef shape, double beta);
 BackwardOp separate_gradients;
 
-// The product by ATen, in the type of its arguments. It reads nothing that has a factor of 0.
+// The result of a checked product, not yet written.
+at::Tensor empty_product(const at::Tensor& batch1, const at::Tensor& batch2);
+
+// The product by ATen, in the type of its arguments. It reads no operand that is multiplied by 0.
 at::Tensor aten_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
                         double beta, double alpha);
 

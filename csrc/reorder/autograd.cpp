@@ -1,61 +1,73 @@
-// Derivatives. Each operator is linear, and its gradient is its inverse.
-#include "common/autograd.h"
+// Derivatives and batching rules. Each operator is linear, and its gradient is its inverse.
+#include "common/batching.h"
+#include "common/function.h"
+#include "reorder/ops.h"
 
 namespace hipgrad::reorder {
 namespace {
 
 using at::Tensor;
+using at::TensorList;
 
-const auto& reorder_op() {
-  static const auto op = find_op<Tensor(const Tensor&, at::IntArrayRef)>("hipgrad::reorder");
-  return op;
-}
+struct Reorder {
+  at::DimVector order;
 
-const auto& blocking_op(bool to_blocked) {
-  using Op = Tensor(const Tensor&, c10::SymInt);
-  static const auto to = find_op<Op>("hipgrad::to_blocked");
-  static const auto from = find_op<Op>("hipgrad::from_blocked");
-  return to_blocked ? to : from;
-}
+  auto settings() { return std::tie(order); }
+  static Tensors saved(TensorList /*inputs*/, TensorList /*results*/) { return {}; }
 
-struct Reorder : torch::autograd::Function<Reorder> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& input, at::IntArrayRef order) {
-    save_settings(ctx, order);
-    return call_below_autograd(reorder_op(), input, order);
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [order] = saved_settings<std::vector<int64_t>>(ctx);
+  Tensors backward(TensorList /*saved*/, TensorList grads, Needs /*needs*/) const {
     const int64_t rank = std::ssize(order);
     at::DimVector inverse(rank);
     for (int64_t dim = 0; dim < rank; ++dim) inverse[(order[dim] + rank) % rank] = dim;
-    return {reorder_op().call(grads[0], inverse), {}};
+    return {reorder_op().call(grads[0], inverse)};
+  }
+
+  Tensors jvp(TensorList /*inputs*/, TensorList /*results*/, TensorList tangents) const {
+    return {reorder_op().call(tangents[0], order)};
   }
 };
 
-struct Blocking : torch::autograd::Function<Blocking> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& input, const c10::SymInt& count,
-                        bool to_blocked) {
-    Tensor result = call_below_autograd(blocking_op(to_blocked), input, count);
-    save_settings(ctx, input.sym_size(to_blocked ? 1 : -1), to_blocked);
-    return result;
+template <bool kToBlocked>
+struct Blocking {
+  c10::SymInt count, inverse_count;  // the second argument of this operator, and of its inverse
+
+  auto settings() { return std::tie(inverse_count); }
+  static Tensors saved(TensorList /*inputs*/, TensorList /*results*/) { return {}; }
+
+  Tensors backward(TensorList /*saved*/, TensorList grads, Needs /*needs*/) const {
+    return {blocking_op<!kToBlocked>().call(grads[0], inverse_count)};
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [count, to_blocked] = saved_settings<c10::SymInt, bool>(ctx);
-    return {blocking_op(!to_blocked).call(grads[0], count), {}, {}};
+  Tensors jvp(TensorList /*inputs*/, TensorList /*results*/, TensorList tangents) const {
+    return {blocking_op<kToBlocked>().call(tangents[0], count)};
   }
 };
 
 Tensor reorder(const Tensor& input, at::IntArrayRef order) {
-  if (is_tracked(input)) return Reorder::apply(input, order);
-  return call_below_autograd(reorder_op(), input, order);
+  Tensor result = call_below_autograd(reorder_op(), input, order);
+  if (is_tracked(input)) differentiate(Reorder{at::DimVector(order)}, input, result);
+  return result;
 }
 
 template <bool kToBlocked>
 Tensor blocking(const Tensor& input, c10::SymInt count) {
-  if (is_tracked(input)) return Blocking::apply(input, count, kToBlocked);
-  return call_below_autograd(blocking_op(kToBlocked), input, std::move(count));
+  Tensor result = call_below_autograd(blocking_op<kToBlocked>(), input, count);
+  differentiate(Blocking<kToBlocked>{std::move(count), input.sym_size(kToBlocked ? 1 : -1)}, input,
+                result);
+  return result;
+}
+
+Tensor batched_reorder(const Batch& batch, const Tensor& input, at::IntArrayRef order) {
+  at::DimVector shifted{0};
+  for (const int64_t dim : order) shifted.push_back(dim < 0 ? dim : dim + 1);
+  return reorder_op().call(batch.first(input), shifted);
+}
+
+template <bool kToBlocked>
+Tensor batched_blocking(const Batch& batch, const Tensor& input, c10::SymInt count) {
+  const Tensor merged = batch.first(input, 1).flatten(0, 1);
+  const Tensor result = blocking_op<kToBlocked>().call(merged, std::move(count));
+  return batch.unflatten(result, input.sym_size(0));
 }
 
 }  // namespace
@@ -64,6 +76,12 @@ TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
   m.impl("reorder", TORCH_FN(reorder));
   m.impl("to_blocked", TORCH_FN(blocking<true>));
   m.impl("from_blocked", TORCH_FN(blocking<false>));
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_batching_rule(m, "reorder", reorder_op, batched_reorder);
+  add_batching_rule(m, "to_blocked", blocking_op<true>, batched_blocking<true>);
+  add_batching_rule(m, "from_blocked", blocking_op<false>, batched_blocking<false>);
 }
 
 }  // namespace hipgrad::reorder

@@ -1,4 +1,4 @@
-// Schemas, argument checks, and the CPU entry.
+// Schemas, argument checks, shapes and the CPU entry.
 #include "reorder/ops.h"
 
 #include <ATen/ops/empty.h>
@@ -14,7 +14,7 @@ void check_input(const Checks& checks, const Tensor& input, int64_t least_rank) 
   checks.strided({"input", input});
   checks.that(!input.is_quantized(), "input must not be quantized, but is ", input.scalar_type());
   checks.that(input.dim() >= least_rank, "input must have at least ", least_rank,
-              " dimensions, but has shape ", input.sizes());
+              " dimensions, but has shape ", input.sym_sizes());
 }
 
 Tensor reorder(Copy* copy, const Tensor& input, at::IntArrayRef order) {
@@ -23,18 +23,17 @@ Tensor reorder(Copy* copy, const Tensor& input, at::IntArrayRef order) {
   const int64_t rank = input.dim();
   kChecks.that(std::ssize(order) == rank, "order must name the ", rank,
                " dimensions of input, but is ", order);
-  at::DimVector shape;
-  at::DimVector strides;
+  c10::SymDimVector shape, strides;
   at::DimVector seen(rank);
   for (const int64_t dim : order) {
     kChecks.in_range("each entry of order", dim, rank);
     kChecks.that(++seen[dim < 0 ? dim + rank : dim] == 1,
                  "order must name each dimension once, but is ", order);
-    shape.push_back(input.size(dim));
-    strides.push_back(input.stride(dim));
+    shape.push_back(input.sym_size(dim));
+    strides.push_back(input.sym_stride(dim));
   }
-  Tensor result = at::empty(shape, input.options());
-  copy(result, input.as_strided(shape, strides));
+  Tensor result = at::empty_symint(shape, input.options());
+  if (copy != nullptr) copy(result, input.as_strided_symint(shape, strides));
   return result;
 }
 
@@ -54,30 +53,31 @@ void for_blocks(const Tensor& plain, const Tensor& blocked, const Visit& visit) 
   part(full, 1, plain.size(1) % block);
 }
 
-Tensor to_blocked(Copy* copy, const Tensor& input, int64_t block) {
+Tensor to_blocked(Copy* copy, const Tensor& input, c10::SymInt block) {
   constexpr Checks kChecks("to_blocked");
   check_input(kChecks, input, 2);
   kChecks.that(block > 0, "block must be positive, but is ", block);
-  at::DimVector shape(input.sizes());
-  shape[1] = shape[1] / block + (shape[1] % block > 0 ? 1 : 0);
-  shape.push_back(block);
-  Tensor result = at::empty(shape, input.options());
+  c10::SymDimVector shape(input.sym_sizes());
+  shape[1] = (shape[1] + (block - 1)) / block;
+  shape.push_back(std::move(block));
+  Tensor result = at::empty_symint(shape, input.options());
+  if (copy == nullptr) return result;
   for_blocks(input, result,
              [&](const Tensor& plain, const Tensor& blocked) { copy(blocked, plain); });
   return result;
 }
 
-Tensor from_blocked(Copy* copy, const Tensor& input, int64_t channels) {
+Tensor from_blocked(Copy* copy, const Tensor& input, c10::SymInt channels) {
   constexpr Checks kChecks("from_blocked");
   check_input(kChecks, input, 3);
-  const int64_t block = input.size(-1);
-  const int64_t most = input.size(1) * block;
+  const c10::SymInt block = input.sym_size(-1), most = input.sym_size(1) * block;
   kChecks.that(channels >= 0 && channels <= most && channels > most - block,
-               "channels must end in the last block of an input of shape ", input.sizes(),
+               "channels must end in the last block of an input of shape ", input.sym_sizes(),
                ", but is ", channels);
-  at::DimVector shape(input.sizes().slice(0, input.dim() - 1));
-  shape[1] = channels;
-  Tensor result = at::empty(shape, input.options());
+  c10::SymDimVector shape(input.sym_sizes().slice(0, input.dim() - 1));
+  shape[1] = std::move(channels);
+  Tensor result = at::empty_symint(shape, input.options());
+  if (copy == nullptr) return result;
   for_blocks(result, input, [&](const Tensor& plain, const Tensor& blocked) {
     copy(plain, blocked.narrow(-1, 0, plain.size(-1)));
   });
@@ -85,7 +85,7 @@ Tensor from_blocked(Copy* copy, const Tensor& input, int64_t channels) {
 }
 
 void copy_on_cpu(const Tensor& target, const Tensor& source) {
-  Checks("reorder").on_cpu(source);
+  if (!Checks("reorder").runs_on_cpu(source)) return;
   // As bytes, ATen neither converts nor needs a kernel for the dtype.
   const auto bytes = [](const Tensor& tensor) { return tensor.unsqueeze(-1).view(at::kByte); };
   if (target.sizes() == source.sizes()) {
@@ -100,9 +100,9 @@ void copy_on_cpu(const Tensor& target, const Tensor& source) {
 void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy) {
   const auto add = [&]<class Setting>(const char* name,
                                       Tensor (*op)(Copy*, const Tensor&, Setting)) {
-    library.impl(name, torch::dispatch(key, [=](const Tensor& input, Setting setting) {
-                   return op(copy, input, setting);
-                 }));
+    add_kernel(library, name, key, [=](const Tensor& input, Setting setting) {
+      return op(copy, input, std::move(setting));
+    });
   };
   add("reorder", reorder);
   add("to_blocked", to_blocked);
@@ -110,12 +110,11 @@ void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.set_python_module("hipgrad._reorder");
-  const std::vector tags{at::Tag::pt2_compliant_tag};
-  m.def("reorder(Tensor input, int[] order) -> Tensor", tags);
-  m.def("to_blocked(Tensor input, SymInt block) -> Tensor", tags);
-  m.def("from_blocked(Tensor input, SymInt channels) -> Tensor", tags);
-  register_entry(m, c10::DispatchKey::CompositeExplicitAutograd, copy_on_cpu);
+  define(m, "reorder(Tensor input, int[] order) -> Tensor");
+  define(m, "to_blocked(Tensor input, SymInt block) -> Tensor");
+  define(m, "from_blocked(Tensor input, SymInt channels) -> Tensor");
+  register_entry(m, kCpuEntryKey, copy_on_cpu);
+  register_entry(m, c10::DispatchKey::Meta, nullptr);
 }
 
 }  // namespace hipgrad::reorder

@@ -2,18 +2,32 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/library.h>
+
+#include "common/dispatch.h"
 
 namespace hipgrad::reorder {
+
+inline const auto& reorder_op() {
+  static const auto op =
+      find_op<at::Tensor(const at::Tensor&, at::IntArrayRef)>("hipgrad::reorder");
+  return op;
+}
+
+template <bool kToBlocked>
+const auto& blocking_op() {
+  static const auto op = find_op<at::Tensor(const at::Tensor&, c10::SymInt)>(
+      kToBlocked ? "hipgrad::to_blocked" : "hipgrad::from_blocked");
+  return op;
+}
 
 // Copies `source` into `target`, which has its dtype and shape but for the last dimension. That may
 // be longer, with stride 1, and the rest of it gets zeros.
 using Copy = void(const at::Tensor& target, const at::Tensor& source);
 
-// With our kernels, for the other families' GPU entries too.
+// The copy by our kernels. The other families' GPU entries use it too.
 Copy copy_on_gpu;
 
-// Registers the three operators around `copy`.
+// Registers the three operators around `copy`. Without one, they only make their results.
 void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy);
 
 }  // namespace hipgrad::reorder

@@ -1,8 +1,8 @@
-// Derivatives, autocast, and the bookkeeping of the operators that write to `out`.
-#include "common/autograd.h"
-
+// Derivatives, batching rules, autocast, and the bookkeeping of the operators that write to `out`.
 #include <ATen/TensorOperators.h>
 
+#include "common/batching.h"
+#include "common/function.h"
 #include "softmax/ops.h"
 
 namespace hipgrad::softmax {
@@ -11,71 +11,118 @@ namespace {
 using at::IntArrayRef;
 using at::ScalarType;
 using at::Tensor;
+using at::TensorList;
 
-struct Softmax : torch::autograd::Function<Softmax> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& input, IntArrayRef dim, bool log,
-                        bool fast, double alpha, bool widen, bool contiguous) {
-    Tensor result =
-        call_below_autograd(forward_op(), input, dim, log, fast, alpha, widen, contiguous);
-    ctx->save_for_backward({result});
-    save_settings(ctx, dim, log, input.scalar_type(), alpha);
-    return result;
+// The settings of both directions. `output * unscale` is the softmax, or its logarithm. What has no
+// kernel is rarely asked for, and is composed from ATen in the arithmetic type.
+struct Jacobian {
+  at::DimVector dim;
+  bool log;
+  ScalarType input_dtype;
+  double alpha, unscale;
+
+  auto settings() { return std::tie(dim, log, input_dtype, alpha, unscale); }
+
+  static Tensor widened(const Tensor& x) { return x.to(real_type(x.scalar_type())); }
+  Tensor sum(const Tensor& x) const { return x.sum(dim, /*keepdim=*/true); }
+  Tensor probabilities(const Tensor& output) const {
+    const Tensor unscaled = widened(output) * unscale;
+    return log ? unscaled.exp() : unscaled;
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [dim, log, input_dtype, alpha] =
-        saved_settings<std::vector<int64_t>, bool, ScalarType, double>(ctx);
-    variable_list result(7);
-    result[0] = backward_op().call(grads[0], ctx->get_saved_variables()[0], dim, log, input_dtype,
-                                   alpha, alpha == 0 ? 0 : 1 / alpha);
-    return result;
+  // The transposed Jacobian at `output`, times `grad`.
+  Tensor pull(const Tensor& grad, const Tensor& output, ScalarType dtype) const {
+    return backward_op().call(grad, output, dim, log, dtype, alpha, unscale);
+  }
+
+  // The Jacobian at `output`, times `tangent`. Without the logarithm, it is symmetric.
+  Tensor push(const Tensor& tangent, const Tensor& output) const {
+    const ScalarType dtype = output.scalar_type();
+    if (!log) return pull(tangent.to(dtype), output, dtype);
+    const Tensor v = widened(tangent);
+    return ((v - sum(v * probabilities(output))) * alpha).to(dtype);
   }
 };
 
-// Its own derivative is rarely asked for, and is composed from ATen, so that it has derivatives
-// too.
-struct SoftmaxBackward : torch::autograd::Function<SoftmaxBackward> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& grad, const Tensor& output,
-                        IntArrayRef dim, bool log, ScalarType input_dtype, double alpha,
-                        double unscale) {
-    ctx->save_for_backward({grad, output});
-    save_settings(ctx, dim, log, alpha, unscale);
-    return call_below_autograd(backward_op(), grad, output, dim, log, input_dtype, alpha, unscale);
+struct Softmax : Jacobian {
+  static Tensors saved(TensorList /*inputs*/, TensorList results) { return results.vec(); }
+
+  Tensors backward(TensorList saved, TensorList grads, Needs /*needs*/) const {
+    return {pull(grads[0], saved[0], input_dtype)};
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const auto [dims, log, alpha, unscale] =
-        saved_settings<std::vector<int64_t>, bool, double, double>(ctx);
-    const variable_list saved = ctx->get_saved_variables();
-    const ScalarType dtype = saved[1].scalar_type();
-    const Tensor v = grads[0].to(real_type(dtype)) * alpha;
-    const Tensor output = saved[1].to(real_type(dtype)) * unscale;
-    const Tensor y = log ? output.exp() : output;
-    const Tensor mean_v = (v * y).sum(dims, true);
-    variable_list result(7);
-    if (ctx->needs_input_grad(0)) result[0] = (log ? v - mean_v : y * (v - mean_v)).to(dtype);
-    if (ctx->needs_input_grad(1)) {
-      const Tensor g = saved[0].to(real_type(dtype));
-      const Tensor of_output =
-          log ? -v * y * g.sum(dims, true) : v * (g - (g * y).sum(dims, true)) - g * mean_v;
-      result[1] = (of_output * unscale).to(dtype);
+  Tensors jvp(TensorList /*inputs*/, TensorList results, TensorList tangents) const {
+    return {push(tangents[0], results[0])};
+  }
+};
+
+// Its inputs are the incoming gradient and the output.
+struct SoftmaxBackward : Jacobian {
+  static Tensors saved(TensorList inputs, TensorList /*results*/) {
+    return {inputs[1].requires_grad() ? inputs[0] : Tensor(), inputs[1]};
+  }
+
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    Tensors found(2);
+    if (needs[0]) found[0] = push(grads[0], saved[1]);
+    if (!needs[1]) return found;
+    const Tensor g = widened(saved[0]), y = probabilities(saved[1]), v = widened(grads[0]);
+    const Tensor unscaled = log ? -v * y * sum(g) : v * (g - sum(g * y)) - g * sum(v * y);
+    found[1] = (unscaled * (alpha * unscale)).to(saved[1].scalar_type());
+    return found;
+  }
+
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    Tensor total;
+    if (tangents[0].defined()) total = pull(tangents[0], inputs[1], inputs[1].scalar_type());
+    if (tangents[1].defined()) {
+      const Tensor g = widened(inputs[0]), y = probabilities(inputs[1]), v = widened(tangents[1]);
+      const Tensor unscaled = log ? -v * y * sum(g) : v * (g - sum(g * y)) - y * sum(g * v);
+      total = sum_of(total, unscaled * (alpha * unscale));
     }
-    return result;
+    return {total.to(input_dtype)};
   }
 };
 
 Tensor forward(const Tensor& input, IntArrayRef dim, bool log, bool fast, double alpha, bool widen,
                bool contiguous) {
-  if (is_tracked(input)) return Softmax::apply(input, dim, log, fast, alpha, widen, contiguous);
-  return call_below_autograd(forward_op(), input, dim, log, fast, alpha, widen, contiguous);
+  Tensor result =
+      call_below_autograd(forward_op(), input, dim, log, fast, alpha, widen, contiguous);
+  const double unscale = alpha == 0 ? 0 : 1 / alpha;
+  differentiate(Softmax{{at::DimVector(dim), log, input.scalar_type(), alpha, unscale}}, input,
+                result);
+  return result;
 }
 
 Tensor backward(const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
                 ScalarType input_dtype, double alpha, double unscale) {
-  if (is_tracked({grad, output})) {
-    return SoftmaxBackward::apply(grad, output, dim, log, input_dtype, alpha, unscale);
-  }
-  return call_below_autograd(backward_op(), grad, output, dim, log, input_dtype, alpha, unscale);
+  Tensor result =
+      call_below_autograd(backward_op(), grad, output, dim, log, input_dtype, alpha, unscale);
+  differentiate(SoftmaxBackward{{at::DimVector(dim), log, input_dtype, alpha, unscale}},
+                {grad, output}, result);
+  return result;
+}
+
+// A single number counts as a row of one, so it gets a dimension of its own beside the mapped one.
+at::DimVector after_mapped(IntArrayRef dims) {
+  at::DimVector shifted;
+  for (const int64_t dim : dims) shifted.push_back(dim < 0 ? dim : dim + 1);
+  return shifted;
+}
+
+Tensor batched_forward(const Batch& batch, const Tensor& input, IntArrayRef dim, bool log,
+                       bool fast, double alpha, bool widen, bool contiguous) {
+  const Tensor result = forward_op().call(batch.first(input, 1), after_mapped(dim), log, fast,
+                                          alpha, widen, contiguous);
+  return input.dim() == 0 ? result.squeeze(1) : result;
+}
+
+Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& output,
+                        IntArrayRef dim, bool log, ScalarType input_dtype, double alpha,
+                        double unscale) {
+  const Tensor result = backward_op().call(batch.first(grad, 1), batch.first(output, 1),
+                                           after_mapped(dim), log, input_dtype, alpha, unscale);
+  return output.dim() == 0 ? result.squeeze(1) : result;
 }
 
 void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -91,7 +138,7 @@ void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 void bump_version(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
   const Tensor out = torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensor();
-  TORCH_CHECK(!out.is_inference() || c10::InferenceMode::is_enabled(),
+  TORCH_CHECK(!out.defined() || !out.is_inference() || c10::InferenceMode::is_enabled(),
               "hipgrad: out is an inference tensor, which cannot change outside inference_mode");
   {
     const at::AutoDispatchBelowADInplaceOrView guard;
@@ -134,6 +181,11 @@ TORCH_LIBRARY_IMPL(hipgrad, ADInplaceOrView, m) {
 TORCH_LIBRARY_IMPL(hipgrad, AutocastCUDA, m) {
   m.impl("softmax", TORCH_FN(autocast_softmax));
   m.impl("log_softmax", TORCH_FN(autocast_log_softmax));
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_batching_rule(m, "_softmax", forward_op, batched_forward);
+  add_batching_rule(m, "_softmax_backward", backward_op, batched_backward);
 }
 
 }  // namespace hipgrad::softmax

@@ -1,9 +1,10 @@
-// Schemas, argument checks, the public operators, and the CPU entry.
+// Schemas, argument checks, shapes, the public operators, and the CPU entry.
 #include "softmax/ops.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty.h>
 
+#include "common/layout.h"
 #include "common/overlap.h"
 
 namespace hipgrad::softmax {
@@ -66,9 +67,11 @@ ScalarType checked_input_dtype(const Tensor& grad, const Tensor& output,
   return dtype;
 }
 
-void check_out(const Call& call, Argument source, ScalarType dtype) {
+// Tensors have addresses only where there is something to solve.
+void check_out(const Call& call, Argument source, ScalarType dtype, bool has_addresses) {
   const Tensor& out = call.result;
-  call.checks.matches({"out", out}, source, source.tensor.sizes(), dtype);
+  call.checks.matches({"out", out}, source, source.tensor.sym_sizes(), dtype);
+  if (!has_addresses) return;
   call.checks.that(!overlaps_itself(out), "out must not overlap itself, but has shape ",
                    out.sizes(), " and strides ", out.strides());
   call.checks.that(!overlap_in_part(out, source.tensor), "out overlaps ", source.name, " in part");
@@ -93,8 +96,7 @@ Tensor softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef di
 
 // The formulas in float64.
 void solve_on_cpu(const Call& call) {
-  call.checks.on_cpu(call.input);
-  if (call.input.numel() == 0) return;
+  if (!call.checks.runs_on_cpu(call.input) || call.input.numel() == 0) return;
   at::DimVector dims;
   for (int64_t dim = 0; dim < call.input.dim(); ++dim) {
     if (call.reduced[dim]) dims.push_back(dim);
@@ -133,34 +135,31 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
     checks.floating({"input", input});
     const auto reduced = checked_dims(checks, input, dim);
     const ScalarType dtype = widen ? real_type(input.scalar_type()) : input.scalar_type();
-    Tensor result = at::empty_like(
-        input, dtype, contiguous ? at::MemoryFormat::Contiguous : at::MemoryFormat::Preserve);
-    solve({checks, input, {}, result, reduced, log, fast && !log, alpha});
+    const at::TensorOptions options = input.options().dtype(dtype);
+    Tensor result = contiguous ? at::empty_symint(input.sym_sizes(), options)
+                               : empty_like_operands(input.sym_sizes(), input, options);
+    if (solve) solve({checks, input, {}, result, reduced, log, fast && !log, alpha});
     return result;
   };
   const auto backward = [solve](const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
                                 ScalarType input_dtype, double alpha, double unscale) {
     checked_input_dtype(grad, output, input_dtype);
     const auto reduced = checked_dims(kBackwardChecks, output, dim);
-    Tensor result = at::empty_like(output, input_dtype);
-    solve({kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale});
+    Tensor result =
+        empty_like_operands(output.sym_sizes(), output, output.options().dtype(input_dtype));
+    if (solve)
+      solve({kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale});
     return result;
   };
   const auto blend = [solve](const Tensor& out, const Tensor& input, IntArrayRef dim,
                              std::optional<ScalarType> dtype, bool log, std::string_view algo,
                              double alpha, double beta) {
     const Checks checks = forward_checks(log);
-    const Call call{checks,
-                    cast_input(checks, input, dim, dtype),
-                    {},
-                    out,
-                    checked_dims(checks, input, dim),
-                    log,
-                    is_fast(algo) && !log,
-                    alpha,
-                    beta};
-    check_out(call, {"input", input}, dtype.value_or(input.scalar_type()));
-    solve(call);
+    const Tensor cast = cast_input(checks, input, dim, dtype);
+    const auto reduced = checked_dims(checks, input, dim);
+    const Call call{checks, cast, {}, out, reduced, log, is_fast(algo) && !log, alpha, beta};
+    check_out(call, {"input", input}, dtype.value_or(input.scalar_type()), solve != nullptr);
+    if (solve) solve(call);
   };
   const auto backward_blend =
       [solve](const Tensor& out, const Tensor& grad, const Tensor& output, IntArrayRef dim,
@@ -169,56 +168,46 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
         const Call call{
             kBackwardChecks, output, grad, out, checked_dims(kBackwardChecks, output, dim), log,
             false,           alpha,  beta};
-        check_out(call, {"output", output}, dtype);
-        check_out(call, {"grad", grad}, dtype);
-        solve(call);
+        check_out(call, {"output", output}, dtype, solve != nullptr);
+        check_out(call, {"grad", grad}, dtype, solve != nullptr);
+        if (solve) solve(call);
       };
-  const auto add = [&](const char* name, auto entry) {
-    library.impl(name, torch::dispatch(key, std::move(entry)));
-  };
-  add("_softmax", forward);
-  add("_softmax_backward", backward);
-  add("_softmax_blend", blend);
-  add("_softmax_backward_blend", backward_blend);
+  add_kernel(library, "_softmax", key, forward);
+  add_kernel(library, "_softmax_backward", key, backward);
+  add_kernel(library, "_softmax_blend", key, blend);
+  add_kernel(library, "_softmax_backward_blend", key, backward_blend);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  m.set_python_module("hipgrad._softmax");
-  const std::vector tags{at::Tag::pt2_compliant_tag};
-  m.def(
+  define_composite(
+      m,
       "softmax(Tensor input, int[1] dim, ScalarType? dtype=None, *, str algo=\"accurate\", "
       "Scalar alpha=1) -> Tensor",
-      tags);
-  m.def(
+      TORCH_FN(softmax));
+  define_composite(
+      m,
       "log_softmax(Tensor input, int[1] dim, ScalarType? dtype=None, *, Scalar alpha=1) -> Tensor",
-      tags);
-  m.def(
-      "softmax_backward(Tensor grad, Tensor output, int[1] dim, *, bool log=False, "
-      "ScalarType? input_dtype=None, Scalar alpha=1) -> Tensor",
-      tags);
-  m.def(
-      "_softmax(Tensor input, int[1] dim, bool log, bool fast, float alpha, bool widen, "
-      "bool contiguous) -> Tensor",
-      tags);
-  m.def(
+      TORCH_FN(log_softmax));
+  define_composite(m,
+                   "softmax_backward(Tensor grad, Tensor output, int[1] dim, *, bool log=False, "
+                   "ScalarType? input_dtype=None, Scalar alpha=1) -> Tensor",
+                   TORCH_FN(softmax_backward));
+  define(m,
+         "_softmax(Tensor input, int[1] dim, bool log, bool fast, float alpha, bool widen, "
+         "bool contiguous) -> Tensor");
+  define(
+      m,
       "_softmax_backward(Tensor grad, Tensor output, int[1] dim, bool log, ScalarType input_dtype, "
-      "float alpha, float unscale) -> Tensor",
-      tags);
-  m.def(
-      "_softmax_blend(Tensor(a!) out, Tensor input, int[1] dim, ScalarType? dtype, bool log, "
-      "str algo, float alpha, float beta) -> ()",
-      tags);
-  m.def(
+      "float alpha, float unscale) -> Tensor");
+  define(m,
+         "_softmax_blend(Tensor(a!) out, Tensor input, int[1] dim, ScalarType? dtype, bool log, "
+         "str algo, float alpha, float beta) -> ()");
+  define(
+      m,
       "_softmax_backward_blend(Tensor(a!) out, Tensor grad, Tensor output, int[1] dim, bool log, "
-      "ScalarType? input_dtype, float alpha, float beta) -> ()",
-      tags);
-  register_entry(m, c10::DispatchKey::CompositeExplicitAutograd, solve_on_cpu);
-}
-
-TORCH_LIBRARY_IMPL(hipgrad, CompositeImplicitAutograd, m) {
-  m.impl("softmax", TORCH_FN(softmax));
-  m.impl("log_softmax", TORCH_FN(log_softmax));
-  m.impl("softmax_backward", TORCH_FN(softmax_backward));
+      "ScalarType? input_dtype, float alpha, float beta) -> ()");
+  register_entry(m, kCpuEntryKey, solve_on_cpu);
+  register_entry(m, c10::DispatchKey::Meta, nullptr);
 }
 
 }  // namespace hipgrad::softmax

@@ -13,8 +13,8 @@
 #include <bitset>
 #include <optional>
 
-#include "common/call.h"
 #include "common/checks.h"
+#include "common/dispatch.h"
 
 namespace hipgrad::softmax {
 
@@ -49,7 +49,7 @@ struct Call {
 };
 
 // The four operators differ only in how they make a Call. This registers them around `solve`, which
-// gets every Call, also an empty one.
+// gets every Call, also an empty one. Without it, they only check arguments and make results.
 void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&));
 
 }  // namespace hipgrad::softmax

@@ -2,6 +2,7 @@
 
 from hipgrad._distance import cdist, pdist
 from hipgrad._elementwise import add, div, mul, sub
+from hipgrad._explain import explain
 from hipgrad._extension import build_info
 from hipgrad._gemm import baddbmm, bmm
 from hipgrad._reorder import from_blocked, reorder, to_blocked
@@ -18,6 +19,7 @@ __all__ = [
     "disable",
     "div",
     "enable",
+    "explain",
     "from_blocked",
     "is_enabled",
     "log_softmax",

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
 from typing import TypedDict
 
 import torch
@@ -14,8 +13,7 @@ if importlib.util.find_spec(_NAME) is None:
         f"hipgrad was not built for PyTorch {torch.__version__} and this Python. In its source "
         "folder, run: pip install --no-build-isolation --no-deps --force-reinstall ."
     )
-_library = importlib.import_module(_NAME)
-direct_call: Callable[[str], Callable[..., torch.Tensor | None]] = _library.direct_call
+library = importlib.import_module(_NAME)
 
 
 class _BuildInfo(TypedDict):
@@ -26,10 +24,19 @@ class _BuildInfo(TypedDict):
 
 
 def build_info() -> _BuildInfo:
-    """Returns hipgrad's version, and the target, architectures and PyTorch it was built for."""
+    """Describes this build of hipgrad.
+
+    Returns:
+        A dict of hipgrad's `version`, the build's `target` and `architectures`, and the
+        `torch_version` that it was built for.
+
+    Example:
+        >>> sorted(hipgrad.build_info())
+        ['architectures', 'target', 'torch_version', 'version']
+    """
     return {
-        "version": _library.version,
-        "target": _library.target,
-        "architectures": _library.architectures.split(),
-        "torch_version": _library.torch_version,
+        "version": library.version,
+        "target": library.target,
+        "architectures": library.architectures.split(),
+        "torch_version": library.torch_version,
     }

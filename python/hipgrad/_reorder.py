@@ -1,79 +1,76 @@
-"""Reordering: the public functions, and their rules for tracing, vmap and sharding."""
+"""Copies into another layout."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
-from torch.library import register_fake
 
-from hipgrad._operator import Batch, Operator, batch_first
+from hipgrad._operator import Operator
 from hipgrad._sharding import Split
 
 
-class _Reorder(Operator):
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *args: Any) -> Tensor:
-        order = [dim % grad.dim() for dim in args[1]]
-        return reorder(grad, [order.index(dim) for dim in range(grad.dim())])
-
-    def batched(self, size: int, dims: Batch, *args: Any) -> Tensor:
-        input, order = batch_first(args[0], dims[0]), args[1]
-        return reorder(input, [0, *(dim + 1 if dim >= 0 else dim for dim in order)])
-
-    def splits(self, *args: Any) -> list[Split]:
-        rank = args[0].dim()
-        return [Split(place - rank, {0: dim % rank - rank}) for place, dim in enumerate(args[1])]
+def _reorder_splits(input: Tensor, order: Sequence[int], *_: object) -> list[Split]:
+    rank = input.dim()
+    return [Split(place - rank, {0: dim % rank - rank}) for place, dim in enumerate(order)]
 
 
-class _Blocking(Operator):
-    def gradient(self, index: int, grad: Tensor, result: Tensor, *args: Any) -> Tensor:
-        shape = args[0].shape
-        return from_blocked(grad, shape[1]) if self is _to_blocked else to_blocked(grad, shape[-1])
-
-    def batched(self, size: int, dims: Batch, *args: Any) -> Tensor:
-        input = batch_first(args[0], dims[0])
-        result = self.call(input.flatten(0, 1), args[1])
-        return result.view(*input.shape[:2], *result.shape[1:])
-
-    def splits(self, *args: Any) -> list[Split]:
-        rank = args[0].dim()
-        result_rank = rank + 1 if self is _to_blocked else rank - 1
-        dims = [0, *range(2, min(rank, result_rank))]
-        return [Split(dim - result_rank, {0: dim - rank}) for dim in dims]
+def _blocking_splits(rank: int, result_rank: int) -> list[Split]:
+    dims = [0, *range(2, min(rank, result_rank))]
+    return [Split(dim - result_rank, {0: dim - rank}) for dim in dims]
 
 
-_reorder = _Reorder("reorder")
-_to_blocked, _from_blocked = _Blocking("to_blocked"), _Blocking("from_blocked")
+_reorder = Operator("reorder", _reorder_splits)
+_to_blocked = Operator("to_blocked", lambda x, _: _blocking_splits(x.dim(), x.dim() + 1))
+_from_blocked = Operator("from_blocked", lambda x, _: _blocking_splits(x.dim(), x.dim() - 1))
 
 
 def reorder(input: Tensor, order: Sequence[int]) -> Tensor:
-    """Returns `input.permute(order)` as a new contiguous tensor, bit for bit, for any dtype."""
+    """Copies `input.permute(order)`, bit for bit.
+
+    Args:
+        input: A tensor of any dtype and layout.
+        order: For each dimension of the result, the dimension of `input` that it is.
+
+    Returns:
+        A new contiguous tensor.
+
+    Example:
+        >>> hipgrad.reorder(torch.tensor([[1, 2], [3, 4]]), (1, 0))
+        tensor([[1, 3],
+                [2, 4]])
+    """
     return _reorder.call(input, order)
 
 
 def to_blocked(input: Tensor, block: int) -> Tensor:
-    """Returns (N, C, ...) as (N, ceil(C / block), ..., block), padded with zero channels."""
+    """Copies a tensor into a layout with blocks of channels innermost, such as NCHW8c.
+
+    Args:
+        input: A tensor of shape (N, C, ...) and any dtype.
+        block: The channels in a block.
+
+    Returns:
+        A contiguous tensor of shape (N, ceil(C / block), ..., block), padded with zeros.
+
+    Example:
+        >>> hipgrad.to_blocked(torch.tensor([[1, 2, 3]]), 2)
+        tensor([[[1, 2],
+                 [3, 0]]])
+    """
     return _to_blocked.call(input, block)
 
 
 def from_blocked(input: Tensor, channels: int) -> Tensor:
-    """Undoes `to_blocked`: returns (N, blocks, ..., block) as (N, channels, ...)."""
+    """Undoes `to_blocked`.
+
+    Args:
+        input: A tensor of shape (N, blocks, ..., block) and any dtype.
+        channels: The channels to keep, which must end in the last block.
+
+    Returns:
+        A contiguous tensor of shape (N, channels, ...).
+
+    Example:
+        >>> hipgrad.from_blocked(torch.tensor([[[1, 2], [3, 0]]]), 3)
+        tensor([[1, 2, 3]])
+    """
     return _from_blocked.call(input, channels)
-
-
-@register_fake("hipgrad::reorder")
-def _fake_reorder(input: Tensor, order: Sequence[int]) -> Tensor:
-    return input.new_empty(input.permute(list(order)).shape)
-
-
-@register_fake("hipgrad::to_blocked")
-def _fake_to_blocked(input: Tensor, block: int) -> Tensor:
-    torch._check(block > 0, lambda: f"hipgrad.to_blocked: block must be positive, but is {block}")
-    batch, channels, *rest = input.shape
-    return input.new_empty((batch, (channels + block - 1) // block, *rest, block))
-
-
-@register_fake("hipgrad::from_blocked")
-def _fake_from_blocked(input: Tensor, channels: int) -> Tensor:
-    batch, _, *rest, _ = input.shape
-    return input.new_empty((batch, channels, *rest))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -10,7 +11,7 @@ class Split(NamedTuple):
     """A dimension of the result whose parts are independent. Dimensions count from the end."""
 
     result: int
-    arguments: dict[int, int]  # from an argument's position to its dimension; others are whole
+    arguments: dict[int, int]  # each argument's dimension, by position; the others are read whole
 
 
 def broadcast_splits(args: Sequence[Any], skipped: int = 0) -> list[Split]:
@@ -43,9 +44,10 @@ def on_shards(
     def replaced(change: Callable[[int, DTensor], Tensor]) -> list[Any]:
         return [change(i, arg) if i in spread else arg for i, arg in enumerate(args)]
 
+    # This checks the arguments, and gives the shape and strides of the whole result.
     whole = call(
         *replaced(
-            lambda _, x: x._local_tensor.new_empty_strided(x.shape, x.stride(), device="meta")
+            lambda _, x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
         )
     )
     by_size = sorted(spread.items(), key=lambda item: -item[1].numel())

@@ -20,19 +20,22 @@ namespace {
 using hipgrad::hip::kWave;
 using hipgrad::hip::Limits;
 
-constexpr Limits kRealDevice = {.wave_size = kWave,
-                                .compute_units = kWave == 64 ? 304 : 48,
-                                .shared_bytes = 64 << 10,
-                                .cluster_blocks = 1,
-                                .max_blocks = (1 << 22) - 1,
-                                .max_index32 = INT32_MAX};
-constexpr Limits kTinyDevice = {.wave_size = kWave,
-                                .compute_units = 2,
-                                .shared_bytes = 64 << 10,
-                                .cluster_blocks = 1,
-                                .max_blocks = 3,
-                                .max_index32 = 100,
-                                .launch_cycles = 1000};
+// As the runtime would report an MI300X or an RX 7900 XTX, but with this build's architecture.
+Limits real_device() {
+  return hipgrad::hip::vendor::limits_from(HIPGRAD_EMULATED, kWave, kWave == 64 ? 304 : 48,
+                                           64 << 10);
+}
+
+// A device that small tensors fill, and on which they need several launches and 64-bit indices.
+Limits tiny_device() {
+  Limits tiny = real_device();
+  tiny.compute_units = 2;
+  tiny.max_blocks = 3;
+  tiny.max_index32 = 100;
+  tiny.launch_cycles = 1000;
+  return tiny;
+}
+
 constexpr int kMaxThreads = 1024;
 constexpr size_t kMaxExchangeBytes = 128;
 
@@ -50,9 +53,9 @@ struct Thread {
 };
 
 std::mutex launching;
-Limits limits = kRealDevice;
+Limits limits = real_device();  // NOLINT(*-throwing-static-initialization)
 bool reversed = false;
-std::string launched;
+bool votes_so_far = false, last_vote = false;  // at the next barrier, and at the last one
 
 Fiber scheduler;
 std::vector<std::unique_ptr<Thread>> threads;
@@ -113,17 +116,18 @@ void run_block() {
                                           thread->barrier == first.barrier);
                                 }),
             "divergent barrier");
+    last_vote = std::exchange(votes_so_far, false);
   } while (block[0]->state != State::kDone);
 }
 
 }  // namespace
 
-void launch(const char* name, dim3 grid, dim3 block, int shared_bytes,
+void launch(dim3 grid, dim3 block, int launch_bound, int shared_bytes,
             const std::function<void()>& kernel) {
   const std::scoped_lock lock(launching);
   require(grid.x > 0 && grid.x <= limits.max_blocks, "illegal number of blocks");
   require(block.x > 0 && block.x <= kMaxThreads && block.x % kWave == 0, "illegal block size");
-  launched.append(name).push_back('\n');
+  require(std::cmp_less_equal(block.x, launch_bound), "a block exceeds its launch bound");
   while (threads.size() < block.x) {
     const Thread& thread = *threads.emplace_back(std::make_unique<Thread>());
     for (const int turn : {0, 1}) offers[turn][threads.size() - 1] = thread.offered[turn];
@@ -141,9 +145,11 @@ void launch(const char* name, dim3 grid, dim3 block, int shared_bytes,
   }
 }
 
-void block_barrier(const char* file, int line) {
+bool block_barrier(const char* file, int line, bool vote) {
   current().barrier = {file, line};
+  votes_so_far |= vote;
   wait(State::kAtBarrier);
+  return last_vote;
 }
 
 const void* const* exchange(const void* value, size_t bytes) {
@@ -169,14 +175,17 @@ hipgrad::hip::Limits hipgrad::hip::limits_of(int /*device*/) { return emulator::
 extern "C" {
 
 [[gnu::visibility("default")]] void emulator_configure(bool tiny, bool reversed) {
-  emulator::limits = tiny ? emulator::kTinyDevice : emulator::kRealDevice;
+  emulator::limits = tiny ? emulator::tiny_device() : emulator::real_device();
   emulator::reversed = reversed;
 }
 
-// The kernels launched since the last call, one a line.
-[[gnu::visibility("default")]] const char* emulator_launched() {
-  static std::string taken;
-  taken = std::exchange(emulator::launched, {});
-  return taken.c_str();
+// Whether a kernel with this launch bound may run with a block of this size.
+[[gnu::visibility("default")]] bool emulator_accepts(int threads, int launch_bound) {
+  try {
+    emulator::launch(dim3(1), dim3(threads), launch_bound, 0, [] {});
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
 }
 }

@@ -31,7 +31,7 @@ class Divider {
   }
 
   // For numerators that count things within a block or a grid.
-  static Divider small(int64_t divisor) { return {divisor, 0, Limits{.max_index32 = INT32_MAX}}; }
+  static Divider small(int64_t divisor) { return {divisor, 0, Limits{}}; }
 
   HIPGRAD_DEVICE Result operator()(int64_t numerator) const {
     if (wide_) {

@@ -18,10 +18,11 @@ HIPGRAD_DEVICE int64_t splits_of(const Partials& partials) {
 
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
-sum_partials_kernel(Slice slice, Partials partials, int columns) {
+sum_partials_kernel(Slice<kThreads> slice, Partials partials, int columns) {
+  const Block block = slice.wait_for_previous_kernel();
   const int rows = kThreads / columns;
   const int thread = threadIdx.x;
-  const int64_t index = int64_t{slice.block()} * columns + thread % columns;
+  const int64_t index = int64_t{block.index} * columns + thread % columns;
   const auto* data = static_cast<const Real*>(partials.data);
   const int64_t splits = splits_of(partials);
 
@@ -51,9 +52,10 @@ sum_partials_kernel(Slice slice, Partials partials, int columns) {
 // For few splits of many results: a thread takes one wide access of each.
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
-sum_partials_wide_kernel(Slice slice, Partials partials) {
+sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
+  const Block block = slice.wait_for_previous_kernel();
   constexpr int kWidth = kPerAccess<Real>;
-  const int64_t index = slice.thread() * kWidth;
+  const int64_t index = block.thread() * kWidth;
   if (index >= partials.count) return;
   const Real* data = static_cast<const Real*>(partials.data) + index;
   const int64_t splits = splits_of(partials);

@@ -29,6 +29,13 @@ struct Points {
   const void* data;
   const void* direction;  // with the same strides; null for the distance and the gradient
   int64_t count, row_stride, feature_stride;
+  const void* second_direction = nullptr;  // If not null, a pair's value is its Bend (pair_ops.h).
+
+  // Plane 0 is the points, and planes 1 and 2 are the directions.
+  constexpr const void* plane(int index) const {
+    return index == 0 ? data : index == 1 ? direction : second_direction;
+  }
+  bool operator==(const Points&) const = default;
 };
 
 // Where an array keeps pair (row, column). A condensed array holds only column > row, row by row.
@@ -62,6 +69,12 @@ struct PairProblem {
   void* result;
   DType result_dtype;
   void* unrounded;  // if not null, gets the result too, in real_of(dtype)
+
+  // Whether both sides are the same points, as in pdist and in cdist(x, x).
+  bool is_symmetric() const {
+    const auto alike = [](const Dim<2>& dim) { return dim.stride[0] == dim.stride[1]; };
+    return condensed || (rows == columns && std::ranges::all_of(batch, alike));
+  }
 };
 
 struct PairPlan {

@@ -3,6 +3,9 @@
 // A block takes a square tile of pairs. A pair whose result has cancelled is done again from
 // differences, by a wave. If a cell of the tile has many such pairs, the block only marks it, and
 // pair_tiles.hip then computes the marked cells. It is bound by the matrix cores and the L2 cache.
+//
+// The products of parts are added in an order that is not symmetric in a and b. So for cdist(x, x)
+// only the upper triangle is computed, and each distance is stored on both sides of the diagonal.
 #include "hip/common/constants.h"
 #include "hip/distance/gram.h"
 #include "hip/distance/pair_ops.h"
@@ -16,6 +19,8 @@ constexpr int kMostRedone = kCell;  // in a cell: its diagonal, as in cdist(x, x
 struct Tiling {
   uint32_t tiles, across;
   int stages;
+  bool triangular;    // whether only the upper triangle is computed
+  bool mirrored;      // whether the lower triangle gets a copy of it
   float least_share;  // of |a|^2 + |b|^2, that a squared distance must have
   SplitPoints rows, columns;
   Cells cells;
@@ -51,14 +56,14 @@ HIPGRAD_DEVICE float redo_by_wave(const PairArgs& args, int64_t row, int64_t col
 
 template <int kParts, int kSide>
 HIPGRAD_KERNEL(2 * kSide, 256 / kSide)
-gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs args) {
+gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, PairArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   constexpr int kBlock = 2 * kSide;
   using Side = SplitFactor<kParts, kSide, true>;
   const int thread = threadIdx.x;
-  const uint32_t tile = slice.block() % tiling.tiles, entry = slice.block() / tiling.tiles;
-  const Position corner = args.layout.condensed
-                              ? triangle_position(tile, tiling.across)
-                              : Position{tile / tiling.across, tile % tiling.across};
+  const uint32_t tile = block.index % tiling.tiles, entry = block.index / tiling.tiles;
+  const Position corner = tiling.triangular ? triangle_position(tile, tiling.across)
+                                            : Position{tile / tiling.across, tile % tiling.across};
   const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
@@ -109,9 +114,14 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
   auto& slab = *reinterpret_cast<Slab<kSide>*>(dynamic_shared());
   const int column = thread % kSide;
   const float column_norm = tiling.columns.norm(entry, first_column + column);
-  const int diagonal = args.layout.condensed && corner.row == corner.column ? 0 : -kSide;
+  // Pair (r, c) of the tile is computed if r + diagonal < c.
+  const bool on_diagonal = tiling.triangular && corner.row == corner.column;
+  const int diagonal = !on_diagonal ? -kSide : tiling.mirrored ? -1 : 0;
   const auto index_of = [&](int r, int c) {
     return entry * args.pairs + args.layout(first_row + r, first_column + c);
+  };
+  const auto mirror_of = [&](int r, int c) {
+    return entry * args.pairs + (first_column + c) * args.layout.row_stride + first_row + r;
   };
   constexpr int kSlabRows = Slab<kSide>::kRows, kPitch = Slab<kSide>::kPitch;
   __syncthreads();
@@ -138,12 +148,14 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
 #pragma unroll 4
       for (int r = start; r < end; r += 2, walk.advance()) {
         const float norms = slab.row_norms[r] + column_norm;
-        const float square = norms - 2 * slab.products[(first % kSlabRows + r) * kPitch + column];
+        float& product = slab.products[(first % kSlabRows + r) * kPitch + column];
+        const float square = norms - 2 * product;
         if (!(square > tiling.least_share * norms + Gram::kLeastSquare &&
               norms < Gram::kMostSquare)) {
           close |= 1U << (r / 2);
         }
         const float distance = norm.finish(square, {});
+        if (tiling.mirrored) product = distance;
         static_cast<T*>(args.sink.data)[walk.offset] = narrow<T>(distance);
         if (sizeof(T) == 2 && args.sink.unrounded != nullptr) {
           static_cast<float*>(args.sink.unrounded)[walk.offset] = distance;
@@ -157,12 +169,28 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
     }
     __syncthreads();
 
+    if (tiling.mirrored) {
+      // Eight neighbouring threads write a sector of one mirrored row.
 #pragma unroll 1
-    for (int c = 0; c * kCell < columns; ++c) {
+      for (int c = thread / 8; c < columns; c += kBlock / 8) {
+        const int stop = count_below(first, rows, count_below(first + diagonal, c, kCell));
+#pragma unroll 4
+        for (int r = thread % 8; r < stop; r += 8) {
+          store(args.sink, mirror_of(first + r, c),
+                slab.products[(first % kSlabRows + r) * kPitch + c]);
+        }
+      }
+      __syncthreads();  // Close pairs are written again below, by other threads.
+    }
+
+#pragma unroll 1
+    for (int c = on_diagonal ? first / kCell : 0; c * kCell < columns; ++c) {
       const int count = slab.close_count[c];
       if (thread == 0) {
-        tiling.cells(entry, (first_row + first) / kCell, first_column / kCell + c) =
-            count > kMostRedone;
+        const int64_t cell_row = (first_row + first) / kCell,
+                      cell_column = first_column / kCell + c;
+        tiling.cells(entry, cell_row, cell_column) = count > kMostRedone;
+        if (tiling.mirrored) tiling.cells(entry, cell_column, cell_row) = count > kMostRedone;
       }
 #pragma unroll 1
       for (int next = thread / kWave; next < count && count <= kMostRedone;
@@ -173,9 +201,10 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
         const int64_t b = base[1] + (first_column + at) * args.columns.row_stride;
         const float sum = redo_by_wave(args, a, b);
         if (lane_id() > 0) continue;
-        store(args.sink, index_of(r, at),
-              norm.trusts(sum, {}) ? norm.finish(sum, {})
-                                   : args.redo(a, b, 0, args.features, norm.p));
+        const float distance =
+            norm.trusts(sum, {}) ? norm.finish(sum, {}) : args.redo(a, b, 0, args.features, norm.p);
+        store(args.sink, index_of(r, at), distance);
+        if (tiling.mirrored) store(args.sink, mirror_of(r, at), distance);
       }
     }
   }
@@ -186,13 +215,15 @@ gram_pairs_kernel(Slice slice, Euclidean<float> norm, Tiling tiling, PairArgs ar
 void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
                        const Cells& cells, void* scratch, const Queue& queue) {
   const auto [rows, columns] =
-      split_points({problem.rows, problem.columns}, problem.condensed, problem.batch,
+      split_points({problem.rows, problem.columns}, problem.is_symmetric(), problem.batch,
                    problem.features, problem.dtype, cells, scratch, queue);
   const int64_t tiles =
-      PairTile{plan.gram_side, 0}.count(rows.count, columns.count, problem.condensed);
+      PairTile{plan.gram_side, 0}.count(rows.count, columns.count, problem.is_symmetric());
   Tiling tiling{static_cast<uint32_t>(tiles),
                 static_cast<uint32_t>(ceil_div(columns.count, plan.gram_side)),
                 1,
+                problem.is_symmetric(),
+                problem.is_symmetric() && !problem.condensed,
                 Gram::least_share(problem.features, problem.dtype),
                 rows,
                 columns,

@@ -35,16 +35,17 @@ struct alignas(1024) Notes {
 
 template <class T, int kParts>
 HIPGRAD_KERNEL(kBlock, 1)
-gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
+gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Weights = GramWeights<T, kParts>;
   using Product = typename WeightedSums<Weights, kParts>::Product;
   Notes& notes = *reinterpret_cast<Notes*>(dynamic_shared());
   char* const room = dynamic_shared() + sizeof(Notes);
   const int thread = threadIdx.x;
-  Digits block{slice.block()};
-  const int first_feature = block.take(tiling.across) * kSide;
-  const int first_own = block.take(tiling.down) * kSide;
-  const uint32_t split = block.take(tiling.splits), entry = block.rest;
+  Digits digits{block.index};
+  const int first_feature = digits.take(tiling.across) * kSide;
+  const int first_own = digits.take(tiling.down) * kSide;
+  const uint32_t split = digits.take(tiling.splits), entry = digits.rest;
   const int rows = count_below(first_own, args.own.count, kSide);
 
   // A norm out of range gives NaN, with which every pair counts as close.
@@ -167,7 +168,8 @@ gram_points_kernel(Slice slice, Tiling tiling, PointArgs args) {
       auto values = Pack<float, kGroup>::load(slab + r * kSlabPitch + column);
 #pragma unroll
       for (int e = 0; e < kGroup; ++e)
-        values.word[e] = fma(notes.row_sums[first + r], own[n][e], -values[e]);
+        values.word[e] =
+            fma(notes.row_sums[first + r], own[n][e], -values[e]) * (1 / Gram::kWeightScale);
       if (args.features % kGroup == 0) {
         values.store(target);
         continue;

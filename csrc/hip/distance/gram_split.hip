@@ -44,9 +44,10 @@ HIPGRAD_DEVICE Array<float, kCount> centred(const T* values, const T* sample, in
   return result;
 }
 
-HIPGRAD_KERNEL(kMostLanes, 1) gram_split_kernel(Slice slice, Args args) {
+HIPGRAD_KERNEL(kMostLanes, 1) gram_split_kernel(Slice<kMostLanes> slice, Args args) {
+  const Block block = slice.wait_for_previous_kernel();
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
-  const int64_t index = slice.thread() >> args.lanes_log2;
+  const int64_t index = block.thread() >> args.lanes_log2;
   if (index >= args.count) return;
   if (index == 0 && lane == 0) *args.any_marked = 0;
   const Divider::Result place = args.by_points(index);

@@ -77,10 +77,16 @@ class GramWeights {
 #pragma unroll
     for (int r = 0; r < kRun; ++r) {
       const float distance = distance_[r];
-      rest[r] = distance == 0 ? 0 : widen(grad_[r]) * fast_inverse(distance);
+      rest[r] = distance == 0 ? 0 : widen(grad_[r]) * (fast_inverse(distance) * Gram::kWeightScale);
       far &= (distance > least[r]) | (distance == 0);
       largest_distance = fmax(largest_distance, distance);
       largest_weight = max_magnitude(largest_weight, rest[r]);
+    }
+    if (largest_distance > Gram::kPlainDistance) {
+#pragma unroll
+      for (int r = 0; r < kRun; ++r) {
+        far &= (fabs(rest[r]) > Gram::kLeastWeight) | (widen(grad_[r]) == 0) | (distance_[r] == 0);
+      }
     }
 
     // Three truncated parts hold a weight exactly.
@@ -99,7 +105,8 @@ class GramWeights {
       }
       truncated.store(chunk(part));
     }
-    far &= largest_distance < Gram::kMostDistance && largest_weight < Gram::kMostWeight;
+    far &= largest_distance < Gram::kMostDistance &&
+           largest_weight * fmax(largest_distance, 1.0F) < Gram::kMostWeight;
     return far ? 0 : 1 << own / Gram::kPointCell;
   }
 

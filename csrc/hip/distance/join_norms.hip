@@ -7,8 +7,10 @@ namespace {
 
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
-join_norms_kernel(Slice slice, Sink partials, Sink sink, int64_t splits, int lanes, Real p) {
-  const int64_t pair = int64_t{slice.block()} * (kThreads / lanes) + threadIdx.x / lanes;
+join_norms_kernel(Slice<kThreads> slice, Sink partials, Sink sink, int64_t splits, int lanes,
+                  Real p) {
+  const Block block = slice.wait_for_previous_kernel();
+  const int64_t pair = int64_t{block.index} * (kThreads / lanes) + threadIdx.x / lanes;
   const int lane = threadIdx.x & (lanes - 1);
   const bool exists = pair < partials.split_stride;
   const Real distance = careful_norm(lane, exists ? splits : 0, lanes, p, [&](int64_t split) {

@@ -7,7 +7,8 @@
 //   pull          sum + gradient * slope, from those weights
 //   bend          |r|^(p-2), if the norm is curved
 //
-// weigh(0, 0) must pull nothing: that is what repeated rows and padding get.
+// weigh(0, 0) must pull nothing: that is what repeated rows and padding get. Where kQuotient, the
+// weight is numerator(gradient) / d, and WideRange takes the pairs for which that is out of range.
 #pragma once
 
 #include <algorithm>
@@ -56,6 +57,17 @@ HIPGRAD_DEVICE float normal_sqrt(float x) {
 
 HIPGRAD_DEVICE double normal_sqrt(double x) { return sqrt(x); }
 
+template <class Real>
+HIPGRAD_DEVICE Real signed_sqrt(Real x) {
+  return copysign(sqrt(fabs(x)), x);
+}
+
+// The signed square root of a / b, which is in range even where a / b is not. It is 0 if b is.
+template <class Real>
+HIPGRAD_DEVICE Real root_of_quotient(Real a, Real b) {
+  return b == 0 ? 0 : fast_divide(signed_sqrt(a), sqrt(b));
+}
+
 // largest * sum^(1/p). The gradient raises its error to the power p, so a large p rounds only once.
 // For a small p the root comes in two factors: alone it can overflow when the product fits.
 template <class Real>
@@ -71,8 +83,8 @@ HIPGRAD_DEVICE Real unscale(Real sum, Real largest, Real p) {
 template <class Real>
 Real exponent_of(const Metric& metric) {
   if (metric.is_max()) return kInfinity<Real>;
-  return static_cast<Real>(
-      std::clamp<double>(metric.p, kSmallest<Real>, 4 / std::numeric_limits<Real>::epsilon()));
+  const double largest = 4 / std::numeric_limits<Real>::epsilon();
+  return static_cast<Real>(std::min(std::max<double>(metric.p, kSmallest<Real>), largest));
 }
 
 // The p-norm of value(first), value(first + lanes), ..., shared by `lanes` lanes. Slow, and right
@@ -102,6 +114,7 @@ struct NormDefaults {
   using Weights = Array<Real, 1>;
   static constexpr bool kSloped = true;
   static constexpr bool kCurved = false;
+  static constexpr bool kQuotient = false;
   static constexpr bool kScaled = false;  // whether a first pass finds the largest difference
 
   Real p;
@@ -136,6 +149,7 @@ template <class Real>
 struct Euclidean : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
   static constexpr bool kCurved = true;
+  static constexpr bool kQuotient = true;
 
   bool squared;
 
@@ -148,9 +162,9 @@ struct Euclidean : NormDefaults<Real> {
   HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
     return squared || !(sum == kInfinity<Real> || (sum < kSmallest<Real> && sum > 0));
   }
-  HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
-    return {squared ? 2 * grad : distance == 0 ? 0 : fast_divide(grad, distance)};
-  }
+  // A squared distance is not saved, and its slope is 2 delta.
+  HIPGRAD_DEVICE Real divisor(Real distance) const { return squared ? Real{0.5} : distance; }
+  HIPGRAD_DEVICE Real numerator(Real grad) const { return grad; }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
     return sum + weights[0] * delta;
   }
@@ -163,6 +177,7 @@ template <class Real, int kP>
 struct Whole : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
   static constexpr bool kCurved = true;
+  static constexpr bool kQuotient = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
     return sum + delta * delta * bend(delta);
@@ -173,9 +188,9 @@ struct Whole : NormDefaults<Real> {
   HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
     return !(sum < kSmallest<Real> * Real{0x1p26} || sum == kInfinity<Real>);
   }
-  HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
-    const Real root = kP == 3 ? copysign(sqrt(fabs(grad)), grad) : cbrt(grad);
-    return {distance == 0 ? 0 : root * Scale<Real>::of(distance).inverse};
+  HIPGRAD_DEVICE Real divisor(Real distance) const { return distance; }
+  HIPGRAD_DEVICE Real numerator(Real grad) const {
+    return kP == 3 ? signed_sqrt(grad) : cbrt(grad);
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
     const Real scaled = weights[0] * delta;
@@ -228,6 +243,33 @@ struct Minkowski : NormDefaults<Real> {
   }
   HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : power(fabs(ratio), p - 2); }
 };
+
+// The slope of a norm whose weight is a quotient, for any gradient and distance. It keeps the
+// square root of the weight and applies it twice, which costs one more multiplication for each
+// term.
+template <class Norm>
+struct WideRange : Norm {
+  using Real = typename Norm::Real;
+  using Weights = typename Norm::Weights;
+  static constexpr bool kQuotient = false;
+
+  HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
+    return {root_of_quotient(Norm::numerator(grad), Norm::divisor(distance))};
+  }
+  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+    return Norm::pull(sum, weights, fabs(weights[0]) * delta);
+  }
+};
+
+// The norm in a form that has weigh() and is right for any gradient and distance.
+template <class Norm>
+HIPGRAD_DEVICE auto in_wide_range(const Norm& norm) {
+  if constexpr (Norm::kQuotient) {
+    return WideRange<Norm>{norm};
+  } else {
+    return norm;
+  }
+}
 
 // On the host: calls `f` with the metric's norm.
 template <class F>

@@ -16,14 +16,15 @@ struct Grouping {
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 4)
-pair_lanes_kernel(Slice slice, Op op, Grouping grouping, PairArgs args) {
+pair_lanes_kernel(Slice<kThreads> slice, Op op, Grouping grouping, PairArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kBatch = Op::kCostly ? 2 : 8;  // terms whose loads are in flight together
 
   // Spare groups repeat the last one's work, since the whole wave has to reach the shuffles.
   const int lane = threadIdx.x & (grouping.lanes - 1);
   const int64_t group =
-      int64_t{slice.block()} * (kThreads / grouping.lanes) + threadIdx.x / grouping.lanes;
+      int64_t{block.index} * (kThreads / grouping.lanes) + threadIdx.x / grouping.lanes;
   const Divider::Result place =
       grouping.by_count(group < grouping.groups ? group : grouping.groups - 1);
   const int64_t split = place.quotient, index = place.remainder;
@@ -57,9 +58,11 @@ pair_lanes_kernel(Slice slice, Op op, Grouping grouping, PairArgs args) {
             return widen(step * grouping.lanes < left ? static_cast<const T*>(data)[offset] : T{});
           };
           delta[step] = at_or_zero(args.rows.data, a) - at_or_zero(args.columns.data, b);
-          if constexpr (Op::kPlanes == 2) {
+#pragma unroll
+          for (int plane = 1; plane < Op::kPlanes; ++plane) {
             motion[step] =
-                at_or_zero(args.rows.direction, a) - at_or_zero(args.columns.direction, b);
+                (plane == 1 ? 1 : motion[step]) *
+                (at_or_zero(args.rows.plane(plane), a) - at_or_zero(args.columns.plane(plane), b));
           }
           a += grouping.lanes * args.rows.feature_stride;
           b += grouping.lanes * args.columns.feature_stride;

@@ -1,8 +1,9 @@
-// The two values that a pair can have, for any strategy. A strategy gives an op
+// The values that a pair can have, for any strategy. A strategy gives an op two functions:
 //
 //   sweep(combine, add)   runs sum[q] = add(q, sum[q], delta, motion) over the features of each of
-//                         its pairs, where motion is the difference of the two directions
-//   saved(q)              the distance of pair q, from the forward pass
+//                         its pairs. `motion` is the difference of the pair's two rows of a
+//                         direction, or the product of two such differences.
+//   saved(q)              returns the distance of pair q, from the forward pass.
 #pragma once
 
 #include "hip/common/indexer.h"
@@ -87,12 +88,37 @@ struct Tangent {
 
   template <int kPairs, class Sweep, class Saved>
   HIPGRAD_DEVICE PairValues<Real, kPairs> run(Sweep sweep, Saved saved) const {
+    const auto slope = in_wide_range(norm);
     Array<typename Norm::Weights, kPairs> weights;
 #pragma unroll
-    for (int q = 0; q < kPairs; ++q) weights[q] = norm.weigh(1, saved(q));
+    for (int q = 0; q < kPairs; ++q) weights[q] = slope.weigh(1, saved(q));
     return {sweep(Plus{},
                   [&](int q, Real so_far, Real delta, Real motion) {
-                    return so_far + norm.pull(0, weights[q], delta) * motion;
+                    return so_far + slope.pull(0, weights[q], delta) * motion;
+                  }),
+            0};
+  }
+};
+
+// The sum over features of |r|^(p-2) times the motions along two directions. It is the only part of
+// a second directional derivative that the two tangents do not give.
+template <class R>
+struct Bend {
+  using Real = R;
+  static constexpr int kPlanes = 3;
+  static constexpr bool kCostly = true;
+
+  Minkowski<Real> norm;
+
+  template <int kPairs, class Sweep, class Saved>
+  HIPGRAD_DEVICE PairValues<Real, kPairs> run(Sweep sweep, Saved saved) const {
+    Array<Scale<Real>, kPairs> distance;
+#pragma unroll
+    for (int q = 0; q < kPairs; ++q) distance[q] = Scale<Real>::of(saved(q));
+    return {sweep(Plus{},
+                  [&](int q, Real so_far, Real delta, Real motions) {
+                    return so_far +
+                           (norm.p == 2 ? 1 : norm.bend(distance[q].divide(delta))) * motions;
                   }),
             0};
   }
@@ -100,6 +126,11 @@ struct Tangent {
 
 template <class F>
 void with_pair_op(const PairProblem& problem, F&& f) {
+  if (problem.rows.second_direction != nullptr) {
+    return with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+      f(Bend<Real>{{{exponent_of<Real>(problem.metric)}}});
+    });
+  }
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if (problem.rows.direction == nullptr) return f(Distance<Norm>{norm});
     if constexpr (Norm::kSloped) f(Tangent<Norm>{norm});

@@ -14,14 +14,15 @@ struct Strips {
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 6)
-pair_strips_kernel(Slice slice, Op op, Strips strips, PairArgs args) {
+pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kFeatures = PairStrip::kFeatures, kColumns = PairStrip::kThreadColumns;
   static_assert(PairStrip::kRows * kFeatures == kThreads);
 
-  const int64_t first_column = int64_t{slice.block() % strips.across} * PairStrip::kColumns;
-  const int64_t first_row = int64_t{slice.block() / strips.across % strips.down} * PairStrip::kRows;
-  const uint32_t entry = slice.block() / strips.across / strips.down;
+  const int64_t first_column = int64_t{block.index % strips.across} * PairStrip::kColumns;
+  const int64_t first_row = int64_t{block.index / strips.across % strips.down} * PairStrip::kRows;
+  const uint32_t entry = block.index / strips.across / strips.down;
   if (args.layout.condensed && first_column + PairStrip::kColumns <= first_row) return;
   const auto base = args.batch(entry);
   const auto coordinate = [&](const Points& points, int64_t offset, int64_t point, int feature) {

@@ -22,14 +22,14 @@ inline constexpr PairTile kTileOf = PairTile::of(sizeof(typename Op::Real), Op::
 
 template <class Op, bool kSmall>
 HIPGRAD_KERNEL(kThreads, 4)
-pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
+pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kSide = kTileOf<Op, kSmall>.side;
   constexpr int kStep = kTileOf<Op, kSmall>.step;
   constexpr int kRowHop = PairTile::kRowThreads, kColumnHop = PairTile::kColumnThreads;
   constexpr int kRows = kSide / kRowHop, kColumns = kSide / kColumnHop;
   constexpr int kPairs = kRows * kColumns;
-  constexpr int kLast = Op::kPlanes - 1;
   using Staged = StagedPoints<Real, kSide, kStep>;
   struct Shared {
     Staged rows[Op::kPlanes], columns[Op::kPlanes];
@@ -37,9 +37,9 @@ pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
   Shared& staged = shared<Shared>();
 
   // Which tile this is.
-  const uint32_t split = slice.block() % tiling.splits;
-  const uint32_t tile = slice.block() / tiling.splits % tiling.tiles;
-  const uint32_t entry = slice.block() / tiling.splits / tiling.tiles;
+  const uint32_t split = block.index % tiling.splits;
+  const uint32_t tile = block.index / tiling.splits % tiling.tiles;
+  const uint32_t entry = block.index / tiling.splits / tiling.tiles;
   const Position corner = args.layout.condensed
                               ? triangle_position(tile, tiling.across)
                               : Position{tile / tiling.across, tile % tiling.across};
@@ -78,33 +78,37 @@ pair_tiles_kernel(Slice slice, Op op, Tiling tiling, PairArgs args) {
       __syncthreads();
 #pragma unroll 1
       for (int plane = 0; plane < Op::kPlanes; ++plane) {
-        staged.rows[plane].stage(plane == 0 ? args.rows.data : args.rows.direction, args.dtype,
-                                 args.rows, row_patch);
-        staged.columns[plane].stage(plane == 0 ? args.columns.data : args.columns.direction,
-                                    args.dtype, args.columns, column_patch);
+        staged.rows[plane].stage(args.rows.plane(plane), args.dtype, args.rows, row_patch);
+        staged.columns[plane].stage(args.columns.plane(plane), args.dtype, args.columns,
+                                    column_patch);
       }
       await_copies();
       __syncthreads();
 
 #pragma unroll 1
       for (int feature = 0; feature < features; feature += Staged::kGroup) {
-        typename Staged::Group b[kColumns], b_motion[kColumns];
+        typename Staged::Group a[Op::kPlanes], b[Op::kPlanes][kColumns];
 #pragma unroll
-        for (int c = 0; c < kColumns; ++c) {
-          b[c] = staged.columns[0].group(column_of(c), feature);
-          b_motion[c] = staged.columns[kLast].group(column_of(c), feature);
+        for (int plane = 0; plane < Op::kPlanes; ++plane) {
+#pragma unroll
+          for (int c = 0; c < kColumns; ++c)
+            b[plane][c] = staged.columns[plane].group(column_of(c), feature);
         }
 #pragma unroll
         for (int first = 0; first < kPairs; first += kColumns) {
           limit_scheduling();
-          const auto a = staged.rows[0].group(row_of(first), feature);
-          const auto a_motion = staged.rows[kLast].group(row_of(first), feature);
+#pragma unroll
+          for (int plane = 0; plane < Op::kPlanes; ++plane)
+            a[plane] = staged.rows[plane].group(row_of(first), feature);
 #pragma unroll
           for (int e = 0; e < Staged::kGroup; ++e) {
 #pragma unroll
             for (int c = 0; c < kColumns; ++c) {
-              const int q = first + c;
-              recent[q] = add(q, recent[q], a[e] - b[c][e], a_motion[e] - b_motion[c][e]);
+              Real motion = 1;
+#pragma unroll
+              for (int plane = 1; plane < Op::kPlanes; ++plane)
+                motion *= a[plane][e] - b[plane][c][e];
+              recent[first + c] = add(first + c, recent[first + c], a[0][e] - b[0][c][e], motion);
             }
           }
         }

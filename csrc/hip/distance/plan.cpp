@@ -69,8 +69,8 @@ bool suits_gram(Metric metric, DType dtype, int64_t features, Range allowed, con
   constexpr int64_t kLeastPoints = 192;
   constexpr double kLeastTermsPerCycle = 800;  // of a launch, on each compute unit
   const auto distinct = [](const auto& dim) { return dim.stride[0] != 0 && dim.stride[1] != 0; };
-  return metric.p == 2 && dtype != DType::kFloat64 && a.direction == nullptr &&
-         features >= allowed.least && features <= allowed.most &&
+  return limits.has_matrix_cores && metric.p == 2 && dtype != DType::kFloat64 &&
+         a.direction == nullptr && features >= allowed.least && features <= allowed.most &&
          std::min(a.count, b.count) >= kLeastPoints && std::ranges::all_of(batch, distinct) &&
          product(count_of(batch), a.count, b.count, features) >=
              kLeastTermsPerCycle * limits.launch_cycles * limits.compute_units;
@@ -91,7 +91,7 @@ struct GramScratch {
         partials_at(marks_at + round_up(entries * down * across + kFlagBytes, kAccessBytes)) {}
 
   explicit GramScratch(const PairProblem& problem)
-      : GramScratch(count_of(problem.batch), problem.rows, problem.columns, problem.condensed,
+      : GramScratch(count_of(problem.batch), problem.rows, problem.columns, problem.is_symmetric(),
                     problem.features, problem.dtype, Gram::kPairCell) {}
 
   explicit GramScratch(const PointProblem& problem)

@@ -20,11 +20,29 @@ struct Gradient {
   using Weights = typename Norm::Weights;
   static constexpr int kPlanes = 1;
   static constexpr bool kCostly = Norm::kScaled;
+  // Whether weigh() may fail. The pair then needs wide_range().
+  static constexpr bool kMayFail = Norm::kQuotient;
 
   Norm norm;
 
-  HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair) const {
-    return norm.weigh(pair.grad, pair.distance);
+  HIPGRAD_DEVICE auto wide_range() const {
+    return Gradient<decltype(in_wide_range(norm))>{in_wide_range(norm)};
+  }
+
+  HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair, bool& failed) const {
+    if constexpr (kMayFail) {
+      // A subnormal weight above this keeps enough bits. A smaller one matters only if the gradient
+      // itself is normal, so gradients that fade to zero do not leave the fast path.
+      constexpr Real kLeastWeight = kSmallest<Real> / 128;
+      const Real numerator = norm.numerator(pair.grad), divisor = norm.divisor(pair.distance);
+      if (divisor == 0) return {0};
+      const Real weight = numerator * fast_inverse(divisor);
+      failed |=
+          !is_finite(weight) || (fabs(weight) < kLeastWeight && fabs(numerator) >= kSmallest<Real>);
+      return {weight};
+    } else {
+      return norm.weigh(pair.grad, pair.distance);
+    }
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta, Real /*motion*/) const {
     return norm.pull(sum, weights, delta);
@@ -38,17 +56,20 @@ struct Curvature {
   using Weights = Array<Real, 4>;
   static constexpr int kPlanes = 2;
   static constexpr bool kCostly = true;
+  static constexpr bool kMayFail = false;
 
   Norm norm;
 
-  HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair) const {
-    const Real inverse = Scale<Real>::of(pair.distance).inverse;
-    return {pair.distance == 0 ? 0 : pair.grad * (norm.p - 1) * inverse, pair.distance, inverse,
-            pair.tangent};
+  HIPGRAD_DEVICE Curvature wide_range() const { return *this; }
+
+  HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair, bool& /*failed*/) const {
+    return {root_of_quotient(pair.grad * (norm.p - 1), pair.distance), pair.distance,
+            Scale<Real>::of(pair.distance).inverse, pair.tangent};
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta, Real motion) const {
     const Real ratio = Scale<Real>{weights[1], weights[2]}.divide(delta);
-    return sum + weights[0] * (norm.bend(ratio) * (motion - ratio * weights[3]));
+    const Real bent = norm.bend(ratio) * (motion - ratio * weights[3]);
+    return sum + weights[0] * (fabs(weights[0]) * bent);
   }
 };
 
@@ -111,6 +132,19 @@ struct PointArgs {
   HIPGRAD_DEVICE Array<int64_t, 4> offsets(const Array<int64_t, 4>& base, int64_t index) const {
     const auto within = summed(index);
     return {base[0], base[1] + within[1], base[2] + within[2], base[3] + within[3]};
+  }
+
+  // Reads one pair, which must exist, from the pair arrays at these offsets.
+  template <class Real, bool kTangent>
+  HIPGRAD_DEVICE PairInputs<Real> pair(const Array<int64_t, 4>& offsets, int64_t own_index,
+                                       int64_t other_index) const {
+    const bool own_is_row = side == Side::kBoth ? own_index < other_index : side == Side::kRow;
+    const int64_t row = own_is_row ? own_index : other_index;
+    const int64_t column = own_is_row ? other_index : own_index;
+    const int64_t saved = offsets[PointProblem::kSaved] + saved_layout(row, column);
+    return {load_as<Real>(grad, dtype, offsets[PointProblem::kGrad] + grad_layout(row, column)),
+            distance != nullptr ? static_cast<const Real*>(distance)[saved] : 0,
+            kTangent ? static_cast<const Real*>(tangent)[saved] : 0};
   }
 
   HIPGRAD_DEVICE Sides sides(int64_t first_own, int owns, int64_t first_other, int others) const {

@@ -14,9 +14,10 @@ struct Coordinates {
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 1)
-point_threads_kernel(Slice slice, Op op, Coordinates coordinates, PointArgs args) {
+point_threads_kernel(Slice<kThreads> slice, Op op, Coordinates coordinates, PointArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
-  const int64_t index = slice.thread();
+  const int64_t index = block.thread();
   if (index >= coordinates.count) return;
   const Divider::Result place = coordinates.by_features(index);
   const auto [entry, own] = coordinates.by_points(place.quotient);
@@ -37,16 +38,12 @@ point_threads_kernel(Slice slice, Op op, Coordinates coordinates, PointArgs args
 #pragma unroll 1
     for (int other = 0; other < args.partners(own); ++other) {
       if (args.side == Side::kBoth && other == own) continue;
-      const bool own_is_row = args.side == Side::kBoth ? own < other : args.side == Side::kRow;
-      const int64_t row = own_is_row ? own : other, column = own_is_row ? other : own;
-      const int64_t saved = offsets[PointProblem::kSaved] + args.saved_layout(row, column);
-      const PairInputs<Real> pair{
-          load_as<Real>(args.grad, args.dtype,
-                        offsets[PointProblem::kGrad] + args.grad_layout(row, column)),
-          args.distance != nullptr ? static_cast<const Real*>(args.distance)[saved] : 0,
-          Op::kPlanes == 2 ? static_cast<const Real*>(args.tangent)[saved] : 0};
+      const auto pair = args.pair<Real, Op::kPlanes == 2>(offsets, own, other);
       const auto b = coordinate(args.other, offsets[PointProblem::kOther], other);
-      sum = op.pull(sum, op.weigh(pair), a[0] - b[0], a[1] - b[1]);
+      bool failed = false;
+      const auto weights = op.weigh(pair, failed);
+      sum = failed ? op.wide_range().pull(sum, op.wide_range().weigh(pair, failed), a[0] - b[0], 0)
+                   : op.pull(sum, weights, a[0] - b[0], a[1] - b[1]);
     }
   }
   store_as(args.sink.data, args.sink.dtype, index, sum);

@@ -43,13 +43,15 @@ struct alignas(kAccessBytes) StagedWeights {
     return weights;
   }
 
-  HIPGRAD_DEVICE void stage(const Op& op, const PointArgs& args, const Array<int64_t, 4>& base,
+  // Returns whether one of this thread's weights was out of range.
+  HIPGRAD_DEVICE bool stage(const Op& op, const PointArgs& args, const Array<int64_t, 4>& base,
                             int64_t first_own, int64_t first_other) {
+    bool failed = false;
     const auto walk = [&]<bool kOwnIsRow>() {
       walk_pairs<kOwnIsRow, kOwn, kOthers, kThreads, Op::kPlanes == 2, Real>(
           args, base, first_own, first_other,
           [&](int row, int down, int column, PairInputs<Real> pair) {
-            const Weights weights = op.weigh(pair);
+            const Weights weights = op.weigh(pair, failed);
             const int place =
                 kOwnIsRow ? column * kPitch + row + down : (row + down) * kPitch + column;
 #pragma unroll
@@ -59,6 +61,23 @@ struct alignas(kAccessBytes) StagedWeights {
     const Sides sides = args.sides(first_own, kOwn, first_other, kOthers);
     if (sides.row) walk.template operator()<true>();
     if (sides.column) walk.template operator()<false>();
+    return failed;
+  }
+
+  // The same in the least code, for the rare step that has such a weight.
+  template <class WideOp>
+  HIPGRAD_DEVICE void stage_slowly(const WideOp& op, const PointArgs& args,
+                                   const Array<int64_t, 4>& base, int64_t first_own,
+                                   int64_t first_other) {
+#pragma unroll 1
+    for (uint32_t index = thread_in_loop(); index < kOwn * kOthers; index += kThreads) {
+      const int64_t own = first_own + index % kOwn, other = first_other + index / kOwn;
+      const bool exists = own < args.own.count && other < args.partners(own) &&
+                          !(args.side == Side::kBoth && own == other);
+      bool failed = false;
+      cell[0][index / kOwn * kPitch + index % kOwn] =
+          exists ? op.weigh(args.pair<Real, false>(base, own, other), failed)[0] : 0;
+    }
   }
 };
 
@@ -67,7 +86,8 @@ inline constexpr PointTile kTileOf = PointTile::of(kWidth, sizeof(typename Op::R
 
 template <class Op, Width kWidth>
 HIPGRAD_KERNEL(kThreads, 3)
-point_tiles_kernel(Slice slice, Op op, Tiling tiling, PointArgs args) {
+point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr PointTile kTile = kTileOf<Op, kWidth>;
   constexpr int kRows = kTile.thread_rows, kGroup = kTile.thread_features, kStep = kTile.step;
@@ -89,11 +109,11 @@ point_tiles_kernel(Slice slice, Op op, Tiling tiling, PointArgs args) {
 
   // Which tile this is. Tiles of the same points are neighbours, so they share weights in the
   // cache.
-  Digits block{slice.block()};
-  const int64_t first_feature = int64_t{block.take(tiling.across)} * kTile.features;
-  const int64_t first_own = int64_t{block.take(tiling.down)} * kTile.rows;
-  const int64_t split = block.take(tiling.splits);
-  const int64_t entry = block.rest;
+  Digits digits{block.index};
+  const int64_t first_feature = int64_t{digits.take(tiling.across)} * kTile.features;
+  const int64_t first_own = int64_t{digits.take(tiling.down)} * kTile.rows;
+  const int64_t split = digits.take(tiling.splits);
+  const int64_t entry = digits.rest;
   const int rows = count_below(first_own, args.own.count, kTile.rows);
   const int features = count_below(first_feature, args.features, kTile.features);
   const auto base = args.kept(entry);
@@ -123,7 +143,7 @@ point_tiles_kernel(Slice slice, Op op, Tiling tiling, PointArgs args) {
     if (end == begin) break;
     if (plane > 0) __syncthreads();
     staged.own.stage(
-        plane == 0 ? args.own.data : args.own.direction, args.dtype, args.own,
+        args.own.plane(plane), args.dtype, args.own,
         patch_of(args.own, base[PointProblem::kOwn], first_own, rows, tiling.own_packed));
     await_copies();
     __syncthreads();
@@ -144,31 +164,41 @@ point_tiles_kernel(Slice slice, Op op, Tiling tiling, PointArgs args) {
     __syncthreads();
 #pragma unroll 1
     for (int plane = 0; plane < Op::kPlanes; ++plane) {
-      staged.step.others[plane].stage(plane == 0 ? args.other.data : args.other.direction,
-                                      args.dtype, args.other,
+      staged.step.others[plane].stage(args.other.plane(plane), args.dtype, args.other,
                                       patch_of(args.other, offsets[PointProblem::kOther],
                                                first_other, others, tiling.other_packed));
     }
-    staged.step.weights.stage(op, args, offsets, first_own, first_other);
+    const bool failed = staged.step.weights.stage(op, args, offsets, first_own, first_other);
     await_copies();
-    __syncthreads();
 
+    const auto accumulate = [&]<int kCount>(const auto& chosen) {
 #pragma unroll 1
-    for (int first = 0; first < others; first += kUnroll) {
+      for (int first = 0; first < others; first += kCount) {
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        const auto weights = staged.step.weights.read(first + u, my_row);
-        const Group b = staged.step.others[0].group(first + u, my_feature);
-        const Group b_motion = staged.step.others[kLast].group(first + u, my_feature);
+        for (int u = 0; u < kCount; ++u) {
+          const auto weights = staged.step.weights.read(first + u, my_row);
+          const Group b = staged.step.others[0].group(first + u, my_feature);
+          const Group b_motion = staged.step.others[kLast].group(first + u, my_feature);
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) {
+          for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-          for (int e = 0; e < kGroup; ++e) {
-            recent[r][e] = op.pull(recent[r][e], weights[r], own[0][r][e] - b[e],
-                                   own[kLast][r][e] - b_motion[e]);
+            for (int e = 0; e < kGroup; ++e) {
+              recent[r][e] = chosen.pull(recent[r][e], weights[r], own[0][r][e] - b[e],
+                                         own[kLast][r][e] - b_motion[e]);
+            }
           }
         }
       }
+    };
+    if constexpr (!Op::kMayFail) {
+      __syncthreads();
+      accumulate.template operator()<kUnroll>(op);
+    } else if (__syncthreads_or(failed) == 0) {
+      accumulate.template operator()<kUnroll>(op);
+    } else {
+      staged.step.weights.stage_slowly(op.wide_range(), args, offsets, first_own, first_other);
+      __syncthreads();
+      accumulate.template operator()<1>(op.wide_range());
     }
 
     if (++done % (kFoldTerms / kStep) == 0) {

@@ -14,7 +14,7 @@ bool is_packed(const Points& points, int64_t features, DType dtype, size_t opera
   const int bytes = group * size_of(dtype);
   return points.feature_stride == 1 && features % group == 0 && points.row_stride % group == 0 &&
          is_aligned(points.data, bytes) && is_aligned(points.direction, bytes) &&
-         (steps_by(batches, operand, group) && ...);
+         is_aligned(points.second_direction, bytes) && (steps_by(batches, operand, group) && ...);
 }
 
 // The part of a Points that a tile covers.

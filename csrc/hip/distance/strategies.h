@@ -92,7 +92,11 @@ struct Gram {
 
   // Outside these, the smallest parts' products would underflow, or a norm overflow.
   static constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F, kMostDistance = 1e18F;
-  static constexpr float kMostWeight = 1e18F;  // its product with a coordinate stays finite
+  // Weights are multiplied by kWeightScale, so that their smallest parts stay normal for any normal
+  // gradient, up to a distance of kPlainDistance. Beyond that distance they are checked.
+  static constexpr float kWeightScale = 0x1p40F, kPlainDistance = 0x1p24F, kLeastWeight = 0x1p-100F;
+  // A scaled weight, and its product with a distance, must stay below this for sums to be finite.
+  static constexpr float kMostWeight = 1e28F;
   // Of |a|^2, that a squared distance must have for the gradient.
   static constexpr float kLeastPointShare = 1.0F / 64;
 

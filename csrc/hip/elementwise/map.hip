@@ -53,10 +53,11 @@ HIPGRAD_DEVICE Array<int64_t, kWidth> walk(const MapArgs& args, int source, int6
 
 template <class Op, class T, bool kBackward, bool kRagged>
 HIPGRAD_KERNEL(kThreads, 4)
-elementwise_map_kernel(Slice slice, MapArgs args) {
+elementwise_map_kernel(Slice<kThreads> slice, MapArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
   constexpr int kWidth = kPerAccess<T>;
-  const int64_t first = (int64_t{slice.block()} * kThreads * kCount + threadIdx.x) * kWidth;
+  const int64_t first = (int64_t{block.index} * kThreads * kCount + threadIdx.x) * kWidth;
   if (first >= args.count) return;
   const auto index = [&](int k) { return first + k * kThreads * kWidth; };
   const auto whole = [&](int k) { return index(k) + kWidth <= args.count; };

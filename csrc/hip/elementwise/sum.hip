@@ -44,15 +44,16 @@ HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t h
 
 template <class Op, class T, int kWidth>
 HIPGRAD_KERNEL(kThreads, sum_blocks(sizeof(T)))
-elementwise_sum_kernel(Slice slice, SumArgs args, Walk walk) {
+elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
   using Index = std::conditional_t<kWidth == 1, int64_t, uint32_t>;  // the plan sees to it
   constexpr int kCount = kSumAccesses / (sizeof(T) == 2 && kReadsOperands<Op> ? 2 : 1);
   const int thread = threadIdx.x;
   const int x = walk.rows ? thread / walk.along : thread % walk.across;
   const int y = walk.rows ? thread % walk.along : thread / walk.across;
-  const int64_t split = slice.block() / walk.tiles;
-  const int64_t first_place = int64_t{slice.block() % walk.tiles} * walk.across;
+  const int64_t split = block.index / walk.tiles;
+  const int64_t first_place = int64_t{block.index % walk.tiles} * walk.across;
   const int64_t place = first_place + x, first = split * walk.per_split + y;
   const bool active = place < walk.kept_count && y < walk.along;
   const int span = active ? count_below(first, walk.summed_count, walk.per_split - y) : 0;

@@ -20,12 +20,13 @@ struct Walk {
 
 template <class Op, class T, int kWidth>
 HIPGRAD_KERNEL(kTwoSumsThreads, kReadsOperands<Op> ? 2 : 3)
-elementwise_two_sums_kernel(Slice slice, SumArgs args, Walk walk) {
+elementwise_two_sums_kernel(Slice<kTwoSumsThreads> slice, SumArgs args, Walk walk) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
   constexpr int kCount = kTwoSumsAccesses;
   const int across = 1 << walk.across_log2, along = 1 << walk.along_log2;
   const int x = threadIdx.x & (across - 1), y = threadIdx.x >> walk.across_log2 & (along - 1);
-  const int64_t group = slice.thread() >> (walk.across_log2 + walk.along_log2);
+  const int64_t group = block.thread() >> (walk.across_log2 + walk.along_log2);
   const Divider::Result by_kept = walk.by_kept_tiles(group < walk.groups ? group : 0);
   const Divider::Result by_other = walk.by_other_tiles(by_kept.quotient);
   const int64_t place = by_kept.remainder * across + x, tile = by_other.remainder;

@@ -96,6 +96,20 @@ struct Epilogue {
       }
     }
   }
+
+  // Adds further accumulators to what write_column() stored, which must not have been rounded.
+  template <int kWidth, class Next>
+  HIPGRAD_DEVICE void add_to_column(Cursor cursor, int count, int hop, Next next) const {
+    Real* target = (partials != nullptr ? partials : result) + cursor.offset;
+#pragma unroll 4
+    for (int row = 0; row < count; ++row, target += hop * n) {
+      auto values = Pack<Real, kWidth>::load(target);
+      const auto sums = next();
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) values.word[e] += alpha * sums[e];
+      values.store(target);
+    }
+  }
 };
 
 }  // namespace hipgrad::hip::gemm

@@ -22,10 +22,11 @@ struct Args {
 
 template <class T, int kWidth, int kDepth>
 HIPGRAD_KERNEL(kThreads, 5)
-gemm_outer_kernel(Slice slice, Args<T> args) {
+gemm_outer_kernel(Slice<kThreads> slice, Args<T> args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
-  if (slice.thread() >= args.threads) return;
-  const Divider::Result across = args.by_across(slice.thread());
+  if (block.thread() >= args.threads) return;
+  const Divider::Result across = args.by_across(block.thread());
   const Divider::Result down = args.by_down(across.quotient);
   const int64_t entry = down.quotient, row = down.remainder * kRows,
                 column = across.remainder * kWidth;

@@ -57,10 +57,13 @@ bool is_flat(const Matrix& factor, int64_t rows, int64_t k) {
 // Splits the sum into whole steps, until there are `wanted` workers or a split has too few steps.
 void split(Plan& plan, const Problem& problem, int64_t workers, int64_t wanted, int64_t step) {
   constexpr int64_t kLeastSteps = 8;
-  constexpr int64_t kLongestSum = 1 << 15;  // a running sum drifts with its length
+  // A running sum drifts with its length. kTiles restarts its sums by itself, and the tolerance of
+  // half types is wide enough for 32 times the terms.
+  const bool short_sums = plan.strategy == Plan::Strategy::kThreads && size_of(problem.dtype) > 2;
+  const int64_t longest = int64_t{kLongestRunningSum} * (short_sums ? plan.lanes : 32);
   const int64_t steps = std::max<int64_t>(ceil_div(problem.k, step), 1);
-  const int64_t splits = std::max({std::min(wanted / workers, steps / kLeastSteps),
-                                   ceil_div(problem.k, kLongestSum), int64_t{1}});
+  const int64_t splits = std::max(
+      {std::min(wanted / workers, steps / kLeastSteps), ceil_div(problem.k, longest), int64_t{1}});
   plan.k_per_split = ceil_div(steps, splits) * step;
   plan.splits = ceil_div(steps * step, plan.k_per_split);
   if (plan.splits == 1) return;

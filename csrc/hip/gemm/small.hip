@@ -97,8 +97,9 @@ constexpr int kBlocks = sizeof(T) == 8 ? 3 : 5;  // on a compute unit
 
 template <class T, int kWidth>
 HIPGRAD_KERNEL(kBlock, kBlocks<T>)
-gemm_small_kernel(Slice slice, int64_t batch, int most, Product<T> product) {
-  const int64_t first = int64_t{slice.block()} * most;
+gemm_small_kernel(Slice<kBlock> slice, int64_t batch, int most, Product<T> product) {
+  const Block block = slice.wait_for_previous_kernel();
+  const int64_t first = int64_t{block.index} * most;
   const int entries = count_below(first, batch, most);
   product.a.load(first, entries);
   product.b.load(first, entries);
@@ -116,10 +117,11 @@ struct BiasOutputs {
 
 template <class T, int kWidth>
 HIPGRAD_KERNEL(kBlock, kBlocks<T>)
-gemm_small_gradients_kernel(Slice slice, int64_t batch, int most, Product<T> left, Product<T> right,
-                            BiasOutputs<T> bias) {
+gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Product<T> left,
+                            Product<T> right, BiasOutputs<T> bias) {
+  const Block block = slice.wait_for_previous_kernel();
   using Run = Pack<T, kWidth>;
-  const int64_t first = int64_t{slice.block()} * most;
+  const int64_t first = int64_t{block.index} * most;
   const int entries = count_below(first, batch, most);
   const Flat<T>& grad = left.a;
   grad.load(first, entries);

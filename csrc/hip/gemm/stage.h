@@ -96,7 +96,7 @@ HIPGRAD_DEVICE void copy_cut(const P& panel, const Source<T>& source, const Wind
     Chunk chunk;
 #pragma unroll
     for (int w = 0; w < Chunk::kWords; ++w) {
-      const uint32_t mask = uint64_t{~0U} >> std::clamp(32 * (w + 1) - 16 * present, 0, 32);
+      const uint32_t mask = low_bytes_mask(2 * present - 4 * w);
       chunk.word[w] = select_bytes(words[w], words[w + 1], skew & 1 ? 0x5432 : 0x3210) & mask;
     }
     chunk.store(panel.below(line, along, round * kDown));

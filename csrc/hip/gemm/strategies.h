@@ -25,6 +25,10 @@ constexpr bool tiles_sum_columns(Size size, int element_bytes) {
 inline constexpr int kLargeStages = 4;
 inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 
+// The most terms in one running sum of a float32 or float64 product. Its error grows with its
+// length, and for this many equal terms it stays under the 2e-5 that we promise.
+inline constexpr int kLongestRunningSum = 1024;
+
 // Longer lines need 64-bit offsets within a tile.
 inline constexpr int64_t kLongestLine = 1 << 24;
 
@@ -57,9 +61,19 @@ inline bool is_deep(const Matrix& factor) {
          (factor.row_stride != 1 && factor.column_stride <= factor.row_stride);
 }
 
+// Whether the aligned vector around an operand's last element lies within its storage. It need not,
+// if the rows are padded and the storage ends with that element.
+inline bool last_vector_is_readable(const Problem& problem, const Matrix& factor, int64_t rows) {
+  const int64_t last = (problem.batch - 1) * factor.batch_stride + (rows - 1) * factor.row_stride +
+                       (problem.k - 1) * factor.column_stride;
+  const auto end = reinterpret_cast<uintptr_t>(factor.data) + (last + 1) * size_of(problem.dtype);
+  return round_up(end, kAccessBytes) <= reinterpret_cast<uintptr_t>(factor.readable_end);
+}
+
 inline bool is_packed_factor(const Problem& problem, const Matrix& factor, int64_t rows) {
   return is_packed(factor, {problem.batch, rows, problem.k}, is_deep(factor),
-                   kAccessBytes / size_of(problem.dtype), problem.dtype);
+                   kAccessBytes / size_of(problem.dtype), problem.dtype) &&
+         last_vector_is_readable(problem, factor, rows);
 }
 
 inline bool are_packed(const Problem& problem) {

@@ -86,12 +86,13 @@ template <class T, int kRows>
 HIPGRAD_KERNEL(kThreads, sizeof(T) == 8 ? 2
                          : kRows == 1   ? 5
                                         : 4)
-gemm_threads_kernel(Slice slice, Args<T> args) {
+gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
   using Way = typename Source<T>::Way;
   const Epilogue<T>& epilogue = args.epilogue;
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
-  const int64_t group = slice.thread() >> args.lanes_log2;
+  const int64_t group = block.thread() >> args.lanes_log2;
   const bool active = group < args.groups;  // the others still have to reach the shuffles
   const Divider::Result across = args.by_across(active ? group : 0);
   const Divider::Result down = args.by_down(across.quotient);

@@ -73,7 +73,7 @@ struct Step {
 template <int kDown, class T>
 HIPGRAD_DEVICE void multiply(WaveSums<kDown>& sums, PitchedFactor<T> a, PitchedFactor<T> b) {
   using Unit = Tile<T>;
-  static_assert(Unit::kDepth == kRunDepthStep);
+  static_assert(kRunDepthStep % Unit::kDepth == 0);
 #pragma unroll 1
   do {
     typename Unit::B columns[kAcross];
@@ -117,9 +117,10 @@ HIPGRAD_DEVICE void lay_out(T* corner, int pitch, int columns, Value value) {
 
 template <class T, int kRows, bool kBiased>
 HIPGRAD_KERNEL(kRunWaves* kWave, 1)
-gemm_tile_runs_kernel(Slice slice, Args<T> args) {
+gemm_tile_runs_kernel(Slice<kRunWaves * kWave> slice, Args<T> args) {
+  const Block block = slice.wait_for_previous_kernel();
   constexpr int kDown = kRows / kTileSide;
-  const auto by_across = args.by_across.narrow(slice.block());
+  const auto by_across = args.by_across.narrow(block.index);
   const auto by_down = args.by_down.narrow(by_across[0]);
   const int64_t entry = int64_t{by_down[0]} * args.entry_span;
   const int64_t row = int64_t{by_down[1]} * args.row_span;

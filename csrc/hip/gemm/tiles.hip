@@ -92,10 +92,9 @@ struct ColumnSums {
 };
 
 template <class S, bool kDeepA, bool kDeepB, class T, class Product>
-HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place& place) {
+HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place& place,
+                             int64_t begin, int length) {
   constexpr int kDepth = S::kDepth;
-  const int64_t begin = place.split * args.k_per_split;
-  const int length = count_below(begin, args.k, static_cast<int>(args.k_per_split));
   const T* a = args.a.data + args.a.offset(place.entry, place.row, begin);
   const T* b = args.b.data + args.b.offset(place.entry, place.column, begin);
   const auto fill = [&]<class F>(F panel, const Source<T>& source, const T*& first, int extent,
@@ -152,26 +151,33 @@ HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place&
 
 // Threads lie along the rows: an access each if those are aligned, else an element.
 template <class S, int kWidth, class T>
-HIPGRAD_DEVICE void write_slab(const Epilogue<T>& epilogue, const Place& place, int first) {
+HIPGRAD_DEVICE void write_slab(const Epilogue<T>& epilogue, const Place& place, int first,
+                               bool adds) {
   using Real = RealOf<T>;
   constexpr int kAcross = S::kColumns / kWidth, kDown = S::kThreads / kAcross;
-  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * kWidth;
+  const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
   if (column >= place.columns) return;
   const uint32_t rows = std::min(place.rows - first, +S::kSlabRows);
   const auto* sums = reinterpret_cast<const Real*>(dynamic_shared()) + row * S::kSlabPitch + column;
   const auto cursor =
       epilogue.at(place.split, place.entry, place.row + first + row, place.column + column);
-  epilogue.template write_column<kWidth>(cursor, (rows - row + kDown - 1) / kDown, kDown, [&] {
+  const int count = (rows - row + kDown - 1) / kDown;
+  const auto next = [&] {
     const auto values = Pack<Real, kWidth>::load(sums).values();
     sums += kDown * S::kSlabPitch;
     return values;
-  });
+  };
+  if constexpr (sizeof(T) > 2) {
+    if (adds) return epilogue.template add_to_column<kWidth>(cursor, count, kDown, next);
+  }
+  epilogue.template write_column<kWidth>(cursor, count, kDown, next);
 }
 
 template <class T, Size kSize, bool kPacked, class S = Shape<T, kSize, kPacked>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
-gemm_tiles_kernel(Slice slice, Args<T> args) {
-  const auto by_tiles = args.by_tiles.narrow(slice.block());
+gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
+  const Block block = slice.wait_for_previous_kernel();
+  const auto by_tiles = args.by_tiles.narrow(block.index);
   const auto by_splits = args.by_splits.narrow(by_tiles[0]);
   const auto by_band = args.by_band.narrow(by_tiles[1]);
   const auto by_height = by_band[0] == args.full_bands
@@ -186,24 +192,36 @@ gemm_tiles_kernel(Slice slice, Args<T> args) {
   place.rows = count_below(place.row, args.epilogue.m, S::kRows);
   place.columns = count_below(place.column, args.epilogue.n, S::kColumns);
 
-  BlockProduct<T, S::kRows, S::kColumns, S::kThreads, kSize == Size::kLarge> product;
-  if (args.a.deep) {
-    args.b.deep ? multiply<S, true, true>(product, args, place)
-                : multiply<S, true, false>(product, args, place);
-  } else {
-    args.b.deep ? multiply<S, false, true>(product, args, place)
-                : multiply<S, false, false>(product, args, place);
-  }
+  // A long float32 or float64 sum is done in chunks, each of which is added to the stored result.
+  // There are no registers for a second level of accumulators.
+  constexpr bool kChunked = sizeof(T) > 2;
+  const int64_t begin = place.split * args.k_per_split;
+  const int length = count_below(begin, args.k, static_cast<int>(args.k_per_split));
+  int done = 0;
+#pragma unroll 1
+  do {
+    const int chunk = kChunked ? std::min(length - done, +kLongestRunningSum) : length;
+    BlockProduct<T, S::kRows, S::kColumns, S::kThreads, kSize == Size::kLarge> product;
+    if (done > 0) __syncthreads();
+    if (args.a.deep) {
+      args.b.deep ? multiply<S, true, true>(product, args, place, begin + done, chunk)
+                  : multiply<S, true, false>(product, args, place, begin + done, chunk);
+    } else {
+      args.b.deep ? multiply<S, false, true>(product, args, place, begin + done, chunk)
+                  : multiply<S, false, false>(product, args, place, begin + done, chunk);
+    }
 
 #pragma unroll 1
-  for (int first = 0; first < place.rows; first += S::kSlabRows) {
-    __syncthreads();
-    product.template spill<S::kSlabRows, S::kSlabPitch>(
-        reinterpret_cast<RealOf<T>*>(dynamic_shared()), first);
-    __syncthreads();
-    args.epilogue.packed ? write_slab<S, kPerAccess<T>>(args.epilogue, place, first)
-                         : write_slab<S, 1>(args.epilogue, place, first);
-  }
+    for (int first = 0; first < place.rows; first += S::kSlabRows) {
+      __syncthreads();
+      product.template spill<S::kSlabRows, S::kSlabPitch>(
+          reinterpret_cast<RealOf<T>*>(dynamic_shared()), first);
+      __syncthreads();
+      args.epilogue.packed ? write_slab<S, kPerAccess<T>>(args.epilogue, place, first, done > 0)
+                           : write_slab<S, 1>(args.epilogue, place, first, done > 0);
+    }
+    done += chunk;
+  } while (kChunked && done < length);
 }
 
 template <class T, Size kSize, bool kPacked>

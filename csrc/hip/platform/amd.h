@@ -9,6 +9,7 @@
 #include <limits>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "hip/platform/runtime.h"
 
@@ -19,7 +20,7 @@
 namespace hipgrad::hip {
 
 // For device code only: one binary holds both sizes, so the host asks Limits.
-#ifdef __GFX9__
+#if defined(__GFX8__) || defined(__GFX9__)
 inline constexpr int kWave = 64;
 #else
 inline constexpr int kWave = 32;
@@ -37,6 +38,26 @@ inline void check(hipError_t status) {
   }
 }
 
+// The limits of a card, from what the runtime reports of it.
+inline Limits limits_from(std::string_view architecture, int wave_size, int multiprocessors,
+                          int shared_bytes) {
+  // From 2^32 threads in a launch, outputs stay unwritten and no error is reported.
+  constexpr int64_t kLargestBlock = 1024;
+  // The architectures for which amd_tile.h has a matrix instruction.
+  constexpr std::string_view kWithMatrixCores[] = {"gfx908", "gfx90a", "gfx94", "gfx950",
+                                                   "gfx110", "gfx115", "gfx120"};
+  // On RDNA, the runtime counts work-group processors, which hold two compute units each.
+  const bool rdna = wave_size == 32;
+  return {.architecture = rdna ? Architecture::kRdna : Architecture::kCdna,
+          .wave_size = wave_size,
+          .compute_units = multiprocessors * (rdna ? 2 : 1),
+          .shared_bytes = shared_bytes,
+          .max_blocks = std::numeric_limits<uint32_t>::max() / kLargestBlock,
+          .has_matrix_cores = std::ranges::any_of(kWithMatrixCores, [&](std::string_view prefix) {
+            return architecture.starts_with(prefix);
+          })};
+}
+
 #ifndef HIPGRAD_EMULATED
 inline int device_count() {
   int count = 0;
@@ -45,29 +66,30 @@ inline int device_count() {
 }
 
 inline Limits query_limits(int device) {
-  const auto query = [&](hipDeviceAttribute_t attribute) {
-    int value = 0;
-    check(hipDeviceGetAttribute(&value, attribute, device));
-    return value;
-  };
-  // From 2^32 threads in a launch, outputs stay unwritten and no error is reported.
-  constexpr int64_t kLargestBlock = 1024;
-  return {.wave_size = query(hipDeviceAttributeWarpSize),
-          .compute_units = query(hipDeviceAttributeMultiprocessorCount),
-          .shared_bytes = query(hipDeviceAttributeMaxSharedMemoryPerBlock),
-          .cluster_blocks = 1,
-          .max_blocks = std::numeric_limits<uint32_t>::max() / kLargestBlock};
+  hipDeviceProp_t properties;
+  check(hipGetDeviceProperties(&properties, device));
+  return limits_from(properties.gcnArchName, properties.warpSize, properties.multiProcessorCount,
+                     static_cast<int>(properties.sharedMemPerBlock));
+}
+
+// The emulator has its own, which keeps the kernel's type.
+template <class Kernel>
+const void* kernel_address(Kernel* kernel) {
+  return reinterpret_cast<const void*>(kernel);
 }
 #endif
 
-template <auto kKernel, class... Args>
-void launch(const Grid& grid, const Queue& queue, const Args&... args) {
-  hipLaunchKernelGGL(kKernel, dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes,
-                     static_cast<hipStream_t>(queue.stream), args...);
-  check(hipGetLastError());
+// hipGetLastError() would also report other libraries' errors, so this checks the launch's result.
+template <class... Params>
+void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
+            const std::type_identity_t<Params>&... args) {
+  const void* pointers[] = {&args...};
+  check(hipLaunchKernel(kernel_address(kernel), dim3(grid.blocks), dim3(grid.threads),
+                        const_cast<void**>(pointers), grid.shared_bytes,
+                        static_cast<hipStream_t>(queue.stream)));
 }
 
-HIPGRAD_DEVICE void await_earlier_kernels() {}
+HIPGRAD_DEVICE void wait_for_previous_kernel() {}
 
 HIPGRAD_DEVICE uint32_t shuffle_xor(uint32_t bits, int mask) {
   return __shfl_xor(bits, mask, kWave);
@@ -115,16 +137,9 @@ HIPGRAD_DEVICE char* dynamic_shared() {
 HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
   using Words = uint32_t __attribute__((vector_size(16), may_alias));
   Words words{};
-#ifdef HIPGRAD_EMULATED  // where a sanitizer may watch the end of the tensor
-  if (present == 16) words = *static_cast<const Words*>(source);
-  if (present % 16 > 0) __builtin_memcpy(&words, source, present);
-#else
-  if (present > 0) words = *static_cast<const Words*>(source);  // it cannot cross a page
-#endif
+  if (present > 0) words = *static_cast<const Words*>(source);
 #pragma unroll
-  for (int w = 0; w < 4 && present % 16 > 0; ++w) {
-    words[w] &= uint64_t{~0U} >> std::clamp(32 * (w + 1) - 8 * present, 0, 32);
-  }
+  for (int w = 0; w < 4 && present % 16 > 0; ++w) words[w] &= low_bytes_mask(present - 4 * w);
   *static_cast<Words*>(target) = words;
 }
 

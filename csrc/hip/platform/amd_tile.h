@@ -38,7 +38,9 @@ struct LaneLayout {
 template <class T>
 using HalfVector = std::conditional_t<std::is_same_v<T, Half>, _Float16, short>;
 
-#if defined(__GFX9__)
+// limits_from() in amd.h lists the same architectures for the host.
+#if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || \
+    defined(__gfx942__) || defined(__gfx950__)
 
 // gfx908 has no such instruction for bfloat16, and gfx90a's flushes float16 subnormals, where
 // gradients often are. Those go through the float32 instruction.
@@ -94,7 +96,9 @@ template <class T>
 using Tile = MfmaTile<T>;
 #endif
 
-#else
+#elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || \
+    defined(__gfx1103__) || defined(__gfx1150__) || defined(__gfx1151__) ||   \
+    defined(__gfx1152__) || defined(__gfx1153__) || defined(__gfx1200__) || defined(__gfx1201__)
 
 template <class T>
 #ifdef __GFX12__
@@ -122,6 +126,12 @@ struct WmmaTile : LaneLayout<T, 16, 16, 8, 0> {
 
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, WmmaTile<T>, FmaTile<T>>;
+
+#else
+
+// This architecture has no matrix instructions, or none whose lane layout we know.
+template <class T>
+using Tile = FmaTile<T>;
 
 #endif
 

@@ -17,29 +17,57 @@ namespace hipgrad::hip {
 inline constexpr int kMinWave = 32;
 inline constexpr int kMaxWave = 64;
 
-// Every kernel's first argument. A grid past the device's limit is launched in slices, so kernels
-// take their block's number from here and never from blockIdx. They do so before they touch global
-// memory: a launch may overlap the end of the one before it, and this is where it waits.
-struct Slice {
-  uint32_t first_block;
+// A block's position in the whole grid.
+struct Block {
+  uint32_t index;
 
-  HIPGRAD_DEVICE uint32_t block() const {
-    vendor::await_earlier_kernels();
-    return first_block + blockIdx.x;
-  }
-  // This thread's number in the whole grid.
-  HIPGRAD_DEVICE int64_t thread() const { return int64_t{block()} * blockDim.x + threadIdx.x; }
+  // This thread's index in the whole grid.
+  HIPGRAD_DEVICE int64_t thread() const { return int64_t{index} * blockDim.x + threadIdx.x; }
 };
+
+// Every kernel's first argument, which repeats its launch bound for the host to check. A grid past
+// the device's limit is launched in slices, so kernels never read blockIdx.
+template <int kMaxThreads>
+class Slice {
+ public:
+  static constexpr int kLaunchBound = kMaxThreads;
+
+  explicit Slice(int64_t first_block) : first_block_(static_cast<uint32_t>(first_block)) {}
+
+  // A launch may overlap the end of the previous kernel (programmatic dependent launch), so every
+  // thread must wait here before it touches global memory. That is hard to forget, because this is
+  // also the only way to learn the block's index.
+  HIPGRAD_DEVICE Block wait_for_previous_kernel() const {
+    vendor::wait_for_previous_kernel();
+    return {first_block_ + blockIdx.x};
+  }
+
+ private:
+  uint32_t first_block_;
+};
+
+template <class First, class... Rest>
+First first_parameter_of(void (*)(First, Rest...));
+
+template <auto kKernel>
+constexpr std::string_view signature_of() {
+  return __PRETTY_FUNCTION__;
+}
 
 template <auto kKernel, class... Args>
 void launch(const Queue& queue, const Grid& grid, const Args&... args) {
+  using KernelSlice = decltype(first_parameter_of(kKernel));
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {
     throw std::runtime_error("hipgrad: the problem is too large to index");
   }
   Grid slice = grid;
   for (int64_t first = 0; first < grid.blocks; first += slice.blocks) {
     slice.blocks = std::min(grid.blocks - first, queue.limits.max_blocks);
-    vendor::launch<kKernel>(slice, queue, Slice{static_cast<uint32_t>(first)}, args...);
+    if (queue.dry_run != nullptr) {
+      queue.dry_run->push_back({signature_of<kKernel>(), slice, KernelSlice::kLaunchBound});
+    } else {
+      vendor::launch(kKernel, slice, queue, KernelSlice(first), args...);
+    }
   }
 }
 
@@ -66,6 +94,7 @@ HIPGRAD_DEVICE T shuffle_xor(T value, int mask) {
 // float64 has no fast instructions.
 HIPGRAD_DEVICE double fast_exp2(double x) { return exp2(x); }
 HIPGRAD_DEVICE double fast_log2(double x) { return log2(x); }
+HIPGRAD_DEVICE double fast_inverse(double x) { return 1 / x; }
 HIPGRAD_DEVICE double fast_divide(double a, double b) { return a / b; }
 HIPGRAD_DEVICE double max_magnitude(double magnitude, double x) {
   return fabs(x) > magnitude || x != x ? fabs(x) : magnitude;

@@ -26,7 +26,7 @@ namespace vendor {
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) {
-    static_cast<void>(cudaGetLastError());  // or the next launch would report it again
+    static_cast<void>(cudaGetLastError());  // Clears the error, which we are about to report.
     throw std::runtime_error(std::string("hipgrad: CUDA error: ") + cudaGetErrorString(status));
   }
 }
@@ -51,7 +51,8 @@ inline Limits query_limits(int device) {
   };
   constexpr int kPortableCluster = 8;
   const bool hopper = query(cudaDevAttrClusterLaunch) && has_clusters();  // or newer
-  return {.wave_size = kWave,
+  return {.architecture = Architecture::kNvidia,
+          .wave_size = kWave,
           .compute_units = query(cudaDevAttrMultiProcessorCount),
           .shared_bytes = query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           .cluster_blocks = hopper ? kPortableCluster : 1,
@@ -59,8 +60,9 @@ inline Limits query_limits(int device) {
           .overlaps_launches = hopper};
 }
 
-template <auto kKernel, class... Args>
-void launch(const Grid& grid, const Queue& queue, const Args&... args) {
+template <class... Params>
+void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
+            const std::type_identity_t<Params>&... args) {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (grid.cluster > 1) {
@@ -80,14 +82,14 @@ void launch(const Grid& grid, const Queue& queue, const Args&... args) {
   // Always raised to the same limit, so that threads cannot lower it under each other.
   constexpr int kDefaultSharedBytes = 48 << 10;
   if (grid.shared_bytes > kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                queue.limits.shared_bytes));
   }
-  check(cudaLaunchKernelEx(&config, kKernel, args...));
+  check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
 // With Limits::overlaps_launches, a kernel calls this before it touches global memory.
-HIPGRAD_DEVICE void await_earlier_kernels() {
+HIPGRAD_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -134,8 +136,9 @@ HIPGRAD_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 16 aligned bytes from global to shared memory. Only the first `present` are
-// read, and the others become zeros.
+// Starts a copy of 16 aligned bytes from global to shared memory. The first `present` bytes are
+// kept, and the others become zeros. Unless `present` is 0, all 16 must lie within the source's
+// storage.
 HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
                "l"(source), "r"(present)

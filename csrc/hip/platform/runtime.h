@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
+#include <vector>
 
 // A function for kernels. Where no GPU compiler runs, it is an ordinary one.
 #if defined(__NVCC__) || defined(__HIP__)
@@ -12,29 +14,47 @@
 
 namespace hipgrad::hip {
 
-// The properties that a plan may choose by.
+// The bits of the first `count` bytes of a word. A count outside [0, 4] gives none or all.
+constexpr uint32_t low_bytes_mask(int count) {
+  return count >= 4 ? ~0U : count > 0 ? ~(~0U << 8 * count) : 0;
+}
+
+// A family of cards that share their tunings. GCN counts as CDNA.
+enum class Architecture : uint8_t { kNvidia, kCdna, kRdna };
+
+// The properties of a card that a plan may choose by.
 struct Limits {
+  Architecture architecture;
   int wave_size;
   int compute_units;
-  int shared_bytes;          // the most that one block may have
-  int cluster_blocks;        // blocks that can read each other's shared memory; 1 without clusters
-  int64_t max_blocks;        // in one launch, whatever the block size
-  int64_t max_index32;       // the largest count for which 32-bit index arithmetic is used
-  int launch_cycles = 4000;  // what even the shortest kernel takes
-  bool overlaps_launches = false;  // whether a kernel may start before the last one has ended
-};
-
-// Where launches go.
-struct Queue {
-  Limits limits;
-  void* stream;
+  int shared_bytes;                 // the most shared memory that one block may have
+  int cluster_blocks = 1;           // how many blocks can read each other's shared memory
+  int64_t max_blocks;               // the most blocks in one launch, whatever their size
+  int64_t max_index32 = INT32_MAX;  // the largest count for which indices have 32 bits
+  int launch_cycles = 4000;         // the time that even the shortest kernel takes
+  bool has_matrix_cores = true;
+  bool overlaps_launches = false;  // whether a kernel may start before the previous one has ended
 };
 
 struct Grid {
   int64_t blocks;
   int threads;
-  int shared_bytes = 0;
-  int cluster = 1;  // neighbouring blocks that run together
+  int shared_bytes = 0;  // dynamic shared memory
+  int cluster = 1;       // how many neighbouring blocks form a cluster
+};
+
+// A launch, as explain() and the tests see it.
+struct LaunchRecord {
+  std::string_view signature;  // the compiler's description, which contains the kernel's name
+  Grid grid;
+  int launch_bound;  // the most threads that the kernel allows in a block
+};
+
+// Where launches go.
+struct Queue {
+  Limits limits;
+  void* stream = nullptr;
+  std::vector<LaunchRecord>* dry_run = nullptr;  // If not null, launches are only recorded there.
 };
 
 Limits limits_of(int device);

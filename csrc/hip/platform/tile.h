@@ -17,33 +17,43 @@ HIPGRAD_DEVICE int lane_id() { return threadIdx.x % kWave; }
 template <class T>
 using TileSums = Array<RealOf<T>, kTileSide * kTileSide / kWave>;
 
-// On the FMA units. A lane has four neighbouring columns of one or two rows.
+// The portable twin of the matrix instructions, on the FMA units. It serves every type and
+// architecture that has none. A lane computes four neighbouring columns of one or two rows.
 template <class T>
 struct FmaTile {
-  static constexpr int kDepth = kPerAccess<T>, kRun = kPerAccess<T>;
+  static constexpr int kDepth = kPerAccess<RealOf<T>>, kRun = sizeof(T) == 2 ? 2 : kDepth;
   static constexpr int kColumns = 4, kRows = kTileSide * kTileSide / kWave / kColumns;
   template <int kCount>
-  using Fragment = Array<Array<T, kDepth>, kCount>;
+  using Fragment = Array<Pack<T, kDepth>, kCount>;
   using A = Fragment<kRows>;
   using B = Fragment<kColumns>;
 
   static HIPGRAD_DEVICE int row(int e) { return lane_id() / 4 * kRows + e / kColumns; }
   static HIPGRAD_DEVICE int column(int e) { return lane_id() % 4 * kColumns + e % kColumns; }
 
+  // 16-bit elements stay in pairs along K, so they are always read that way.
+  template <class F>
+  static constexpr bool reads_along_k() {
+    if constexpr (sizeof(T) == 2) {
+      return true;
+    } else {
+      return F::kDeep;
+    }
+  }
+
   template <int kCount, class F>
   static HIPGRAD_DEVICE Fragment<kCount> load(const F& factor, int first, int k) {
     Fragment<kCount> fragment;
-    if constexpr (F::kDeep) {
+    if constexpr (reads_along_k<F>()) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        fragment[i] = factor.template along_depth<kDepth>(first + i, k).values();
-      }
+      for (int i = 0; i < kCount; ++i)
+        fragment[i] = factor.template along_depth<kDepth>(first + i, k);
     } else {
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
         const auto across = Pack<T, kCount>::load(factor.cell(first, k + d));
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) fragment[i][d] = across[i];
+        for (int i = 0; i < kCount; ++i) fragment[i].word[d] = across[i];
       }
     }
     return fragment;

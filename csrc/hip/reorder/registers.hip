@@ -71,13 +71,14 @@ inline constexpr int kTilesPerThread = kA * kB == 1 ? 4 : 1;
 // A tile is kA elements along the source's inner dimension by kB along the target's.
 template <int kBytes, int kA, int kB>
 HIPGRAD_KERNEL(kThreads, 2)
-reorder_registers_kernel(Slice slice, Plane plane) {
+reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
+  const Block block = slice.wait_for_previous_kernel();
   constexpr int kThreadsLog2 = log2_of(kThreads);
   constexpr int kTiles = kTilesPerThread<kA, kB>;
   constexpr int kCount = kA < kB ? kA : kB;
   using Access = Chunk<kA * kB == 1 ? kBytes : kAccessBytes>;
   const int thread = threadIdx.x, down = kThreads >> plane.across_log2;
-  const Divider::Result block = plane.by_tiles(slice.block());
+  const Divider::Result position = plane.by_tiles(block.index);
 
   // A wave is 8 tiles wide where it can be, so that it reads whole lines and writes whole sectors.
   int x = thread & ((1 << plane.across_log2) - 1), y = thread >> plane.across_log2;
@@ -85,8 +86,8 @@ reorder_registers_kernel(Slice slice, Plane plane) {
     x = (thread & 7) | (thread >> (kThreadsLog2 - plane.across_log2) & ~7);
     y = thread >> 3 & (down - 1);
   }
-  const int64_t first = (block.remainder << plane.across_log2) + x;
-  const int64_t second = block.quotient * down * kTiles + y;
+  const int64_t first = (position.remainder << plane.across_log2) + x;
+  const int64_t second = position.quotient * down * kTiles + y;
   const auto exists = [&](int t) {
     return first < plane.first_count && second + t * down < plane.second_count;
   };

@@ -60,9 +60,10 @@ struct Runs {
 
 template <class T>
 HIPGRAD_KERNEL(kRunThreads, 12)
-reorder_runs_kernel(Slice slice, Runs runs) {
+reorder_runs_kernel(Slice<kRunThreads> slice, Runs runs) {
+  const Block block = slice.wait_for_previous_kernel();
   constexpr int kPerWord = kWordBytes / sizeof(T);
-  const auto corner = runs.corner(slice.block());
+  const auto corner = runs.corner(block.index);
   const T* source = static_cast<const T*>(runs.source) + corner[kSource];
   T* target = static_cast<T*>(runs.target) + corner[kTarget];
   const int tile_b = runs.by_tile_b.divisor;

@@ -19,7 +19,8 @@ struct Columns {
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 3)
-softmax_columns_kernel(Slice slice, Args<Op> args, Columns columns) {
+softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
+  const Block block = slice.wait_for_previous_kernel();
   using Summary = typename Op::Summary;
   using Factors = typename Op::Factors;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
@@ -28,9 +29,9 @@ softmax_columns_kernel(Slice slice, Args<Op> args, Columns columns) {
   if (columns.clustered) cluster_arrive();
 
   const int thread = threadIdx.x;
-  const uint32_t block = args.block(slice), part = block % args.parts;
+  const uint32_t number = args.number_of(block), part = number % args.parts;
   const int x = thread & (columns.across - 1), down = kThreads >> columns.across_log2;
-  const int64_t first_group = int64_t{block / args.parts} * columns.across;
+  const int64_t first_group = int64_t{number / args.parts} * columns.across;
   const bool active = (first_group + x) * kWidth < args.rows;
   const auto start = columns.start(active ? first_group + x : 0);
   const int span = columns.per_thread * down;

@@ -9,8 +9,9 @@ constexpr int kBatch = 16;  // loads in flight; joining these first also keeps l
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 1)
-softmax_join_kernel(Slice slice, Args<Op> args, int lanes) {
-  const int64_t row = int64_t{slice.block()} * (kThreads / lanes) + threadIdx.x / lanes;
+softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
+  const Block block = slice.wait_for_previous_kernel();
+  const int64_t row = int64_t{block.index} * (kThreads / lanes) + threadIdx.x / lanes;
   const uint32_t lane = threadIdx.x % lanes, parts = row < args.rows ? args.parts : 0;
   auto total = Op::nothing();
   for (uint32_t first = lane; first < parts; first += kBatch * lanes) {

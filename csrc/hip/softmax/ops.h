@@ -198,9 +198,8 @@ struct Args {
   }
 
   // The second read starts where the first one ended, and so finds that data in the cache.
-  HIPGRAD_DEVICE uint32_t block(Slice slice) const {
-    const uint32_t number = slice.block();
-    return phase == Phase::kApply ? last_block - number : number;
+  HIPGRAD_DEVICE uint32_t number_of(Block block) const {
+    return phase == Phase::kApply ? last_block - block.index : block.index;
   }
 
   HIPGRAD_DEVICE Summary& summary(int64_t row, uint32_t part = 0) const {

@@ -39,7 +39,8 @@ HIPGRAD_DEVICE auto join_waves(const Op& op, typename Op::Summary summary, int r
 
 template <class Op>
 HIPGRAD_KERNEL(kMaxRowThreads, 1)
-softmax_rows_kernel(Slice slice, Args<Op> args, Rows rows) {
+softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
+  const Block block = slice.wait_for_previous_kernel();
   using Input = typename Op::Input;
   using Result = typename Op::Result;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
@@ -51,10 +52,10 @@ softmax_rows_kernel(Slice slice, Args<Op> args, Rows rows) {
 
   // Which row, and which part of it. Spare lanes go through the motions, for the shuffles.
   const bool whole_block = rows.lanes == static_cast<int>(blockDim.x);
-  const uint32_t block = args.block(slice);
-  const uint32_t part = whole_block ? block % args.parts : 0;
+  const uint32_t number = args.number_of(block);
+  const uint32_t part = whole_block ? number % args.parts : 0;
   const int lane = whole_block ? threadIdx.x : threadIdx.x & (rows.lanes - 1);
-  const int64_t row = whole_block ? block / args.parts : slice.thread() >> rows.lanes_log2;
+  const int64_t row = whole_block ? number / args.parts : block.thread() >> rows.lanes_log2;
   const int64_t length = row < args.rows ? args.length : 0;
   const auto start = rows.start(row < args.rows ? row : 0);
 

@@ -19,7 +19,8 @@ template <class Op, int kCount>
 HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 4
                          : Op::kInputs == 1             ? 6
                                                         : 5)
-softmax_short_rows_kernel(Slice slice, Args<Op> args, Rows rows) {
+softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
+  const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kWidth = Op::kWidth, kRows = kShortRowAccesses / kCount;
   using Access = Pack<typename Op::Input, kWidth>;
@@ -28,7 +29,7 @@ softmax_short_rows_kernel(Slice slice, Args<Op> args, Rows rows) {
   // Spare lanes go through the motions, for the shuffles.
   const int lanes = 1 << rows.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t first_row =
-      (int64_t{slice.block()} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
+      (int64_t{block.index} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
   const auto place = [&](int k) { return (k * lanes + lane) * kWidth; };
 
   Access held[kRows][kCount][Op::kInputs];

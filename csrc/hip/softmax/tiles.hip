@@ -142,10 +142,11 @@ HIPGRAD_DEVICE void map_whole_rows(const Args<Op>& args, const Tiles& tiles, con
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 2 : 4)
-softmax_tiles_kernel(Slice slice, Args<Op> args, Tiles tiles) {
+softmax_tiles_kernel(Slice<kThreads> slice, Args<Op> args, Tiles tiles) {
+  const Block block = slice.wait_for_previous_kernel();
   using Input = typename Op::Input;
-  const uint32_t block = args.block(slice), part = block % args.parts;
-  Tile tile{int64_t{block / args.parts} * tiles.rows, int64_t{part} * tiles.columns, 0, 0};
+  const uint32_t number = args.number_of(block), part = number % args.parts;
+  Tile tile{int64_t{number / args.parts} * tiles.rows, int64_t{part} * tiles.columns, 0, 0};
   tile.rows = count_below(tile.first_row, args.rows, tiles.rows);
   tile.columns = count_below(tile.first_column, args.length, tiles.columns);
   const bool writes = args.phase != Phase::kSummarize;

@@ -22,9 +22,10 @@ extern dim3 threadIdx, blockIdx, blockDim;
 
 namespace emulator {
 
-void launch(const char* name, dim3 grid, dim3 block, int shared_bytes,
+void launch(dim3 grid, dim3 block, int launch_bound, int shared_bytes,
             const std::function<void()>& kernel);
-void block_barrier(const char* file, int line);
+// Returns whether any thread of the block came with `vote` set.
+bool block_barrier(const char* file, int line, bool vote = false);
 // Gives one value for each lane of the wave, valid until this lane's next exchange.
 const void* const* exchange(const void* value, size_t bytes);
 void* static_shared(const void* key, size_t bytes);
@@ -39,19 +40,35 @@ T& static_shared() {
 
 }  // namespace emulator
 
-// An illegal launch throws, so there is never an error to collect.
+// An illegal launch throws. There is no hipGetLastError(), which also reports others' errors.
 enum hipError_t { hipSuccess };
 using hipStream_t = void*;
-inline hipError_t hipGetLastError() { return hipSuccess; }
 inline const char* hipGetErrorString(hipError_t /*status*/) { return "no error"; }
 
-// The enclosing function is a template of the kernel, so its name holds the kernel's.
-#define hipLaunchKernelGGL(kernel, grid, block, shared_bytes, stream, ...)                    \
-  static_cast<void>(stream), emulator::launch(__PRETTY_FUNCTION__, grid, block, shared_bytes, \
-                                              [&] { kernel(__VA_ARGS__); })
+template <class Kernel>
+Kernel* kernel_address(Kernel* kernel) {
+  return kernel;
+}
+
+// The type of a kernel's first parameter carries its launch bound.
+template <class Slice, class... Params>
+hipError_t hipLaunchKernel(void (*kernel)(Slice, Params...), dim3 grid, dim3 block, void** args,
+                           int shared_bytes, hipStream_t /*stream*/) {
+  emulator::launch(grid, block, Slice::kLaunchBound, shared_bytes, [&] {
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      kernel(*static_cast<Slice*>(args[0]), *static_cast<Params*>(args[kIndex + 1])...);
+    }(std::index_sequence_for<Params...>{});
+  });
+  return hipSuccess;
+}
 
 inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
   emulator::block_barrier(file, line);
+}
+
+inline int __syncthreads_or(int vote, const char* file = __builtin_FILE(),
+                            int line = __builtin_LINE()) {
+  return emulator::block_barrier(file, line, vote != 0);
 }
 
 inline uint32_t __shfl_xor(uint32_t bits, int mask, int /*width*/) {

@@ -1,0 +1,138 @@
+#include "common/torch_internals.h"
+
+// This must come before the legacy header, which would make its calls ambiguous.
+#include <ATen/functorch/BatchedTensorImpl.h>
+// The rest.
+#include <ATen/LegacyBatchedTensorImpl.h>
+#include <ATen/ops/_add_batch_dim.h>
+#include <ATen/ops/_remove_batch_dim.h>
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+
+// It is in PyTorch's GPU library, on both vendors. It is weak so that a GPU build of hipgrad can be
+// imported under a CPU build of PyTorch.
+extern "C" [[gnu::weak, gnu::visibility("default")]] int32_t aoti_torch_get_current_cuda_stream(
+    int32_t device_index, void** stream);
+
+namespace hipgrad::internals {
+namespace {
+
+using c10::DispatchKey;
+
+class Override final : public c10::OperatorKernel {
+ public:
+  Override(Route route, c10::SafeKernelFunction original)
+      : route_(std::move(route)), original_(std::move(original)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) const {
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const bool plain = !keys.has(DispatchKey::Python) &&
+                       std::ranges::all_of(arguments, [](const c10::IValue& argument) {
+                         return !argument.isTensor() || is_plain(argument.toTensor());
+                       });
+    at::Tensor result = plain ? route_(arguments) : at::Tensor();
+    if (!result.defined()) return original_.callBoxed(op, keys, stack);
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(std::move(result));
+  }
+
+ private:
+  Route route_;
+  c10::SafeKernelFunction original_;
+};
+
+struct IgnoreWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+// The level of the transform that is running. Its C++ header needs a library that PyTorch does not
+// ship, so this asks Python.
+int64_t current_transform_level() {
+  const pybind11::gil_scoped_acquire locked;
+  const auto level = pybind11::module_::import("torch._C._functorch").attr("maybe_current_level")();
+  TORCH_CHECK(!level.is_none(), "hipgrad: a batched tensor has escaped from its vmap");
+  return level.cast<int64_t>();
+}
+
+const at::functorch::BatchedTensorImpl* batched_at(const at::Tensor& tensor, int64_t level) {
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched != nullptr && batched->level() == level ? batched : nullptr;
+}
+
+// A legacy batched tensor lists its levels from the outermost to the innermost.
+const at::BatchDim* innermost_legacy_dim(const at::Tensor& tensor) {
+  const at::BatchedTensorImpl* batched = at::maybeGetBatchedImpl(tensor);
+  return batched != nullptr ? &batched->bdims().back() : nullptr;
+}
+
+}  // namespace
+
+void* current_stream(at::Device device) {
+  void* stream = nullptr;
+  TORCH_CHECK(aoti_torch_get_current_cuda_stream(device.index(), &stream) == 0,
+              "hipgrad: PyTorch has no current stream for ", device);
+  return stream;
+}
+
+std::optional<VmapLevel> VmapLevel::innermost(DispatchKey key, at::TensorList tensors) {
+  std::optional<VmapLevel> found;
+  if (key == DispatchKey::FuncTorchBatched) {
+    const int64_t level = current_transform_level();
+    for (const at::Tensor& tensor : tensors) {
+      if (const auto* batched = batched_at(tensor, level)) {
+        found = VmapLevel(false, level, batched->value().sym_size(batched->bdim()));
+      }
+    }
+    return found;
+  }
+  for (const at::Tensor& tensor : tensors) {
+    const at::BatchDim* dim = innermost_legacy_dim(tensor);
+    if (dim == nullptr || (found && found->level_ >= dim->level())) continue;
+    found =
+        VmapLevel(true, dim->level(), at::maybeGetBatchedImpl(tensor)->value().size(dim->dim()));
+  }
+  return found;
+}
+
+bool VmapLevel::maps(const at::Tensor& tensor) const {
+  if (!legacy_) return batched_at(tensor, level_) != nullptr;
+  const at::BatchDim* dim = innermost_legacy_dim(tensor);
+  return dim != nullptr && dim->level() == level_;
+}
+
+at::Tensor VmapLevel::unwrap(const at::Tensor& tensor) const {
+  if (legacy_) return at::_remove_batch_dim(tensor, level_, size_.expect_int(), 0);
+  if (const auto* batched = batched_at(tensor, level_))
+    return batched->value().movedim(batched->bdim(), 0);
+  c10::SymDimVector shape{size_};
+  shape.append(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+  return tensor.expand_symint(shape);
+}
+
+at::Tensor VmapLevel::wrap(const at::Tensor& tensor) const {
+  if (legacy_) return at::_add_batch_dim(tensor, 0, level_);
+  return at::functorch::makeBatched(tensor, int64_t{0}, level_);
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kOrdinary =
+      c10::DispatchKeySet(
+          {DispatchKey::Dense, DispatchKey::ADInplaceOrView, DispatchKey::AutogradFunctionality}) |
+      c10::autocast_dispatch_keyset;
+  return tensor.defined() &&
+         (tensor.key_set() - kOrdinary).highestFunctionalityKey() == DispatchKey::Undefined;
+}
+
+void override_kernel(torch::Library& library, const char* name, DispatchKey key, Route route) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  auto kernel =
+      std::make_unique<Override>(std::move(route), op.getComputedKernelForDispatchKey(key));
+  IgnoreWarnings ignored;  // PyTorch warns of the first kernel that is overridden.
+  const c10::WarningUtils::WarningHandlerGuard guard(&ignored);
+  library.impl(name,
+               torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+}
+
+}  // namespace hipgrad::internals

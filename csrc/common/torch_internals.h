@@ -1,0 +1,85 @@
+// Every use of a part of PyTorch that extensions are not promised. A new PyTorch release can break
+// only this module, and tests/test_torch_internals.py has a test for each thing that it relies on.
+#pragma once
+
+#include <ATen/FuncTorchTLS.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+namespace hipgrad::internals {
+
+// The current cudaStream_t or hipStream_t of a GPU.
+void* current_stream(at::Device device);
+
+// Forward-mode differentiation. A tensor without a tangent gives an undefined one.
+inline const at::Tensor& tangent_of(const at::Tensor& tensor) { return tensor._fw_grad(0); }
+inline at::Tensor primal_of(const at::Tensor& tensor) { return tensor._fw_primal(0); }
+inline void set_tangent(const at::Tensor& tensor, const at::Tensor& tangent) {
+  tensor._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+}
+
+// While it lives, a C++ autograd Function may be applied to dual tensors and under torch.func,
+// which otherwise refuse it. That is right only for a Function that runs no operator in its
+// forward(), and whose caller sets the tangents.
+class AllowCppFunction {
+ public:
+  AllowCppFunction() : transforms_(std::move(at::functorch::functorchTLSAccessor())) {}
+  AllowCppFunction(const AllowCppFunction&) = delete;
+  AllowCppFunction& operator=(const AllowCppFunction&) = delete;
+  ~AllowCppFunction() { at::functorch::functorchTLSAccessor() = std::move(transforms_); }
+
+ private:
+  std::unique_ptr<at::functorch::FuncTorchTLSBase> transforms_;
+  c10::AutoFwGradMode no_tangents_{false};
+};
+
+// Saves tensors and settings for the backward of `Function`, after it has given `result`.
+template <class Function>
+void save_after_apply(const at::Tensor& result, std::vector<at::Tensor> tensors,
+                      c10::IValue settings) {
+  auto& node = static_cast<torch::autograd::CppNode<Function>&>(*result.grad_fn());
+  node.ctx_.saved_data["settings"] = std::move(settings);
+  node.ctx_.save_for_backward(std::move(tensors));
+  node.save_variables_to_ctx();
+}
+
+// The innermost level of torch.vmap, or of the older vmap behind `is_grads_batched` and
+// `vectorize`.
+class VmapLevel {
+ public:
+  // Empty if that level maps none of `tensors`. `key` is FuncTorchBatched or Batched.
+  static std::optional<VmapLevel> innermost(c10::DispatchKey key, at::TensorList tensors);
+
+  const c10::SymInt& size() const { return size_; }
+  bool maps(const at::Tensor& tensor) const;
+  // The tensor with the mapped dimension first. One that is not mapped is expanded along it.
+  at::Tensor unwrap(const at::Tensor& tensor) const;
+  // Hides the first dimension again.
+  at::Tensor wrap(const at::Tensor& tensor) const;
+
+ private:
+  VmapLevel(bool legacy, int64_t level, c10::SymInt size)
+      : legacy_(legacy), level_(level), size_(std::move(size)) {}
+
+  bool legacy_;
+  int64_t level_;
+  c10::SymInt size_;
+};
+
+// Whether a tensor is dense memory and nothing else: no wrapper, dispatch subclass, names or view
+// bit.
+bool is_plain(const at::Tensor& tensor);
+
+// Gives an operator's result from its arguments, or an undefined tensor to decline the call.
+using Route = std::function<at::Tensor(c10::ArrayRef<c10::IValue>)>;
+
+// Puts `route` in front of the kernel that an operator has for `key`, while `library` lives. The
+// route sees only calls on plain tensors that no dispatch mode is watching.
+void override_kernel(torch::Library& library, const char* name, c10::DispatchKey key, Route route);
+
+}  // namespace hipgrad::internals

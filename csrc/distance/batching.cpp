@@ -1,0 +1,68 @@
+// Batching rules. The mapped dimension becomes the first batch dimension of every tensor.
+#include "common/batching.h"
+
+#include "distance/ops.h"
+
+namespace hipgrad::distance {
+namespace {
+
+using at::Tensor;
+using at::TensorList;
+
+// Points or directions, all with the rank of the larger side.
+Tensors mapped(const Batch& batch, TensorList sides) {
+  const int64_t rank = std::max(sides.front().dim(), sides.back().dim());
+  Tensors all;
+  for (const Tensor& side : sides) all.push_back(batch.first(side, rank));
+  return all;
+}
+
+Saved mapped(const Batch& batch, const Saved& distance) {
+  return distance ? Saved(batch.first(*distance)) : std::nullopt;
+}
+
+// Gives each gradient the rank of its side again.
+Tensors like_sides(const Batch& batch, Tensors gradients, TensorList points, Mask mask) {
+  if (mask[0])
+    gradients.front() = gradients.front().reshape_symint(batch.first(points.front().sym_sizes()));
+  if (mask[1])
+    gradients.back() = gradients.back().reshape_symint(batch.first(points.back().sym_sizes()));
+  return gradients;
+}
+
+Tensors forward(const Batch& batch, TensorList points, double p, bool squared, bool save) {
+  return forward_op().call(mapped(batch, points), p, squared, save);
+}
+
+Tensors backward(const Batch& batch, const Tensor& grad, TensorList points, const Saved& distance,
+                 double p, bool squared, Mask mask) {
+  return like_sides(batch,
+                    backward_op().call(batch.first(grad), mapped(batch, points),
+                                       mapped(batch, distance), p, squared, mask),
+                    points, mask);
+}
+
+Tensor tangent(const Batch& batch, TensorList points, TensorList directions, const Saved& distance,
+               double p, bool squared) {
+  return tangent_op().call(mapped(batch, points), mapped(batch, directions),
+                           mapped(batch, distance), p, squared);
+}
+
+Tensors curvature(const Batch& batch, const Tensor& grad, TensorList points, TensorList directions,
+                  const Tensor& distance, double p, Mask mask) {
+  return like_sides(batch,
+                    curvature_op().call(batch.first(grad), mapped(batch, points),
+                                        mapped(batch, directions), batch.first(distance), p, mask),
+                    points, mask);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_batching_rule(m, "_distance", forward_op, forward);
+  add_batching_rule(m, "_distance_backward", backward_op, backward);
+  add_batching_rule(m, "_distance_tangent", tangent_op, tangent);
+  add_batching_rule(m, "_distance_curvature", curvature_op, curvature);
+}
+
+}  // namespace hipgrad::distance

@@ -1,0 +1,108 @@
+"""Shows how a call would run, from a dry run of its plans."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipgrad._extension import library
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Work that goes to a library is a launch of no blocks, named after it."""
+
+    kernel: str  # with its template arguments
+    blocks: int
+    threads: int
+    shared_bytes: int  # dynamic shared memory
+    cluster: int
+    launch_bound: int  # the most threads that the kernel allows
+
+    def __str__(self) -> str:
+        if self.blocks == 0:
+            return self.kernel
+        cluster = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        shared = f", {self.shared_bytes} bytes of shared memory" if self.shared_bytes else ""
+        return f"{self.kernel}: {self.blocks} blocks of {self.threads} threads{cluster}{shared}"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The launches and the workspace of a call, and of its backward if it has one."""
+
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+    backward: "Explanation | None" = None
+
+    @property
+    def strategy(self) -> str:
+        """The names of the kernels, in their order."""
+        names = (re.sub(r"_kernel.*", "", launch.kernel) for launch in self.launches)
+        return " + ".join(dict.fromkeys(names)) or "none"
+
+    def __str__(self) -> str:
+        lines = [f"{self.strategy}, with {self.workspace_bytes} bytes of workspace"]
+        lines += [f"  {launch}" for launch in self.launches]
+        return "\n".join([*lines, f"backward: {self.backward}"] if self.backward else lines)
+
+
+def _kernel_name(signature: str) -> str:
+    """Finds the kernel in a compiler's description of a function that is a template of it."""
+    found = re.search(r"\w+_kernel[^;\]]*", signature)
+    return (
+        re.sub(r"(\w+|\{anonymous\}|\(anonymous namespace\))::", "", found[0])
+        if found
+        else signature
+    )
+
+
+def dry_run(call: Callable[[], Any], card: dict[str, int] | None = None) -> tuple[Any, Explanation]:
+    """The unwritten result of `call` and its launches, on the present card or on `card`."""
+    # A dry run belongs to a thread, and autograd has threads of its own for GPUs.
+    with torch.autograd.set_multithreading_enabled(False):
+        result, launches, workspace_bytes = library.dry_run(call, card)
+    named = tuple(Launch(_kernel_name(signature), *grid) for signature, *grid in launches)
+    return result, Explanation(named, workspace_bytes)
+
+
+def explain(function: Callable[..., Tensor], *args: Any, **keywords: Any) -> Explanation:
+    """Gives the strategy, launches and workspace that a call would use, without running it.
+
+    The call's arguments are checked and its result is allocated, but no kernel of hipgrad runs and
+    no argument changes. Whatever else `function` does still happens, on unwritten results.
+
+    Args:
+        function: One of hipgrad's functions, or any function that calls them.
+        *args: Its arguments.
+        **keywords: Its keyword arguments.
+
+    Returns:
+        An object with `strategy`, `launches` and `workspace_bytes`, which prints as a summary. If a
+        tensor among the arguments requires grad, its `backward` is the same for the gradients.
+
+    Example:
+        >>> x = torch.randn(8, 1000, requires_grad=True)
+        >>> found = hipgrad.explain(hipgrad.softmax, x, -1)
+        >>> len(found.launches), len(found.backward.launches), found.workspace_bytes
+        (1, 1, 0)
+    """
+    leaves = []
+
+    def as_leaf(arg: Any) -> Any:
+        if not (isinstance(arg, Tensor) and arg.requires_grad):
+            return arg
+        leaves.append(arg.detach().requires_grad_())
+        return leaves[-1]
+
+    named = {name: as_leaf(arg) for name, arg in keywords.items()}
+    result, forward = dry_run(partial(function, *map(as_leaf, args), **named))
+    if not (leaves and isinstance(result, Tensor) and result.requires_grad):
+        return forward
+    grad = torch.empty_like(result)
+    _, backward = dry_run(partial(torch.autograd.grad, result, leaves, grad, allow_unused=True))
+    return replace(forward, backward=backward)

@@ -1,0 +1,148 @@
+"""The build's choices, on mock installations, and the rules that the sources keep."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parent.parent
+sys.path += [str(ROOT), str(ROOT / "benchmarks")]
+
+from timing import flush_bytes  # noqa: E402
+from tools import toolchain  # noqa: E402
+
+pytestmark = pytest.mark.no_build
+
+
+def script(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("#!/bin/sh\n")
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A machine with no compiler and no GPU, whose Python environment is `tmp_path`."""
+    for name in ("HIPGRAD_TARGET", "CUDA_HOME", "ROCM_PATH", "TORCH_CUDA_ARCH_LIST"):
+        monkeypatch.delenv(name, raising=False)
+    which = toolchain.shutil.which
+
+    def inside(program, path):
+        return which(program, path=":".join(p for p in path.split(":") if str(tmp_path) in p))
+
+    monkeypatch.setattr(toolchain.shutil, "which", inside)
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda name: str(tmp_path / "bin"))
+    monkeypatch.setattr(toolchain, "_gpus", list)
+    monkeypatch.setattr(toolchain, "MEMORY_MAP", tmp_path / "maps")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", None)
+    return tmp_path
+
+
+# Where hipcc is, and the HIP runtime that PyTorch loads.
+ROCM_LAYOUTS = {
+    "wheel-up-to-7.2": ("rocm", "site-packages/torch/lib/libamdhip64.so"),
+    "wheel-from-7.14": (".", "site-packages/_rocm_sdk_core/lib/libamdhip64.so.7"),
+    "image": ("rocm", "rocm/lib/libamdhip64.so.7.1.70100"),
+    "folder-with-a-space": ("rocm", "my env/torch/lib/libamdhip64.so"),
+}
+
+
+@pytest.mark.parametrize("layout", ROCM_LAYOUTS)
+def test_links_the_hip_runtime_that_pytorch_loaded(layout, machine, monkeypatch):
+    home, runtime = (machine / path for path in ROCM_LAYOUTS[layout])
+    script(home / "bin/hipcc")
+    if home != machine:
+        monkeypatch.setenv("ROCM_PATH", str(home))
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    mapped = ["/usr/lib/libc.so.6", runtime, "[stack]"]
+    (machine / "maps").write_text(
+        "".join(f"7f00-7f01 r-xp 00000000 08:01 42    {m}\n" for m in mapped)
+    )
+    tools = toolchain.toolchain(toolchain.default_target())
+    assert tools.compile[0] == str(home / "bin/hipcc")
+    assert {str(runtime), f"-Wl,-rpath,{runtime.parent}"} <= set(tools.link)
+    assert "-lamdhip64" not in tools.link
+
+
+def test_links_the_compilers_hip_runtime_if_pytorch_has_none(machine):
+    script(machine / "bin/hipcc")
+    (machine / "maps").touch()
+    assert {f"-L{machine / 'lib'}", "-lamdhip64"} <= set(toolchain.toolchain("rocm").link)
+
+
+@pytest.mark.parametrize(("platform", "compiler"), [("cuda", "nvcc"), ("hip", "hipcc")])
+def test_a_gpu_pytorch_without_a_compiler_stops(platform, compiler, machine, monkeypatch):
+    assert toolchain.default_target() == "cpu"
+    monkeypatch.setattr(torch.version, platform, "1.0")
+    with pytest.raises(SystemExit, match=f"need {compiler}.*HIPGRAD_TARGET=cpu"):
+        toolchain.default_target()
+    monkeypatch.setenv("HIPGRAD_TARGET", "cpu")
+    assert toolchain.default_target() == "cpu"
+
+
+def test_old_nvidia_cards_are_left_out_with_a_warning(machine, monkeypatch, capsys):
+    script(machine / "bin/nvcc")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 8.0 8.6 9.0 10.0 12.0+PTX")
+    assert toolchain.toolchain("cuda").architectures == ["8.0", "8.6", "9.0", "10.0", "12.0+PTX"]
+    assert "leaving out 7.5" in capsys.readouterr().err
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
+    with pytest.raises(SystemExit, match=r"8\.0 or newer"):
+        toolchain.toolchain("cuda")
+
+
+def test_requirements():
+    project = (ROOT / "pyproject.toml").read_text()
+    wanted = Requirement(
+        re.search(r'^dependencies = \["(.*?)"', project, re.MULTILINE)[1]
+    ).specifier
+    assert all(version in wanted for version in ("2.10.0", "2.10.0a0+git1", "2.11.0a0+git1"))
+    assert "2.9.1" not in wanted
+    assert 'requires-python = ">=3.10"' in project
+    # Otherwise pip would build against a PyTorch of its own choice.
+    assert "torch" not in re.search(r"^requires = \[.*?\]", project, re.MULTILINE)[0]
+
+
+def test_the_benchmark_flushes_twice_the_last_cache():
+    assert flush_bytes("NVIDIA H100 80GB HBM3", 50 << 20) == 128 << 20
+    assert flush_bytes("NVIDIA B200", 126 << 20) == 252 << 20
+    assert flush_bytes("gfx942:sramecc+:xnack-", 4 << 20) == 512 << 20
+
+
+@pytest.mark.parametrize(
+    ("files", "forbidden", "exempt"),
+    [
+        # libstdc++ 14 puts an assertion in std::clamp that device code cannot call.
+        ("csrc/hip/*/*.h*", r"std::clamp", None),
+        ("csrc/hip/*/*", r"hipGetLastError\(\)\)", None),
+        ("csrc/hip/*/*", r'#include [<"](ATen|c10|torch|common)/', None),
+        (
+            "csrc/hip/*/*",
+            r"__NVCC__|__CUDA_ARCH__|__gfx|__builtin_amdgcn|asm volatile|blockIdx",
+            "platform",
+        ),
+        (
+            "csrc/*/*.*",
+            r"_fw_grad|functorch|CppNode|BatchedTensorImpl|aoti_|getComputedKernel",
+            "torch_internals",
+        ),
+        ("python/hipgrad/*.py", r"torch\._[A-Za-z]|\._schema|\._local_tensor", None),
+    ],
+)
+def test_layers(files, forbidden, exempt):
+    paths = [path for path in ROOT.glob(files) if not (exempt and exempt in str(path))]
+    assert paths
+    assert [path.name for path in paths if re.search(forbidden, path.read_text())] == []
+
+
+def test_each_kernel_repeats_its_launch_bound_and_waits_first():
+    text = "".join(path.read_text() for path in ROOT.glob("csrc/hip/*/*.hip"))
+    kernel = r"HIPGRAD_KERNEL\(([^,]*),[^{]*?\(\s*Slice<(.*?)> slice[^{]*\{\n(.*)"
+    found = re.findall(kernel, text)
+    assert len(found) == text.count("HIPGRAD_KERNEL")
+    for bound, repeated, first_line in found:
+        assert bound.replace(" ", "") == repeated.replace(" ", "")
+        assert "slice.wait_for_previous_kernel()" in first_line
