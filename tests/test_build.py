@@ -117,6 +117,7 @@ def test_the_benchmark_flushes_twice_the_last_cache():
     [
         # libstdc++ 14 puts an assertion in std::clamp that device code cannot call.
         ("csrc/hip/*/*.h*", r"std::clamp", None),
+        ("csrc/hip/platform/*", r'#include "hip/(?!platform)', None),
         ("csrc/hip/*/*", r"hipGetLastError\(\)\)", None),
         ("csrc/hip/*/*", r'#include [<"](ATen|c10|torch|common)/', None),
         (

@@ -96,7 +96,7 @@ def assert_each_within(actual, expected, tolerance=1e-5):
 STRATEGIES = {
     "tiles": ([(131, 23)], ["pair_tiles", "point_tiles.*(Width.1|kMedium)"]),
     "wide": ([(61, 119), (125, 119)], ["pair_tiles", "point_tiles.*(Width.2|kWide)"]),
-    "packed": ([(2, 63, 120)], ["pair_tiles", "point_tiles"]),
+    "vectorized": ([(2, 63, 120)], ["pair_tiles", "point_tiles"]),
     "narrow": ([(251, 2)], ["pair_tiles", "point_tiles.*(Width.0|kNarrow)"]),
     "strips": ([(531, 3)], ["pair_strips"]),
     "batched-strips": ([(2, 35, 4), (601, 4)], ["pair_strips"]),
@@ -145,7 +145,7 @@ def test_second_derivatives_over_several_windows():
 
 
 @pairwise(
-    strategy=["packed", "wide", "narrow", "batched-strips", "lanes", "broadcast-threads"],
+    strategy=["vectorized", "wide", "narrow", "batched-strips", "lanes", "broadcast-threads"],
     layout=LAYOUTS,
     dtype=[torch.float16, torch.float32],
 )
@@ -239,7 +239,7 @@ def test_third_derivative_raises():
 
 
 @pairwise(
-    strategy=["tiles", "packed", "split-features", "lanes", "split-lanes", "broadcast"],
+    strategy=["tiles", "vectorized", "split-features", "lanes", "split-lanes", "broadcast"],
     metric=[2, "squared", 3, 2.5, 1],
     dtype=[torch.float32, torch.float64],
 )

@@ -376,7 +376,7 @@ def test_more_than_two_billion_elements():
     ],
     ids=str,
 )
-def test_scratch_is_under_5_percent(shapes, dtype):
+def test_workspace_is_under_5_percent(shapes, dtype):
     a, b = (torch.ones(s, dtype=dtype, device=DEVICE, requires_grad=True) for s in shapes)
     result = hipgrad.mul(a, b)
     peak = peak_bytes(lambda: torch.autograd.grad(result, (a, b), result.detach()), DEVICE)

@@ -52,7 +52,7 @@ FILLING = {
     ),
     "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
-    "gemm-runs": product(3301 if ON_GPU else 51, 17, 35, 19),
+    "gemm-persistent": product(3301 if ON_GPU else 51, 17, 35, 19),
     "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
 }
 

@@ -18,6 +18,7 @@ from support import (
     DEVICE,
     DTYPES,
     HALVES,
+    HAS_MATRIX_CORES,
     LAYOUTS,
     any_layout,
     assert_accurate,
@@ -52,13 +53,14 @@ def transposed(x):
     return x.mT.contiguous().mT
 
 
+PERSISTENT_KERNEL = "gemm_persistent" if HAS_MATRIX_CORES else "gemm_tiles"
 # A ragged case (b, m, n, k) for each strategy, and the kernels that it has to reach in float16.
 STRATEGIES = {
     "small-tiles": ((2, 72, 40, 200), ["gemm_tiles.*(Size.0|kSmall)"]),
-    "odd-tiles": ((3, 49, 67, 33), ["gemm_tile_runs"]),
-    "shallow-tiles": ((2, 264, 72, 72), ["gemm_tile_runs"]),
+    "odd-tiles": ((3, 49, 67, 33), [PERSISTENT_KERNEL]),
+    "shallow-tiles": ((2, 264, 72, 72), [PERSISTENT_KERNEL]),
     "split-tiles": ((1, 40, 33, 1100), ["gemm_tiles", "sum_partials"]),
-    "wide-odd-tiles": ((2, 37, 301, 21), ["gemm_tile_runs"]),
+    "wide-odd-tiles": ((2, 37, 301, 21), [PERSISTENT_KERNEL]),
     "tiny": ((301, 4, 4, 4), ["gemm_small"]),
     "odd-tiny": ((101, 3, 5, 2), ["gemm_small"]),
     "small": ((21, 16, 12, 20), ["gemm_small"]),
@@ -91,8 +93,8 @@ def check_every_orientation(sizes, dtype, kernel):
     bias = randn(sizes[2], dtype=dtype)
     expected = torch.baddbmm(bias.double(), a.double(), b.double())
     assert re.search(kernel, kernels_of(lambda: baddbmm(bias, a, b)))
-    for factors in itertools.product([a, transposed(a)], [b, transposed(b)]):
-        assert_accurate(baddbmm(bias, *factors), expected)
+    for pair in itertools.product([a, transposed(a)], [b, transposed(b)]):
+        assert_accurate(baddbmm(bias, *pair), expected)
 
 
 @pytest.mark.kernels
@@ -103,8 +105,9 @@ def test_medium_tiles(dtype):
         check_every_orientation((batch, 120, 248, 136), dtype, "gemm_tiles.*(Size.1|kMedium)")
 
 
-# (m, n, k): kept factors, longer sums, and odd rows on either side. Rows of 65 are not joined.
-RUNS = [
+# (m, n, k): operands that are kept, longer sums, and odd rows on either side. Rows of 65 are not
+# joined.
+PERSISTENT = [
     (264, 72, 40),
     (264, 40, 104),
     (261, 35, 139),
@@ -118,8 +121,8 @@ RUNS = [
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("bias_dims", ["", "n", "mn", "bn", "bmn", "bm"])
-@pytest.mark.parametrize(("m", "n", "k"), RUNS)
-def test_runs_of_tiles(m, n, k, bias_dims):
+@pytest.mark.parametrize(("m", "n", "k"), PERSISTENT)
+def test_persistent_schedule(m, n, k, bias_dims):
     """With enough tiles that a block takes several, and the last block fewer."""
     batch = (8000 if DEVICE == "cuda" else 80) // (-(-m // 64) * -(-n // 64)) | 1
     _, a, b = operands(batch, m, n, k, torch.bfloat16)
@@ -127,10 +130,10 @@ def test_runs_of_tiles(m, n, k, bias_dims):
         size if dim in bias_dims else 1 for dim, size in zip("bmn", (batch, m, n), strict=True)
     ]
     bias, beta = randn(*shape, dtype=torch.bfloat16), float(bias_dims != "")
-    for factors in [(a, b), (transposed(a), transposed(b[:1]).expand_as(b))]:
-        expected = torch.baddbmm(bias.double(), *(x.double() for x in factors), beta=beta)
+    for pair in [(a, b), (transposed(a), transposed(b[:1]).expand_as(b))]:
+        expected = torch.baddbmm(bias.double(), *(x.double() for x in pair), beta=beta)
         with emulating(tiny=True):
-            assert_accurate(baddbmm(bias, *factors, beta=beta), expected)
+            assert_accurate(baddbmm(bias, *pair, beta=beta), expected)
 
 
 # (b, m, n, k) whose backward gets more than one gradient from a read, and the kernel that does it.
@@ -299,7 +302,7 @@ def test_autocast_gives_torchs_dtype():
         assert bmm(a, b).dtype == torch.bfloat16
 
 
-def test_only_needed_factors_are_saved():
+def test_only_needed_operands_are_saved():
     bias, a, b = operands(2, 3, 4, 5)
     seen = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(x.shape) or x, lambda x: x):
@@ -322,7 +325,7 @@ def test_bias_is_not_read_without_beta(algo):
 
 
 @every_route
-def test_factors_are_not_read_without_alpha(algo):
+def test_operands_are_not_read_without_alpha(algo):
     bias, a, b = operands(2, 40, 40, 40)
     result = hipgrad.baddbmm(bias, a * math.nan, b * math.nan, beta=2, alpha=0, algo=algo)
     assert_same_bits(result, 2 * bias.expand(2, 40, 40))
@@ -335,7 +338,7 @@ def test_empty(sizes, algo):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_factors_interleaved_across_the_batch(dtype):
+def test_operands_interleaved_across_the_batch(dtype):
     bias, a, b = operands(3, 40, 48, 32, dtype)
     check(bias, laid_out(a, order=[1, 0, 2]), laid_out(b, order=[2, 0, 1]))
 
@@ -370,7 +373,7 @@ def test_long_sums_do_not_drift(sizes, dtype):
 
 
 def ending_with_its_storage(x):
-    """A copy of `x` with rows padded to a multiple of 8, whose storage ends with its last element."""
+    """A copy of `x` with padded rows, whose storage ends with its last element."""
     pitch = -(-x.shape[2] // 8) * 8
     strides = (x.shape[1] * pitch, pitch, 1)
     return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)

@@ -28,7 +28,7 @@ CSRC = ROOT / "csrc"
 # The only kernels that differ between architectures of one wave size.
 MATRIX_KERNELS = [
     CSRC / "hip/gemm/tiles.hip",
-    CSRC / "hip/gemm/tile_runs.hip",
+    CSRC / "hip/gemm/persistent.hip",
     CSRC / "hip/distance/gram_pairs.hip",
     CSRC / "hip/distance/gram_points.hip",
 ]

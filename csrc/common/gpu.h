@@ -32,14 +32,14 @@ class Gpu {
   void solve(const Problem& problem) const {
     const auto chosen = plan(problem, queue_.limits);
     if (dry_run_) {
-      dry_run_->workspace_bytes = std::max(dry_run_->workspace_bytes, chosen.scratch_bytes);
-      alignas(hip::kAccessBytes) char never_touched = 0;
+      dry_run_->workspace_bytes = std::max(dry_run_->workspace_bytes, chosen.workspace_bytes);
+      alignas(hip::kVectorBytes) char never_touched = 0;
       return run(problem, chosen, &never_touched, queue_);
     }
     at::Tensor workspace;
-    if (chosen.scratch_bytes > 0) {
+    if (chosen.workspace_bytes > 0) {
       const auto bytes = at::TensorOptions(guard_.current_device()).dtype(at::kByte);
-      workspace = at::empty({chosen.scratch_bytes}, bytes);
+      workspace = at::empty({chosen.workspace_bytes}, bytes);
     }
     run(problem, chosen, workspace.defined() ? workspace.mutable_data_ptr() : nullptr, queue_);
   }

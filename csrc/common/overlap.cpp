@@ -10,7 +10,7 @@ namespace hipgrad {
 namespace {
 
 using Steps =
-    std::map<int64_t, int64_t, std::greater<>>;  // from a stride in bytes to its most steps
+    std::map<int64_t, int64_t, std::greater<>>;  // how many steps each stride in bytes can take
 
 int64_t add_steps(const at::Tensor& tensor, Steps& steps) {
   int64_t reach = tensor.element_size() - 1;

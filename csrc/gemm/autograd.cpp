@@ -49,8 +49,8 @@ struct Product {
   Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
     Bias total = if_defined(tangents[2]);
     double scale = beta;
-    const auto add = [&](const Tensor& a, const Tensor& b, double factor) {
-      total = product_op().call(total, a, b, std::exchange(scale, 1), factor, algo);
+    const auto add = [&](const Tensor& a, const Tensor& b, double multiplier) {
+      total = product_op().call(total, a, b, std::exchange(scale, 1), multiplier, algo);
     };
     if (tangents[0].defined()) add(tangents[0], inputs[1], alpha);
     if (tangents[1].defined()) add(inputs[0], tangents[1], alpha);

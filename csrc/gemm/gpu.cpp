@@ -36,8 +36,8 @@ hip::gemm::Problem problem_of(const Bias& input, const Tensor& batch1, const Ten
           .result = nullptr};
 }
 
-bool goes_to_blas(const hip::gemm::Problem& problem, std::string_view algo) {
-  return algo == "blas" || (algo == "auto" && suits_blas(problem));
+bool goes_to_blas(const hip::gemm::Problem& problem, std::string_view algo, const Gpu& gpu) {
+  return algo == "blas" || (algo == "auto" && suits_blas(problem, gpu.limits()));
 }
 
 // A new contiguous tensor, which `data` then points to.
@@ -51,11 +51,12 @@ Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, do
                double alpha, std::string_view algo) {
   check_product(input, batch1, batch2, algo);
   auto problem = problem_of(input, batch1, batch2, beta, alpha);
-  const bool blas = goes_to_blas(problem, algo);
+  const Gpu gpu(batch1.device());
+  const bool blas = goes_to_blas(problem, algo, gpu);
   if (blas && !DryRun::skips("blas")) return aten_product(input, batch1, batch2, beta, alpha);
   Tensor result = empty_product(batch1, batch2);
   problem.result = result.mutable_data_ptr();
-  if (!blas && result.numel() > 0) Gpu(batch1.device()).solve(problem);
+  if (!blas && result.numel() > 0) gpu.solve(problem);
   return result;
 }
 
@@ -66,10 +67,10 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
   check_backward(grad, batch1, batch2, input_shape, algo);
   hip::gemm::Gradients problem{problem_of({}, grad, batch2.mT(), 0, alpha),
                                problem_of({}, batch1.mT(), grad, 0, alpha), beta};
-  if (goes_to_blas(problem.left, algo) || grad.numel() == 0 || batch1.numel() == 0) {
+  const Gpu gpu(grad.device());
+  if (goes_to_blas(problem.left, algo, gpu) || grad.numel() == 0 || batch1.numel() == 0) {
     return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
   }
-  const Gpu gpu(grad.device());
   std::vector results{allocate(problem.left.result, batch1.sizes(), grad.options()),
                       allocate(problem.right.result, batch2.sizes(), grad.options())};
   Tensor scaled, column_sums;

@@ -13,12 +13,12 @@ namespace {
 
 using at::Tensor;
 
-void check_factors(const Checks& checks, Argument a, Argument b, std::string_view algo) {
+void check_operands(const Checks& checks, Argument a, Argument b, std::string_view algo) {
   checks.one_of("algo", algo, {"auto", "hip", "blas"});
-  for (const Argument& factor : {a, b}) {
-    checks.floating(factor);
-    checks.that(factor.tensor.dim() == 3, factor.name, " must have 3 dimensions, but has shape ",
-                factor.tensor.sym_sizes());
+  for (const Argument& operand : {a, b}) {
+    checks.floating(operand);
+    checks.that(operand.tensor.dim() == 3, operand.name, " must have 3 dimensions, but has shape ",
+                operand.tensor.sym_sizes());
   }
   checks.same_device(b, a);
   checks.has_dtype(b, a.tensor.scalar_type());
@@ -71,7 +71,7 @@ Checks check_product(const Bias& input, const Tensor& batch1, const Tensor& batc
   const Checks checks(input ? "baddbmm" : "bmm");
   const Argument a{input ? "batch1" : "input", batch1};
   const Argument b{input ? "batch2" : "mat2", batch2};
-  check_factors(checks, a, b, algo);
+  check_operands(checks, a, b, algo);
   if (!input) return checks;
 
   checks.strided({"input", *input});
@@ -84,7 +84,7 @@ Checks check_product(const Bias& input, const Tensor& batch1, const Tensor& batc
 void check_backward(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
                     at::OptionalSymIntArrayRef input_shape, std::string_view algo) {
   const Checks checks("baddbmm");
-  check_factors(checks, {"batch1", batch1}, {"batch2", batch2}, algo);
+  check_operands(checks, {"batch1", batch1}, {"batch2", batch2}, algo);
   const auto shape = result_shape(batch1, batch2);
   checks.strided({"grad", grad});
   checks.same_device({"grad", grad}, {"batch1", batch1});

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-namespace hipgrad::hip {
+#include "hip/platform/runtime.h"
 
-inline constexpr int kAccessBytes = 16;  // the widest access
+namespace hipgrad::hip {
 
 enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
 

@@ -1,25 +1,13 @@
-// Element types in device code: conversions, and from a DType to a type.
+// From a DType to its element type, on the host and in kernels.
 #pragma once
 
 #include <limits>
 #include <type_traits>
 
 #include "hip/common/dtype.h"
-#include "hip/platform/device.h"
+#include "hip/platform/vector.h"
 
 namespace hipgrad::hip {
-
-struct Half {
-  uint16_t bits;
-};
-
-struct BFloat16 {
-  uint16_t bits;
-};
-
-// The type that arithmetic on T is done in.
-template <class T>
-using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class Real>
 inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
@@ -41,27 +29,6 @@ struct Number {
 template <class Real>
 HIPGRAD_DEVICE bool is_finite(Real x) {
   return fabs(x) < kInfinity<Real>;
-}
-
-HIPGRAD_DEVICE float widen(Half x) { return vendor::from_half(x.bits); }
-HIPGRAD_DEVICE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
-HIPGRAD_DEVICE float widen(uint8_t x) { return x; }
-HIPGRAD_DEVICE float widen(float x) { return x; }
-HIPGRAD_DEVICE double widen(double x) { return x; }
-
-// Two 16-bit elements in a word, each rounded to nearest.
-template <class T>
-HIPGRAD_DEVICE uint32_t narrow_pair(float low, float high) {
-  return std::is_same_v<T, Half> ? vendor::to_halves(low, high) : vendor::to_bfloat16s(low, high);
-}
-
-template <class T>
-HIPGRAD_DEVICE T narrow(RealOf<T> x) {
-  if constexpr (sizeof(T) == 2) {
-    return {static_cast<uint16_t>(narrow_pair<T>(x, 0))};
-  } else {
-    return x;
-  }
 }
 
 // A type as a value, for generic lambdas: `[&]<class T>(Tag<T>) { ... }`.

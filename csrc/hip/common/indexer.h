@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "hip/common/array.h"
 #include "hip/common/dims.h"
+#include "hip/platform/array.h"
 #include "hip/platform/device.h"
 
 namespace hipgrad::hip {
@@ -21,7 +21,7 @@ class Divider {
 
   Divider() = default;
 
-  // For numerators below `count`.
+  // The numerators must be below `count`.
   Divider(int64_t divisor, int64_t count, const Limits& limits)
       : divisor_(divisor),
         shift_(static_cast<int>(std::bit_width(static_cast<uint64_t>(divisor - 1)))),
@@ -30,7 +30,7 @@ class Divider {
     magic_ = static_cast<uint64_t>((excess << (wide_ ? 64 : 32)) / divisor) + 1;
   }
 
-  // For numerators that count things within a block or a grid.
+  // A divider for indices within a block or a grid, which always have 32 bits.
   static Divider small(int64_t divisor) { return {divisor, 0, Limits{}}; }
 
   HIPGRAD_DEVICE Result operator()(int64_t numerator) const {
@@ -43,7 +43,7 @@ class Divider {
     return {result[0], result[1]};
   }
 
-  // Only if the count is within the limit for 32-bit indices.
+  // The 32-bit form. It needs a count within the limit for 32-bit indices.
   HIPGRAD_DEVICE Array<uint32_t, 2> narrow(uint32_t numerator) const {
     const uint32_t quotient =
         (__umulhi(numerator, static_cast<uint32_t>(magic_)) + numerator) >> shift_;
@@ -77,7 +77,7 @@ class Indexer {
 
   Indexer() = default;
 
-  // For a space that is not empty.
+  // The space must not be empty.
   Indexer(const Dims<kOperands>& dims, const Limits& limits)
       : inner_rank_(std::max(static_cast<int>(dims.size()) - 1, 0)),
         narrow_(fits_32_bits(dims, limits.max_index32)) {
@@ -102,7 +102,7 @@ class Indexer {
     return offsets;
   }
 
-  // With uint32_t, only for a space that fits_32_bits().
+  // The index may be uint32_t only if the space fits_32_bits().
   template <class Index>
   HIPGRAD_DEVICE Array<Index, kOperands> walk(Index index) const {
     Array<Index, kOperands> offsets{};

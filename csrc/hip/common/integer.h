@@ -26,7 +26,7 @@ constexpr int power_of_two_for(int64_t count, int most) {
 
 constexpr int log2_of(int64_t power) { return std::countr_zero(static_cast<uint64_t>(power)); }
 
-// How many of the `most` places from `first` on are below `end`.
+// How many of the `most` indices from `first` on are below `end`.
 template <class A, class B>
 constexpr int count_below(A first, B end, int most) {
   using Index = std::conditional_t<std::is_same_v<A, int> && std::is_same_v<B, int>, int, int64_t>;

@@ -6,51 +6,51 @@
 
 namespace hipgrad::hip {
 
-template <class T, int kRows, int kColumns, int kThreads, bool kWantsGroups = false>
+template <class T, int kRows, int kColumns, int kThreads, bool kWantsWgmma = false>
 struct BlockProduct {
   using Real = RealOf<T>;
   using Unit = Tile<T>;
   static constexpr int kWaves = kThreads / kWave;
-  // Whether groups of four waves multiply on their own, while the threads go on.
-  static constexpr bool kGrouped = kHasGroupProduct && kWantsGroups;
-  static constexpr int kWavesAcross = kGrouped ? kWaves * kTileSide / kRows : kWaves >= 8 ? 4 : 2;
+  // Whether warpgroups multiply asynchronously with WGMMA.
+  static constexpr bool kWgmma = kHasWgmma && kWantsWgmma;
+  static constexpr int kWavesAcross = kWgmma ? kWaves * kTileSide / kRows : kWaves >= 8 ? 4 : 2;
   static constexpr int kWavesDown = kWaves / kWavesAcross, kDown = kRows / kTileSide / kWavesDown;
   static constexpr int kAcross = kColumns / kTileSide / kWavesAcross;
 
-  Array<Array<TileSums<T>, kAcross>, kDown> sums{};
+  Array<Array<Accumulators<T>, kAcross>, kDown> accumulators{};
 
-  // The waves of a group lie below each other.
+  // The four waves of a warpgroup take consecutive rows.
   static HIPGRAD_DEVICE int wave_row() {
-    return kGrouped ? threadIdx.x / kWave % kWavesDown : threadIdx.x / kWave / kWavesAcross;
+    return kWgmma ? threadIdx.x / kWave % kWavesDown : threadIdx.x / kWave / kWavesAcross;
   }
   static HIPGRAD_DEVICE int wave_column() {
-    return kGrouped ? threadIdx.x / kWave / kWavesDown : threadIdx.x / kWave % kWavesAcross;
+    return kWgmma ? threadIdx.x / kWave / kWavesDown : threadIdx.x / kWave % kWavesAcross;
   }
-  static HIPGRAD_DEVICE int group_row() { return wave_row() / 4 * 4 * kTileSide; }
+  static HIPGRAD_DEVICE int warpgroup_row() { return wave_row() / 4 * 4 * kTileSide; }
   // The corner of this wave's tile (i, j).
   static HIPGRAD_DEVICE int first_row(int i) { return (wave_row() * kDown + i) * kTileSide; }
   static HIPGRAD_DEVICE int first_column(int j) {
     return (wave_column() * kAcross + j) * kTileSide;
   }
 
-  // Between the arrival of a step's factors and the barrier before add().
+  // Call this after a step's operands have arrived, and before the barrier that precedes add().
   HIPGRAD_DEVICE void publish() const {
-    if constexpr (kGrouped) publish_to_group();
+    if constexpr (kWgmma) publish_to_wgmma();
   }
 
-  // sums += a * b. The factors are zero from `depth` on. If kGrouped, they are read until the
-  // next call's end.
+  // Adds a * b. The operands must be zero from K index `depth` on. With WGMMA, they are still being
+  // read until the next call returns.
   template <int kDepth, class A, class B>
   HIPGRAD_DEVICE void add(const A& a, const B& b, int depth) {
-    if constexpr (kGrouped) {
-      const GroupFactor<A> rows(a, group_row());
-      const GroupFactor<B> columns(b, 0);
-      group_batch([&] {
+    if constexpr (kWgmma) {
+      const WgmmaOperand<A> rows(a, warpgroup_row());
+      const WgmmaOperand<B> columns(b, 0);
+      wgmma_batch([&] {
 #pragma unroll
         for (int k = 0; k < kDepth; k += Unit::kDepth)
-          group_multiply<A, B, true>(sums[0], rows.descriptor(k), columns.descriptor(k));
+          wgmma_multiply<A, B, true>(accumulators[0], rows.descriptor(k), columns.descriptor(k));
       });
-      await_group<1>(sums[0]);
+      await_wgmma<1>(accumulators[0]);
     } else {
 #pragma unroll
       for (int k = 0; k < kDepth; k += Unit::kDepth) {
@@ -62,18 +62,18 @@ struct BlockProduct {
         for (int i = 0; i < kDown; ++i) {
           const auto rows = Unit::load_a(a, first_row(i), k);
 #pragma unroll
-          for (int j = 0; j < kAcross; ++j) Unit::multiply(sums[i][j], rows, columns[j]);
+          for (int j = 0; j < kAcross; ++j) Unit::multiply(accumulators[i][j], rows, columns[j]);
         }
       }
     }
   }
 
-  // Before the sums are read.
+  // Call this before the accumulators are read.
   HIPGRAD_DEVICE void finish() {
-    if constexpr (kGrouped) await_group<0>(sums[0]);
+    if constexpr (kWgmma) await_wgmma<0>(accumulators[0]);
   }
 
-  // Writes the sums of rows [first, first + kCount) to a row-major array in shared memory.
+  // Writes the accumulators of rows [first, first + kCount) to a row-major epilogue buffer.
   template <int kCount, int kPitch>
   HIPGRAD_DEVICE void spill(Real* array, int first) const {
 #pragma unroll
@@ -82,19 +82,19 @@ struct BlockProduct {
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
 #pragma unroll
-        for (int e = 0; e < kTileSide * kTileSide / kWave; e += Unit::kRun) {
-          Pack<Real, Unit::kRun> run;
+        for (int e = 0; e < kTileSide * kTileSide / kWave; e += Unit::kAdjacent) {
+          Vector<Real, Unit::kAdjacent> adjacent;
 #pragma unroll
-          for (int r = 0; r < Unit::kRun; ++r) run.word[r] = sums[i][j][e + r];
-          run.store(array + (first_row(i) - first + Unit::row(e)) * kPitch + first_column(j) +
-                    Unit::column(e));
+          for (int r = 0; r < Unit::kAdjacent; ++r) adjacent.word[r] = accumulators[i][j][e + r];
+          adjacent.store(array + (first_row(i) - first + Unit::row(e)) * kPitch + first_column(j) +
+                         Unit::column(e));
         }
       }
     }
   }
 };
 
-// A fragment of ones, whose product with another factor gives the sums of that one.
+// A fragment of ones. Its product with another operand gives that operand's sums over K.
 template <class T, class Fragment>
 HIPGRAD_DEVICE Fragment ones() {
   Array<uint16_t, sizeof(Fragment) / 2> all;
@@ -103,11 +103,11 @@ HIPGRAD_DEVICE Fragment ones() {
   return bit_cast<Fragment>(all);
 }
 
-// Starts the copy of a panel from lines that are aligned and contiguous. What lies past `lines` or
+// Starts the copy of a tile from lines that are aligned and contiguous. What lies past `lines` or
 // `length` becomes zeros.
 template <int kThreads, class P, class T>
-HIPGRAD_DEVICE void copy_panel(const P& panel, const T* source, int64_t stride, int lines,
-                               int length) {
+HIPGRAD_DEVICE void copy_tile(const P& shared_tile, const T* source, int64_t stride, int lines,
+                              int length) {
   constexpr int kAcross = P::kLength / P::kChunk, kDown = kThreads / kAcross;
   static_assert(kThreads % kAcross == 0 && P::kLines % kDown == 0);
   const uint32_t thread = thread_in_loop();
@@ -116,7 +116,7 @@ HIPGRAD_DEVICE void copy_panel(const P& panel, const T* source, int64_t stride, 
   source += line * stride + along;
 #pragma unroll
   for (int down = 0; down < P::kLines; down += kDown, source += kDown * stride) {
-    copy_async(panel.below(line, along, down), source, line + down < lines ? bytes : 0);
+    copy_async(shared_tile.below(line, along, down), source, line + down < lines ? bytes : 0);
   }
 }
 

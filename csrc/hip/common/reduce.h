@@ -26,9 +26,9 @@ struct Max {
   }
 };
 
-// Combines the lanes that are a multiple of `stride` apart, within each run of `width` lanes
-// (powers of two; at most a wave counts). All of them get the result. Every lane of the wave must
-// call it.
+// A butterfly reduction. It combines the lanes that are a multiple of `stride` apart, within each
+// group of `width` lanes, and all of them get the result. Both are powers of two, and a width above
+// the wave size counts as one wave. Every lane of the wave must call it.
 template <class T, class Combine>
 HIPGRAD_DEVICE T reduce_lanes(T value, int width, Combine combine, int stride = 1) {
   const int end = width < kWave ? width : kWave;
@@ -37,9 +37,10 @@ HIPGRAD_DEVICE T reduce_lanes(T value, int width, Combine combine, int stride = 
   return value;
 }
 
-// One running float32 sum drifts by up to half an ulp a term. So long sums add terms to `recent`,
-// and call this every so often: it moves `recent` into `total`, and leaves behind what rounding
-// lost. The sum is `total + recent`, with an error that does not grow with its length.
+// Compensated (Kahan) summation in blocks. A running float32 sum drifts by up to half an ulp for
+// each term. So long sums add their terms to `recent` and call this every so often. It moves
+// `recent` into `total` and leaves behind what rounding lost. The sum is `total + recent`, and its
+// error does not grow with its length.
 template <class Real>
 HIPGRAD_DEVICE void fold(Real& total, Real& recent) {
   const Real sum = total + recent;

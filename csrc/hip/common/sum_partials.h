@@ -11,7 +11,7 @@ struct Partials {
   int64_t splits, count;
   void* result;  // [count]
   DType dtype;
-  DType real = real_of(dtype);  // of the partials
+  DType real = real_of(dtype);  // the type of the partial sums
   // An optional flag on the device. If it is 0, only the first `fewer_splits` were written.
   const int* has_all = nullptr;
   int64_t fewer_splits = 0;

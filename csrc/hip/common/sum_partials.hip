@@ -1,8 +1,8 @@
 // Adds up [splits][count] partial sums. A block is a few rows of threads: neighbours take
 // neighbouring results, and the rows share the splits. The partials are in the L2 cache, so it is
 // bound by latency, which more rows hide.
+#include "hip/common/element.h"
 #include "hip/common/integer.h"
-#include "hip/common/pack.h"
 #include "hip/common/reduce.h"
 #include "hip/common/sum_partials.h"
 
@@ -49,12 +49,12 @@ sum_partials_kernel(Slice<kThreads> slice, Partials partials, int columns) {
   }
 }
 
-// For few splits of many results: a thread takes one wide access of each.
+// This kernel suits few splits of many results. A thread reads one vector of each split.
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
 sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
   const Block block = slice.wait_for_previous_kernel();
-  constexpr int kWidth = kPerAccess<Real>;
+  constexpr int kWidth = kVectorWidth<Real>;
   const int64_t index = block.thread() * kWidth;
   if (index >= partials.count) return;
   const Real* data = static_cast<const Real*>(partials.data) + index;
@@ -62,12 +62,12 @@ sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
   Array<Real, kWidth> sums{};
 #pragma unroll 4
   for (int split = 0; split < splits; ++split, data += partials.count) {
-    const auto terms = Pack<Real, kWidth>::load(data);
+    const auto terms = Vector<Real, kWidth>::load(data);
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) sums[e] += terms[e];
   }
   with_stored<Real>(partials.dtype, [&]<class T>(Tag<T>) {
-    Pack<T, kWidth>::of(sums).store(static_cast<T*>(partials.result) + index);
+    Vector<T, kWidth>::of(sums).store(static_cast<T*>(partials.result) + index);
   });
 }
 
@@ -75,15 +75,16 @@ sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
 
 void sum_partials(const Partials& partials, const Queue& queue) {
   constexpr int kFewSplits = 24;
-  const int width = kAccessBytes / size_of(partials.real);
+  const int width = kVectorBytes / size_of(partials.real);
   if (partials.splits <= kFewSplits && partials.count % width == 0 &&
-      partials.real == real_of(partials.dtype) && is_aligned(partials.data, kAccessBytes)) {
+      partials.real == real_of(partials.dtype) && is_aligned(partials.data, kVectorBytes)) {
     return with_real(partials.real, [&]<class Real>(Tag<Real>) {
       launch<sum_partials_wide_kernel<Real>>(
           queue, {ceil_div(partials.count / width, kThreads), kThreads}, partials);
     });
   }
-  constexpr int kSector = 8;  // fewer neighbours would waste part of each 32-byte read
+  // With fewer adjacent threads, part of each 32-byte sector would be wasted.
+  constexpr int kSector = 8;
   const int rows = power_of_two_for(ceil_div(partials.splits, kBatch),
                                     kThreads / power_of_two_for(partials.count, kSector));
   const int columns = kThreads / rows;

@@ -19,7 +19,8 @@ struct Metric {
   bool squared;
 
   bool is_max() const { return p == std::numeric_limits<double>::infinity(); }
-  // A plain sum over features, with no root. Only the others need the distance in a derivative.
+  // Whether it is a plain sum over features, with no root. Only the other metrics need the distance
+  // in a derivative.
   bool is_sum() const { return p == 0 || p == 1 || squared; }
   bool is_piecewise_linear() const { return p == 0 || p == 1 || is_max(); }
   bool needs_pow() const { return !(is_piecewise_linear() || p == 2 || p == 3 || p == 4); }
@@ -27,7 +28,8 @@ struct Metric {
 
 struct Points {
   const void* data;
-  const void* direction;  // with the same strides; null for the distance and the gradient
+  // A direction has the same strides. It is null for the distance and for the gradient.
+  const void* direction;
   int64_t count, row_stride, feature_stride;
   const void* second_direction = nullptr;  // If not null, a pair's value is its Bend (pair_ops.h).
 
@@ -79,15 +81,17 @@ struct PairProblem {
 
 struct PairPlan {
   enum class Strategy : uint8_t { kTiles, kLanes, kStrips } strategy;
-  int lanes;  // that share a pair, for kLanes
+  int lanes;  // for kLanes, how many lanes share a pair
   int64_t splits, features_per_split;
-  int64_t scratch_bytes;
-  bool small_tiles = false;  // for the Euclidean distance in float32, which has both sizes
-  int gram_side = 0;  // of a tile, if matrix cores go first and the strategy does what they leave
+  int64_t workspace_bytes;
+  // The Euclidean distance in float32 has two tile sizes, and this picks the smaller.
+  bool small_tiles = false;
+  // If not 0, matrix cores go first with tiles of this side, and the strategy does what they leave.
+  int gram_side = 0;
 };
 
 PairPlan plan(const PairProblem& problem, const Limits& limits);
-void run(const PairProblem& problem, const PairPlan& plan, void* scratch, const Queue& queue);
+void run(const PairProblem& problem, const PairPlan& plan, void* workspace, const Queue& queue);
 
 // Which index of the pair arrays a point has. In a condensed array it is the row of some pairs and
 // the column of others.
@@ -101,8 +105,9 @@ struct PointProblem {
   int64_t features;
   Points own, other;
   Side side;
-  int64_t pair_rows;     // rows of the pair arrays
-  Dims<4> kept, summed;  // batch dimensions that `own` has, and that it was broadcast over
+  int64_t pair_rows;  // rows of the pair arrays
+  // The batch dimensions that `own` has, and those that it was broadcast over.
+  Dims<4> kept, summed;
   const void* grad;
   const void* distance;  // in real_of(dtype); null if the metric is a sum
   const void* tangent;   // in real_of(dtype), for the curvature
@@ -115,13 +120,13 @@ enum class Width : uint8_t { kNarrow, kMedium, kWide };
 
 struct PointPlan {
   enum class Strategy : uint8_t { kTiles, kThreads } strategy;
-  Width width;  // of a tile, in features
+  Width width;  // how many features a tile has
   int64_t splits, steps_per_split;
-  int64_t scratch_bytes;
-  int64_t gram_splits = 0, gram_steps_per_split = 0;  // if matrix cores go first
+  int64_t workspace_bytes;
+  int64_t gram_splits = 0, gram_steps_per_split = 0;  // not 0 if matrix cores go first
 };
 
 PointPlan plan(const PointProblem& problem, const Limits& limits);
-void run(const PointProblem& problem, const PointPlan& plan, void* scratch, const Queue& queue);
+void run(const PointProblem& problem, const PointPlan& plan, void* workspace, const Queue& queue);
 
 }  // namespace hipgrad::hip::distance

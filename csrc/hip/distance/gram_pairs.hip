@@ -14,21 +14,23 @@ namespace hipgrad::hip::distance {
 namespace {
 
 constexpr int kCell = Gram::kPairCell;
-constexpr int kMostRedone = kCell;  // in a cell: its diagonal, as in cdist(x, x)
+// A wave redoes up to this many pairs of a cell. That covers its diagonal, as in cdist(x, x).
+constexpr int kMostRedone = kCell;
 
 struct Tiling {
   uint32_t tiles, across;
   int stages;
-  bool triangular;    // whether only the upper triangle is computed
-  bool mirrored;      // whether the lower triangle gets a copy of it
-  float least_share;  // of |a|^2 + |b|^2, that a squared distance must have
+  bool triangular;  // whether only the upper triangle is computed
+  bool mirrored;    // whether the lower triangle gets a copy of it
+  // A squared distance is kept only if it is at least this share of |a|^2 + |b|^2.
+  float least_share;
   SplitPoints rows, columns;
   Cells cells;
 };
 
 // What a block keeps while it writes one row of cells.
 template <int kSide>
-struct Slab {
+struct EpilogueBuffer {
   static constexpr int kPitch = kSide + 8, kCells = kSide / kCell;
   // Where there is room for all products at once, they take no registers during the writing.
   static constexpr int kRows = kHasLargeTiles ? kSide : kCell;
@@ -58,8 +60,9 @@ template <int kParts, int kSide>
 HIPGRAD_KERNEL(2 * kSide, 256 / kSide)
 gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
+  require_matrix_cores();
   constexpr int kBlock = 2 * kSide;
-  using Side = SplitFactor<kParts, kSide, true>;
+  using Side = SplitOperand<kParts, kSide, true>;
   const int thread = threadIdx.x;
   const uint32_t tile = block.index % tiling.tiles, entry = block.index / tiling.tiles;
   const Position corner = tiling.triangular ? triangle_position(tile, tiling.across)
@@ -80,8 +83,8 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
     const int stride = tiling.rows.stride;
 #pragma unroll
     for (int p = 0; p < kParts; ++p, next_rows += Gram::kDepth, next_columns += Gram::kDepth) {
-      copy_panel<kBlock>(staged(k, 0)[p], next_rows, stride, rows, Gram::kDepth);
-      copy_panel<kBlock>(staged(k, 1)[p], next_columns, stride, columns, Gram::kDepth);
+      copy_tile<kBlock>(staged(k, 0)[p], next_rows, stride, rows, Gram::kDepth);
+      copy_tile<kBlock>(staged(k, 1)[p], next_columns, stride, columns, Gram::kDepth);
     }
   };
   using Product = BlockProduct<BFloat16, kSide, kSide, kBlock, true>;
@@ -94,10 +97,10 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
     product.publish();
     __syncthreads();
     if (more && tiling.stages == 2) copy(k + Gram::kDepth);
-    if constexpr (Product::kGrouped) {
-      GroupStep<Product> step;
+    if constexpr (Product::kWgmma) {
+      WgmmaStep<Product> step;
 #pragma unroll
-      for (int first = 0; first < Product::kAcross; first += GroupStep<Product>::kTiles) {
+      for (int first = 0; first < Product::kAcross; first += WgmmaStep<Product>::kTiles) {
         step.start(staged(k, 0), staged(k, 1), first);
         step.finish(product, true, first);
       }
@@ -111,7 +114,7 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
     }
   }
 
-  auto& slab = *reinterpret_cast<Slab<kSide>*>(dynamic_shared());
+  auto& buffer = *reinterpret_cast<EpilogueBuffer<kSide>*>(dynamic_shared());
   const int column = thread % kSide;
   const float column_norm = tiling.columns.norm(entry, first_column + column);
   // Pair (r, c) of the tile is computed if r + diagonal < c.
@@ -123,17 +126,17 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
   const auto mirror_of = [&](int r, int c) {
     return entry * args.pairs + (first_column + c) * args.layout.row_stride + first_row + r;
   };
-  constexpr int kSlabRows = Slab<kSide>::kRows, kPitch = Slab<kSide>::kPitch;
+  constexpr int kBufferRows = EpilogueBuffer<kSide>::kRows, kPitch = EpilogueBuffer<kSide>::kPitch;
   __syncthreads();
-  product.template spill<kSlabRows, kPitch>(slab.products, 0);
+  product.template spill<kBufferRows, kPitch>(buffer.products, 0);
 #pragma unroll 1
   for (int first = 0; first < rows; first += kCell) {
     if (first > 0) __syncthreads();
-    if (kSlabRows < kSide && first > 0)
-      product.template spill<kSlabRows, kPitch>(slab.products, first);
+    if (kBufferRows < kSide && first > 0)
+      product.template spill<kBufferRows, kPitch>(buffer.products, first);
     if (thread < kCell)
-      slab.row_norms[thread] = tiling.rows.norm(entry, first_row + first + thread);
-    if (thread < Slab<kSide>::kCells) slab.close_count[thread] = 0;
+      buffer.row_norms[thread] = tiling.rows.norm(entry, first_row + first + thread);
+    if (thread < EpilogueBuffer<kSide>::kCells) buffer.close_count[thread] = 0;
     __syncthreads();
 
     // A thread walks down every other row of its column. A comparison with NaN counts as close.
@@ -147,8 +150,8 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
     with_stored<float>(args.sink.dtype, [&]<class T>(Tag<T>) {
 #pragma unroll 4
       for (int r = start; r < end; r += 2, walk.advance()) {
-        const float norms = slab.row_norms[r] + column_norm;
-        float& product = slab.products[(first % kSlabRows + r) * kPitch + column];
+        const float norms = buffer.row_norms[r] + column_norm;
+        float& product = buffer.products[(first % kBufferRows + r) * kPitch + column];
         const float square = norms - 2 * product;
         if (!(square > tiling.least_share * norms + Gram::kLeastSquare &&
               norms < Gram::kMostSquare)) {
@@ -163,9 +166,9 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
       }
     });
     const int cell = column / kCell;
-    int place = close == 0 ? kMostRedone : atomicAdd(&slab.close_count[cell], __popc(close));
-    for (int r = start; close != 0 && place < kMostRedone; r += 2, close >>= 1) {
-      if (close & 1) slab.close[cell][place++] = (first + r) * kSide + column;
+    int slot = close == 0 ? kMostRedone : atomicAdd(&buffer.close_count[cell], __popc(close));
+    for (int r = start; close != 0 && slot < kMostRedone; r += 2, close >>= 1) {
+      if (close & 1) buffer.close[cell][slot++] = (first + r) * kSide + column;
     }
     __syncthreads();
 
@@ -177,7 +180,7 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
 #pragma unroll 4
         for (int r = thread % 8; r < stop; r += 8) {
           store(args.sink, mirror_of(first + r, c),
-                slab.products[(first % kSlabRows + r) * kPitch + c]);
+                buffer.products[(first % kBufferRows + r) * kPitch + c]);
         }
       }
       __syncthreads();  // Close pairs are written again below, by other threads.
@@ -185,7 +188,7 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
 
 #pragma unroll 1
     for (int c = on_diagonal ? first / kCell : 0; c * kCell < columns; ++c) {
-      const int count = slab.close_count[c];
+      const int count = buffer.close_count[c];
       if (thread == 0) {
         const int64_t cell_row = (first_row + first) / kCell,
                       cell_column = first_column / kCell + c;
@@ -195,7 +198,7 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
 #pragma unroll 1
       for (int next = thread / kWave; next < count && count <= kMostRedone;
            next += kBlock / kWave) {
-        const int r = slab.close[c][next] / kSide, at = slab.close[c][next] % kSide;
+        const int r = buffer.close[c][next] / kSide, at = buffer.close[c][next] % kSide;
         const auto base = args.batch(entry);
         const int64_t a = base[0] + (first_row + r) * args.rows.row_stride;
         const int64_t b = base[1] + (first_column + at) * args.columns.row_stride;
@@ -213,10 +216,10 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
 }  // namespace
 
 void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
-                       const Cells& cells, void* scratch, const Queue& queue) {
+                       const Cells& cells, void* workspace, const Queue& queue) {
   const auto [rows, columns] =
       split_points({problem.rows, problem.columns}, problem.is_symmetric(), problem.batch,
-                   problem.features, problem.dtype, cells, scratch, queue);
+                   problem.features, problem.dtype, cells, workspace, queue);
   const int64_t tiles =
       PairTile{plan.gram_side, 0}.count(rows.count, columns.count, problem.is_symmetric());
   Tiling tiling{static_cast<uint32_t>(tiles),
@@ -231,10 +234,10 @@ void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const S
   const PairArgs args = PairArgs::of(problem, plan, sink, queue.limits);
   with_constant<2, 3>(Gram::parts(problem.dtype), [&]<int kParts>() {
     with_constant<kCell, 2 * kCell>(plan.gram_side, [&]<int kSide>() {
-      constexpr int kStageBytes = 2 * SplitFactor<kParts, kSide, true>::kBytes;
+      constexpr int kStageBytes = 2 * SplitOperand<kParts, kSide, true>::kBytes;
       tiling.stages = 2 * kStageBytes <= queue.limits.shared_bytes ? 2 : 1;
       const Grid grid{count_of(problem.batch) * tiles, 2 * kSide,
-                      std::max<int>(tiling.stages * kStageBytes, sizeof(Slab<kSide>))};
+                      std::max<int>(tiling.stages * kStageBytes, sizeof(EpilogueBuffer<kSide>))};
       launch<gram_pairs_kernel<kParts, kSide>>(
           queue, grid, Euclidean<float>{{2}, problem.metric.squared}, tiling, args);
     });

@@ -4,9 +4,9 @@
 // steps are under way at once: one is multiplied, the next has its piece of W formed in shared
 // memory, and the third's pairs are on their way to registers. A cell of W with a close pair is
 // left out and marked, and point_tiles.hip then sums the marked cells from differences. It is bound
-// by the instructions that form W, and without group products by the matrix cores too.
+// by the instructions that form W, and without WGMMA by the matrix cores too.
 #include "hip/common/constants.h"
-#include "hip/distance/gram_sums.h"
+#include "hip/distance/gram_accumulators.h"
 #include "hip/distance/gram_weights.h"
 
 namespace hipgrad::hip::distance {
@@ -15,30 +15,34 @@ namespace {
 constexpr int kSide = Gram::kPointSide, kCell = Gram::kPointCell;
 constexpr int kCells = kSide / kCell, kEveryCell = (1 << kCells) - 1;
 constexpr int kBlock = GramWeights<float, 3>::kThreads;
-constexpr int kSlabRows = 64, kSlabPitch = kSide + 8;
-constexpr int kBlindSteps = 7;  // marked unseen after a step with a close pair in every cell
+constexpr int kBufferRows = 64, kBufferPitch = kSide + 8;
+// After a step with a close pair in every cell, this many more are marked without being read.
+constexpr int kBlindSteps = 7;
 
 struct Tiling {
   uint32_t across, down, splits;
   int steps, steps_per_split;
-  int stages;  // with two, W is formed during the products
+  int stages;  // With two stages, W is formed during the products.
   SplitPoints own, other;
   Cells cells;
 };
 
-// The start of shared memory. After it come the stages, aligned as groups need, and in their place
-// at the end the slab of sums.
+// This is at the start of shared memory. The stages follow it, aligned for WGMMA, and at the end
+// the epilogue buffer takes their place.
 struct alignas(1024) Notes {
   float least_distance[kSide], row_sums[kSide];
-  int marked[3];  // a bit for each cell with a close pair; steps take turns
+  // Each word has a bit for each cell with a close pair. Three consecutive steps use different
+  // words.
+  int marked[3];
 };
 
 template <class T, int kParts>
 HIPGRAD_KERNEL(kBlock, 1)
 gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
   const Block block = slice.wait_for_previous_kernel();
+  require_matrix_cores();
   using Weights = GramWeights<T, kParts>;
-  using Product = typename WeightedSums<Weights, kParts>::Product;
+  using Product = typename GramAccumulators<Weights, kParts>::Product;
   Notes& notes = *reinterpret_cast<Notes*>(dynamic_shared());
   char* const room = dynamic_shared() + sizeof(Notes);
   const int thread = threadIdx.x;
@@ -65,20 +69,20 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
   };
   const BFloat16* const others = tiling.other.at(entry, 0) + first_feature * kParts;
   const auto copy_others = [&](int first, GramStage<kParts> stage) {
-    constexpr int kChunk = kPerAccess<BFloat16>;
+    constexpr int kChunk = kVectorWidth<BFloat16>;
     static_assert(kBlock * kChunk == kCell * kSide);
     const int line = thread_in_loop() / (kSide / kChunk);
     const int along = thread_in_loop() % (kSide / kChunk) * kChunk;
     const bool present = first + line < static_cast<int>(args.other.count) &&
                          first_feature + along < tiling.other.padded;
-    const BFloat16* source =
-        others + int64_t{first + line} * tiling.other.stride + SplitPoints::place(along, kParts);
+    const BFloat16* source = others + int64_t{first + line} * tiling.other.stride +
+                             SplitPoints::offset_of(along, kParts);
 #pragma unroll
     for (int p = 0; p < kParts; ++p, source += Gram::kDepth) {
-      copy_async(stage.others()[p].at(line, along), source, present ? kAccessBytes : 0);
+      copy_async(stage.others()[p].at(line, along), source, present ? kVectorBytes : 0);
     }
   };
-  WeightedSums<Weights, kParts> sums;
+  GramAccumulators<Weights, kParts> accumulators;
   constexpr int kNone = -1;
   int formed = kNone, fetched = kNone, next = split * tiling.steps_per_split;
   const int end = next + count_below(next, tiling.steps, tiling.steps_per_split);
@@ -87,7 +91,7 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
 #pragma unroll 1
   while (next < end || fetched != kNone || formed != kNone) {
     await_copies();
-    sums.product.publish();
+    accumulators.product.publish();
     __syncthreads();
     const int marked = formed == kNone ? kEveryCell : uniform(notes.marked[turn]) | past_end;
     if (thread == 0) notes.marked[turn == 0 ? 2 : turn - 1] = 0;
@@ -105,10 +109,10 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
     const GramStage<kParts> empty{room + slot * GramStage<kParts>::kBytes};
     const bool by_rows = weights.own_is_row(formed * kCell);
     if (tiling.stages == 2 && fetched != kNone) copy_others(fetched * kCell, empty);
-    if (marked != kEveryCell) sums.start(full, by_rows, marked, tiling.stages == 2);
+    if (marked != kEveryCell) accumulators.start(full, by_rows, marked, tiling.stages == 2);
     const Weights arrived = weights;
-    // publish() waits for loads, so with groups they start a step's time before it.
-    if (Product::kGrouped && next < end) weights.fetch(args, next * kCell);
+    // publish() waits for loads, so with WGMMA they start a whole step before it.
+    if (Product::kWgmma && next < end) weights.fetch(args, next * kCell);
     if (fetched != kNone) {
       if (tiling.stages == 1) {
         __syncthreads();
@@ -117,10 +121,10 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
       const int close = arrived.form(fetched * kCell, empty.weights(), notes.least_distance);
       if (close != 0) atomicOr(&notes.marked[turn], close);
     }
-    if (!Product::kGrouped && next < end) weights.fetch(args, next * kCell);
-    // A wait under a condition would make the compiler wait after each of a group's products.
-    if (Product::kGrouped || marked != kEveryCell)
-      sums.finish(full, by_rows, marked, tiling.stages == 2);
+    if (!Product::kWgmma && next < end) weights.fetch(args, next * kCell);
+    // If this wait were conditional, the compiler would wait after each WGMMA instruction.
+    if (Product::kWgmma || marked != kEveryCell)
+      accumulators.finish(full, by_rows, marked, tiling.stages == 2);
     formed = fetched;
     fetched = next < end ? next++ : kNone;
   }
@@ -129,53 +133,55 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
   for (int i = 0; i < Product::kDown; ++i) {
 #pragma unroll
     for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
-      if (sums.sums_rows(i) && GramUnit::column(e) == 0)
-        notes.row_sums[Product::first_row(i) + GramUnit::row(e)] = sums.row_sums[e];
+      if (accumulators.sums_rows(i) && GramUnit::column(e) == 0)
+        notes.row_sums[Product::first_row(i) + GramUnit::row(e)] = accumulators.row_sums[e];
     }
   }
-  auto* slab = reinterpret_cast<float*>(room);
+  auto* buffer = reinterpret_cast<float*>(room);
 #pragma unroll 1
-  for (int first = 0; first < rows; first += kSlabRows) {
-    constexpr int kGroup = kPerAccess<float>, kAcross = kSide / kGroup;
-    constexpr int kHop = kBlock / kAcross, kCount = kSlabRows / kHop;
-    const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kGroup;
+  for (int first = 0; first < rows; first += kBufferRows) {
+    constexpr int kWidth = kVectorWidth<float>, kAcross = kSide / kWidth;
+    constexpr int kRowStride = kBlock / kAcross, kCount = kBufferRows / kRowStride;
+    const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
     const int feature = first_feature + column;
     const int count = feature < args.features ? rows - first - row : 0;
     const int64_t point = first_own + first + row;
-    // A coordinate that does not exist repeats the first, so that no branch parts the loads.
+    // A coordinate that does not exist reads the first one again, so that no branch separates the
+    // loads.
     const BFloat16* parts =
         tiling.own.at(entry, 0) +
-        (count > 0 ? point * tiling.own.stride + SplitPoints::place(feature, kParts) : 0);
-    Array<float, kGroup> own[kCount] = {};
+        (count > 0 ? point * tiling.own.stride + SplitPoints::offset_of(feature, kParts) : 0);
+    Array<float, kWidth> own[kCount] = {};
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      const int at = n * kHop < count ? n * kHop * tiling.own.stride : 0;
+      const int at = n * kRowStride < count ? n * kRowStride * tiling.own.stride : 0;
 #pragma unroll
       for (int p = kParts - 1; p >= 0; --p) {
-        const auto part = Pack<BFloat16, kGroup>::load(parts + at + p * Gram::kDepth);
+        const auto part = Vector<BFloat16, kWidth>::load(parts + at + p * Gram::kDepth);
 #pragma unroll
-        for (int e = 0; e < kGroup; ++e) own[n][e] += part[e];
+        for (int e = 0; e < kWidth; ++e) own[n][e] += part[e];
       }
     }
     __syncthreads();
-    sums.product.template spill<kSlabRows, kSlabPitch>(slab, first);
+    accumulators.product.template spill<kBufferRows, kBufferPitch>(buffer, first);
     __syncthreads();
     float* target = static_cast<float*>(args.sink.data) + split * args.sink.split_stride +
                     (entry * args.own.count + point) * args.features + feature;
 #pragma unroll
-    for (int n = 0; n < kCount && n * kHop < count; ++n, target += kHop * args.features) {
-      const int r = row + n * kHop;
-      auto values = Pack<float, kGroup>::load(slab + r * kSlabPitch + column);
+    for (int n = 0; n < kCount && n * kRowStride < count;
+         ++n, target += kRowStride * args.features) {
+      const int r = row + n * kRowStride;
+      auto values = Vector<float, kWidth>::load(buffer + r * kBufferPitch + column);
 #pragma unroll
-      for (int e = 0; e < kGroup; ++e)
+      for (int e = 0; e < kWidth; ++e)
         values.word[e] =
             fma(notes.row_sums[first + r], own[n][e], -values[e]) * (1 / Gram::kWeightScale);
-      if (args.features % kGroup == 0) {
+      if (args.features % kWidth == 0) {
         values.store(target);
         continue;
       }
 #pragma unroll
-      for (int e = 0; e < kGroup; ++e) {
+      for (int e = 0; e < kWidth; ++e) {
         if (feature + e < args.features) target[e] = values[e];
       }
     }
@@ -185,16 +191,16 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
 }  // namespace
 
 void launch_gram_points(const PointProblem& problem, const PointPlan& plan, const Sink& sink,
-                        const Cells& cells, void* scratch, const Queue& queue) {
+                        const Cells& cells, void* workspace, const Queue& queue) {
   const Dims<2> batch = strides_of<2>(problem.kept, {PointProblem::kOwn, PointProblem::kOther});
   const auto [own, other] =
       split_points({problem.own, problem.other}, problem.side == Side::kBoth, batch,
-                   problem.features, problem.dtype, cells, scratch, queue);
+                   problem.features, problem.dtype, cells, workspace, queue);
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) <= 4) {
       constexpr int kParts = Gram::parts(sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat16);
       constexpr int kNotesBytes = sizeof(Notes), kStageBytes = GramStage<kParts>::kBytes;
-      constexpr int kSlabBytes = kSlabRows * kSlabPitch * sizeof(float);
+      constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(float);
       const Tiling tiling{static_cast<uint32_t>(ceil_div(problem.features, kSide)),
                           static_cast<uint32_t>(ceil_div(own.count, kSide)),
                           static_cast<uint32_t>(plan.gram_splits),
@@ -205,7 +211,7 @@ void launch_gram_points(const PointProblem& problem, const PointPlan& plan, cons
                           other,
                           cells};
       const Grid grid{count_of(batch) * plan.gram_splits * tiling.down * tiling.across, kBlock,
-                      kNotesBytes + std::max(tiling.stages * kStageBytes, kSlabBytes)};
+                      kNotesBytes + std::max(tiling.stages * kStageBytes, kBufferBytes)};
       launch<gram_points_kernel<T, kParts>>(queue, grid, tiling,
                                             PointArgs::of(problem, sink, queue.limits));
     }

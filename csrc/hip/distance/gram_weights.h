@@ -1,7 +1,7 @@
 // W = grad / distance for a tile of own points against a step of other points, in bfloat16 parts.
 //
 // Neighbouring threads read along a row of the pair arrays, and each takes eight rows. Those are
-// then one access of each part, so W's lines are the pair arrays' columns, whichever side is own.
+// then one vector of each part, so W's lines are the pair arrays' columns, whichever side is own.
 #pragma once
 
 #include "hip/distance/gram.h"
@@ -14,9 +14,9 @@ template <class T, int kParts>
 class GramWeights {
  public:
   static constexpr int kOwn = Gram::kPointSide, kOthers = Gram::kPointCell;
-  static constexpr int kRun = kPerAccess<BFloat16>, kThreads = kOwn * kOthers / kRun;
+  static constexpr int kAdjacent = kVectorWidth<BFloat16>, kThreads = kOwn * kOthers / kAdjacent;
   template <bool kOwnIsRow>
-  using Factor = SplitFactor<kParts, kOwn, !kOwnIsRow>;
+  using OperandTile = SplitOperand<kParts, kOwn, !kOwnIsRow>;
 
   HIPGRAD_DEVICE GramWeights(const PointArgs& args, uint32_t entry, int first_own)
       : first_own_(first_own),
@@ -37,15 +37,15 @@ class GramWeights {
     const uint32_t column = (by_rows ? first_other : first_own_) + my_column(by_rows);
     const auto rows = static_cast<uint32_t>(args.pair_rows);
     const auto columns = static_cast<uint32_t>(by_rows ? args.other.count : args.own.count);
-    const bool mirrors = args.side == Side::kBoth && column < row + kRun;
+    const bool mirrors = args.side == Side::kBoth && column < row + kAdjacent;
     const PairLayout grad_layout = narrowed(args.grad_layout),
                      saved_layout = narrowed(args.saved_layout);
-    if (!mirrors && row + kRun <= rows && column < columns) {
+    if (!mirrors && row + kAdjacent <= rows && column < columns) {
       const T* grad = grads_ + grad_layout(row, column);
       const float* distance = distances_ + saved_layout(row, column);
       ColumnWalk<uint32_t> to_grad(grad_layout, row, 1), to_distance(saved_layout, row, 1);
 #pragma unroll
-      for (int r = 0; r < kRun; ++r, to_grad.advance(), to_distance.advance()) {
+      for (int r = 0; r < kAdjacent; ++r, to_grad.advance(), to_distance.advance()) {
         grad_[r] = grad[to_grad.offset];
         distance_[r] = distance[to_distance.offset];
       }
@@ -54,7 +54,7 @@ class GramWeights {
     distance_ = {};
     if (column >= columns || row >= (mirrors ? columns : rows)) return;
 #pragma unroll
-    for (int r = 0; r < kRun; ++r) {
+    for (int r = 0; r < kAdjacent; ++r) {
       const uint32_t i = mirrors ? std::min(row + r, column) : row + r;
       const uint32_t j = mirrors ? std::max(row + r, column) : column;
       if ((mirrors && i == j) || i >= rows || j >= columns) continue;
@@ -63,19 +63,19 @@ class GramWeights {
     }
   }
 
-  // Writes the weights to `panels`. If a pair is too close, by each own point's least distance, or
+  // Writes the weights to `tiles`. If a pair is too close, by each own point's least distance, or
   // out of range, it returns the bit of its cell.
-  HIPGRAD_DEVICE int form(int first_other, char* panels, const float* least_distances) const {
+  HIPGRAD_DEVICE int form(int first_other, char* shared_tiles, const float* least_distances) const {
     const bool by_rows = own_is_row(first_other);
     const int row = my_row(by_rows), column = my_column(by_rows);
     const int own = by_rows ? row : column;
-    const auto least = by_rows ? Pack<float, kRun>::load(least_distances + own)
-                               : Pack<float, kRun>::gather(least_distances + own, 0);
-    Array<float, kRun> rest;
+    const auto least = by_rows ? Vector<float, kAdjacent>::load(least_distances + own)
+                               : Vector<float, kAdjacent>::gather(least_distances + own, 0);
+    Array<float, kAdjacent> rest;
     float largest_distance = 0, largest_weight = 0;
     bool far = true;
 #pragma unroll
-    for (int r = 0; r < kRun; ++r) {
+    for (int r = 0; r < kAdjacent; ++r) {
       const float distance = distance_[r];
       rest[r] = distance == 0 ? 0 : widen(grad_[r]) * (fast_inverse(distance) * Gram::kWeightScale);
       far &= (distance > least[r]) | (distance == 0);
@@ -84,22 +84,22 @@ class GramWeights {
     }
     if (largest_distance > Gram::kPlainDistance) {
 #pragma unroll
-      for (int r = 0; r < kRun; ++r) {
+      for (int r = 0; r < kAdjacent; ++r) {
         far &= (fabs(rest[r]) > Gram::kLeastWeight) | (widen(grad_[r]) == 0) | (distance_[r] == 0);
       }
     }
 
     // Three truncated parts hold a weight exactly.
     const auto chunk = [&](int part) {
-      return by_rows ? Factor<true>{panels}[part].at(column, row)
-                     : Factor<false>{panels}[part].at(column, row);
+      return by_rows ? OperandTile<true>{shared_tiles}[part].at(column, row)
+                     : OperandTile<false>{shared_tiles}[part].at(column, row);
     };
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const auto bits = bit_cast<Array<uint32_t, kRun>>(rest);
-      Pack<BFloat16, kRun> truncated;
+      const auto bits = bit_cast<Array<uint32_t, kAdjacent>>(rest);
+      Vector<BFloat16, kAdjacent> truncated;
 #pragma unroll
-      for (int r = 0; r < kRun; ++r) {
+      for (int r = 0; r < kAdjacent; ++r) {
         if (r % 2 == 0) truncated.word[r / 2] = select_bytes(bits[r], bits[r + 1], 0x7632);
         rest[r] -= bit_cast<float>(bits[r] & 0xffff0000);
       }
@@ -112,7 +112,7 @@ class GramWeights {
 
  private:
   static HIPGRAD_DEVICE int my_row(bool by_rows) {
-    return (thread_in_loop() >> (by_rows ? log2_of(kOthers) : log2_of(kOwn))) * kRun;
+    return (thread_in_loop() >> (by_rows ? log2_of(kOthers) : log2_of(kOwn))) * kAdjacent;
   }
   static HIPGRAD_DEVICE int my_column(bool by_rows) {
     return thread_in_loop() & ((by_rows ? kOthers : kOwn) - 1);
@@ -126,8 +126,8 @@ class GramWeights {
   int first_own_, rows_from_;
   const T* grads_;
   const float* distances_;
-  Array<T, kRun> grad_{};
-  Array<float, kRun> distance_{};
+  Array<T, kAdjacent> grad_{};
+  Array<float, kAdjacent> distance_{};
 };
 
 }  // namespace hipgrad::hip::distance

@@ -14,9 +14,9 @@
 #include <algorithm>
 #include <numbers>
 
-#include "hip/common/array.h"
 #include "hip/common/reduce.h"
 #include "hip/distance/distance.h"
+#include "hip/platform/array.h"
 
 namespace hipgrad::hip::distance {
 
@@ -128,7 +128,7 @@ struct Hamming : NormDefaults<Real> {
   static constexpr bool kSloped = false;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
-    return sum + (fabs(delta) > 0 ? 1 : delta);  // delta is 0 or NaN there
+    return sum + (fabs(delta) > 0 ? 1 : delta);  // There, delta is 0 or NaN.
   }
 };
 
@@ -174,7 +174,7 @@ struct Euclidean : NormDefaults<Real> {
 // p = 3 and 4. The weight is the (p-1)th root of the gradient over d, so that one multiplication
 // both applies the gradient and keeps the power in range.
 template <class Real, int kP>
-struct Whole : NormDefaults<Real> {
+struct IntegerPowerNorm : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
   static constexpr bool kCurved = true;
   static constexpr bool kQuotient = true;
@@ -280,8 +280,8 @@ void with_norm(const Metric& metric, DType dtype, F&& f) {
     if (metric.p == 0) return f(Hamming<Real>{base});
     if (metric.p == 1) return f(Manhattan<Real>{base});
     if (metric.p == 2) return f(Euclidean<Real>{base, metric.squared});
-    if (metric.p == 3) return f(Whole<Real, 3>{base});
-    if (metric.p == 4) return f(Whole<Real, 4>{base});
+    if (metric.p == 3) return f(IntegerPowerNorm<Real, 3>{base});
+    if (metric.p == 4) return f(IntegerPowerNorm<Real, 4>{base});
     return f(Chebyshev<Real>{base});
   });
 }

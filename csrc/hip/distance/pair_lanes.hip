@@ -25,9 +25,9 @@ pair_lanes_kernel(Slice<kThreads> slice, Op op, Grouping grouping, PairArgs args
   const int lane = threadIdx.x & (grouping.lanes - 1);
   const int64_t group =
       int64_t{block.index} * (kThreads / grouping.lanes) + threadIdx.x / grouping.lanes;
-  const Divider::Result place =
+  const Divider::Result position =
       grouping.by_count(group < grouping.groups ? group : grouping.groups - 1);
-  const int64_t split = place.quotient, index = place.remainder;
+  const int64_t split = position.quotient, index = position.remainder;
   const auto [entry, pair] = grouping.by_pairs(index);
   Position at;
   if (args.layout.condensed) {

@@ -24,7 +24,8 @@ struct PairValues {
   uint32_t doubted;  // a bit for each pair that must be done again
 };
 
-// Stores each of a thread's pairs that `exists(q)` at `index_of(q)`; `redo(q)` if it is doubted.
+// Stores each pair q of a thread for which `exists(q)`, at `index_of(q)`. A doubted pair gets the
+// value `redo(q)`.
 template <class Real, int kPairs, class Exists, class IndexOf, class Redo>
 HIPGRAD_DEVICE void store_pairs(const Sink& sink, int64_t split,
                                 const PairValues<Real, kPairs>& pairs, Exists exists,
@@ -185,7 +186,8 @@ struct Position {
   int64_t row, column;
 };
 
-// Place `index` of an upper triangle, diagonal included, that is `width` wide and read row by row.
+// The position of element `index` of an upper triangle, diagonal included, that is `width` wide and
+// is read row by row.
 HIPGRAD_DEVICE Position triangle_position(int64_t index, int64_t width) {
   const auto start = [&](int64_t row) { return row * width - (row * (row - 1) >> 1); };
   const int64_t span = 2 * width + 1;

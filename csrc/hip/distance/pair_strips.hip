@@ -2,7 +2,7 @@
 //
 // A block takes a strip of pairs, a few rows by many columns. A thread keeps four column points in
 // registers and walks down the rows, which are in shared memory. It is bound by the stores.
-#include "hip/common/pack.h"
+#include "hip/common/element.h"
 #include "hip/distance/pair_ops.h"
 
 namespace hipgrad::hip::distance {
@@ -31,7 +31,7 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
     return present ? load_as<Real>(points.data, args.dtype, offset) : 0;
   };
 
-  auto& staged = shared<Array<Pack<Real, kFeatures>, PairStrip::kRows>>();
+  auto& staged = shared<Array<Vector<Real, kFeatures>, PairStrip::kRows>>();
   const int thread = threadIdx.x;
   staged[thread / kFeatures].word[thread % kFeatures] =
       coordinate(args.rows, base[0], first_row + thread / kFeatures, thread % kFeatures);
@@ -46,15 +46,16 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
   }
   __syncthreads();
 
-  // Relative to this thread's first column: the end, and the diagonal in the first row.
+  // The end of the columns, and the diagonal in the first row, are counted from this thread's first
+  // column.
   const int end = count_below(column, args.columns.count, PairStrip::kColumns);
   const int64_t to_diagonal = args.layout.condensed ? first_row - column : -PairStrip::kRows;
   const int diagonal = to_diagonal < -PairStrip::kRows ? -PairStrip::kRows : to_diagonal;
   const int rows = count_below(first_row, args.rows.count, PairStrip::kRows);
   int64_t index = entry * args.pairs + args.layout(first_row, column);
-  int64_t hop = args.layout(first_row + 1, column) - args.layout(first_row, column);
+  int64_t stride = args.layout(first_row + 1, column) - args.layout(first_row, column);
 #pragma unroll 1
-  for (int r = 0; r < rows; ++r, index += hop, hop -= args.layout.condensed ? 1 : 0) {
+  for (int r = 0; r < rows; ++r, index += stride, stride -= args.layout.condensed ? 1 : 0) {
     const auto a = staged[r];
     const auto sweep = [&](auto /*combine*/, auto add) {
       Array<Real, kColumns> sums{};

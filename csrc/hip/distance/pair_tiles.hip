@@ -1,10 +1,10 @@
 // A value for each pair, when there are many points on both sides.
 //
 // A block takes a square tile of pairs and one split of the features, and walks over them through
-// shared memory. A thread keeps 8 x 4 sums in registers (4 x 2 in small tiles), so that twelve
-// shared reads feed 128 terms. Its pairs are interleaved with its neighbours', which makes both the
-// shared reads and the stores contiguous. It is bound by arithmetic, or with very few features by
-// the stores.
+// shared memory. A thread keeps 8 x 4 accumulators in registers (4 x 2 in small tiles), so that
+// twelve shared reads feed 128 terms. Its pairs are interleaved with its neighbours', which makes
+// both the shared reads and the stores contiguous. It is bound by arithmetic, or with very few
+// features by the stores.
 #include "hip/distance/pair_ops.h"
 #include "hip/distance/stage.h"
 
@@ -12,8 +12,9 @@ namespace hipgrad::hip::distance {
 namespace {
 
 struct Tiling {
-  uint32_t splits, tiles, across;  // tiles of one batch entry; tiles in a row of them
-  bool rows_packed, columns_packed;
+  // `tiles` counts those of one batch entry, and `across` those in one row of them.
+  uint32_t splits, tiles, across;
+  bool rows_vectorized, columns_vectorized;
   Cells cells;
 };
 
@@ -27,8 +28,8 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
   using Real = typename Op::Real;
   constexpr int kSide = kTileOf<Op, kSmall>.side;
   constexpr int kStep = kTileOf<Op, kSmall>.step;
-  constexpr int kRowHop = PairTile::kRowThreads, kColumnHop = PairTile::kColumnThreads;
-  constexpr int kRows = kSide / kRowHop, kColumns = kSide / kColumnHop;
+  constexpr int kRowStride = PairTile::kRowThreads, kColumnStride = PairTile::kColumnThreads;
+  constexpr int kRows = kSide / kRowStride, kColumns = kSide / kColumnStride;
   constexpr int kPairs = kRows * kColumns;
   using Staged = StagedPoints<Real, kSide, kStep>;
   struct Shared {
@@ -54,9 +55,9 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
   const int64_t begin = split * args.features_per_split, end = args.split_end(begin);
 
   // Which pairs of it are this thread's.
-  const int my_row = threadIdx.x / kColumnHop, my_column = threadIdx.x % kColumnHop;
-  const auto row_of = [&](int q) { return my_row + q / kColumns * kRowHop; };
-  const auto column_of = [&](int q) { return my_column + q % kColumns * kColumnHop; };
+  const int my_row = threadIdx.x / kColumnStride, my_column = threadIdx.x % kColumnStride;
+  const auto row_of = [&](int q) { return my_row + q / kColumns * kRowStride; };
+  const auto column_of = [&](int q) { return my_column + q % kColumns * kColumnStride; };
   const int diagonal = args.layout.condensed && corner.row == corner.column ? 0 : -kSide;
   const auto exists = [&](int q) {
     return row_of(q) < rows && column_of(q) < columns && column_of(q) > row_of(q) + diagonal;
@@ -64,7 +65,7 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
   const auto index_of = [&](int q) {
     const PairLayout dense{args.layout.row_stride, 1, args.layout.condensed};
     return entry * args.pairs + dense(first_row + row_of(q), first_column + my_column) +
-           q % kColumns * kColumnHop;
+           q % kColumns * kColumnStride;
   };
 
   const auto sweep = [&]<class Combine>(Combine combine, auto add) {
@@ -72,9 +73,9 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
     for (int64_t k = begin; k < end; k += kStep) {
       const int features = count_below(k, end, kStep);
       const Patch row_patch{row_offset + k * args.rows.feature_stride, rows, features,
-                            tiling.rows_packed};
+                            tiling.rows_vectorized};
       const Patch column_patch{column_offset + k * args.columns.feature_stride, columns, features,
-                               tiling.columns_packed};
+                               tiling.columns_vectorized};
       __syncthreads();
 #pragma unroll 1
       for (int plane = 0; plane < Op::kPlanes; ++plane) {
@@ -86,22 +87,22 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
       __syncthreads();
 
 #pragma unroll 1
-      for (int feature = 0; feature < features; feature += Staged::kGroup) {
-        typename Staged::Group a[Op::kPlanes], b[Op::kPlanes][kColumns];
+      for (int feature = 0; feature < features; feature += Staged::kWidth) {
+        typename Staged::Features a[Op::kPlanes], b[Op::kPlanes][kColumns];
 #pragma unroll
         for (int plane = 0; plane < Op::kPlanes; ++plane) {
 #pragma unroll
           for (int c = 0; c < kColumns; ++c)
-            b[plane][c] = staged.columns[plane].group(column_of(c), feature);
+            b[plane][c] = staged.columns[plane].vector(column_of(c), feature);
         }
 #pragma unroll
         for (int first = 0; first < kPairs; first += kColumns) {
           limit_scheduling();
 #pragma unroll
           for (int plane = 0; plane < Op::kPlanes; ++plane)
-            a[plane] = staged.rows[plane].group(row_of(first), feature);
+            a[plane] = staged.rows[plane].vector(row_of(first), feature);
 #pragma unroll
-          for (int e = 0; e < Staged::kGroup; ++e) {
+          for (int e = 0; e < Staged::kWidth; ++e) {
 #pragma unroll
             for (int c = 0; c < kColumns; ++c) {
               Real motion = 1;
@@ -144,8 +145,8 @@ void launch_pair_tiles(const PairProblem& problem, const PairPlan& plan, const S
         static_cast<uint32_t>(plan.splits),
         static_cast<uint32_t>(tiles),
         static_cast<uint32_t>(ceil_div(problem.columns.count, kTile.side)),
-        is_packed(problem.rows, problem.features, problem.dtype, 0, problem.batch),
-        is_packed(problem.columns, problem.features, problem.dtype, 1, problem.batch),
+        is_vectorized(problem.rows, problem.features, problem.dtype, 0, problem.batch),
+        is_vectorized(problem.columns, problem.features, problem.dtype, 1, problem.batch),
         cells};
     launch<pair_tiles_kernel<Op, kSmall>>(
         queue, {count_of(problem.batch) * tiles * plan.splits, kThreads}, op, tiling, args);

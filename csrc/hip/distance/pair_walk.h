@@ -13,16 +13,17 @@ template <bool kOwnIsRow, int kOwn, int kOthers, int kBlock, bool kTangent, clas
 HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& base,
                                int64_t first_own, int64_t first_other, Take take) {
   constexpr int kRows = kOwnIsRow ? kOwn : kOthers, kColumns = kOwnIsRow ? kOthers : kOwn;
-  constexpr int kHop = kBlock / kColumns;
-  constexpr int kRounds = kRows / kHop;
+  constexpr int kRowStride = kBlock / kColumns;
+  constexpr int kRounds = kRows / kRowStride;
   constexpr int kBatch = kRounds < 8 ? kRounds : 8;  // pairs whose loads are in flight together
   const uint32_t thread = thread_in_loop();
   const int my_row = thread / kColumns, my_column = thread % kColumns;
   const int64_t row = (kOwnIsRow ? first_own : first_other) + my_row;
   const int64_t column = (kOwnIsRow ? first_other : first_own) + my_column;
 
-  // Counted down from this thread's first row: the rows that hold a pair, and those to report.
-  // Where a tile straddles the diagonal both cases run, and each reports only its own side.
+  // `present` counts the rows that hold a pair, and `reported` those to pass on, both from this
+  // thread's first row. Where a tile straddles the diagonal both cases run, and each reports only
+  // its own side.
   int present = column < (kOwnIsRow ? args.other : args.own).count
                     ? count_below(row, args.pair_rows, kRows)
                     : 0;
@@ -32,16 +33,17 @@ HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& b
     reported = count_below(row, column + (kOwnIsRow ? 1 : 0), kRows);
   }
 
-  ColumnWalk<int64_t> grad(args.grad_layout, row, kHop), saved(args.saved_layout, row, kHop);
+  ColumnWalk<int64_t> grad(args.grad_layout, row, kRowStride),
+      saved(args.saved_layout, row, kRowStride);
   const int64_t first_grad = base[PointProblem::kGrad] + args.grad_layout(row, column);
   saved.offset = base[PointProblem::kSaved] + args.saved_layout(row, column);
   const int present_saved = args.distance != nullptr ? present : 0;
 #pragma unroll 1
-  for (int first = 0; first < kRows; first += kBatch * kHop) {
+  for (int first = 0; first < kRows; first += kBatch * kRowStride) {
     PairInputs<Real> pair[kBatch] = {};
 #pragma unroll
     for (int b = 0; b < kBatch; ++b, saved.advance()) {
-      if (first + b * kHop >= present_saved) continue;
+      if (first + b * kRowStride >= present_saved) continue;
       pair[b].distance = static_cast<const Real*>(args.distance)[saved.offset];
       if (kTangent) pair[b].tangent = static_cast<const Real*>(args.tangent)[saved.offset];
     }
@@ -50,14 +52,15 @@ HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& b
       T loaded[kBatch] = {};
 #pragma unroll
       for (int b = 0; b < kBatch; ++b, grad.advance()) {
-        if (first + b * kHop < present) loaded[b] = source[grad.offset];
+        if (first + b * kRowStride < present) loaded[b] = source[grad.offset];
       }
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) pair[b].grad = widen(loaded[b]);
     });
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      if (first + b * kHop < reported) take(my_row + first, b * kHop, my_column, pair[b]);
+      if (first + b * kRowStride < reported)
+        take(my_row + first, b * kRowStride, my_column, pair[b]);
     }
   }
 }

@@ -19,12 +19,12 @@ point_threads_kernel(Slice<kThreads> slice, Op op, Coordinates coordinates, Poin
   using Real = typename Op::Real;
   const int64_t index = block.thread();
   if (index >= coordinates.count) return;
-  const Divider::Result place = coordinates.by_features(index);
-  const auto [entry, own] = coordinates.by_points(place.quotient);
+  const Divider::Result position = coordinates.by_features(index);
+  const auto [entry, own] = coordinates.by_points(position.quotient);
   const auto base = args.kept(entry);
 
   const auto coordinate = [&](const Points& points, int64_t offset, int64_t row) {
-    offset += row * points.row_stride + place.remainder * points.feature_stride;
+    offset += row * points.row_stride + position.remainder * points.feature_stride;
     return Array<Real, 2>{
         load_as<Real>(points.data, args.dtype, offset),
         Op::kPlanes == 2 ? load_as<Real>(points.direction, args.dtype, offset) : 0};

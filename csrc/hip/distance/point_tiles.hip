@@ -15,20 +15,20 @@ struct Tiling {
   uint32_t across, down, splits;  // tiles over the features, and over the own points
   int64_t steps, steps_per_split;
   Divider by_entry;  // from a step to its summed batch entry
-  bool own_packed, other_packed;
+  bool own_vectorized, other_vectorized;
   Cells cells;
 };
 
 // The weights of kOwn own points against kOthers other points, own points adjacent.
 template <class Op, int kOwn, int kOthers, int kPerThread>
-struct alignas(kAccessBytes) StagedWeights {
+struct alignas(kVectorBytes) StagedWeights {
   using Real = typename Op::Real;
   using Weights = typename Op::Weights;
   static constexpr int kCount = sizeof(Weights) / sizeof(Real);
-  // The least padding that keeps a thread's read aligned; it spreads a transposing write over
-  // banks.
+  // This is the least padding that keeps a thread's read aligned. It spreads a transposing write
+  // over the banks.
   static constexpr int kPitch =
-      kOwn + (kPerThread < kPerAccess<Real> ? kPerThread : kPerAccess<Real>);
+      kOwn + (kPerThread < kVectorWidth<Real> ? kPerThread : kVectorWidth<Real>);
 
   Real cell[kCount][kOthers * kPitch];
 
@@ -36,9 +36,9 @@ struct alignas(kAccessBytes) StagedWeights {
     Array<Weights, kPerThread> weights;
 #pragma unroll
     for (int w = 0; w < kCount; ++w) {
-      const auto pack = Pack<Real, kPerThread>::load(&cell[w][other * kPitch + first_own]);
+      const auto vector = Vector<Real, kPerThread>::load(&cell[w][other * kPitch + first_own]);
 #pragma unroll
-      for (int r = 0; r < kPerThread; ++r) weights[r][w] = pack[r];
+      for (int r = 0; r < kPerThread; ++r) weights[r][w] = vector[r];
     }
     return weights;
   }
@@ -52,10 +52,10 @@ struct alignas(kAccessBytes) StagedWeights {
           args, base, first_own, first_other,
           [&](int row, int down, int column, PairInputs<Real> pair) {
             const Weights weights = op.weigh(pair, failed);
-            const int place =
+            const int slot =
                 kOwnIsRow ? column * kPitch + row + down : (row + down) * kPitch + column;
 #pragma unroll
-            for (int w = 0; w < kCount; ++w) cell[w][place] = weights[w];
+            for (int w = 0; w < kCount; ++w) cell[w][slot] = weights[w];
           });
     };
     const Sides sides = args.sides(first_own, kOwn, first_other, kOthers);
@@ -81,23 +81,24 @@ struct alignas(kAccessBytes) StagedWeights {
   }
 };
 
-template <class Op, Width kWidth>
-inline constexpr PointTile kTileOf = PointTile::of(kWidth, sizeof(typename Op::Real), Op::kCostly);
+template <class Op, Width kTileWidth>
+inline constexpr PointTile kTileOf =
+    PointTile::of(kTileWidth, sizeof(typename Op::Real), Op::kCostly);
 
-template <class Op, Width kWidth>
+template <class Op, Width kTileWidth>
 HIPGRAD_KERNEL(kThreads, 3)
 point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
-  constexpr PointTile kTile = kTileOf<Op, kWidth>;
-  constexpr int kRows = kTile.thread_rows, kGroup = kTile.thread_features, kStep = kTile.step;
-  constexpr int kAcross = kTile.features / kGroup;
+  constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
+  constexpr int kRows = kTile.thread_rows, kWidth = kTile.thread_features, kStep = kTile.step;
+  constexpr int kAcross = kTile.features / kWidth;
   constexpr int kLast = Op::kPlanes - 1;
   constexpr int kUnroll = Op::kCostly ? 1 : kWideUnroll;
   using OwnPoints = StagedPoints<Real, kTile.rows, kTile.features>;
   using OtherPoints = StagedPoints<Real, kStep, kTile.features>;
   using PairWeights = StagedWeights<Op, kTile.rows, kStep, kRows>;
-  using Group = typename OwnPoints::Group;
+  using Features = typename OwnPoints::Features;
   union Shared {
     OwnPoints own;
     struct {
@@ -118,17 +119,17 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   const int features = count_below(first_feature, args.features, kTile.features);
   const auto base = args.kept(entry);
   const auto patch_of = [&](const Points& points, int64_t offset, int64_t first, int count,
-                            bool packed) {
+                            bool vectorized) {
     return Patch{offset + first * points.row_stride + first_feature * points.feature_stride, count,
-                 features, packed};
+                 features, vectorized};
   };
 
   const int64_t begin = split * tiling.steps_per_split;
   int64_t end =
       begin + tiling.steps_per_split < tiling.steps ? begin + tiling.steps_per_split : tiling.steps;
-  if (kWidth == Width::kWide && tiling.cells.marks != nullptr) {
+  if (kTileWidth == Width::kWide && tiling.cells.marks != nullptr) {
     if (*tiling.cells.any == 0) return;
-    int marked = 0;  // if none is, the block only writes zeros
+    int marked = 0;  // If no cell is marked, the block only writes zeros.
     for (int64_t step = begin + threadIdx.x % kWave; step < end; step += kWave) {
       marked += tiling.cells(entry, first_own / kTile.rows, step);
     }
@@ -136,25 +137,26 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   }
 
   // Threads past the last feature compute on whatever shared memory holds, and store nothing.
-  const int my_row = threadIdx.x / kAcross * kRows, my_feature = threadIdx.x % kAcross * kGroup;
-  Group own[Op::kPlanes][kRows];
+  const int my_row = threadIdx.x / kAcross * kRows, my_feature = threadIdx.x % kAcross * kWidth;
+  Features own[Op::kPlanes][kRows];
 #pragma unroll
   for (int plane = 0; plane < Op::kPlanes; ++plane) {
     if (end == begin) break;
     if (plane > 0) __syncthreads();
     staged.own.stage(
         args.own.plane(plane), args.dtype, args.own,
-        patch_of(args.own, base[PointProblem::kOwn], first_own, rows, tiling.own_packed));
+        patch_of(args.own, base[PointProblem::kOwn], first_own, rows, tiling.own_vectorized));
     await_copies();
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) own[plane][r] = staged.own.group(my_row + r, my_feature);
+    for (int r = 0; r < kRows; ++r) own[plane][r] = staged.own.vector(my_row + r, my_feature);
   }
 
-  typename Group::Values total[kRows] = {}, recent[kRows] = {};
+  typename Features::Values total[kRows] = {}, recent[kRows] = {};
   uint32_t done = 0;
   for (int64_t step = begin; step < end; ++step) {
-    if (kWidth == Width::kWide && tiling.cells.skips(entry, first_own / kTile.rows, step)) continue;
+    if (kTileWidth == Width::kWide && tiling.cells.skips(entry, first_own / kTile.rows, step))
+      continue;
     const auto [summed, step_in_entry] = tiling.by_entry(step);
     const int64_t first_other = step_in_entry * kStep;
     const int others = count_below(first_other, args.partners(first_own), kStep);
@@ -166,7 +168,7 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
     for (int plane = 0; plane < Op::kPlanes; ++plane) {
       staged.step.others[plane].stage(args.other.plane(plane), args.dtype, args.other,
                                       patch_of(args.other, offsets[PointProblem::kOther],
-                                               first_other, others, tiling.other_packed));
+                                               first_other, others, tiling.other_vectorized));
     }
     const bool failed = staged.step.weights.stage(op, args, offsets, first_own, first_other);
     await_copies();
@@ -177,12 +179,12 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
 #pragma unroll
         for (int u = 0; u < kCount; ++u) {
           const auto weights = staged.step.weights.read(first + u, my_row);
-          const Group b = staged.step.others[0].group(first + u, my_feature);
-          const Group b_motion = staged.step.others[kLast].group(first + u, my_feature);
+          const Features b = staged.step.others[0].vector(first + u, my_feature);
+          const Features b_motion = staged.step.others[kLast].vector(first + u, my_feature);
 #pragma unroll
           for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-            for (int e = 0; e < kGroup; ++e) {
+            for (int e = 0; e < kWidth; ++e) {
               recent[r][e] = chosen.pull(recent[r][e], weights[r], own[0][r][e] - b[e],
                                          own[kLast][r][e] - b_motion[e]);
             }
@@ -205,7 +207,7 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-        for (int e = 0; e < kGroup; ++e) fold(total[r][e], recent[r][e]);
+        for (int e = 0; e < kWidth; ++e) fold(total[r][e], recent[r][e]);
       }
     }
   }
@@ -220,30 +222,30 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
     for (int r = 0; r < kRows; ++r, target += args.features) {
       if (my_row + r >= rows) break;
 #pragma unroll
-      for (int e = 0; e < kGroup; ++e) total[r][e] += recent[r][e];
-      if (args.features % kGroup == 0) {
-        Pack<T, kGroup>::of(total[r]).store(target);
+      for (int e = 0; e < kWidth; ++e) total[r][e] += recent[r][e];
+      if (args.features % kWidth == 0) {
+        Vector<T, kWidth>::of(total[r]).store(target);
         continue;
       }
 #pragma unroll
-      for (int e = 0; e < kGroup; ++e) {
+      for (int e = 0; e < kWidth; ++e) {
         if (my_feature + e < features) target[e] = narrow<T>(total[r][e]);
       }
     }
   });
 }
 
-template <Width kWidth, class Op>
+template <Width kTileWidth, class Op>
 void launch_width(const Op& op, const PointProblem& problem, const PointPlan& plan,
                   const Sink& sink, const Cells& cells, const Queue& queue) {
-  constexpr PointTile kTile = kTileOf<Op, kWidth>;
+  constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
   const int64_t across = ceil_div(problem.features, kTile.features);
   const int64_t down = ceil_div(problem.own.count, kTile.rows);
   const int64_t steps_per_entry = ceil_div(problem.other.count, kTile.step);
   const int64_t steps = count_of(problem.summed) * steps_per_entry;
-  const auto packed = [&](const Points& points, size_t operand) {
-    return is_packed(points, problem.features, problem.dtype, operand, problem.kept,
-                     problem.summed);
+  const auto vectorized = [&](const Points& points, size_t operand) {
+    return is_vectorized(points, problem.features, problem.dtype, operand, problem.kept,
+                         problem.summed);
   };
   const Tiling tiling{static_cast<uint32_t>(across),
                       static_cast<uint32_t>(down),
@@ -251,10 +253,10 @@ void launch_width(const Op& op, const PointProblem& problem, const PointPlan& pl
                       steps,
                       plan.steps_per_split,
                       Divider(steps_per_entry, steps, queue.limits),
-                      packed(problem.own, PointProblem::kOwn),
-                      packed(problem.other, PointProblem::kOther),
+                      vectorized(problem.own, PointProblem::kOwn),
+                      vectorized(problem.other, PointProblem::kOther),
                       cells};
-  launch<point_tiles_kernel<Op, kWidth>>(
+  launch<point_tiles_kernel<Op, kTileWidth>>(
       queue, {count_of(problem.kept) * plan.splits * down * across, kThreads}, op, tiling,
       PointArgs::of(problem, sink, queue.limits));
 }

@@ -8,8 +8,8 @@
 
 namespace hipgrad::hip::distance {
 
-// Small blocks: several share a compute unit, so one loads while the others compute, and no
-// registers are spent on prefetching.
+// Blocks are small so that several share a compute unit. One then loads while the others compute,
+// and no registers are spent on prefetching.
 inline constexpr int kThreads = 128;
 
 // Terms between two folds of a long sum (see fold()). 128 * 2^-24 is under the 1e-5 that we
@@ -22,7 +22,7 @@ struct PairTile {
   static constexpr int kColumnThreads = 16;
   static constexpr int kRowThreads = kThreads / kColumnThreads;
 
-  int side;  // points, each way
+  int side;  // points along each side
   int step;  // features in shared memory at once
 
   static constexpr PairTile of(int real_bytes, bool costly) {
@@ -65,12 +65,12 @@ template <class Offset>
 struct ColumnWalk {
   Offset offset = 0, stride, shrink;
 
-  constexpr ColumnWalk(const PairLayout& layout, int64_t row, int hop)
-      : stride(hop * static_cast<Offset>(layout.row_stride)), shrink(0) {
+  constexpr ColumnWalk(const PairLayout& layout, int64_t row, int rows)
+      : stride(rows * static_cast<Offset>(layout.row_stride)), shrink(0) {
     if (!layout.condensed) return;
     const auto step = static_cast<Offset>(layout.column_stride);
-    stride -= (hop * static_cast<Offset>(row) + hop * (hop + 1) / 2) * step;
-    shrink = hop * hop * step;
+    stride -= (rows * static_cast<Offset>(row) + rows * (rows + 1) / 2) * step;
+    shrink = rows * rows * step;
   }
 
   constexpr void advance() {
@@ -82,11 +82,11 @@ struct ColumnWalk {
 // Euclidean distances on matrix cores. docs/accuracy.md derives the limits.
 struct Gram {
   static constexpr int kDepth = 32;  // features, or other points, in shared memory at once
-  // The pieces that can be left to the direct kernels, whose tiles they are.
+  // A cell is a square of pairs that can be left to a direct kernel, for which it is one tile.
   static constexpr int kPairCell = PairTile::of(4, false).side;
   static constexpr int kPointCell = PointTile::of(Width::kWide, 4, false).rows;
   static constexpr int kPointSide = 128;
-  // For the gradient's 32-bit arithmetic. Strides are those of the pair arrays.
+  // These limits let the gradient use 32-bit arithmetic. The strides are those of the pair arrays.
   static constexpr int64_t kMostStride = 1 << 23, kMostPoints = 1 << 30, kMostFeatures = 1 << 22;
   static_assert(kPointCell == kDepth && kPointCell == PointTile::of(Width::kWide, 4, false).step);
 
@@ -97,13 +97,13 @@ struct Gram {
   static constexpr float kWeightScale = 0x1p40F, kPlainDistance = 0x1p24F, kLeastWeight = 0x1p-100F;
   // A scaled weight, and its product with a distance, must stay below this for sums to be finite.
   static constexpr float kMostWeight = 1e28F;
-  // Of |a|^2, that a squared distance must have for the gradient.
+  // The gradient needs a squared distance of at least this share of |a|^2.
   static constexpr float kLeastPointShare = 1.0F / 64;
 
   static constexpr int parts(DType dtype) { return dtype == DType::kFloat32 ? 3 : 2; }
 
-  // Of |a|^2 + |b|^2, that a squared distance must have: the formula's error bound over what is
-  // allowed.
+  // A squared distance needs at least this share of |a|^2 + |b|^2. It is the formula's error bound
+  // divided by the error that is allowed.
   static constexpr float least_share(int64_t features, DType dtype) {
     if (dtype != DType::kFloat32) return 1.0F / 16;
     return std::max(1.0F / 8, (12 + static_cast<float>(features) / 16) * 0x1p-24F / 1.8e-5F);
@@ -145,9 +145,9 @@ void launch_join_norms(const PairProblem&, const PairPlan&, const Sink& partials
 void launch_point_tiles(const PointProblem&, const PointPlan&, const Sink&, const Cells&,
                         const Queue&);
 void launch_gram_pairs(const PairProblem&, const PairPlan&, const Sink&, const Cells&,
-                       void* scratch, const Queue&);
+                       void* workspace, const Queue&);
 void launch_gram_points(const PointProblem&, const PointPlan&, const Sink&, const Cells&,
-                        void* scratch, const Queue&);
+                        void* workspace, const Queue&);
 void launch_point_threads(const PointProblem&, const Sink&, const Queue&);
 
 }  // namespace hipgrad::hip::distance

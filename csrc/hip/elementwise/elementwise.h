@@ -42,26 +42,26 @@ struct Step {
   enum class Strategy : uint8_t { kMap, kSum, kTwoSums } strategy;
   Problem problem;
   int side = 0;           // the gradient that a thread sums in its loop
-  int width = 1;          // elements in an access
+  int width = 1;          // elements in a vector
   int across = 1;         // threads over the dimensions that are not summed
   int along = 1;          // threads over those that are; for kTwoSums, over the other side's
   int64_t period = 0;     // if several short rows were joined into one, their length
   int64_t per_split = 1;  // places of the loop in one split
-  // For each gradient: the partial sums for each of its elements, and their place in the scratch.
-  std::array<int64_t, 2> splits{1, 1}, scratch_at{};
+  // For each gradient: the partial sums for each of its elements, and their place in the workspace.
+  std::array<int64_t, 2> splits{1, 1}, workspace_at{};
 };
 
 struct Plan {
   struct Total {
     Target target;
-    int64_t scratch_at, splits, count;
+    int64_t workspace_at, splits, count;
   };
   std::vector<Step> steps;
   std::vector<Total> totals;
-  int64_t scratch_bytes = 0;
+  int64_t workspace_bytes = 0;
 };
 
 Plan plan(const Problem& problem, const Limits& limits);
-void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue);
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);
 
 }  // namespace hipgrad::hip::elementwise

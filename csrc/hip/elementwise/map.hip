@@ -1,15 +1,15 @@
 // The result, or both gradients when neither is summed.
 //
-// A thread takes a few wide accesses of the dense targets, and finds each source's place from their
-// index. If the innermost dimension is no whole number of accesses ("ragged"), sources that lie
-// like the targets keep their wide accesses, and the others are read element by element. It is
+// A thread takes a few vectors of the dense targets, and finds each source's place from their
+// index. If the innermost dimension is no whole number of vectors ("ragged"), sources that lie
+// like the targets keep their vectors, and the others are read element by element. It is
 // bound by memory.
-#include "hip/elementwise/access.h"
+#include "hip/elementwise/operands.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
 
-constexpr int kCount = 2;  // accesses of a thread
+constexpr int kCount = 2;  // vectors of a thread
 
 struct MapArgs {
   int64_t count;
@@ -56,7 +56,7 @@ HIPGRAD_KERNEL(kThreads, 4)
 elementwise_map_kernel(Slice<kThreads> slice, MapArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
-  constexpr int kWidth = kPerAccess<T>;
+  constexpr int kWidth = kVectorWidth<T>;
   const int64_t first = (int64_t{block.index} * kThreads * kCount + threadIdx.x) * kWidth;
   if (first >= args.count) return;
   const auto index = [&](int k) { return first + k * kThreads * kWidth; };
@@ -130,7 +130,7 @@ void launch_map(const Step& step, const Queue& queue) {
     if (!ragged || reader.mode == Reader::Mode::kUniform) continue;
     const Dims<1> own = merged(strides_of<1>(dims, {source}));
     const bool flat =
-        own.size() == 1 && own[0].stride[0] == 1 && is_aligned(reader.source.data, kAccessBytes);
+        own.size() == 1 && own[0].stride[0] == 1 && is_aligned(reader.source.data, kVectorBytes);
     reader.mode = flat ? Reader::Mode::kVector : Reader::Mode::kGather;
     if (dims.size() > 1) args.wrap[source] = dims[1].stride[source] - (inner - 1) * reader.stride;
   }

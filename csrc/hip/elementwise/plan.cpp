@@ -7,9 +7,9 @@
 namespace hipgrad::hip::elementwise {
 namespace {
 
-constexpr int64_t kMostTerms = 256;     // in one running sum, which drifts with its length
-constexpr double kScratchShare = 0.04;  // of the incoming gradient, unless that is small
-constexpr double kSmallScratch = 1 << 18;
+constexpr int64_t kMostTerms = 256;       // in one running sum, which drifts with its length
+constexpr double kWorkspaceShare = 0.04;  // of the incoming gradient, unless that is small
+constexpr double kSmallWorkspace = 1 << 18;
 
 bool is_summed(const Problem& problem, int side) {
   return std::ranges::any_of(problem.dims,
@@ -21,10 +21,10 @@ int64_t target_count(const Problem& problem, int side) {
       dims_where(problem, 1, [&](const auto& d) { return !sums_over(problem, side, d); }));
 }
 
-// How many partial sums of each element of a gradient fit the scratch, beside `used` others.
+// How many partial sums of each element of a gradient fit the workspace, beside `used` others.
 int64_t affordable_splits(const Problem& problem, int side, int64_t used = 0) {
   const auto bytes = static_cast<double>(count_of(problem.dims) * size_of(problem.dtype));
-  const auto sums = static_cast<int64_t>(std::max(kScratchShare * bytes, kSmallScratch)) /
+  const auto sums = static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
                     size_of(real_of(problem.dtype));
   return std::max<int64_t>((sums - used) / target_count(problem, side), 1);
 }
@@ -32,8 +32,8 @@ int64_t affordable_splits(const Problem& problem, int side, int64_t used = 0) {
 Step plan_sum(const Problem& problem, int side, int width, int64_t period, const Limits& limits) {
   constexpr int64_t kBlocksPerUnit = 12;   // a few rounds of blocks even out their finishing times
   constexpr int64_t kMostPartials = 2048;  // of one element: a single block adds those up
-  constexpr int kRowTerms = 4 * kSumAccesses;  // enough to pay for the final reduction
-  constexpr int kLine = 32;                    // neighbouring threads over the columns
+  constexpr int kRowTerms = 4 * kSumVectors;  // enough to pay for the final reduction
+  constexpr int kLine = 32;                   // neighbouring threads over the columns
 
   Step step{Step::Strategy::kSum, problem, side, width};
   step.period = period;
@@ -55,16 +55,16 @@ Step plan_sum(const Problem& problem, int side, int width, int64_t period, const
   int64_t wanted =
       std::min({ceil_div(kBlocksPerUnit * limits.compute_units, tiles), 2 * terms / kRowTerms,
                 kMostPartials / joined, affordable_splits(problem, side)});
-  // Whole rounds of blocks, so that the last one does not leave the card half empty.
+  // IntegerPowerNorm rounds of blocks, so that the last one does not leave the card half empty.
   const int64_t round = int64_t{sum_blocks(size_of(problem.dtype))} * limits.compute_units;
   if (wanted * tiles > round) wanted = wanted * tiles / round * round / tiles;
   const int64_t each = std::min(ceil_div(terms, std::max<int64_t>(wanted, 1)), kMostTerms);
-  step.per_split = round_up(each, kSumAccesses) * step.along;
+  step.per_split = round_up(each, kSumVectors) * step.along;
   step.splits[side] = ceil_div(summed, step.per_split) * joined;
   return step;
 }
 
-// Dense rows that are no whole number of accesses, against one broadcast row: some of them together
+// Dense rows that are no whole number of vectors, against one broadcast row: some of them together
 // are. Returns how many, or 1 if the problem is of another kind.
 int64_t rows_to_join(const Problem& problem, int side, int width) {
   constexpr int64_t kLongestRow = 1 << 20, kLeastRows = 256;
@@ -101,7 +101,7 @@ Problem rows_from(Problem problem, int64_t first) {
 std::vector<Step> plan_one_sum(const Problem& problem, int side, const Limits& limits) {
   const auto summed =
       dims_where(problem, 1, [&](const auto& d) { return sums_over(problem, side, d); });
-  const int width = fits_32_bits(summed, kWideSumIndex) ? kAccessBytes / size_of(problem.dtype) : 1;
+  const int width = fits_32_bits(summed, kWideSumIndex) ? kVectorBytes / size_of(problem.dtype) : 1;
   const int64_t inner = problem.dims[0].size;
   const int64_t joined = rows_to_join(problem, side, width);
   if (joined == 1) return {plan_sum(problem, side, inner % width == 0 ? width : 1, 0, limits)};
@@ -133,10 +133,10 @@ Step plan_two_sums(const Problem& problem, const Limits& limits) {
 
   const bool rows = innermost_summed == problem.dims.begin();
   const int least_across = rows ? 1 : kLeastAcross;
-  step.along = power_of_two_for(ceil_div(other, kTwoSumsAccesses),
+  step.along = power_of_two_for(ceil_div(other, kTwoSumsVectors),
                                 limits.wave_size / power_of_two_for(kept, least_across));
   step.across = rows ? 1 : power_of_two_for(kept, limits.wave_size / step.along);
-  const int64_t tiles = ceil_div(other, step.along * kTwoSumsAccesses);
+  const int64_t tiles = ceil_div(other, step.along * kTwoSumsVectors);
   step.splits[1 - side] = tiles;
 
   const int64_t lanes = round_up(kept, step.across) * tiles * step.along;
@@ -154,13 +154,13 @@ void add_steps(Plan& plan, const Problem& problem, std::vector<Step> steps) {
   for (const int side : {0, 1}) {
     int64_t splits = 0;
     for (const Step& step : steps) splits += step.splits[side];
-    for (Step& step : steps) step.scratch_at[side] = -1;
+    for (Step& step : steps) step.workspace_at[side] = -1;
     if (!is_summed(problem, side) || splits == 1) continue;
     const int64_t count = target_count(problem, side);
-    plan.totals.push_back({problem.targets[side], plan.scratch_bytes, splits, count});
+    plan.totals.push_back({problem.targets[side], plan.workspace_bytes, splits, count});
     for (Step& step : steps) {
-      step.scratch_at[side] = plan.scratch_bytes;
-      plan.scratch_bytes += step.splits[side] * count * size_of(real_of(problem.dtype));
+      step.workspace_at[side] = plan.workspace_bytes;
+      plan.workspace_bytes += step.splits[side] * count * size_of(real_of(problem.dtype));
     }
   }
   std::ranges::move(steps, std::back_inserter(plan.steps));
@@ -172,7 +172,7 @@ Plan plan(const Problem& problem, const Limits& limits) {
   Plan plan;
   const std::array summed{is_summed(problem, 0), is_summed(problem, 1)};
   if (!summed[0] && !summed[1]) {
-    plan.steps.push_back({Step::Strategy::kMap, problem, 0, kAccessBytes / size_of(problem.dtype)});
+    plan.steps.push_back({Step::Strategy::kMap, problem, 0, kVectorBytes / size_of(problem.dtype)});
   } else if (summed[0] != summed[1]) {
     add_steps(plan, problem, plan_one_sum(problem, summed[0] ? 0 : 1, limits));
   } else if (problem.dims.size() <= kTwoSumsRank) {
@@ -187,22 +187,23 @@ Plan plan(const Problem& problem, const Limits& limits) {
   return plan;
 }
 
-void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   const DType real = real_of(problem.dtype);
   for (const Step& step : plan.steps) {
     if (step.strategy == Step::Strategy::kMap) return launch_map(step, queue);
     Sinks sinks;
     for (const int side : {0, 1}) {
-      const int64_t at = step.scratch_at[side];
+      const int64_t at = step.workspace_at[side];
       sinks[side] = {
-          at < 0 ? step.problem.targets[side] : Target{static_cast<char*>(scratch) + at, real},
+          at < 0 ? step.problem.targets[side] : Target{static_cast<char*>(workspace) + at, real},
           target_count(step.problem, side)};
     }
     (step.strategy == Step::Strategy::kSum ? launch_sum : launch_two_sums)(step, sinks, queue);
   }
   for (const auto& [target, at, splits, count] : plan.totals) {
-    sum_partials({static_cast<char*>(scratch) + at, splits, count, target.data, target.dtype, real},
-                 queue);
+    sum_partials(
+        {static_cast<char*>(workspace) + at, splits, count, target.data, target.dtype, real},
+        queue);
   }
 }
 

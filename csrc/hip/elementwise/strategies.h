@@ -7,19 +7,19 @@
 namespace hipgrad::hip::elementwise {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kSumAccesses = 4;  // that a thread has in flight for each source, at most
+inline constexpr int kSumVectors = 4;  // that a thread has in flight for each source, at most
 
 // Blocks of kSum on a compute unit.
 constexpr int sum_blocks(int element_bytes) {
   return element_bytes == 8 ? 2 : element_bytes == 4 ? 3 : 4;
 }
-// Sums with wide accesses have no registers for larger offsets along their loop.
+// Tiles with vectors have no registers for larger offsets along their loop.
 inline constexpr int64_t kWideSumIndex = INT32_MAX;
 
-// A thread of kTwoSums keeps a sum for each element of its accesses, so those are at most four
+// A thread of kTwoSums keeps a sum for each element of its vectors, so those are at most four
 // wide.
 inline constexpr int kTwoSumsThreads = 128;
-inline constexpr int kTwoSumsAccesses = 8;
+inline constexpr int kTwoSumsVectors = 8;
 inline constexpr int kTwoSumsRank =
     8;  // three index spaces of more would pass the limit on arguments
 constexpr int two_sums_width(int element_bytes) { return element_bytes == 8 ? 2 : 4; }
@@ -28,7 +28,7 @@ inline bool sums_over(const Problem& problem, int side, const Dim<5>& dim) {
   return problem.targets[side].data != nullptr && dim.stride[kLeftTarget + side] == 0;
 }
 
-// The dimensions that pass `test`, with the innermost of all counted in accesses of `width`.
+// The dimensions that pass `test`, with the innermost of all counted in vectors of `width`.
 template <class Test>
 Dims<5> dims_where(const Problem& problem, int width, Test test) {
   Dims<5> dims;

@@ -4,34 +4,34 @@
 // sums, and loops over one split of the summed dimensions. It writes the other gradient as it goes.
 // Neighbouring threads follow the innermost dimension, whether that is kept ("columns") or summed
 // ("rows"). At the end the block adds up its threads in a fixed order. It is bound by memory.
-#include "hip/elementwise/access.h"
+#include "hip/elementwise/operands.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
 
 struct Walk {
   bool rows;
-  bool plain;  // whether the loop only adds up aligned accesses at a constant stride
+  bool plain;  // whether the loop only adds up aligned vectors at a constant stride
   int across, along;
   uint32_t tiles;  // of the kept places
   int64_t kept_count, summed_count, per_split, period;
   Indexer<4> kept, summed;
 };
 
-// sums += factor * each of `count` accesses that are `hop` apart: the gradient of a bias. With
+// sums += factor * each of `count` vectors that are `stride` apart: the gradient of a bias. With
 // nothing to write, only loads in flight keep the memory busy, so it has twice as many as the
 // general loop.
 template <class T, class Real, size_t kWidth>
-HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t hop, int count,
+HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t stride, int count,
                            Real factor) {
-  constexpr int kBatch = 2 * kSumAccesses;
+  constexpr int kBatch = 2 * kSumVectors;
 #pragma unroll 1
   for (; count > 0; count -= kBatch) {
-    Pack<T, kWidth> batch[kBatch];
+    Vector<T, kWidth> batch[kBatch];
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      batch[k] = Pack<T, kWidth>::load(source);
-      if (k + 1 < count) source += hop;  // past the end, the last is read again
+      batch[k] = Vector<T, kWidth>::load(source);
+      if (k + 1 < count) source += stride;  // past the end, the last is read again
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
@@ -48,7 +48,7 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
   using Index = std::conditional_t<kWidth == 1, int64_t, uint32_t>;  // the plan sees to it
-  constexpr int kCount = kSumAccesses / (sizeof(T) == 2 && kReadsOperands<Op> ? 2 : 1);
+  constexpr int kCount = kSumVectors / (sizeof(T) == 2 && kReadsOperands<Op> ? 2 : 1);
   const int thread = threadIdx.x;
   const int x = walk.rows ? thread / walk.along : thread % walk.across;
   const int y = walk.rows ? thread % walk.along : thread / walk.across;
@@ -170,7 +170,7 @@ void launch_sum(const Step& step, const Sinks& sinks, const Queue& queue) {
   const Grid grid{tiles * ceil_div(walk.summed_count, step.per_split), kThreads};
   with_kernel_types(problem, [&]<class Op, class T>(Op, Tag<T>) {
     with_flag(step.width > 1, [&](auto wide) {
-      launch<elementwise_sum_kernel<Op, T, (wide ? kPerAccess<T> : 1)>>(queue, grid, args, walk);
+      launch<elementwise_sum_kernel<Op, T, (wide ? kVectorWidth<T> : 1)>>(queue, grid, args, walk);
     });
   });
 }

@@ -3,8 +3,8 @@
 // A group of lanes takes a tile: places of the kept dimensions by places that the other side sums
 // over. It loops over one split of the places that its own side sums over. The own sums stay in
 // registers, and each round's sums for the other side go through shuffles, so there is no barrier.
-// It is bound by memory latency: more groups would need more scratch for their partial sums.
-#include "hip/elementwise/access.h"
+// It is bound by memory latency: more groups would need more workspace for their partial sums.
+#include "hip/elementwise/operands.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
@@ -23,7 +23,7 @@ HIPGRAD_KERNEL(kTwoSumsThreads, kReadsOperands<Op> ? 2 : 3)
 elementwise_two_sums_kernel(Slice<kTwoSumsThreads> slice, SumArgs args, Walk walk) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
-  constexpr int kCount = kTwoSumsAccesses;
+  constexpr int kCount = kTwoSumsVectors;
   const int across = 1 << walk.across_log2, along = 1 << walk.along_log2;
   const int x = threadIdx.x & (across - 1), y = threadIdx.x >> walk.across_log2 & (along - 1);
   const int64_t group = block.thread() >> (walk.across_log2 + walk.along_log2);

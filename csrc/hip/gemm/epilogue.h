@@ -1,12 +1,12 @@
-// From sums to the result: scales them, adds the bias through its strides, and stores them.
+// The epilogue scales the accumulators, adds the bias through its strides, and stores the result.
 #pragma once
 
-#include "hip/common/pack.h"
+#include "hip/common/element.h"
 #include "hip/gemm/strategies.h"
 
 namespace hipgrad::hip::gemm {
 
-// With several splits, each writes its partial result unrounded, and the first one adds the bias.
+// With split-K, each split writes its partial result unrounded, and the first one adds the bias.
 template <class T>
 struct Epilogue {
   using Real = RealOf<T>;
@@ -17,9 +17,10 @@ struct Epilogue {
   T* result;
   Real* partials;
   int64_t m, n, split_stride;
-  bool packed, bias_packed;  // whether runs of the kernel's width are aligned accesses
+  // Whether the result, and the bias, consist of aligned vectors of the kernel's width.
+  bool vectorized, bias_vectorized;
 
-  Epilogue(const Problem& problem, const Plan& plan, void* scratch, int width)
+  Epilogue(const Problem& problem, const Plan& plan, void* workspace, int width)
       : bias(static_cast<const T*>(problem.bias.data)),
         bias_batch(problem.bias.batch_stride),
         bias_row(problem.bias.row_stride),
@@ -27,14 +28,15 @@ struct Epilogue {
         alpha(static_cast<Real>(problem.alpha)),
         beta(static_cast<Real>(problem.beta)),
         result(static_cast<T*>(problem.result)),
-        partials(plan.splits > 1 ? static_cast<Real*>(scratch) : nullptr),
+        partials(plan.splits > 1 ? static_cast<Real*>(workspace) : nullptr),
         m(problem.m),
         n(problem.n),
         split_stride(problem.batch * m * n),
-        packed(n % width == 0),
-        bias_packed(is_packed(problem.bias, {problem.batch, m, n}, true, width, problem.dtype)) {}
+        vectorized(n % width == 0),
+        bias_vectorized(
+            is_vectorized(problem.bias, {problem.batch, m, n}, true, width, problem.dtype)) {}
 
-  // A place in the result.
+  // A position in the result.
   struct Cursor {
     const T* bias;  // null if there is none to add
     int64_t offset;
@@ -47,51 +49,53 @@ struct Epilogue {
   }
 
   template <int kWidth>
-  HIPGRAD_DEVICE Pack<T, kWidth> read(const T* terms) const {
-    return kWidth == 1 || bias_packed ? Pack<T, kWidth>::load(terms)
-                                      : Pack<T, kWidth>::gather(terms, bias_column);
+  HIPGRAD_DEVICE Vector<T, kWidth> read(const T* terms) const {
+    return kWidth == 1 || bias_vectorized ? Vector<T, kWidth>::load(terms)
+                                          : Vector<T, kWidth>::gather(terms, bias_column);
   }
 
   template <class Target, int kWidth>
-  HIPGRAD_DEVICE void write(Target* target, const Pack<T, kWidth>& terms,
-                            typename Pack<T, kWidth>::Values sums) const {
+  HIPGRAD_DEVICE void write(Target* target, const Vector<T, kWidth>& terms,
+                            typename Vector<T, kWidth>::Values accumulators) const {
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) sums[e] = alpha * sums[e] + beta * terms[e];
-    Pack<Target, kWidth>::of(sums).store(target);
+    for (int e = 0; e < kWidth; ++e) accumulators[e] = alpha * accumulators[e] + beta * terms[e];
+    Vector<Target, kWidth>::of(accumulators).store(target);
   }
 
-  // Writes kWidth neighbours in each of `count` rows that are `hop` apart. `next()` gives their
-  // sums.
+  // Writes a vector in each of `count` rows that are `row_step` apart. `next()` gives their
+  // accumulators.
   template <int kWidth, class Next>
-  HIPGRAD_DEVICE void write_column(Cursor cursor, int count, int hop, Next next) const {
-    constexpr int kBatch = kWidth == 1 ? 8 : kWideUnroll;  // rows whose bias is in flight
+  HIPGRAD_DEVICE void write_column(Cursor cursor, int count, int row_step, Next next) const {
+    // The bias of this many rows is loaded before any is used.
+    constexpr int kBatch = kWidth == 1 ? 8 : kWideUnroll;
     const T* terms = cursor.bias;
-    const int64_t target_hop = hop * n, terms_hop = hop * bias_row;
+    const int64_t target_stride = row_step * n, terms_stride = row_step * bias_row;
     if (partials != nullptr) {
 #pragma unroll 1
       for (int row = 0; row < count; ++row) {
-        write(partials + cursor.offset + row * target_hop,
-              terms != nullptr ? read<kWidth>(terms + row * terms_hop) : Pack<T, kWidth>{}, next());
+        write(partials + cursor.offset + row * target_stride,
+              terms != nullptr ? read<kWidth>(terms + row * terms_stride) : Vector<T, kWidth>{},
+              next());
       }
       return;
     }
 
     T* target = result + cursor.offset;
     if (terms == nullptr || bias_row == 0) {
-      const auto same = terms != nullptr && count > 0 ? read<kWidth>(terms) : Pack<T, kWidth>{};
+      const auto same = terms != nullptr && count > 0 ? read<kWidth>(terms) : Vector<T, kWidth>{};
 #pragma unroll 4
-      for (int row = 0; row < count; ++row, target += target_hop) write(target, same, next());
+      for (int row = 0; row < count; ++row, target += target_stride) write(target, same, next());
       return;
     }
 #pragma unroll 1
     for (; count > 0; count -= kBatch) {
-      Pack<T, kWidth> batch[kBatch] = {};
+      Vector<T, kWidth> batch[kBatch] = {};
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b, terms += terms_hop) {
+      for (int b = 0; b < kBatch; ++b, terms += terms_stride) {
         if (b < count) batch[b] = read<kWidth>(terms);
       }
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b, target += target_hop) {
+      for (int b = 0; b < kBatch; ++b, target += target_stride) {
         if (b < count) write(target, batch[b], next());
       }
     }
@@ -99,14 +103,14 @@ struct Epilogue {
 
   // Adds further accumulators to what write_column() stored, which must not have been rounded.
   template <int kWidth, class Next>
-  HIPGRAD_DEVICE void add_to_column(Cursor cursor, int count, int hop, Next next) const {
+  HIPGRAD_DEVICE void add_to_column(Cursor cursor, int count, int row_step, Next next) const {
     Real* target = (partials != nullptr ? partials : result) + cursor.offset;
 #pragma unroll 4
-    for (int row = 0; row < count; ++row, target += hop * n) {
-      auto values = Pack<Real, kWidth>::load(target);
-      const auto sums = next();
+    for (int row = 0; row < count; ++row, target += row_step * n) {
+      auto values = Vector<Real, kWidth>::load(target);
+      const auto accumulators = next();
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) values.word[e] += alpha * sums[e];
+      for (int e = 0; e < kWidth; ++e) values.word[e] += alpha * accumulators[e];
       values.store(target);
     }
   }

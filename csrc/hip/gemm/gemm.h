@@ -9,12 +9,12 @@
 
 namespace hipgrad::hip::gemm {
 
-// A batch of matrices. For both factors, "row" is the index that the result keeps, and "column" the
-// one that is summed over.
+// A batch of matrices. For both operands, "row" is the index that the result keeps, and "column"
+// the one that is summed over.
 struct Matrix {
   const void* data;
   int64_t batch_stride, row_stride, column_stride;
-  const void *readable_begin, *readable_end;  // the storage around it
+  const void *readable_begin, *readable_end;  // the bounds of its storage
 };
 
 struct Problem {
@@ -30,51 +30,56 @@ struct Problem {
 // The tiles of a block: 64 x 64, 128 x 128 and 128 x 256.
 enum class Size : uint8_t { kSmall, kMedium, kLarge };
 
-// The blocks of kTileRuns.
-struct Runs {
+// The persistent schedule: the shape of a block, and which tiles it takes.
+struct Schedule {
   int wave_rows, waves_down, waves_across;
-  int depth;  // of a step of the sum
-  int tiles;
-  bool go_down;  // a result, and not through the batch
+  int depth;  // the length of one step along K
+  int tiles;  // how many tiles a block takes
+  // If set, a block's tiles lie below each other in one result. Otherwise they have the same
+  // position in consecutive batch entries.
+  bool go_down;
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kTiles, kTileRuns, kThreads, kSmall, kOuter } strategy;
+  enum class Strategy : uint8_t { kTiles, kPersistent, kThreads, kSmall, kOuter } strategy;
   Size size;
-  int lanes;  // that share a sum, for kThreads
-  int64_t splits, k_per_split;
-  int64_t scratch_bytes;
-  int entries = 1;  // of the batch in a block, for kSmall
-  Runs runs{};
+  int lanes;                    // for kThreads, how many lanes share one sum over K
+  int64_t splits, k_per_split;  // split-K
+  int64_t workspace_bytes;
+  int entries = 1;  // for kSmall, how many batch entries a block takes
+  Schedule schedule{};
 };
 
-Plan plan(const Problem& problem, const Limits& limits);
-void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue);
+Plan plan(const Problem& problem, const Limits& limits, Size largest_tile = Size::kLarge);
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);
 
-// The gradients of both factors. The incoming gradient is `left.a`, and `right.b`.
+// The gradients of both operands. The incoming gradient is `left.a`, and `right.b`.
 struct Gradients {
   Problem left, right;
   double beta;
-  void* scaled = nullptr;  // if not null, gets beta times the incoming gradient; contiguous
+  // If not null, this contiguous array gets beta times the incoming gradient.
+  void* scaled = nullptr;
 };
 
-// What the kernels of a Gradients can give towards the bias's gradient, from reads that they do
-// anyway. Only these may be asked for.
+// What the gradients' kernels can compute for the bias's gradient from data that they read anyway.
+// A caller may ask only for these.
 struct Extras {
   bool scaled, column_sums;
 };
 
 struct GradientsPlan {
-  int entries;  // of the batch in a block, if one kernel does it all; else 0
+  // If one kernel computes all gradients, how many batch entries a block takes. Otherwise 0.
+  int entries;
   Plan left, right;
-  int64_t scratch_bytes;
+  int64_t workspace_bytes;
 };
 
 Extras extras_of(const Gradients& gradients, const Limits& limits);
 GradientsPlan plan(const Gradients& gradients, const Limits& limits);
-void run(const Gradients& gradients, const GradientsPlan& plan, void* scratch, const Queue& queue);
+void run(const Gradients& gradients, const GradientsPlan& plan, void* workspace,
+         const Queue& queue);
 
 // Whether a product is so large in every direction that the vendor's library is the faster one.
-bool suits_blas(const Problem& problem);
+bool suits_blas(const Problem& problem, const Limits& limits);
 
 }  // namespace hipgrad::hip::gemm

@@ -6,19 +6,18 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
-GradientsPlan plan_with(const Gradients& gradients, bool column_sums, Limits limits) {
+GradientsPlan plan_with(const Gradients& gradients, bool column_sums, const Limits& limits) {
   const Problem &left = gradients.left, &right = gradients.right;
-  // The scaled copy is written as the incoming gradient lies.
-  if (is_deep(left.a) && small_entries(right, limits) > 0) {
+  // The scaled copy is written in the order of the incoming gradient, so that must be row-major.
+  if (is_k_major(left.a) && small_entries(right, limits) > 0) {
     if (const int entries = small_entries(left, limits, right.m * right.k)) return {entries};
   }
   const Plan of_left = plan(left, limits);
-  // A single row of tiles is bound by memory, so the largest gains less than another read costs.
-  if (column_sums && right.m <= BlockTile::of(Size::kLarge, 2).rows) {
-    limits.shared_bytes = std::min(limits.shared_bytes, kLargeSharedBytes - 1);
-  }
-  const Plan of_right = plan(right, limits);
-  return {0, of_left, of_right, std::max(of_left.scratch_bytes, of_right.scratch_bytes)};
+  // The large tile cannot sum the columns. A single row of tiles is bound by memory, so there it
+  // gains less than another read of the gradient would cost.
+  const bool one_row = column_sums && right.m <= BlockTile::of(Size::kLarge, 2).rows;
+  const Plan of_right = plan(right, limits, one_row ? Size::kMedium : Size::kLarge);
+  return {0, of_left, of_right, std::max(of_left.workspace_bytes, of_right.workspace_bytes)};
 }
 
 }  // namespace
@@ -28,7 +27,7 @@ Extras extras_of(const Gradients& gradients, const Limits& limits) {
   if (chosen.entries > 0) return {.scaled = true, .column_sums = true};
   return {.scaled = false,
           .column_sums = chosen.right.strategy == Plan::Strategy::kTiles &&
-                         chosen.right.splits == 1 && are_packed(gradients.right) &&
+                         chosen.right.splits == 1 && are_vectorized(gradients.right) &&
                          tiles_sum_columns(chosen.right.size, size_of(gradients.right.dtype))};
 }
 
@@ -36,10 +35,11 @@ GradientsPlan plan(const Gradients& gradients, const Limits& limits) {
   return plan_with(gradients, gradients.right.column_sums != nullptr, limits);
 }
 
-void run(const Gradients& gradients, const GradientsPlan& plan, void* scratch, const Queue& queue) {
+void run(const Gradients& gradients, const GradientsPlan& plan, void* workspace,
+         const Queue& queue) {
   if (plan.entries > 0) return launch_small_gradients(gradients, plan.entries, queue);
-  run(gradients.left, plan.left, scratch, queue);
-  run(gradients.right, plan.right, scratch, queue);
+  run(gradients.left, plan.left, workspace, queue);
+  run(gradients.right, plan.right, workspace, queue);
 }
 
 }  // namespace hipgrad::hip::gemm

@@ -1,6 +1,6 @@
 // Outer products, and sums of up to four of them.
 //
-// A thread keeps its columns of the second factor in registers, and walks down the rows of the
+// A thread keeps its columns of the second operand in registers, and walks down the rows of the
 // result with one wide store for each. It is bound by those stores.
 #include "hip/common/constants.h"
 #include "hip/common/indexer.h"
@@ -9,7 +9,7 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
-constexpr int kRows = 16;  // of a thread
+constexpr int kRows = 16;  // rows that one thread writes
 
 template <class T>
 struct Args {
@@ -30,46 +30,46 @@ gemm_outer_kernel(Slice<kThreads> slice, Args<T> args) {
   const Divider::Result down = args.by_down(across.quotient);
   const int64_t entry = down.quotient, row = down.remainder * kRows,
                 column = across.remainder * kWidth;
-  const auto first = [&](const Matrix& factor, int64_t index) {
-    return static_cast<const T*>(factor.data) + entry * factor.batch_stride +
-           index * factor.row_stride;
+  const auto first = [&](const Matrix& operand, int64_t index) {
+    return static_cast<const T*>(operand.data) + entry * operand.batch_stride +
+           index * operand.row_stride;
   };
 
   Array<Real, kWidth> right[kDepth] = {};
 #pragma unroll
   for (int d = 0; d < kDepth; ++d) {
     if (d >= args.k) break;
-    right[d] =
-        Pack<T, kWidth>::gather(first(args.b, column) + d * args.b.column_stride, args.b.row_stride)
-            .values();
+    right[d] = Vector<T, kWidth>::gather(first(args.b, column) + d * args.b.column_stride,
+                                         args.b.row_stride)
+                   .values();
   }
   const T* left = first(args.a, row);
   args.epilogue.template write_column<kWidth>(
       args.epilogue.at(0, entry, row, column), count_below(row, args.epilogue.m, kRows), 1, [&] {
-        Array<Real, kWidth> sums{};
+        Array<Real, kWidth> accumulators{};
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
-          const Real factor = d < args.k ? widen(left[d * args.a.column_stride]) : 0;
+          const Real value = d < args.k ? widen(left[d * args.a.column_stride]) : 0;
 #pragma unroll
-          for (int e = 0; e < kWidth; ++e) sums[e] += factor * right[d][e];
+          for (int e = 0; e < kWidth; ++e) accumulators[e] += value * right[d][e];
         }
         left += args.a.row_stride;
-        return sums;
+        return accumulators;
       });
 }
 
 }  // namespace
 
-void launch_outer(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+void launch_outer(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
-    with_flag(problem.n % kPerAccess<T> == 0, [&](auto wide) {
-      constexpr int kWidth = wide ? kPerAccess<T> : 1;
+    with_flag(problem.n % kVectorWidth<T> == 0, [&](auto wide) {
+      constexpr int kWidth = wide ? kVectorWidth<T> : 1;
       const int64_t across = problem.n / kWidth, down = ceil_div(problem.m, kRows);
       const int64_t threads = problem.batch * down * across;
       const Args<T> args{
-          static_cast<int>(problem.k),     threads,   {across, threads, queue.limits},
-          {down, threads, queue.limits},   problem.a, problem.b,
-          {problem, plan, scratch, kWidth}};
+          static_cast<int>(problem.k),       threads,   {across, threads, queue.limits},
+          {down, threads, queue.limits},     problem.a, problem.b,
+          {problem, plan, workspace, kWidth}};
       const Grid grid{ceil_div(threads, kThreads), kThreads};
       if (problem.k <= 1) return launch<gemm_outer_kernel<T, kWidth, 1>>(queue, grid, args);
       launch<gemm_outer_kernel<T, kWidth, kThreadSide>>(queue, grid, args);

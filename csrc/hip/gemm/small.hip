@@ -1,6 +1,6 @@
 // Many small matrices that follow each other in memory.
 //
-// A block copies a stretch of both batches to shared memory as it lies, in wide accesses whatever
+// A block copies a stretch of both batches to shared memory as it lies, in vectors whatever
 // the matrices' size. A thread then takes four neighbours of a result's row (one, for odd sizes),
 // so the stores are contiguous too. In the backward one such copy serves both products and the
 // bias. It is bound by memory.
@@ -18,7 +18,8 @@ constexpr int kBlock = 256;
 template <class T>
 struct Flat {
   const T* data;
-  int size, at;  // of one matrix; in shared memory
+  // The elements of one matrix, and the offset of the batch in shared memory.
+  int size, at;
 
   HIPGRAD_DEVICE T* staged() const { return reinterpret_cast<T*>(dynamic_shared()) + at; }
   HIPGRAD_DEVICE void load(int64_t first, int entries) const {
@@ -30,8 +31,8 @@ template <class T>
 struct Product {
   int m, n, k;
   Flat<T> a, b;
-  bool deep_a, deep_b;
-  Divider by_runs, by_rows;
+  bool a_k_major, b_k_major;
+  Divider by_vectors, by_rows;
   Epilogue<T> epilogue;
 
   Product(const Problem& problem, int a_at, int b_at, int width)
@@ -40,60 +41,60 @@ struct Product {
         k(static_cast<int>(problem.k)),
         a{static_cast<const T*>(problem.a.data), m * k, a_at},
         b{static_cast<const T*>(problem.b.data), n * k, b_at},
-        deep_a(is_deep(problem.a)),
-        deep_b(is_deep(problem.b)),
-        by_runs(Divider::small(n / width)),
+        a_k_major(is_k_major(problem.a)),
+        b_k_major(is_k_major(problem.b)),
+        by_vectors(Divider::small(n / width)),
         by_rows(Divider::small(m)),
         epilogue(problem, {.splits = 1}, nullptr, width) {}
 };
 
 template <int kWidth, class T>
 HIPGRAD_DEVICE void multiply(const Product<T>& args, int64_t first, int entries) {
-  using Run = Pack<T, kWidth>;
+  using Loaded = Vector<T, kWidth>;
   const int m = args.m, n = args.n, k = args.k;
   const Epilogue<T>& epilogue = args.epilogue;
   const auto corner = epilogue.at(0, first, 0, 0);
 #pragma unroll 1
-  for (int run = threadIdx.x; run * kWidth < entries * m * n; run += kBlock) {
-    const auto by_runs = args.by_runs.narrow(run);
-    const auto by_rows = args.by_rows.narrow(by_runs[0]);
-    const uint32_t entry = by_rows[0], row = by_rows[1], column = by_runs[1] * kWidth;
-    Run terms{};
+  for (int index = threadIdx.x; index * kWidth < entries * m * n; index += kBlock) {
+    const auto by_vectors = args.by_vectors.narrow(index);
+    const auto by_rows = args.by_rows.narrow(by_vectors[0]);
+    const uint32_t entry = by_rows[0], row = by_rows[1], column = by_vectors[1] * kWidth;
+    Loaded terms{};
     if (corner.bias != nullptr) {
       terms =
           epilogue.template read<kWidth>(corner.bias + entry * epilogue.bias_batch +
                                          row * epilogue.bias_row + column * epilogue.bias_column);
     }
-    const T* a = args.a.staged() + entry * m * k + row * (args.deep_a ? k : 1);
-    const T* b = args.b.staged() + entry * n * k + column * (args.deep_b ? k : 1);
-    // Columns that run along the sum would share banks, so each starts at a place of its own.
-    int done = args.deep_b && column < static_cast<uint32_t>(k) ? column : 0;
-    typename Run::Values sums{};
+    const T* a = args.a.staged() + entry * m * k + row * (args.a_k_major ? k : 1);
+    const T* b = args.b.staged() + entry * n * k + column * (args.b_k_major ? k : 1);
+    // K-major columns would have bank conflicts, so each starts its sum at a different K.
+    int done = args.b_k_major && column < static_cast<uint32_t>(k) ? column : 0;
+    typename Loaded::Values accumulators{};
 #pragma unroll 2
     for (int rest = k; rest > 0; rest -= kWidth, done = done + kWidth < k ? done + kWidth : 0) {
-      const Run left = args.deep_a ? Run::load(a + done) : Run::gather(a + done * m, m);
-      if (args.deep_b) {
+      const Loaded left = args.a_k_major ? Loaded::load(a + done) : Loaded::gather(a + done * m, m);
+      if (args.b_k_major) {
 #pragma unroll
         for (int c = 0; c < kWidth; ++c) {
-          const Run right = Run::load(b + c * k + done);
+          const Loaded right = Loaded::load(b + c * k + done);
 #pragma unroll
-          for (int d = 0; d < kWidth; ++d) sums[c] += left[d] * right[d];
+          for (int d = 0; d < kWidth; ++d) accumulators[c] += left[d] * right[d];
         }
       } else {
 #pragma unroll
         for (int d = 0; d < kWidth; ++d) {
-          const Run right = Run::load(b + (done + d) * n);
+          const Loaded right = Loaded::load(b + (done + d) * n);
 #pragma unroll
-          for (int c = 0; c < kWidth; ++c) sums[c] += left[d] * right[c];
+          for (int c = 0; c < kWidth; ++c) accumulators[c] += left[d] * right[c];
         }
       }
     }
-    epilogue.write(epilogue.result + corner.offset + run * kWidth, terms, sums);
+    epilogue.write(epilogue.result + corner.offset + index * kWidth, terms, accumulators);
   }
 }
 
 template <class T>
-constexpr int kBlocks = sizeof(T) == 8 ? 3 : 5;  // on a compute unit
+constexpr int kBlocks = sizeof(T) == 8 ? 3 : 5;  // blocks on a compute unit
 
 template <class T, int kWidth>
 HIPGRAD_KERNEL(kBlock, kBlocks<T>)
@@ -120,7 +121,7 @@ HIPGRAD_KERNEL(kBlock, kBlocks<T>)
 gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Product<T> left,
                             Product<T> right, BiasOutputs<T> bias) {
   const Block block = slice.wait_for_previous_kernel();
-  using Run = Pack<T, kWidth>;
+  using Loaded = Vector<T, kWidth>;
   const int64_t first = int64_t{block.index} * most;
   const int entries = count_below(first, batch, most);
   const Flat<T>& grad = left.a;
@@ -135,16 +136,16 @@ gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Produc
   if (bias.scaled != nullptr) {
 #pragma unroll 1
     for (int at = threadIdx.x * kWidth; at < entries * grad.size; at += kBlock * kWidth) {
-      auto values = Run::load(grad.staged() + at).values();
+      auto values = Loaded::load(grad.staged() + at).values();
 #pragma unroll
       for (RealOf<T>& value : values.item) value *= bias.beta;
-      Run::of(values).store(bias.scaled + first * grad.size + at);
+      Loaded::of(values).store(bias.scaled + first * grad.size + at);
     }
   }
   if (bias.column_sums == nullptr) return;
 #pragma unroll 1
   for (int at = threadIdx.x; at < entries * right.n; at += kBlock) {
-    const int entry = right.by_runs.narrow(at / kWidth)[0];
+    const int entry = right.by_vectors.narrow(at / kWidth)[0];
     const T* column = grad.staged() + entry * (grad.size - right.n) + at;
     RealOf<T> sum = 0;
 #pragma unroll 4
@@ -159,7 +160,8 @@ bool is_wide(const Problem& problem) {
 
 }  // namespace
 
-void launch_small(const Problem& problem, const Plan& plan, void* /*scratch*/, const Queue& queue) {
+void launch_small(const Problem& problem, const Plan& plan, void* /*workspace*/,
+                  const Queue& queue) {
   const int b_at = plan.entries * problem.m * problem.k;
   const int end = b_at + plan.entries * problem.n * problem.k;
   const Grid grid{ceil_div(problem.batch, plan.entries), kBlock, end * size_of(problem.dtype)};

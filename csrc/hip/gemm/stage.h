@@ -1,4 +1,4 @@
-// Copies a factor's lines, of any alignment and stride, into a panel.
+// Copies an operand's lines, of any alignment and stride, into a tile.
 #pragma once
 
 #include "hip/common/product.h"
@@ -6,37 +6,40 @@
 
 namespace hipgrad::hip::gemm {
 
-// A factor as lines, which run along the sum if it is `deep`.
+// An operand in global memory, as lines that run along K if it is K-major.
 template <class T>
 struct Source {
   const T* data;
-  uintptr_t readable_begin, readable_end;  // the whole accesses of its storage
+  uintptr_t readable_begin, readable_end;  // the bounds of the aligned vectors in its storage
   int64_t batch_stride, line_stride, step;
-  bool deep, packed;
-  bool has_lines;    // contiguous ones, within 32-bit offsets of each other in a panel
-  bool ragged_ends;  // whether its storage has more than those whole accesses
+  bool k_major, vectorized;
+  // Whether its lines are contiguous, and those of one tile are within 32-bit offsets of each
+  // other.
+  bool has_lines;
+  // Whether its storage starts or ends in the middle of a vector.
+  bool ragged_ends;
 
   Source(const Problem& problem, const Matrix& matrix, int64_t rows)
       : data(static_cast<const T*>(matrix.data)),
-        readable_begin(round_up(reinterpret_cast<uintptr_t>(matrix.readable_begin), kAccessBytes)),
-        readable_end(reinterpret_cast<uintptr_t>(matrix.readable_end) / kAccessBytes *
-                     kAccessBytes),
+        readable_begin(round_up(reinterpret_cast<uintptr_t>(matrix.readable_begin), kVectorBytes)),
+        readable_end(reinterpret_cast<uintptr_t>(matrix.readable_end) / kVectorBytes *
+                     kVectorBytes),
         batch_stride(matrix.batch_stride),
-        line_stride(is_deep(matrix) ? matrix.row_stride : matrix.column_stride),
-        step(is_deep(matrix) ? matrix.column_stride : matrix.row_stride),
-        deep(is_deep(matrix)),
-        packed(is_packed_factor(problem, matrix, rows)),
+        line_stride(is_k_major(matrix) ? matrix.row_stride : matrix.column_stride),
+        step(is_k_major(matrix) ? matrix.column_stride : matrix.row_stride),
+        k_major(is_k_major(matrix)),
+        vectorized(is_vectorized_operand(problem, matrix, rows)),
         has_lines(step == 1 && line_stride <= kLongestLine),
-        ragged_ends(!is_aligned(matrix.readable_begin, kAccessBytes) ||
-                    !is_aligned(matrix.readable_end, kAccessBytes)) {}
+        ragged_ends(!is_aligned(matrix.readable_begin, kVectorBytes) ||
+                    !is_aligned(matrix.readable_end, kVectorBytes)) {}
 
   constexpr int64_t offset(int64_t entry, int64_t row, int64_t column) const {
-    return entry * batch_stride + (deep ? row : column) * line_stride +
-           (deep ? column : row) * step;
+    return entry * batch_stride + (k_major ? row : column) * line_stride +
+           (k_major ? column : row) * step;
   }
 };
 
-// The part of a source that one panel gets. The rest of the panel becomes zeros.
+// The part of a source that one tile gets. The rest of the tile becomes zeros.
 template <class T>
 struct Window {
   const T* first;
@@ -44,18 +47,18 @@ struct Window {
 };
 
 template <int kThreads, class P, class T>
-HIPGRAD_DEVICE void copy_elements(const P& panel, const Source<T>& source,
+HIPGRAD_DEVICE void copy_elements(const P& shared_tile, const Source<T>& source,
                                   const Window<T>& window) {
 #pragma unroll 4
   for (uint32_t index = threadIdx.x; index < P::kLines * P::kLength; index += kThreads) {
     const int line = index / P::kLength, along = index % P::kLength;
     const bool present = line < window.lines && along < window.length;
-    *panel.at(line, along) =
+    *shared_tile.at(line, along) =
         present ? window.first[line * source.line_stride + along * source.step] : T{};
   }
 }
 
-// Whether the aligned accesses around a window's lines are all within its storage.
+// Whether the aligned vectors around a window's lines are all within its storage.
 template <class T>
 HIPGRAD_DEVICE bool can_cut(const Source<T>& source, const Window<T>& window) {
   if (!source.has_lines || !source.ragged_ends) return source.has_lines;
@@ -64,17 +67,18 @@ HIPGRAD_DEVICE bool can_cut(const Source<T>& source, const Window<T>& window) {
          reinterpret_cast<uintptr_t>(end) <= source.readable_end;
 }
 
-// For contiguous lines of 16-bit elements that start anywhere: each chunk is cut out of the two
-// aligned accesses around it.
+// Copies contiguous lines of 16-bit elements that have any alignment. Each vector is shifted out of
+// the two aligned vectors around it.
 template <int kThreads, class P, class T>
-HIPGRAD_DEVICE void copy_cut(const P& panel, const Source<T>& source, const Window<T>& window) {
-  using Chunk = Pack<T, P::kChunk>;
+HIPGRAD_DEVICE void copy_cut(const P& shared_tile, const Source<T>& source,
+                             const Window<T>& window) {
+  using Chunk = Vector<T, P::kChunk>;
   constexpr int kAcross = P::kLength / P::kChunk, kDown = kThreads / kAcross;
   constexpr int kRounds = P::kLines / kDown;
   static_assert(kDown % P::kChunk == 0, "which aligns all lines of a thread alike");
   const int line = thread_in_loop() / kAcross, along = thread_in_loop() % kAcross * P::kChunk;
   const int present = std::min(window.length - along, +P::kChunk);
-  const int lines = present > 0 ? window.lines - line : 0;  // from this thread's first on
+  const int lines = present > 0 ? window.lines - line : 0;  // counted from this thread's first line
   const auto stride = static_cast<int>(source.line_stride);
   const int skew = (address_in(window.first) + line * stride + along) % P::kChunk;
 
@@ -99,21 +103,21 @@ HIPGRAD_DEVICE void copy_cut(const P& panel, const Source<T>& source, const Wind
       const uint32_t mask = low_bytes_mask(2 * present - 4 * w);
       chunk.word[w] = select_bytes(words[w], words[w + 1], skew & 1 ? 0x5432 : 0x3210) & mask;
     }
-    chunk.store(panel.below(line, along, round * kDown));
+    chunk.store(shared_tile.below(line, along, round * kDown));
   }
 }
 
 // Starts the copy of a window, the fastest way that its source allows.
 template <int kThreads, class P, class T>
-HIPGRAD_DEVICE void stage(const P& panel, const Source<T>& source, const Window<T>& window) {
-  if (source.packed) {
-    return copy_panel<kThreads>(panel, window.first, source.line_stride, window.lines,
-                                window.length);
+HIPGRAD_DEVICE void stage(const P& shared_tile, const Source<T>& source, const Window<T>& window) {
+  if (source.vectorized) {
+    return copy_tile<kThreads>(shared_tile, window.first, source.line_stride, window.lines,
+                               window.length);
   }
   if constexpr (sizeof(T) == 2) {
-    if (can_cut(source, window)) return copy_cut<kThreads>(panel, source, window);
+    if (can_cut(source, window)) return copy_cut<kThreads>(shared_tile, source, window);
   }
-  copy_elements<kThreads>(panel, source, window);
+  copy_elements<kThreads>(shared_tile, source, window);
 }
 
 }  // namespace hipgrad::hip::gemm

@@ -16,12 +16,14 @@ struct BlockTile {
   }
 };
 
-// Whether tiles of packed factors have the time and the registers for Problem::column_sums.
+// Whether tiles of vectorized operands have the time and the registers to compute
+// Problem::column_sums.
 constexpr bool tiles_sum_columns(Size size, int element_bytes) {
   return element_bytes == 2 && size != Size::kLarge;
 }
 
-// The large tile keeps four steps of 48 KiB: one more than the others, as its product lags a step.
+// The large tile keeps four stages of 48 KiB. That is one more than the others, because WGMMA still
+// reads the previous step.
 inline constexpr int kLargeStages = 4;
 inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 
@@ -32,22 +34,25 @@ inline constexpr int kLongestRunningSum = 1024;
 // Longer lines need 64-bit offsets within a tile.
 inline constexpr int64_t kLongestLine = 1 << 24;
 
-// A wave of kTileRuns has a square of sums. Without a bias, it has registers for twice the rows.
-inline constexpr int kRunWaveSide = 32, kRunWaves = 16, kRunDepthStep = 16;
-inline constexpr int kRunKeptDepth = 128;  // a factor up to this deep is one step
+// A wave of kPersistent has a square of accumulators. Without a bias, it has the registers for
+// twice the rows.
+inline constexpr int kPersistentWaveSide = 32, kPersistentWaves = 16, kPersistentDepthStep = 16;
+inline constexpr int kPersistentKeptDepth =
+    128;  // An operand whose K is at most this takes one step.
 
-// A thread of kThreads has 4 x 4 sums, or 1 x 4, and takes the depth four at a time.
+// A thread of kThreads has 4 x 4 or 1 x 4 accumulators, and takes four steps of K at a time.
 inline constexpr int kThreadSide = 4;
 inline constexpr int kThreads = 128;
 
-// Whether a matrix is made of aligned runs of `width` elements along its rows, or down its columns.
-// A dimension of one element has no say.
+// The sizes of a batch of matrices.
 struct Extents {
   int64_t batch, rows, columns;
 };
 
-inline bool is_packed(const Matrix& matrix, Extents extents, bool along_rows, int width,
-                      DType dtype) {
+// Whether a matrix consists of aligned vectors of `width` elements, along its rows or down its
+// columns. The stride of a dimension of size 1 does not matter.
+inline bool is_vectorized(const Matrix& matrix, Extents extents, bool along_rows, int width,
+                          DType dtype) {
   const auto steps = [&](int64_t size, int64_t stride) { return size == 1 || stride % width == 0; };
   return is_aligned(matrix.data, int64_t{width} * size_of(dtype)) &&
          steps(extents.batch, matrix.batch_stride) &&
@@ -55,43 +60,43 @@ inline bool is_packed(const Matrix& matrix, Extents extents, bool along_rows, in
                      : matrix.row_stride == 1 && steps(extents.columns, matrix.column_stride));
 }
 
-// Whether a factor is closer to contiguous along the sum than across it.
-inline bool is_deep(const Matrix& factor) {
-  return factor.column_stride == 1 ||
-         (factor.row_stride != 1 && factor.column_stride <= factor.row_stride);
+// Whether an operand is K-major: closer to contiguous along K than along its other dimension.
+inline bool is_k_major(const Matrix& operand) {
+  return operand.column_stride == 1 ||
+         (operand.row_stride != 1 && operand.column_stride <= operand.row_stride);
 }
 
 // Whether the aligned vector around an operand's last element lies within its storage. It need not,
 // if the rows are padded and the storage ends with that element.
-inline bool last_vector_is_readable(const Problem& problem, const Matrix& factor, int64_t rows) {
-  const int64_t last = (problem.batch - 1) * factor.batch_stride + (rows - 1) * factor.row_stride +
-                       (problem.k - 1) * factor.column_stride;
-  const auto end = reinterpret_cast<uintptr_t>(factor.data) + (last + 1) * size_of(problem.dtype);
-  return round_up(end, kAccessBytes) <= reinterpret_cast<uintptr_t>(factor.readable_end);
+inline bool last_vector_is_readable(const Problem& problem, const Matrix& operand, int64_t rows) {
+  const int64_t last = (problem.batch - 1) * operand.batch_stride +
+                       (rows - 1) * operand.row_stride + (problem.k - 1) * operand.column_stride;
+  const auto end = reinterpret_cast<uintptr_t>(operand.data) + (last + 1) * size_of(problem.dtype);
+  return round_up(end, kVectorBytes) <= reinterpret_cast<uintptr_t>(operand.readable_end);
 }
 
-inline bool is_packed_factor(const Problem& problem, const Matrix& factor, int64_t rows) {
-  return is_packed(factor, {problem.batch, rows, problem.k}, is_deep(factor),
-                   kAccessBytes / size_of(problem.dtype), problem.dtype) &&
-         last_vector_is_readable(problem, factor, rows);
+inline bool is_vectorized_operand(const Problem& problem, const Matrix& operand, int64_t rows) {
+  return is_vectorized(operand, {problem.batch, rows, problem.k}, is_k_major(operand),
+                       kVectorBytes / size_of(problem.dtype), problem.dtype) &&
+         last_vector_is_readable(problem, operand, rows);
 }
 
-inline bool are_packed(const Problem& problem) {
-  return is_packed_factor(problem, problem.a, problem.m) &&
-         is_packed_factor(problem, problem.b, problem.n);
+inline bool are_vectorized(const Problem& problem) {
+  return is_vectorized_operand(problem, problem.a, problem.m) &&
+         is_vectorized_operand(problem, problem.b, problem.n);
 }
 
-Runs plan_runs(const Problem& problem, const Limits& limits);
-// How many entries of the batch a block of kSmall takes, or 0 if that strategy does not suit. It
-// keeps `others` more elements of each.
+Schedule plan_schedule(const Problem& problem, const Limits& limits);
+// How many batch entries a block of kSmall takes, or 0 if that strategy does not suit. The block
+// also keeps `others` further elements for each entry.
 int small_entries(const Problem& problem, const Limits& limits, int64_t others = 0);
 
-// Partial results go to `scratch` if the plan has several splits.
-void launch_tiles(const Problem&, const Plan&, void* scratch, const Queue&);
-void launch_tile_runs(const Problem&, const Plan&, void* scratch, const Queue&);
-void launch_small(const Problem&, const Plan&, void* scratch, const Queue&);
+// Partial results go to `workspace` if the plan has several splits.
+void launch_tiles(const Problem&, const Plan&, void* workspace, const Queue&);
+void launch_persistent(const Problem&, const Plan&, void* workspace, const Queue&);
+void launch_small(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_small_gradients(const Gradients&, int entries, const Queue&);
-void launch_outer(const Problem&, const Plan&, void* scratch, const Queue&);
-void launch_threads(const Problem&, const Plan&, void* scratch, const Queue&);
+void launch_outer(const Problem&, const Plan&, void* workspace, const Queue&);
+void launch_threads(const Problem&, const Plan&, void* workspace, const Queue&);
 
 }  // namespace hipgrad::hip::gemm

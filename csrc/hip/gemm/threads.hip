@@ -1,10 +1,10 @@
 // Products in which a tile would be mostly padding: a matrix and a few vectors, and small matrices
-// that are not packed one after the other.
+// that are not vectorized one after the other.
 //
-// A thread keeps 4 x 4 sums (1 x 4 for a single row) and reads 4 x 4 pieces of the factors straight
-// from global memory, as accesses along whichever way each is contiguous. A block so covers many
-// small matrices. Where the large factor runs along the sum, a few lanes share that sum. It is
-// bound by memory, or for matrices near 16 x 16 by the L1 cache.
+// A thread keeps 4 x 4 accumulators (1 x 4 for a single row) and reads 4 x 4 pieces of the operands
+// straight from global memory, as vectors along whichever dimension is contiguous. One block
+// therefore covers many small matrices. Where the large operand is K-major, a few lanes share the
+// sum over K. It is bound by memory, or for matrices near 16 x 16 by the L1 cache.
 #include "hip/common/constants.h"
 #include "hip/common/indexer.h"
 #include "hip/common/reduce.h"
@@ -23,35 +23,35 @@ struct Source {
   int64_t batch_stride, row_stride, column_stride;
   Way way = Way::kElements;
 
-  Source(const Problem& problem, const Matrix& factor, int64_t rows)
-      : data(static_cast<const T*>(factor.data)),
-        batch_stride(factor.batch_stride),
-        row_stride(factor.row_stride),
-        column_stride(factor.column_stride) {
+  Source(const Problem& problem, const Matrix& operand, int64_t rows)
+      : data(static_cast<const T*>(operand.data)),
+        batch_stride(operand.batch_stride),
+        row_stride(operand.row_stride),
+        column_stride(operand.column_stride) {
     const Extents extents{problem.batch, rows, problem.k};
-    if (problem.k % kSide == 0 && is_packed(factor, extents, true, kSide, problem.dtype)) {
+    if (problem.k % kSide == 0 && is_vectorized(operand, extents, true, kSide, problem.dtype)) {
       way = Way::kAlongSum;
-    } else if (rows % kSide == 0 && is_packed(factor, extents, false, kSide, problem.dtype)) {
+    } else if (rows % kSide == 0 && is_vectorized(operand, extents, false, kSide, problem.dtype)) {
       way = Way::kAcrossSum;
     }
   }
 };
 
-// kRows rows of a factor by kSide along the sum, as read. Converting only on use keeps the loads of
-// both factors in flight together.
+// kRows rows of an operand by kSide steps of K, in their stored type. Converting only on use keeps
+// the loads of both operands in flight together.
 template <class T, int kRows>
 struct Piece {
   using Way = typename Source<T>::Way;
-  using Run = Pack<T, kSide>;
+  using Loaded = Vector<T, kSide>;
 
-  Run runs[kRows] = {};
+  Loaded vectors[kRows] = {};
 
   HIPGRAD_DEVICE Piece(const Source<T>& source, const T* first, int rows, int depth) {
     if (source.way != Way::kElements) {
       const bool along = source.way == Way::kAlongSum;
 #pragma unroll
       for (int r = 0; r < kRows; ++r, first += along ? source.row_stride : source.column_stride) {
-        if (r < (along ? rows : depth)) runs[r] = Run::load(first);
+        if (r < (along ? rows : depth)) vectors[r] = Loaded::load(first);
       }
       return;
     }
@@ -62,14 +62,14 @@ struct Piece {
       for (int d = 0; d < kSide; ++d) {
         if (r < rows && d < depth) elements[d] = first[d * source.column_stride];
       }
-      runs[r] = bit_cast<Run>(elements);
+      vectors[r] = bit_cast<Loaded>(elements);
     }
   }
 
   template <bool kTurned>
   HIPGRAD_DEVICE RealOf<T> get(int row, int k) const {
-    if constexpr (kTurned && kRows == kSide) return runs[k][row];
-    return runs[row][k];
+    if constexpr (kTurned && kRows == kSide) return vectors[k][row];
+    return vectors[row][k];
   }
 };
 
@@ -93,7 +93,8 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
   const Epilogue<T>& epilogue = args.epilogue;
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t group = block.thread() >> args.lanes_log2;
-  const bool active = group < args.groups;  // the others still have to reach the shuffles
+  // Spare threads go on too, because the whole wave has to reach the shuffles.
+  const bool active = group < args.groups;
   const Divider::Result across = args.by_across(active ? group : 0);
   const Divider::Result down = args.by_down(across.quotient);
   const Divider::Result split = args.by_splits(down.quotient);
@@ -109,17 +110,17 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
                begin * args.a.column_stride;
   const T* b = args.b.data + entry * args.b.batch_stride + column * args.b.row_stride +
                begin * args.b.column_stride;
-  Array<Real, kSide> sums[kRows] = {};
+  Array<Real, kSide> accumulators[kRows] = {};
   const auto sweep = [&]<bool kTurnedA, bool kTurnedB>() {
     constexpr int kBatch = kRows == 1 ? 2 : 1;  // steps whose loads are in flight
-    const int hop = lanes * kSide;
+    const int k_stride = lanes * kSide;
     const auto read = [&](int k) {
       const int depth = count_below(k, length, kSide);
       const std::pair<Piece<T, kRows>, Piece<T, kSide>> pieces(
           Piece<T, kRows>(args.a, a, depth > 0 ? rows : 0, depth),
           Piece<T, kSide>(args.b, b, depth > 0 ? columns : 0, depth));
-      a += hop * args.a.column_stride;
-      b += hop * args.b.column_stride;
+      a += k_stride * args.a.column_stride;
+      b += k_stride * args.b.column_stride;
       return pieces;
     };
     const auto add = [&](const auto& pieces, int k) {
@@ -130,16 +131,16 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
         for (int r = 0; r < kRows; ++r) {
 #pragma unroll
           for (int c = 0; c < kSide; ++c) {
-            sums[r][c] += pieces.first.template get<kTurnedA>(r, d) *
-                          pieces.second.template get<kTurnedB>(c, d);
+            accumulators[r][c] += pieces.first.template get<kTurnedA>(r, d) *
+                                  pieces.second.template get<kTurnedB>(c, d);
           }
         }
       }
     };
 #pragma unroll 1
-    for (int k = 0; k < length; k += kBatch * hop) {
+    for (int k = 0; k < length; k += kBatch * k_stride) {
       const auto pieces = read(k);
-      if constexpr (kBatch == 2) add(read(k + hop), k + hop);
+      if constexpr (kBatch == 2) add(read(k + k_stride), k + k_stride);
       add(pieces, k);
     }
   };
@@ -153,7 +154,8 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
   if (lanes > 1) {
 #pragma unroll
     for (int e = 0; e < kRows * kSide; ++e) {
-      sums[e / kSide][e % kSide] = reduce_lanes(sums[e / kSide][e % kSide], lanes, Plus{});
+      accumulators[e / kSide][e % kSide] =
+          reduce_lanes(accumulators[e / kSide][e % kSide], lanes, Plus{});
     }
   }
   if (!active || lane > 0) return;
@@ -165,15 +167,16 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
       const auto read = [&]<int kWidth>(int c) {
         return terms != nullptr ? epilogue.template read<kWidth>(terms + r * epilogue.bias_row +
                                                                  c * epilogue.bias_column)
-                                : Pack<T, kWidth>{};
+                                : Vector<T, kWidth>{};
       };
-      if (epilogue.packed) {
-        epilogue.write(target, read.template operator()<kSide>(0), sums[r]);
+      if (epilogue.vectorized) {
+        epilogue.write(target, read.template operator()<kSide>(0), accumulators[r]);
         continue;
       }
 #pragma unroll
       for (int c = 0; c < kSide; ++c) {
-        if (c < columns) epilogue.write(target + c, read.template operator()<1>(c), {sums[r][c]});
+        if (c < columns)
+          epilogue.write(target + c, read.template operator()<1>(c), {accumulators[r][c]});
       }
     }
   };
@@ -184,7 +187,7 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
 
 }  // namespace
 
-void launch_threads(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+void launch_threads(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   const int64_t across = ceil_div(problem.n, kSide), down = ceil_div(problem.m, kSide);
   const int64_t groups = problem.batch * plan.splits * down * across;
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
@@ -197,7 +200,7 @@ void launch_threads(const Problem& problem, const Plan& plan, void* scratch, con
                        {plan.splits, groups, queue.limits},
                        {problem, problem.a, problem.m},
                        {problem, problem.b, problem.n},
-                       {problem, plan, scratch, kSide}};
+                       {problem, plan, workspace, kSide}};
     with_flag(problem.m == 1, [&](auto single) {
       launch<gemm_threads_kernel<T, (single ? 1 : kSide)>>(
           queue, {ceil_div(groups * plan.lanes, kThreads), kThreads}, args);

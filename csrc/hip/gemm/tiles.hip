@@ -1,9 +1,9 @@
 // Products on matrix cores, or on the FMA units for a type that has none.
 //
-// A block takes one tile of one result and one split of the sum. The factors pass through a ring of
-// panels in shared memory, copied a few steps ahead of the arithmetic. The sums then go through
-// shared memory too, so that stores are contiguous whatever the row length. Large products are
-// bound by the matrix cores, and shallow or narrow ones by memory.
+// A block takes one tile of one result and one split of K. The operands pass through a multistage
+// pipeline in shared memory, and are copied a few steps ahead of the arithmetic. The accumulators
+// then go through an epilogue buffer, so that stores are contiguous whatever the row length. Large
+// products are bound by the matrix cores, and those with a short K or a narrow result by memory.
 #include "hip/common/indexer.h"
 #include "hip/gemm/epilogue.h"
 #include "hip/gemm/stage.h"
@@ -11,36 +11,38 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
-// If kAllPacked, both factors are made of aligned accesses, and no registers go to the other ways.
-template <class T, Size kSize, bool kAllPacked>
+// If kAllVectorized, both operands consist of aligned vectors, and no registers are spent on the
+// other ways to copy them.
+template <class T, Size kSize, bool kAllVectorized>
 struct Shape {
-  static constexpr bool kPacked = kAllPacked;
-  static constexpr bool kSumsColumns = kPacked && tiles_sum_columns(kSize, sizeof(T));
+  static constexpr bool kVectorized = kAllVectorized;
+  static constexpr bool kSumsColumns = kVectorized && tiles_sum_columns(kSize, sizeof(T));
   static constexpr BlockTile kTile = BlockTile::of(kSize, sizeof(T));
   static constexpr int kRows = kTile.rows, kColumns = kTile.columns,
                        kDepth = std::min(kTile.depth, kSwizzles ? 64 : 32);
   static constexpr int kThreads = kTile.threads;
   static constexpr int kStages = kSize == Size::kLarge ? kLargeStages : kPipelineStages;
   static constexpr int kAhead = kPipelineStages - 1;
-  // On a compute unit: as many as the registers for their sums allow.
+  // As many blocks share a compute unit as the registers for their accumulators allow.
   static constexpr int kBlocks = kSize == Size::kLarge    ? 1
                                  : kSize == Size::kMedium ? 2
                                  : sizeof(T) == 8         ? 3
                                                           : 4;
 
-  template <bool kDeep>
-  using A = Factor<T, kRows, kDepth, kDeep>;
-  template <bool kDeep>
-  using B = Factor<T, kColumns, kDepth, kDeep>;
+  template <bool kKMajor>
+  using A = OperandTile<T, kRows, kDepth, kKMajor>;
+  template <bool kKMajor>
+  using B = OperandTile<T, kColumns, kDepth, kKMajor>;
   static constexpr int kABytes = std::max(A<true>::kBytes, A<false>::kBytes);
   static constexpr int kStageBytes = kABytes + std::max(B<true>::kBytes, B<false>::kBytes);
 
-  static constexpr int kSlabRows = kSize == Size::kLarge ? kRows : 64;  // of the sums, at once
-  static constexpr int kSlabPitch = kColumns + 8;
-  static constexpr int kSlabBytes = kSlabRows * kSlabPitch * sizeof(RealOf<T>);
+  // The epilogue buffer holds this many rows at once.
+  static constexpr int kBufferRows = kSize == Size::kLarge ? kRows : 64;
+  static constexpr int kBufferPitch = kColumns + 8;
+  static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(RealOf<T>);
 };
 
-// Tiles go down a band of rows before they go across, so that those in flight share their factors.
+// Tiles go down a band of rows before they go across, so that those in flight share their operands.
 constexpr uint32_t kBand = 8;
 
 template <class T>
@@ -53,19 +55,19 @@ struct Args {
   float* column_sums;
 };
 
-struct Place {
+struct OutputTile {
   uint32_t entry, split;
   int64_t row, column;
   int rows, columns;
 };
 
-// The sums of b over the depth, as products with ones. The waves take turns at its tiles.
+// The sums of b over K, as products with ones. The waves share out the column tiles.
 template <class S, class T>
 struct ColumnSums {
   using Unit = Tile<T>;
   static constexpr int kWaves = S::kThreads / kWave, kTiles = S::kColumns / kTileSide / kWaves;
 
-  Array<TileSums<T>, kTiles> sums{};
+  Array<Accumulators<T>, kTiles> accumulators{};
 
   static HIPGRAD_DEVICE int first(int j) { return (j * kWaves + threadIdx.x / kWave) * kTileSide; }
 
@@ -75,7 +77,7 @@ struct ColumnSums {
     for (int k = 0; k < S::kDepth; k += Unit::kDepth) {
 #pragma unroll
       for (int j = 0; j < kTiles; ++j)
-        Unit::multiply(sums[j], ones<T, typename Unit::A>(), Unit::load_b(b, first(j), k));
+        Unit::multiply(accumulators[j], ones<T, typename Unit::A>(), Unit::load_b(b, first(j), k));
     }
   }
 
@@ -85,40 +87,40 @@ struct ColumnSums {
 #pragma unroll
       for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
         const int column = first(j) + Unit::column(e);
-        if (Unit::row(e) == 0 && column < columns) target[column] = sums[j][e];
+        if (Unit::row(e) == 0 && column < columns) target[column] = accumulators[j][e];
       }
     }
   }
 };
 
-template <class S, bool kDeepA, bool kDeepB, class T, class Product>
-HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place& place,
+template <class S, bool kAKMajor, bool kBKMajor, class T, class Product>
+HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const OutputTile& tile,
                              int64_t begin, int length) {
   constexpr int kDepth = S::kDepth;
-  const T* a = args.a.data + args.a.offset(place.entry, place.row, begin);
-  const T* b = args.b.data + args.b.offset(place.entry, place.column, begin);
-  const auto fill = [&]<class F>(F panel, const Source<T>& source, const T*& first, int extent,
-                                 int depth) {
-    const int lines = F::kDeep ? extent : depth, along = F::kDeep ? depth : extent;
-    if constexpr (S::kPacked) {
-      copy_panel<S::kThreads>(panel, first, source.line_stride, lines, along);
+  const T* a = args.a.data + args.a.offset(tile.entry, tile.row, begin);
+  const T* b = args.b.data + args.b.offset(tile.entry, tile.column, begin);
+  const auto fill = [&]<class F>(F shared_tile, const Source<T>& source, const T*& first,
+                                 int extent, int depth) {
+    const int lines = F::kKMajor ? extent : depth, along = F::kKMajor ? depth : extent;
+    if constexpr (S::kVectorized) {
+      copy_tile<S::kThreads>(shared_tile, first, source.line_stride, lines, along);
     } else {
-      stage<S::kThreads>(panel, source, {first, lines, along});
+      stage<S::kThreads>(shared_tile, source, {first, lines, along});
     }
-    first += kDepth * (F::kDeep ? source.step : source.line_stride);
+    first += kDepth * (F::kKMajor ? source.step : source.line_stride);
   };
-  const auto panels = [](int slot) {
+  const auto shared_tiles = [](int slot) {
     char* base = dynamic_shared() + slot * S::kStageBytes;
     return std::make_pair(
-        typename S::template A<kDeepA>{{reinterpret_cast<T*>(base)}},
-        typename S::template B<kDeepB>{{reinterpret_cast<T*>(base + S::kABytes)}});
+        typename S::template A<kAKMajor>{{reinterpret_cast<T*>(base)}},
+        typename S::template B<kBKMajor>{{reinterpret_cast<T*>(base + S::kABytes)}});
   };
   const auto next = [](int slot) { return slot + 1 == S::kStages ? 0 : slot + 1; };
-  const bool idle = !Product::kGrouped && (Product::first_row(0) >= place.rows ||
-                                           Product::first_column(0) >= place.columns);
+  const bool idle = !Product::kWgmma && (Product::first_row(0) >= tile.rows ||
+                                         Product::first_column(0) >= tile.columns);
 
   ColumnSums<S, T> column_sums;
-  const bool sums_columns = args.column_sums != nullptr && place.row == 0;
+  const bool sums_columns = args.column_sums != nullptr && tile.row == 0;
 
   // The first rounds only copy.
   int filling = 0, draining = 0;
@@ -128,43 +130,44 @@ HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Place&
     product.publish();
     if (k >= 0) __syncthreads();
     if (const int depth = std::min(length - k - S::kAhead * kDepth, +kDepth); depth > 0) {
-      const auto [panel_a, panel_b] = panels(filling);
-      fill(panel_a, args.a, a, place.rows, depth);
-      fill(panel_b, args.b, b, place.columns, depth);
+      const auto [tile_a, tile_b] = shared_tiles(filling);
+      fill(tile_a, args.a, a, tile.rows, depth);
+      fill(tile_b, args.b, b, tile.columns, depth);
       filling = next(filling);
     }
     if (k < 0) continue;
-    const auto [panel_a, panel_b] = panels(draining);
-    if (!idle) product.template add<kDepth>(panel_a, panel_b, length - k);
+    const auto [tile_a, tile_b] = shared_tiles(draining);
+    if (!idle) product.template add<kDepth>(tile_a, tile_b, length - k);
     if constexpr (S::kSumsColumns) {
-      if (sums_columns) column_sums.add(panel_b);
+      if (sums_columns) column_sums.add(tile_b);
     }
     draining = next(draining);
   }
   product.finish();
   if constexpr (S::kSumsColumns) {
     if (!sums_columns) return;
-    column_sums.store(args.column_sums + place.entry * args.epilogue.n + place.column,
-                      place.columns);
+    column_sums.store(args.column_sums + tile.entry * args.epilogue.n + tile.column, tile.columns);
   }
 }
 
-// Threads lie along the rows: an access each if those are aligned, else an element.
+// Adjacent threads write adjacent vectors of a row, or adjacent elements if the rows are not
+// aligned.
 template <class S, int kWidth, class T>
-HIPGRAD_DEVICE void write_slab(const Epilogue<T>& epilogue, const Place& place, int first,
-                               bool adds) {
+HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& tile, int first,
+                                 bool adds) {
   using Real = RealOf<T>;
   constexpr int kAcross = S::kColumns / kWidth, kDown = S::kThreads / kAcross;
   const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
-  if (column >= place.columns) return;
-  const uint32_t rows = std::min(place.rows - first, +S::kSlabRows);
-  const auto* sums = reinterpret_cast<const Real*>(dynamic_shared()) + row * S::kSlabPitch + column;
+  if (column >= tile.columns) return;
+  const uint32_t rows = std::min(tile.rows - first, +S::kBufferRows);
+  const auto* accumulators =
+      reinterpret_cast<const Real*>(dynamic_shared()) + row * S::kBufferPitch + column;
   const auto cursor =
-      epilogue.at(place.split, place.entry, place.row + first + row, place.column + column);
+      epilogue.at(tile.split, tile.entry, tile.row + first + row, tile.column + column);
   const int count = (rows - row + kDown - 1) / kDown;
   const auto next = [&] {
-    const auto values = Pack<Real, kWidth>::load(sums).values();
-    sums += kDown * S::kSlabPitch;
+    const auto values = Vector<Real, kWidth>::load(accumulators).values();
+    accumulators += kDown * S::kBufferPitch;
     return values;
   };
   if constexpr (sizeof(T) > 2) {
@@ -173,7 +176,7 @@ HIPGRAD_DEVICE void write_slab(const Epilogue<T>& epilogue, const Place& place, 
   epilogue.template write_column<kWidth>(cursor, count, kDown, next);
 }
 
-template <class T, Size kSize, bool kPacked, class S = Shape<T, kSize, kPacked>>
+template <class T, Size kSize, bool kVectorized, class S = Shape<T, kSize, kVectorized>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
 gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
   const Block block = slice.wait_for_previous_kernel();
@@ -183,19 +186,19 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
   const auto by_height = by_band[0] == args.full_bands
                              ? args.by_last_height.narrow(by_band[1])
                              : Array<uint32_t, 2>{by_band[1] / kBand, by_band[1] % kBand};
-  Place place{by_splits[0],
-              by_splits[1],
-              int64_t{by_band[0] * kBand + by_height[1]} * S::kRows,
-              int64_t{by_height[0]} * S::kColumns,
-              0,
-              0};
-  place.rows = count_below(place.row, args.epilogue.m, S::kRows);
-  place.columns = count_below(place.column, args.epilogue.n, S::kColumns);
+  OutputTile tile{by_splits[0],
+                  by_splits[1],
+                  int64_t{by_band[0] * kBand + by_height[1]} * S::kRows,
+                  int64_t{by_height[0]} * S::kColumns,
+                  0,
+                  0};
+  tile.rows = count_below(tile.row, args.epilogue.m, S::kRows);
+  tile.columns = count_below(tile.column, args.epilogue.n, S::kColumns);
 
   // A long float32 or float64 sum is done in chunks, each of which is added to the stored result.
   // There are no registers for a second level of accumulators.
   constexpr bool kChunked = sizeof(T) > 2;
-  const int64_t begin = place.split * args.k_per_split;
+  const int64_t begin = tile.split * args.k_per_split;
   const int length = count_below(begin, args.k, static_cast<int>(args.k_per_split));
   int done = 0;
 #pragma unroll 1
@@ -203,30 +206,31 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
     const int chunk = kChunked ? std::min(length - done, +kLongestRunningSum) : length;
     BlockProduct<T, S::kRows, S::kColumns, S::kThreads, kSize == Size::kLarge> product;
     if (done > 0) __syncthreads();
-    if (args.a.deep) {
-      args.b.deep ? multiply<S, true, true>(product, args, place, begin + done, chunk)
-                  : multiply<S, true, false>(product, args, place, begin + done, chunk);
+    if (args.a.k_major) {
+      args.b.k_major ? multiply<S, true, true>(product, args, tile, begin + done, chunk)
+                     : multiply<S, true, false>(product, args, tile, begin + done, chunk);
     } else {
-      args.b.deep ? multiply<S, false, true>(product, args, place, begin + done, chunk)
-                  : multiply<S, false, false>(product, args, place, begin + done, chunk);
+      args.b.k_major ? multiply<S, false, true>(product, args, tile, begin + done, chunk)
+                     : multiply<S, false, false>(product, args, tile, begin + done, chunk);
     }
 
 #pragma unroll 1
-    for (int first = 0; first < place.rows; first += S::kSlabRows) {
+    for (int first = 0; first < tile.rows; first += S::kBufferRows) {
       __syncthreads();
-      product.template spill<S::kSlabRows, S::kSlabPitch>(
+      product.template spill<S::kBufferRows, S::kBufferPitch>(
           reinterpret_cast<RealOf<T>*>(dynamic_shared()), first);
       __syncthreads();
-      args.epilogue.packed ? write_slab<S, kPerAccess<T>>(args.epilogue, place, first, done > 0)
-                           : write_slab<S, 1>(args.epilogue, place, first, done > 0);
+      args.epilogue.vectorized
+          ? write_buffer<S, kVectorWidth<T>>(args.epilogue, tile, first, done > 0)
+          : write_buffer<S, 1>(args.epilogue, tile, first, done > 0);
     }
     done += chunk;
   } while (kChunked && done < length);
 }
 
-template <class T, Size kSize, bool kPacked>
-void launch_size(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
-  using S = Shape<T, kSize, kPacked>;
+template <class T, Size kSize, bool kVectorized>
+void launch_size(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
+  using S = Shape<T, kSize, kVectorized>;
   const int64_t across = ceil_div(problem.n, S::kColumns), down = ceil_div(problem.m, S::kRows);
   const Args<T> args{Divider::small(across * down),
                      Divider::small(plan.splits),
@@ -237,32 +241,32 @@ void launch_size(const Problem& problem, const Plan& plan, void* scratch, const 
                      plan.k_per_split,
                      {problem, problem.a, problem.m},
                      {problem, problem.b, problem.n},
-                     {problem, plan, scratch, kPerAccess<T>},
+                     {problem, plan, workspace, kVectorWidth<T>},
                      static_cast<float*>(problem.column_sums)};
   // A shallow product does not use the whole ring, and leaves room for more blocks.
   const int stages = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), S::kStages);
   const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,
-                  std::max(stages * S::kStageBytes, S::kSlabBytes)};
-  launch<gemm_tiles_kernel<T, kSize, kPacked>>(queue, grid, args);
+                  std::max(stages * S::kStageBytes, S::kBufferBytes)};
+  launch<gemm_tiles_kernel<T, kSize, kVectorized>>(queue, grid, args);
 }
 
 }  // namespace
 
-void launch_tiles(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+void launch_tiles(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) == 2 && kHasLargeTiles) {
       if (plan.size == Size::kLarge)
-        return launch_size<T, Size::kLarge, true>(problem, plan, scratch, queue);
+        return launch_size<T, Size::kLarge, true>(problem, plan, workspace, queue);
     }
     if constexpr (sizeof(T) <= 4) {
       if (plan.size != Size::kSmall)
-        return launch_size<T, Size::kMedium, true>(problem, plan, scratch, queue);
+        return launch_size<T, Size::kMedium, true>(problem, plan, workspace, queue);
     }
     if constexpr (sizeof(T) == 2) {
-      if (are_packed(problem))
-        return launch_size<T, Size::kSmall, true>(problem, plan, scratch, queue);
+      if (are_vectorized(problem))
+        return launch_size<T, Size::kSmall, true>(problem, plan, workspace, queue);
     }
-    launch_size<T, Size::kSmall, false>(problem, plan, scratch, queue);
+    launch_size<T, Size::kSmall, false>(problem, plan, workspace, queue);
   });
 }
 

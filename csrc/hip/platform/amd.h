@@ -13,13 +13,13 @@
 
 #include "hip/platform/runtime.h"
 
-// AMD's second bound counts waves a SIMD, and its register files differ by a factor of three
-// between architectures, so occupancy is left to the compiler.
+// AMD's second launch bound counts the waves on a SIMD, and its register files differ by a factor
+// of three between architectures. So occupancy is left to the compiler.
 #define HIPGRAD_KERNEL(threads, blocks) __global__ __launch_bounds__(threads) void
 
 namespace hipgrad::hip {
 
-// For device code only: one binary holds both sizes, so the host asks Limits.
+// Only device code may use this. One binary can hold both wave sizes, so the host asks Limits.
 #if defined(__GFX8__) || defined(__GFX9__)
 inline constexpr int kWave = 64;
 #else
@@ -107,7 +107,7 @@ HIPGRAD_DEVICE uint32_t to_halves(float low, float high) {
 HIPGRAD_DEVICE uint32_t to_bfloat16s(float low, float high) {
   const auto round = [](float x) -> uint32_t {
     const auto bits = __builtin_bit_cast(uint32_t, x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to nearest, ties to even
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties round to even.
   };
   return round(low) | round(high) << 16;
 }
@@ -133,7 +133,7 @@ HIPGRAD_DEVICE char* dynamic_shared() {
 #endif
 }
 
-// Through registers: the compiler batches the loads of an unrolled loop.
+// The copy goes through registers. The compiler batches the loads of an unrolled loop.
 HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
   using Words = uint32_t __attribute__((vector_size(16), may_alias));
   Words words{};

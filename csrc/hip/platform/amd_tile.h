@@ -1,42 +1,43 @@
 // AMD's side of tile.h, which includes it: MFMA on CDNA, and WMMA on RDNA 3 and 4. In all of them a
-// lane holds row or column `lane % 16` of the factors, and that column of the sums.
+// lane holds row or column `lane % 16` of the operands, and that column of the accumulators.
 #pragma once
 
 namespace hipgrad::hip {
 
 template <class T, int kSize>
-using Vector __attribute__((vector_size(kSize * sizeof(T)))) = T;
+using NativeVector __attribute__((vector_size(kSize * sizeof(T)))) = T;
 
-// kCount neighbours along the depth, in pieces of kPiece; the wave's groups of 16 lanes are kApart
-// apart within each round of pieces.
+// How a fragment is spread over a wave. A lane holds kCount elements along K, in contiguous pieces
+// of kPiece. Each group of 16 lanes starts kApart elements after the group before it.
 template <class T, int kTileDepth, int kCount, int kPiece, int kApart>
 struct LaneLayout {
-  static constexpr int kDepth = kTileDepth, kRun = 1;
-  using A = Array<Pack<T, kPiece>, kCount / kPiece>;
+  static constexpr int kDepth = kTileDepth, kAdjacent = 1;
+  using A = Array<Vector<T, kPiece>, kCount / kPiece>;
   using B = A;
 
   static HIPGRAD_DEVICE int group() { return thread_in_loop() % kWave / 16; }
   static HIPGRAD_DEVICE int column(int /*e*/) { return thread_in_loop() % 16; }
 
   template <class F>
-  static HIPGRAD_DEVICE A load_a(const F& factor, int first, int k) {
-    if (kWave == 32) limit_scheduling();  // RDNA has half the registers, and larger fragments
+  static HIPGRAD_DEVICE A load_a(const F& operand, int first, int k) {
+    // RDNA has half the registers and larger fragments, so its reads must not be hoisted.
+    if (kWave == 32) limit_scheduling();
     A a;
 #pragma unroll
     for (int piece = 0; piece < kCount / kPiece; ++piece) {
       a[piece] =
-          factor.template along_depth<kPiece>(first + column(0), k + group() * kApart + piece * 8);
+          operand.template along_k<kPiece>(first + column(0), k + group() * kApart + piece * 8);
     }
     return a;
   }
   template <class F>
-  static HIPGRAD_DEVICE B load_b(const F& factor, int first, int k) {
-    return load_a(factor, first, k);
+  static HIPGRAD_DEVICE B load_b(const F& operand, int first, int k) {
+    return load_a(operand, first, k);
   }
 };
 
 template <class T>
-using HalfVector = std::conditional_t<std::is_same_v<T, Half>, _Float16, short>;
+using NativeHalf = std::conditional_t<std::is_same_v<T, Half>, _Float16, short>;
 
 // limits_from() in amd.h lists the same architectures for the host.
 #if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) || \
@@ -54,8 +55,8 @@ inline constexpr bool kWidens =
     false;
 #endif
 
-// A lane has one access's worth of the depth. Both factors take it in the same order, so that order
-// is free.
+// A lane reads one vector along K. The instruction would take those elements in another order,
+// which does not matter because both operands use the same one.
 template <class T, int kPiece = sizeof(T) == 8 ? 2 : 4>
 struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
   using Base = LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece>;
@@ -64,9 +65,9 @@ struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
     return sizeof(T) == 8 ? 4 * e + Base::group() : 4 * Base::group() + e;
   }
 
-  static HIPGRAD_DEVICE void multiply(TileSums<T>& sums, const typename Base::A& a,
+  static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const typename Base::A& a,
                                       const typename Base::B& b) {
-    auto c = bit_cast<Vector<RealOf<T>, 4>>(sums);
+    auto c = bit_cast<NativeVector<RealOf<T>, 4>>(accumulators);
     if constexpr (sizeof(T) > 2 || kWidens<T>) {
 #pragma unroll
       for (int e = 0; e < kPiece; ++e) {
@@ -77,14 +78,14 @@ struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
         }
       }
     } else {
-      using V = Vector<HalfVector<T>, 4>;
+      using V = NativeVector<NativeHalf<T>, 4>;
       if constexpr (std::is_same_v<T, Half>) {
         c = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<V>(a), bit_cast<V>(b), c, 0, 0, 0);
       } else {
         c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<V>(a), bit_cast<V>(b), c, 0, 0, 0);
       }
     }
-    sums = bit_cast<TileSums<T>>(c);
+    accumulators = bit_cast<Accumulators<T>>(c);
   }
 };
 
@@ -95,6 +96,8 @@ using Tile = std::conditional_t<sizeof(T) == 8, FmaTile<T>, MfmaTile<T>>;
 template <class T>
 using Tile = MfmaTile<T>;
 #endif
+
+inline constexpr bool kHasMatrixCores = true;
 
 #elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || \
     defined(__gfx1103__) || defined(__gfx1150__) || defined(__gfx1151__) ||   \
@@ -112,13 +115,16 @@ struct WmmaTile : LaneLayout<T, 16, 16, 8, 0> {
 #endif
 
   template <class Fragment>
-  static HIPGRAD_DEVICE void multiply(TileSums<T>& sums, const Fragment& a, const Fragment& b) {
-    using V = Vector<HalfVector<T>, sizeof(Fragment) / 2>;
-    const auto c = bit_cast<Vector<RealOf<T>, 8>>(sums);
+  static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const Fragment& a,
+                                      const Fragment& b) {
+    using V = NativeVector<NativeHalf<T>, sizeof(Fragment) / 2>;
+    const auto c = bit_cast<NativeVector<RealOf<T>, 8>>(accumulators);
     if constexpr (std::is_same_v<T, Half>) {
-      sums = bit_cast<TileSums<T>>(HIPGRAD_WMMA(f16)(bit_cast<V>(a), bit_cast<V>(b), c));
+      accumulators =
+          bit_cast<Accumulators<T>>(HIPGRAD_WMMA(f16)(bit_cast<V>(a), bit_cast<V>(b), c));
     } else {
-      sums = bit_cast<TileSums<T>>(HIPGRAD_WMMA(bf16)(bit_cast<V>(a), bit_cast<V>(b), c));
+      accumulators =
+          bit_cast<Accumulators<T>>(HIPGRAD_WMMA(bf16)(bit_cast<V>(a), bit_cast<V>(b), c));
     }
   }
 #undef HIPGRAD_WMMA
@@ -127,7 +133,11 @@ struct WmmaTile : LaneLayout<T, 16, 16, 8, 0> {
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, WmmaTile<T>, FmaTile<T>>;
 
+inline constexpr bool kHasMatrixCores = true;
+
 #else
+
+inline constexpr bool kHasMatrixCores = false;
 
 // This architecture has no matrix instructions, or none whose lane layout we know.
 template <class T>
@@ -135,26 +145,27 @@ using Tile = FmaTile<T>;
 
 #endif
 
-// With a loop for each layout, the compiler would keep several copies of the sums.
+// The layout stays a run-time value. With a loop for each layout, the compiler would keep several
+// copies of the accumulators.
 template <class T, class F>
-HIPGRAD_DEVICE void with_layout(const PitchedFactor<T>& factor, F f) {
-  f(factor);
+HIPGRAD_DEVICE void with_layout(const PitchedOperand<T>& operand, F f) {
+  f(operand);
 }
 
 // Copies pass through registers, so a third stage would overlap nothing more.
 inline constexpr int kPipelineStages = 2;
 inline constexpr bool kHasLargeTiles = false;
 
-// Without these, a block's product is made of Tile<T>.
-inline constexpr bool kHasGroupProduct = false;
-HIPGRAD_DEVICE void publish_to_group() {}
-template <int kPending, class Sums>
-void await_group(Sums& sums) = delete;
+// There is no WGMMA, so a block's product is always made of Tile<T>.
+inline constexpr bool kHasWgmma = false;
+HIPGRAD_DEVICE void publish_to_wgmma() {}
+template <int kPending, class Tiles>
+void await_wgmma(Tiles& accumulators) = delete;
 template <class F>
-class GroupFactor;
+class WgmmaOperand;
 template <class Multiply>
-void group_batch(Multiply multiply) = delete;
-template <class A, class B, bool kAdds, class Sums>
-void group_multiply(Sums& sums, uint64_t a, uint64_t b) = delete;
+void wgmma_batch(Multiply multiply) = delete;
+template <class A, class B, bool kAdds, class Tiles>
+void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) = delete;
 
 }  // namespace hipgrad::hip

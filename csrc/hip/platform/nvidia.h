@@ -11,15 +11,16 @@
 
 #include "hip/platform/runtime.h"
 
-// Declares a kernel with at most `threads` a block, and registers for `blocks` a compute unit.
+// Declares a kernel whose blocks have at most `threads` threads, with few enough registers that
+// `blocks` of them fit on a compute unit.
 #define HIPGRAD_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks) void
 
 namespace hipgrad::hip {
 
 inline constexpr int kWave = 32;
-// Whether the matrix instructions read 16-bit panels in a swizzled layout, which needs no padding.
+// Whether the matrix instructions read 16-bit tiles in a swizzled layout, which needs no padding.
 inline constexpr bool kSwizzles = true;
-// How far a loop of wide reads is unrolled beside a tile of sums.
+// How far a loop of vector loads can be unrolled while a tile's accumulators are in registers.
 inline constexpr int kWideUnroll = 4;
 
 namespace vendor {
@@ -50,7 +51,8 @@ inline Limits query_limits(int device) {
     return value;
   };
   constexpr int kPortableCluster = 8;
-  const bool hopper = query(cudaDevAttrClusterLaunch) && has_clusters();  // or newer
+  // Every card from Hopper on has clusters and programmatic dependent launch.
+  const bool hopper = query(cudaDevAttrClusterLaunch) && has_clusters();
   return {.architecture = Architecture::kNvidia,
           .wave_size = kWave,
           .compute_units = query(cudaDevAttrMultiProcessorCount),
@@ -79,7 +81,8 @@ void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
                                   .stream = static_cast<cudaStream_t>(queue.stream),
                                   .attrs = attributes,
                                   .numAttrs = count};
-  // Always raised to the same limit, so that threads cannot lower it under each other.
+  // The limit is always raised to the same value, so that one host thread cannot lower it under
+  // another.
   constexpr int kDefaultSharedBytes = 48 << 10;
   if (grid.shared_bytes > kDefaultSharedBytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -193,7 +196,8 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
-// A word of the first `count` of two halves, and zeros. Byte 2 is a zero.
+// Packs the first `count` of two 16-bit values into a word, with zeros for the rest. Byte 2 of
+// `low` is a zero.
 HIPGRAD_DEVICE uint32_t join_halves(uint16_t low, uint16_t high, int count) {
   return select_bytes(low, high, count > 1 ? 0x5410 : count > 0 ? 0x2210 : 0x2222);
 }
@@ -201,10 +205,11 @@ HIPGRAD_DEVICE uint32_t join_halves(uint16_t low, uint16_t high, int count) {
 // Keeps a compiler that would run out of registers from moving instructions across this point.
 HIPGRAD_DEVICE void limit_scheduling() {}
 
-// threadIdx.x. Keeps such a compiler from hoisting what follows from it out of a loop.
+// Returns threadIdx.x in a way that keeps such a compiler from hoisting what depends on it out of a
+// loop.
 HIPGRAD_DEVICE uint32_t thread_in_loop() { return threadIdx.x; }
 
-// For a value that all lanes of the wave have, which this shows to the compiler.
+// Tells the compiler that all lanes of the wave have the same value.
 HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
 
 // A subnormal result may become zero.
@@ -213,7 +218,7 @@ HIPGRAD_DEVICE float flushing_exp2(float x) {
   return x;
 }
 
-// These two are for a normal argument and result.
+// The next two need a normal argument and a normal result.
 HIPGRAD_DEVICE float fast_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -6,7 +6,7 @@ namespace hipgrad::hip {
 // Two mma instructions of 16 x 8 x 16.
 template <class T>
 struct MmaTile {
-  static constexpr int kDepth = 16, kRun = 2;
+  static constexpr int kDepth = 16, kAdjacent = 2;
   using A = Array<uint32_t, 4>;
   using B = A;
 
@@ -14,19 +14,20 @@ struct MmaTile {
   static HIPGRAD_DEVICE int column(int e) { return lane_id() % 4 * 2 + e % 2 + e / 4 * 8; }
 
   template <class F>
-  static HIPGRAD_DEVICE A load_a(const F& factor, int first, int k) {
-    return load(factor, first, k, 1);
+  static HIPGRAD_DEVICE A load_a(const F& operand, int first, int k) {
+    return load(operand, first, k, 1);
   }
   template <class F>
-  static HIPGRAD_DEVICE B load_b(const F& factor, int first, int k) {
-    return load(factor, first, k, 2);
+  static HIPGRAD_DEVICE B load_b(const F& operand, int first, int k) {
+    return load(operand, first, k, 2);
   }
 
-  static HIPGRAD_DEVICE void multiply(TileSums<T>& sums, const A& a, const B& b) {
-#define HIPGRAD_MMA(type)                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(sums[4 * h]), "+f"(sums[4 * h + 1]), "+f"(sums[4 * h + 2]), "+f"(sums[4 * h + 3]) \
+  static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const A& a, const B& b) {
+#define HIPGRAD_MMA(type)                                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                     \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+      : "+f"(accumulators[4 * h]), "+f"(accumulators[4 * h + 1]), "+f"(accumulators[4 * h + 2]), \
+        "+f"(accumulators[4 * h + 3])                                                            \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * h]), "r"(b[2 * h + 1]))
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -46,11 +47,11 @@ struct MmaTile {
     return {(matrix & across) * (8 / across), (matrix & (3 - across)) * (4 * across)};
   }
 
-  // Each lane names a line of one matrix.
-  template <bool kDeep>
+  // ldmatrix: each lane gives the address of one row of one of the four matrices.
+  template <bool kKMajor>
   static HIPGRAD_DEVICE A load_lines(uint32_t address) {
     A a;
-    if constexpr (kDeep) {
+    if constexpr (kKMajor) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
                    : "r"(address)
@@ -65,32 +66,32 @@ struct MmaTile {
   }
 
   template <class F>
-  static HIPGRAD_DEVICE A load(const F& factor, int first, int k, int across) {
+  static HIPGRAD_DEVICE A load(const F& operand, int first, int k, int across) {
     const auto at = corner(lane_id() / 8, across);
     const int line = lane_id() % 8;
     // Moving along a line only flips bits of the offset. Written so, the compiler keeps one offset
-    // for all panels of a shape, and not an address for each tile.
+    // for all tiles of a shape, and not an address for each tile.
     const uint32_t offset =
-        2 * (F::kDeep ? F::offset(at[0] + line, at[1]) : F::offset(at[1] + line, at[0]));
-    const uint32_t along = F::kDeep ? k : first, down = F::kDeep ? first : k;
-    return load_lines<F::kDeep>((offset ^ along % F::kPitch * 2) +
-                                (along / F::kPitch * F::kLines + down) * F::kPitch * 2 +
-                                shared_address(factor.data));
+        2 * (F::kKMajor ? F::offset(at[0] + line, at[1]) : F::offset(at[1] + line, at[0]));
+    const uint32_t along = F::kKMajor ? k : first, down = F::kKMajor ? first : k;
+    return load_lines<F::kKMajor>((offset ^ along % F::kPitch * 2) +
+                                  (along / F::kPitch * F::kLines + down) * F::kPitch * 2 +
+                                  shared_address(operand.data));
   }
 
-  static HIPGRAD_DEVICE A load(const PitchedFactor<T>& factor, int first, int k, int across) {
-    if (factor.aligned) {
+  static HIPGRAD_DEVICE A load(const PitchedOperand<T>& operand, int first, int k, int across) {
+    if (operand.aligned) {
       const auto at = corner(lane_id() / 8, across);
       const uint32_t address =
-          shared_address(factor.cell(first + at[0], k + at[1]) + lane_id() % 8 * factor.pitch);
-      return factor.deep ? load_lines<true>(address) : load_lines<false>(address);
+          shared_address(operand.cell(first + at[0], k + at[1]) + lane_id() % 8 * operand.pitch);
+      return operand.k_major ? load_lines<true>(address) : load_lines<false>(address);
     }
     A a;
 #pragma unroll
     for (int matrix = 0; matrix < 4; ++matrix) {
       const auto at = corner(matrix, across);
       a[matrix] =
-          factor.template along_depth<2>(first + at[0] + row(0), k + at[1] + column(0)).word[0];
+          operand.template along_k<2>(first + at[0] + row(0), k + at[1] + column(0)).word[0];
     }
     return a;
   }
@@ -99,64 +100,72 @@ struct MmaTile {
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>, FmaTile<T>>;
 
-// Calls `f` with the factor. Each layout gets a copy of its own of what `f` does.
+inline constexpr bool kHasMatrixCores = true;
+
+// Calls `f` with the operand. Each layout gets its own copy of the code of `f`, in which the layout
+// is a constant.
 template <class T, class F>
-HIPGRAD_DEVICE void with_layout(const PitchedFactor<T>& factor, F f) {
-  const auto as = [&](bool deep, bool aligned) {
-    return PitchedFactor<T>{factor.data, factor.pitch, factor.depth, deep, aligned};
+HIPGRAD_DEVICE void with_layout(const PitchedOperand<T>& operand, F f) {
+  const auto as = [&](bool k_major, bool aligned) {
+    return PitchedOperand<T>{operand.data, operand.pitch, operand.depth, k_major, aligned};
   };
-  if (factor.aligned) {
-    factor.deep ? f(as(true, true)) : f(as(false, true));
+  if (operand.aligned) {
+    operand.k_major ? f(as(true, true)) : f(as(false, true));
   } else {
-    factor.deep ? f(as(true, false)) : f(as(false, false));
+    operand.k_major ? f(as(true, false)) : f(as(false, false));
   }
 }
 
-// Steps of a product that a block keeps in shared memory, so that copies overlap the arithmetic.
+// How many K steps a block keeps in shared memory, so that copies overlap the arithmetic.
 inline constexpr int kPipelineStages = 3;
 
 // Whether the build has a card with the shared memory for the largest block tile.
 inline constexpr bool kHasLargeTiles = vendor::has_clusters();
 
-// Hopper's asynchronous product of 64 x 16 by 16 x 64 or 16 x 256, by a group of four waves,
-// straight from shared memory. Each wave gets 16 rows, as tiles with MmaTile's places.
+// WGMMA is Hopper's asynchronous product of 64 x 16 by 16 x 64 or 16 x 256. A warpgroup of four
+// waves runs it straight from shared memory, and each wave gets 16 rows of accumulators in
+// MmaTile's layout.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool kHasGroupProduct = true;
+inline constexpr bool kHasWgmma = true;
 #else
-inline constexpr bool kHasGroupProduct = false;
+inline constexpr bool kHasWgmma = false;
 #endif
 
-// Between a thread's writes to shared memory and the barrier before a group product reads them.
-HIPGRAD_DEVICE void publish_to_group() {
+// A thread calls this after it has written operands to shared memory, and before the barrier after
+// which WGMMA reads them.
+HIPGRAD_DEVICE void publish_to_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Waits for all but the last kPending batches of group products.
-template <int kPending, class Sums>
-HIPGRAD_DEVICE void await_group(Sums& sums) {
+// Waits for all but the last kPending batches of WGMMA instructions.
+template <int kPending, class Tiles>
+HIPGRAD_DEVICE void await_wgmma(Tiles& accumulators) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   if constexpr (kPending == 0) {
 #pragma unroll
-    for (auto& tile : sums.item) {
+    for (auto& tile : accumulators.item) {
 #pragma unroll
       for (float& sum : tile.item) asm volatile("" : "+f"(sum)::"memory");
     }
   }
 }
 
-// A factor from row or column `first` on, as a group reads it. It starts at a multiple of 1 KiB.
+// The shared-memory descriptor of an operand, from row or column `first` on. The operand must start
+// at a multiple of 1 KiB.
 template <class F>
-class GroupFactor {
+class WgmmaOperand {
  public:
-  HIPGRAD_DEVICE GroupFactor(const F& factor, int first)
-      : start_(uniform((shared_address(factor.cell(first, 0)) & 0x3ffff) >> 4)) {}
+  HIPGRAD_DEVICE WgmmaOperand(const F& operand, int first)
+      : start_(uniform((shared_address(operand.cell(first, 0)) & 0x3ffff) >> 4)) {}
 
-  // From depth `k` on, in the panel that is `later` such panels on.
+  // Describes the operand from `k` on, in the tile that lies `later` tiles further in shared
+  // memory.
   HIPGRAD_DEVICE uint64_t descriptor(int k, int later = 0) const {
-    // In units of 16 bytes: the start, from strip to strip, and from eight lines to the next eight.
-    constexpr uint32_t kStrips = F::kDeep ? 1 : F::kLines * 8;
+    // The fields count 16 bytes. They are the start, the stride between strips, and the stride
+    // between groups of eight lines.
+    constexpr uint32_t kStrips = F::kKMajor ? 1 : F::kLines * 8;
     constexpr uint64_t kEightLines = F::kPitch, kSwizzle = F::kPitch == 64 ? 1 : 2;
-    const uint32_t offset = (later * F::kBytes + 2 * k * (F::kDeep ? 1 : F::kPitch)) / 16;
+    const uint32_t offset = (later * F::kBytes + 2 * k * (F::kKMajor ? 1 : F::kPitch)) / 16;
     return (start_ + offset + (kStrips << 16)) | kEightLines << 32 | kSwizzle << 62;
   }
 
@@ -164,25 +173,26 @@ class GroupFactor {
   uint32_t start_;
 };
 
-// Runs `multiply`, which calls group_multiply(), as one batch.
+// Runs `multiply`, which calls wgmma_multiply(), as one batch.
 template <class Multiply>
-HIPGRAD_DEVICE void group_batch(Multiply multiply) {
+HIPGRAD_DEVICE void wgmma_batch(Multiply multiply) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   multiply();
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Starts sums = a * b over a depth of 16, plus the earlier sums if kAdds.
-template <class A, class B, bool kAdds, class Sums>
-HIPGRAD_DEVICE void group_multiply(Sums& sums, uint64_t a, uint64_t b) {
+// Starts accumulators = a * b for 16 steps of K. If kAdds, it adds to the accumulators instead.
+template <class A, class B, bool kAdds, class Tiles>
+HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) {
 #define HIPGRAD_TEN(n) \
   "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
-#define HIPGRAD_SUMS(t)                                                                     \
-  "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3]), "+f"(sums[t][4]), \
-      "+f"(sums[t][5]), "+f"(sums[t][6]), "+f"(sums[t][7])
+#define HIPGRAD_SUMS(t)                                                             \
+  "+f"(accumulators[t][0]), "+f"(accumulators[t][1]), "+f"(accumulators[t][2]),     \
+      "+f"(accumulators[t][3]), "+f"(accumulators[t][4]), "+f"(accumulators[t][5]), \
+      "+f"(accumulators[t][6]), "+f"(accumulators[t][7])
 #define HIPGRAD_ROW(t) \
   HIPGRAD_SUMS(t), HIPGRAD_SUMS(t + 1), HIPGRAD_SUMS(t + 2), HIPGRAD_SUMS(t + 3)
-#define HIPGRAD_FACTORS "l"(a), "l"(b), "n"(+kAdds), "n"(+!A::kDeep), "n"(+!B::kDeep)
+#define HIPGRAD_FACTORS "l"(a), "l"(b), "n"(+kAdds), "n"(+!A::kKMajor), "n"(+!B::kKMajor)
   // clang-format off
 #define HIPGRAD_WIDE(type)                                                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {"                 \
@@ -191,7 +201,7 @@ HIPGRAD_DEVICE void group_multiply(Sums& sums, uint64_t a, uint64_t b) {
                HIPGRAD_TEN(10) HIPGRAD_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, "      \
                "%128, %129, %130, 1, 1, %131, %132;"                                             \
                : HIPGRAD_ROW(0), HIPGRAD_ROW(4), HIPGRAD_ROW(8), HIPGRAD_ROW(12) : HIPGRAD_FACTORS)
-  if constexpr (sizeof(sums) == 4 * sizeof(sums[0])) {
+  if constexpr (sizeof(accumulators) == 4 * sizeof(accumulators[0])) {
     static_assert(std::is_same_v<typename A::Element, BFloat16>);
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
                  HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) "%30,%31}, %32, %33, %34, 1, 1, %35, %36;"

@@ -14,6 +14,8 @@
 
 namespace hipgrad::hip {
 
+inline constexpr int kVectorBytes = 16;  // the widest load or store
+
 // The bits of the first `count` bytes of a word. A count outside [0, 4] gives none or all.
 constexpr uint32_t low_bytes_mask(int count) {
   return count >= 4 ? ~0U : count > 0 ? ~(~0U << 8 * count) : 0;

@@ -1,12 +1,13 @@
-// Tile<T>: a wave's product of 16 x kDepth by kDepth x 16, on the best unit that the type has.
+// Tile<T> is a wave's product of 16 x kDepth by kDepth x 16, on the best unit that the type has.
 //
-//   load_a(factor, first, k), load_b(...)   this lane's part of 16 rows of A, or 16 columns of B
-//   multiply(sums, a, b)                    sums += a * b; every lane of the wave must call it
-//   row(e), column(e)                       where this lane's sum `e` lies; each kRun are
-//   neighbours
+//   load_a(operand, first, k)     reads this lane's fragment of 16 rows of A
+//   load_b(operand, first, k)     reads this lane's fragment of 16 columns of B
+//   multiply(accumulators, a, b)  adds a * b; every lane of the wave must call it
+//   row(e), column(e)             give the position of this lane's accumulator `e` in the tile
+//   kAdjacent                     says how many consecutive accumulators are adjacent in a row
 #pragma once
 
-#include "hip/platform/panel.h"
+#include "hip/platform/shared_tile.h"
 
 namespace hipgrad::hip {
 
@@ -15,16 +16,16 @@ inline constexpr int kTileSide = 16;
 HIPGRAD_DEVICE int lane_id() { return threadIdx.x % kWave; }
 
 template <class T>
-using TileSums = Array<RealOf<T>, kTileSide * kTileSide / kWave>;
+using Accumulators = Array<RealOf<T>, kTileSide * kTileSide / kWave>;
 
 // The portable twin of the matrix instructions, on the FMA units. It serves every type and
 // architecture that has none. A lane computes four neighbouring columns of one or two rows.
 template <class T>
 struct FmaTile {
-  static constexpr int kDepth = kPerAccess<RealOf<T>>, kRun = sizeof(T) == 2 ? 2 : kDepth;
+  static constexpr int kDepth = kVectorWidth<RealOf<T>>, kAdjacent = sizeof(T) == 2 ? 2 : kDepth;
   static constexpr int kColumns = 4, kRows = kTileSide * kTileSide / kWave / kColumns;
   template <int kCount>
-  using Fragment = Array<Pack<T, kDepth>, kCount>;
+  using Fragment = Array<Vector<T, kDepth>, kCount>;
   using A = Fragment<kRows>;
   using B = Fragment<kColumns>;
 
@@ -37,21 +38,22 @@ struct FmaTile {
     if constexpr (sizeof(T) == 2) {
       return true;
     } else {
-      return F::kDeep;
+      return F::kKMajor;
     }
   }
 
   template <int kCount, class F>
-  static HIPGRAD_DEVICE Fragment<kCount> load(const F& factor, int first, int k) {
+  static HIPGRAD_DEVICE Fragment<kCount> load(const F& operand, int first, int k) {
+    // With 64 lanes there are too few registers for the reads of a whole unrolled step.
+    if (kWave == 64) limit_scheduling();
     Fragment<kCount> fragment;
     if constexpr (reads_along_k<F>()) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        fragment[i] = factor.template along_depth<kDepth>(first + i, k);
+      for (int i = 0; i < kCount; ++i) fragment[i] = operand.template along_k<kDepth>(first + i, k);
     } else {
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
-        const auto across = Pack<T, kCount>::load(factor.cell(first, k + d));
+        const auto across = Vector<T, kCount>::load(operand.cell(first, k + d));
 #pragma unroll
         for (int i = 0; i < kCount; ++i) fragment[i].word[d] = across[i];
       }
@@ -60,19 +62,20 @@ struct FmaTile {
   }
 
   template <class F>
-  static HIPGRAD_DEVICE A load_a(const F& factor, int first, int k) {
-    return load<kRows>(factor, first + row(0), k);
+  static HIPGRAD_DEVICE A load_a(const F& operand, int first, int k) {
+    return load<kRows>(operand, first + row(0), k);
   }
   template <class F>
-  static HIPGRAD_DEVICE B load_b(const F& factor, int first, int k) {
-    return load<kColumns>(factor, first + column(0), k);
+  static HIPGRAD_DEVICE B load_b(const F& operand, int first, int k) {
+    return load<kColumns>(operand, first + column(0), k);
   }
 
-  static HIPGRAD_DEVICE void multiply(TileSums<T>& sums, const A& a, const B& b) {
+  static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const A& a, const B& b) {
 #pragma unroll
     for (int d = 0; d < kDepth; ++d) {
 #pragma unroll
-      for (int e = 0; e < kRows * kColumns; ++e) sums[e] += a[e / kColumns][d] * b[e % kColumns][d];
+      for (int e = 0; e < kRows * kColumns; ++e)
+        accumulators[e] += a[e / kColumns][d] * b[e % kColumns][d];
     }
   }
 };
@@ -84,3 +87,13 @@ struct FmaTile {
 #else
 #include "hip/platform/amd_tile.h"
 #endif
+
+namespace hipgrad::hip {
+
+// For a kernel that plans choose only if Limits::has_matrix_cores. On other architectures, the
+// compiler drops what follows this call.
+HIPGRAD_DEVICE void require_matrix_cores() {
+  if (!kHasMatrixCores) __builtin_trap();
+}
+
+}  // namespace hipgrad::hip

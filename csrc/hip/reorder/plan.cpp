@@ -6,23 +6,23 @@
 namespace hipgrad::hip::reorder {
 namespace {
 
-// Whether accesses of `width` elements are aligned in an operand, wherever the dimensions other
+// Whether vectors of `width` elements are aligned in an operand, wherever the dimensions other
 // than `inner` and `also` lead.
-bool is_packed(const Problem& problem, Operand operand, int width, size_t inner, size_t also) {
+bool is_vectorized(const Problem& problem, Operand operand, int width, size_t inner, size_t also) {
   const void* data = operand == kSource ? problem.source : problem.target;
-  bool packed = is_aligned(data, int64_t{width} * problem.element_bytes);
+  bool vectorized = is_aligned(data, int64_t{width} * problem.element_bytes);
   for (size_t d = 0; d < problem.dims.size(); ++d) {
-    packed &= d == inner || d == also || problem.dims[d].stride[operand] % width == 0;
+    vectorized &= d == inner || d == also || problem.dims[d].stride[operand] % width == 0;
   }
-  return packed;
+  return vectorized;
 }
 
 // Where the innermost dimension stays, neighbours move as one element.
 Problem widened(Problem problem) {
   Dim<2>& inner = problem.dims[0];
-  while (problem.element_bytes < kAccessBytes && inner.stride[kSource] == 1 &&
-         inner.size % 2 == 0 && problem.present % 2 == 0 && is_packed(problem, kSource, 2, 0, 0) &&
-         is_packed(problem, kTarget, 2, 0, 0)) {
+  while (problem.element_bytes < kVectorBytes && inner.stride[kSource] == 1 &&
+         inner.size % 2 == 0 && problem.present % 2 == 0 &&
+         is_vectorized(problem, kSource, 2, 0, 0) && is_vectorized(problem, kTarget, 2, 0, 0)) {
     problem.element_bytes *= 2;
     inner.size /= 2;
     problem.present /= 2;
@@ -46,26 +46,26 @@ bool is_readable(const Problem& problem, int64_t extra) {
 }
 
 std::optional<Plan> plan_registers(const Problem& problem, size_t turned) {
-  const int wide = kAccessBytes / problem.element_bytes;
+  const int wide = kVectorBytes / problem.element_bytes;
   const Dim<2>&a = problem.dims[turned], &b = problem.dims[0];
   const auto is_short = [&](int64_t side) {
     return side == wide || (side < wide && std::ranges::count(kNarrowSides, side) > 0);
   };
-  const bool whole_a = a.size % wide == 0 && is_packed(problem, kSource, wide, turned, turned);
-  const bool whole_b = b.size % wide == 0 && is_packed(problem, kTarget, wide, 0, 0);
+  const bool whole_a = a.size % wide == 0 && is_vectorized(problem, kSource, wide, turned, turned);
+  const bool whole_b = b.size % wide == 0 && is_vectorized(problem, kTarget, wide, 0, 0);
   const auto tiled = [&](int64_t source_side, int64_t target_side) {
     return Plan{Plan::Strategy::kRegisters, problem, turned, static_cast<int>(source_side),
                 static_cast<int>(target_side)};
   };
   if (whole_a && whole_b) return tiled(wide, wide);
   if (whole_a && is_short(b.size) && a.stride[kTarget] == b.size &&
-      is_packed(problem, kTarget, wide, 0, turned)) {
+      is_vectorized(problem, kTarget, wide, 0, turned)) {
     return tiled(wide, b.size);
   }
   // The source's short rows may have a gap, as a block of channels that is not full has.
   const int64_t row = b.stride[kSource];
   if (whole_b && is_short(row) && a.size <= row && problem.present == b.size &&
-      is_packed(problem, kSource, wide, 0, turned) && is_readable(problem, row - a.size)) {
+      is_vectorized(problem, kSource, wide, 0, turned) && is_readable(problem, row - a.size)) {
     return tiled(row, wide);
   }
   return std::nullopt;
@@ -103,7 +103,7 @@ Plan plan(const Problem& given, const Limits& /*limits*/) {
   return {Plan::Strategy::kRegisters, problem, 0, 1, 1};
 }
 
-void run(const Problem& /*problem*/, const Plan& plan, void* /*scratch*/, const Queue& queue) {
+void run(const Problem& /*problem*/, const Plan& plan, void* /*workspace*/, const Queue& queue) {
   (plan.strategy == Plan::Strategy::kRuns ? launch_runs : launch_registers)(plan, queue);
 }
 

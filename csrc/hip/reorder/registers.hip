@@ -1,6 +1,6 @@
-// Copies and transposes whose sides are whole 16-byte accesses, and the general fallback.
+// Copies and transposes whose sides are whole 16-byte vectors, and the general fallback.
 //
-// A thread reads a small tile as a few accesses, turns it in its registers, and writes as many.
+// A thread reads a small tile as a few vectors, turns it in its registers, and writes as many.
 // A tile is square, or one side is a whole short dimension (three colours, say), or it is a single
 // element. The tiles form a plane: one axis runs through the source's inner dimensions and the
 // other through the target's, so that a block reads and writes long stretches. It is bound by
@@ -28,9 +28,9 @@ struct alignas(kBytes) Chunk {
 struct Plane {
   const char* source;
   char* target;
-  int64_t source_hop, target_hop;  // between a tile's accesses, in bytes
-  int64_t present, writable;       // places of the target's inner dimension; a tile's stores
-  int across_log2;                 // a block's threads along the first axis
+  int64_t source_stride, target_stride;  // between a tile's vectors, in bytes
+  int64_t present, writable;             // places of the target's inner dimension; a tile's stores
+  int across_log2;                       // a block's threads along the first axis
   int64_t first_count, second_count;
   Divider by_tiles;
   // Byte offsets in the source and the target, and the place in the target's inner dimension.
@@ -39,9 +39,9 @@ struct Plane {
 
 // From kB rows of kA elements to kA rows of kB elements.
 template <int kBytes, int kA, int kB, int kCount>
-HIPGRAD_DEVICE auto turn(const Array<Chunk<kAccessBytes>, kCount>& tile) {
-  constexpr int kWords = kAccessBytes / 4, kPiece = kBytes < 4 ? kBytes : 4;
-  const auto word_at = [&](int byte) { return tile[byte / kAccessBytes].word[byte / 4 % kWords]; };
+HIPGRAD_DEVICE auto turn(const Array<Chunk<kVectorBytes>, kCount>& tile) {
+  constexpr int kWords = kVectorBytes / 4, kPiece = kBytes < 4 ? kBytes : 4;
+  const auto word_at = [&](int byte) { return tile[byte / kVectorBytes].word[byte / 4 % kWords]; };
   const auto origin = [](int byte) {
     const int element = byte / kBytes;
     return (element % kB * kA + element / kB) * kBytes + byte % kBytes;
@@ -52,7 +52,7 @@ HIPGRAD_DEVICE auto turn(const Array<Chunk<kAccessBytes>, kCount>& tile) {
     const int selector = kPiece == 1 ? a | b << 4 : a | (a + 1) << 4 | b << 8 | (b + 1) << 12;
     return select_bytes(word_at(origin(low)), word_at(origin(high)), selector);
   };
-  Array<Chunk<kAccessBytes>, kCount> turned;
+  Array<Chunk<kVectorBytes>, kCount> turned;
 #pragma unroll
   for (int w = 0; w < kCount * kWords; ++w) {
     const int at = 4 * w;
@@ -76,7 +76,7 @@ reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
   constexpr int kThreadsLog2 = log2_of(kThreads);
   constexpr int kTiles = kTilesPerThread<kA, kB>;
   constexpr int kCount = kA < kB ? kA : kB;
-  using Access = Chunk<kA * kB == 1 ? kBytes : kAccessBytes>;
+  using Loaded = Chunk<kA * kB == 1 ? kBytes : kVectorBytes>;
   const int thread = threadIdx.x, down = kThreads >> plane.across_log2;
   const Divider::Result position = plane.by_tiles(block.index);
 
@@ -93,7 +93,7 @@ reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
   };
   const auto base = plane.first(exists(0) ? first : 0);
 
-  Array<Access, kCount> tiles[kTiles] = {};
+  Array<Loaded, kCount> tiles[kTiles] = {};
   char* targets[kTiles] = {};
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
@@ -103,31 +103,31 @@ reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
     targets[t] = plane.target + base[kTarget] + offsets[kTarget];
     const int present = count_below(base[2] + offsets[2], plane.present, kCount);
 #pragma unroll
-    for (int k = 0; k < kCount; ++k, source += plane.source_hop) {
-      if (k < present) tiles[t][k].copy(Access(*reinterpret_cast<const Access*>(source)));
+    for (int k = 0; k < kCount; ++k, source += plane.source_stride) {
+      if (k < present) tiles[t][k].copy(Loaded(*reinterpret_cast<const Loaded*>(source)));
     }
   }
   if constexpr (kCount > 1) tiles[0] = turn<kBytes, kA, kB, kCount>(tiles[0]);
 
   if constexpr (kB < kA) {
-    // A thread's accesses are neighbours in the target. The block deals them out again, so that
+    // A thread's vectors are neighbours in the target. The block deals them out again, so that
     // each store writes whole sectors. An odd pitch keeps that free of bank conflicts.
     constexpr int kPitch = kCount | 1;
     struct Shared {
-      Access accesses[kThreads * kPitch];
+      Loaded vectors[kThreads * kPitch];
       char* targets[kThreads];
     };
     Shared& dealt = shared<Shared>();
     dealt.targets[thread] = targets[0];
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) dealt.accesses[thread * kPitch + k] = tiles[0][k];
+    for (int k = 0; k < kCount; ++k) dealt.vectors[thread * kPitch + k] = tiles[0][k];
     __syncthreads();
 #pragma unroll
     for (int round = 0; round < kCount; ++round) {
       const int owner = (round * kThreads + thread) / kCount,
                 k = (round * kThreads + thread) % kCount;
-      auto* target = reinterpret_cast<Access*>(dealt.targets[owner]);
-      if (target != nullptr) target[k] = dealt.accesses[owner * kPitch + k];
+      auto* target = reinterpret_cast<Loaded*>(dealt.targets[owner]);
+      if (target != nullptr) target[k] = dealt.vectors[owner * kPitch + k];
     }
   } else {
 #pragma unroll
@@ -135,9 +135,9 @@ reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
         if (!exists(t) || k >= plane.writable) break;
-        Access access;
-        access.copy(tiles[t][k]);
-        *reinterpret_cast<Access*>(targets[t] + k * plane.target_hop) = access;
+        Loaded vector;
+        vector.copy(tiles[t][k]);
+        *reinterpret_cast<Loaded*>(targets[t] + k * plane.target_stride) = vector;
       }
     }
   }
@@ -180,7 +180,7 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
 
   // All threads go along the first axis if it is the inner one of both operands.
   const bool straight =
-      kA != kB || (kA == 1 && !first.empty() && first[0].stride[kTarget] <= kAccessBytes &&
+      kA != kB || (kA == 1 && !first.empty() && first[0].stride[kTarget] <= kVectorBytes &&
                    first[0].size >= kSquareAcross);
   const int down = power_of_two_for(ceil_div(count_of(second), kTilesPerThread<kA, kB>),
                                     straight ? 1 : kThreads / kSquareAcross);
@@ -194,9 +194,9 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
   const bool padded = problem.present < problem.dims[0].size;
   const Plane plane{static_cast<const char*>(problem.source),
                     static_cast<char*>(problem.target),
-                    kA < kB ? kAccessBytes : problem.dims[0].stride[kSource] * kBytes,
+                    kA < kB ? kVectorBytes : problem.dims[0].stride[kSource] * kBytes,
                     turned.stride[kTarget] * kBytes,
-                    padded ? problem.present : kAccessBytes,
+                    padded ? problem.present : kVectorBytes,
                     turned.size,
                     log2_of(across),
                     count_of(first),
@@ -211,7 +211,7 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
 
 void launch_registers(const Plan& plan, const Queue& queue) {
   with_constant<1, 2, 4, 8, 16>(plan.problem.element_bytes, [&]<int kBytes>() {
-    constexpr int kWide = kAccessBytes / kBytes;
+    constexpr int kWide = kVectorBytes / kBytes;
     if (plan.source_side == plan.target_side) {
       return plan.source_side == 1 ? launch_tiles<kBytes, 1, 1>(plan, queue)
                                    : launch_tiles<kBytes, kWide, kWide>(plan, queue);

@@ -27,10 +27,10 @@ struct Plan {
   // A tile's extent along that dimension and along the first: a thread's for kRegisters, a block's
   // for kRuns.
   int source_side, target_side;
-  int64_t scratch_bytes = 0;
+  int64_t workspace_bytes = 0;
 };
 
 Plan plan(const Problem& problem, const Limits& limits);
-void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue);
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);
 
 }  // namespace hipgrad::hip::reorder

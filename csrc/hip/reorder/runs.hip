@@ -5,8 +5,8 @@
 // in shared memory at the same place within a word as in the source, so words are copied as they
 // are, and each word of the target is then gathered from elements. It is bound by that gathering
 // for single bytes, and by memory otherwise.
+#include "hip/common/element.h"
 #include "hip/common/indexer.h"
-#include "hip/common/pack.h"
 #include "hip/reorder/strategies.h"
 
 namespace hipgrad::hip::reorder {
@@ -18,18 +18,18 @@ namespace {
 struct Side {
   bool flat;
   int64_t stride;         // between runs
-  int words, hop;         // of a run; in runs
+  int words, step;        // of a run; in runs
   SmallDivider by_lanes;  // the threads along a run
 
   Side(bool flat, int64_t stride, int length, int per_word)
       : flat(flat),
         stride(stride),
         words(ceil_div(length + (flat ? 0 : per_word - 1), per_word)),
-        hop(1),
+        step(1),
         by_lanes(1) {
     const int phases = stride % per_word == 0 ? 1 : per_word;
     by_lanes = SmallDivider(ceil_div(words, ceil_div(words, kRunThreads / phases)));
-    hop = kRunThreads / by_lanes.divisor / phases * phases;
+    step = kRunThreads / by_lanes.divisor / phases * phases;
   }
 
   // Calls `visit(run, place)` for the words in this thread's first run. A word's place is that of
@@ -40,7 +40,7 @@ struct Side {
     const int run = by_lanes(threadIdx.x);
     const int skew = (address_in(tile) + run * static_cast<uint32_t>(stride)) % kPerWord;
 #pragma unroll 1
-    for (int word = threadIdx.x - run * by_lanes.divisor; word < words && run < hop;
+    for (int word = threadIdx.x - run * by_lanes.divisor; word < words && run < step;
          word += by_lanes.divisor) {
       visit(run, word * kPerWord - skew);
     }
@@ -83,9 +83,9 @@ reorder_runs_kernel(Slice<kRunThreads> slice, Runs runs) {
       if (!from.flat && place >= count_a) return;
       const T* word = source + run * from.stride + place;
 #pragma unroll 4
-      for (int at = run * pitch + place; at < end; at += from.hop * pitch) {
+      for (int at = run * pitch + place; at < end; at += from.step * pitch) {
         copy_word_async(staged + at, word);
-        word += from.hop * from.stride;
+        word += from.step * from.stride;
       }
     });
   } else {
@@ -115,7 +115,7 @@ reorder_runs_kernel(Slice<kRunThreads> slice, Runs runs) {
     int a = 0;
 #pragma unroll 2
     for (int done = 0; run * rows * tile_b + done + (to.flat ? place : 0) < static_cast<int>(end);
-         done += to.hop * rows * tile_b, a += to.hop * rows, word += to.hop * to.stride) {
+         done += to.step * rows * tile_b, a += to.step * rows, word += to.step * to.stride) {
       if (number[0] + done < end && number[kPerWord - 1] + done < end) {
         uint32_t bits = 0;
 #pragma unroll

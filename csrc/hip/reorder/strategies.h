@@ -11,7 +11,7 @@ namespace hipgrad::hip::reorder {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kRunThreads = 128;  // few, so that each has much to do for its setting up
-inline constexpr int kWordBytes = 4;     // an access of kRuns
+inline constexpr int kWordBytes = 4;     // a vector of kRuns
 
 // The short sides that kRegisters has tiles for: pairs, colours, and the usual channel blocks.
 inline constexpr std::array kNarrowSides{2, 3, 4, 8};

@@ -1,6 +1,6 @@
 // Strided rows that lie side by side, as the channels of an NCHW tensor do.
 //
-// A thread takes one access's worth of neighbouring rows, at every few places along them, and parks
+// A thread takes one vector's worth of neighbouring rows, at every few places along them, and parks
 // what it reads in shared memory. A block's threads lie first across the rows, so that it reads
 // whole cache lines, and then along them. Longer rows take a cluster. It is bound by memory.
 #include "hip/softmax/ops.h"
@@ -24,7 +24,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   using Summary = typename Op::Summary;
   using Factors = typename Op::Factors;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
-  using Access = Pack<typename Op::Input, kWidth>;
+  using Loaded = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
   if (columns.clustered) cluster_arrive();
 
@@ -38,26 +38,26 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const int64_t first = int64_t{part} * span + (thread >> columns.across_log2);
   const int count = active ? ceil_div(count_below(first, args.length, span), down) : 0;
 
-  // Only the thread that parked an access reads it, so these need no barrier.
-  Access* parked = reinterpret_cast<Access*>(dynamic_shared()) + thread;
+  // Only the thread that parked a vector reads it, so these need no barrier.
+  Loaded* parked = reinterpret_cast<Loaded*>(dynamic_shared()) + thread;
 #pragma unroll
   for (int i = 0; i < kInputs; ++i) {
     const auto* source = args.input[i] + start[i] + first * columns.stride[i];
 #pragma unroll 4
     for (int k = 0; k < count; ++k, source += down * columns.stride[i]) {
-      if constexpr (sizeof(Access) == kAccessBytes) {
+      if constexpr (sizeof(Loaded) == kVectorBytes) {
         copy_async(&parked[(k * kInputs + i) * kThreads], source);
       } else {
-        parked[(k * kInputs + i) * kThreads] = Access::load(source);
+        parked[(k * kInputs + i) * kThreads] = Loaded::load(source);
       }
     }
   }
   await_copies();
   const auto read = [&](int k) {
-    Array<Access, kInputs> accesses;
+    Array<Loaded, kInputs> vectors;
 #pragma unroll
-    for (int i = 0; i < kInputs; ++i) accesses[i] = parked[(k * kInputs + i) * kThreads];
-    return accesses;
+    for (int i = 0; i < kInputs; ++i) vectors[i] = parked[(k * kInputs + i) * kThreads];
+    return vectors;
   };
 
   // A "layer" is the threads of one row that can shuffle. The block's row (x, e) is at e * across +
@@ -80,9 +80,9 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     const auto each = [&](auto take) {
 #pragma unroll 2
       for (int k = 0; k < count; ++k) {
-        const auto accesses = read(k);
+        const auto vectors = read(k);
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) take(e, item_of<Op>(accesses, e));
+        for (int e = 0; e < kWidth; ++e) take(e, item_of<Op>(vectors, e));
       }
     };
     const auto summaries = op.template summarize<kWidth>(each, [&](auto value, auto combine) {
@@ -132,10 +132,10 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   auto* target = args.result + start[kResult] + first * columns.stride[kResult];
 #pragma unroll 2
   for (int k = 0; k < count; ++k, target += down * columns.stride[kResult]) {
-    const auto accesses = read(k);
+    const auto vectors = read(k);
     Array<typename Op::Real, kWidth> values;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors[e], item_of<Op>(accesses, e));
+    for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors[e], item_of<Op>(vectors, e));
     args.template blend<kWidth>(target, values);
   }
 }

@@ -13,8 +13,8 @@
 #include <numbers>
 
 #include "hip/common/constants.h"
+#include "hip/common/element.h"
 #include "hip/common/indexer.h"
-#include "hip/common/pack.h"
 #include "hip/common/reduce.h"
 #include "hip/softmax/strategies.h"
 
@@ -27,7 +27,7 @@ struct Types {
   using Real = RealOf<Input>;
   using Item = Array<Real, kInputCount>;
   static constexpr int kInputs = kInputCount;
-  static constexpr int kWidth = std::min(kPerAccess<Input>, kPerAccess<Result>);
+  static constexpr int kWidth = std::min(kVectorWidth<Input>, kVectorWidth<Result>);
 };
 
 // exp(x) * kGain. For a half result the gain lifts every value that it can hold above float32's
@@ -207,13 +207,13 @@ struct Args {
   }
 
   template <int kSize>
-  HIPGRAD_DEVICE void blend(Result* target, typename Pack<Result, kSize>::Values values) const {
+  HIPGRAD_DEVICE void blend(Result* target, typename Vector<Result, kSize>::Values values) const {
     if (beta != 0) {
-      const auto old = Pack<Result, kSize>::load(target);
+      const auto old = Vector<Result, kSize>::load(target);
 #pragma unroll
       for (int e = 0; e < kSize; ++e) values[e] += beta * old[e];
     }
-    Pack<Result, kSize>::of(values).store(target);
+    Vector<Result, kSize>::of(values).store(target);
   }
 };
 
@@ -250,12 +250,12 @@ struct HeldRow {
   }
 };
 
-// Element `e` of one access to each input.
-template <class Op, class Packs>
-HIPGRAD_DEVICE typename Op::Item item_of(const Packs& packs, int e) {
+// Element `e` of one vector to each input.
+template <class Op, class Vectors>
+HIPGRAD_DEVICE typename Op::Item item_of(const Vectors& vectors, int e) {
   typename Op::Item item;
 #pragma unroll
-  for (int i = 0; i < Op::kInputs; ++i) item[i] = packs[i][e];
+  for (int i = 0; i < Op::kInputs; ++i) item[i] = vectors[i][e];
   return item;
 }
 

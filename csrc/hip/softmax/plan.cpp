@@ -13,8 +13,8 @@ bool every_operand(Test test) {
 
 int inputs_of(const Problem& problem) { return problem.backward ? 2 : 1; }
 
-// Whether every operand is made of aligned accesses along the first of `inner`.
-bool is_packed(const Problem& problem, const Dims<3>& inner, const Dims<3>& outer) {
+// Whether every operand is made of aligned vectors along the first of `inner`.
+bool is_vectorized(const Problem& problem, const Dims<3>& inner, const Dims<3>& outer) {
   const int width = width_of(problem);
   const Dims<3> rest(inner.begin() + 1, inner.end());
   return inner[0].size % width == 0 && every_operand([&](size_t operand) {
@@ -25,29 +25,29 @@ bool is_packed(const Problem& problem, const Dims<3>& inner, const Dims<3>& oute
          });
 }
 
-Plan plan_rows(const Problem& problem, bool packed, const Limits& limits) {
+Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
   const int width = width_of(problem);
-  const int64_t accesses = std::max<int64_t>(problem.reduced[0].size / width, 1);
+  const int64_t vectors = std::max<int64_t>(problem.reduced[0].size / width, 1);
   const auto shared_by = [&](Strategy strategy, int threads, int lanes, int64_t parts) {
-    const auto per_thread = static_cast<int>(ceil_div(accesses, lanes * parts));
+    const auto per_thread = static_cast<int>(ceil_div(vectors, lanes * parts));
     return Plan{strategy, threads, lanes, per_thread, 0, parts, false, 0};
   };
-  if (packed && accesses <= int64_t{kShortRowAccesses} * limits.wave_size) {
-    // One access is half a sector, so a row of two has a lane for each.
+  if (vectorized && vectors <= int64_t{kShortRowVectors} * limits.wave_size) {
+    // One vector is half a sector, so a row of two has a lane for each.
     const int lanes = power_of_two_for(
-        std::max<int64_t>(ceil_div(accesses, kShortRowAccesses), std::min<int64_t>(accesses, 2)),
+        std::max<int64_t>(ceil_div(vectors, kShortRowVectors), std::min<int64_t>(vectors, 2)),
         limits.wave_size);
     return shared_by(Strategy::kShortRows, kThreads, lanes, 1);
   }
 
   // Spread rows over more threads while the card would be half empty.
   const int64_t spare = limits.compute_units * int64_t{kMaxRowThreads} / 2 / count_of(problem.kept);
-  const int64_t needed = ceil_div(accesses, kRowAccesses / inputs_of(problem));
-  const int64_t threads = std::max(needed, std::min({spare, accesses, int64_t{kThreads}}));
+  const int64_t needed = ceil_div(vectors, kRowVectors / inputs_of(problem));
+  const int64_t threads = std::max(needed, std::min({spare, vectors, int64_t{kThreads}}));
   if (threads <= limits.wave_size) {
     // A lane for each loose element, at either end.
     const int lanes =
-        power_of_two_for(std::max<int64_t>(threads, packed ? 1 : 2 * width), kThreads);
+        power_of_two_for(std::max<int64_t>(threads, vectorized ? 1 : 2 * width), kThreads);
     return shared_by(Strategy::kRows, kThreads / 2, lanes, 1);
   }
   if (threads > int64_t{kMaxRowThreads} * limits.cluster_blocks) {
@@ -63,10 +63,10 @@ Plan plan_rows(const Problem& problem, bool packed, const Limits& limits) {
 }
 
 Plan plan_columns(const Problem& problem, const Limits& limits) {
-  constexpr int kLine = 8, kSector = 2;  // in accesses
+  constexpr int kLine = 8, kSector = 2;  // in vectors
   constexpr int kSummaryBytes = 24 << 10;
-  // Accesses that a thread parks, over all inputs: enough for four blocks a compute unit, or three.
-  const int most = std::min(16, (limits.shared_bytes - kSummaryBytes) / (kThreads * kAccessBytes));
+  // Vectors that a thread parks, over all inputs: enough for four blocks a compute unit, or three.
+  const int most = std::min(16, (limits.shared_bytes - kSummaryBytes) / (kThreads * kVectorBytes));
   const int usual = std::min(most, 10);
 
   const int64_t length = problem.reduced[0].size;
@@ -75,8 +75,8 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
     const auto per_thread = static_cast<int>(ceil_div(length, parts * (kThreads / across)));
     return Plan{Strategy::kColumns, kThreads, across, per_thread, 0, parts, false, 0};
   };
-  const auto fits = [&](int across, int parts, int accesses) {
-    return length <= int64_t{accesses} / inputs_of(problem) * parts * (kThreads / across);
+  const auto fits = [&](int across, int parts, int vectors) {
+    return length <= int64_t{vectors} / inputs_of(problem) * parts * (kThreads / across);
   };
   for (int across = widest; across >= std::min(kLine, widest); across /= 2) {
     if (fits(across, 1, usual)) return shaped(across, 1);
@@ -98,7 +98,7 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
 }
 
 Plan plan_tiles(const Problem& problem, const Limits& limits) {
-  constexpr int kLeastRows = 16;  // whole accesses for a flat tile, whole sectors across the rows
+  constexpr int kLeastRows = 16;  // whole vectors for a flat tile, whole sectors across the rows
   constexpr int kMostBytes = 50 << 10;
   constexpr int kBlocksPerUnit = 4;  // below that, smaller tiles fill the card better
 
@@ -128,8 +128,9 @@ Plan plan_tiles(const Problem& problem, const Limits& limits) {
 Plan choose(const Problem& problem, const Limits& limits) {
   constexpr int kShortestRagged = 64;  // below it, a row's loose ends are most of its work
   if (problem.reduced.size() > 1) return plan_tiles(problem, limits);
-  if (is_packed(problem, problem.reduced, problem.kept)) return plan_rows(problem, true, limits);
-  if (is_packed(problem, problem.kept, problem.reduced)) return plan_columns(problem, limits);
+  if (is_vectorized(problem, problem.reduced, problem.kept))
+    return plan_rows(problem, true, limits);
+  if (is_vectorized(problem, problem.kept, problem.reduced)) return plan_columns(problem, limits);
 
   const Dim<3>& along = problem.reduced[0];
   const bool flat = every_operand([&](size_t operand) { return is_flat(problem, operand); });
@@ -146,18 +147,18 @@ Plan plan(const Problem& problem, const Limits& limits) {
   Plan chosen = choose(problem, limits);
   if (chosen.parts > 1 && !chosen.clustered) {
     const int summary_bytes = 2 * size_of(real_of(problem.input_dtype));
-    chosen.scratch_bytes = count_of(problem.kept) * chosen.parts * summary_bytes;
+    chosen.workspace_bytes = count_of(problem.kept) * chosen.parts * summary_bytes;
   }
   return chosen;
 }
 
-void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue) {
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_tiles};
   const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
-  if (plan.scratch_bytes == 0) return launch(problem, plan, {Phase::kWhole, nullptr}, queue);
-  launch(problem, plan, {Phase::kSummarize, scratch}, queue);
-  launch_join(problem, plan, scratch, queue);
-  launch(problem, plan, {Phase::kApply, scratch}, queue);
+  if (plan.workspace_bytes == 0) return launch(problem, plan, {Phase::kWhole, nullptr}, queue);
+  launch(problem, plan, {Phase::kSummarize, workspace}, queue);
+  launch_join(problem, plan, workspace, queue);
+  launch(problem, plan, {Phase::kApply, workspace}, queue);
 }
 
 }  // namespace hipgrad::hip::softmax

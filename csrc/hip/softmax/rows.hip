@@ -1,8 +1,8 @@
 // Rows whose result is contiguous, held in registers between the reduction and the map.
 //
 // A row belongs to a few lanes, a wave, a block or a cluster, whichever is the least that holds it.
-// The result's row sets the alignment: the elements before its first whole access and after its
-// last go to one thread each, so odd lengths keep their wide accesses. It is bound by memory.
+// The result's row sets the alignment: the elements before its first whole vector and after its
+// last go to one thread each, so odd lengths keep their vectors. It is bound by memory.
 #include "hip/softmax/ops.h"
 
 namespace hipgrad::hip::softmax {
@@ -44,7 +44,7 @@ softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
   using Input = typename Op::Input;
   using Result = typename Op::Result;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
-  constexpr int kCount = kRowAccesses / kInputs;
+  constexpr int kCount = kRowVectors / kInputs;
   const Op& op = args.op;
   const Phase phase = args.phase;
   const bool clustered = rows.clustered;
@@ -59,19 +59,19 @@ softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
   const int64_t length = row < args.rows ? args.length : 0;
   const auto start = rows.start(row < args.rows ? row : 0);
 
-  // Which of its accesses, and which of its loose elements.
+  // Which of its vectors, and which of its loose elements.
   Result* result = args.result + start[kResult];
   const int head = count_below(0, length, -address_in<Result>(result) & (kWidth - 1));
-  const int64_t accesses = (length - head) / kWidth;
+  const int64_t vectors = (length - head) / kWidth;
   const int span = rows.per_thread * rows.lanes;
-  const int left = count_below(int64_t{part} * span, accesses, span) - lane;
+  const int left = count_below(int64_t{part} * span, vectors, span) - lane;
   const auto has = [&](int k) { return k * rows.lanes < left; };
   const int64_t first = head + (int64_t{part} * span + lane) * kWidth;
-  const int hop = rows.lanes * kWidth;
-  const int64_t loose = lane < head ? lane : lane + accesses * kWidth;
+  const int step = rows.lanes * kWidth;
+  const int64_t loose = lane < head ? lane : lane + vectors * kWidth;
   const bool has_loose = part == 0 && loose < length;
 
-  Pack<Input, kWidth> held[kCount][kInputs];
+  Vector<Input, kWidth> held[kCount][kInputs];
   auto loose_item = Op::padding();
 #pragma unroll
   for (int i = 0; i < kInputs; ++i) {
@@ -80,12 +80,12 @@ softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
     if (stride == 1 && address_in<Input>(source) % kWidth == 0) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
-        if (has(k)) held[k][i] = Pack<Input, kWidth>::load(source + k * hop);
+        if (has(k)) held[k][i] = Vector<Input, kWidth>::load(source + k * step);
       }
     } else {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
-        if (has(k)) held[k][i] = Pack<Input, kWidth>::gather(source + k * hop * stride, stride);
+        if (has(k)) held[k][i] = Vector<Input, kWidth>::gather(source + k * step * stride, stride);
       }
     }
   }
@@ -125,7 +125,7 @@ softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
     Array<typename Op::Real, kWidth> values;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors, item_of<Op>(held[k], e));
-    args.template blend<kWidth>(result + first + k * hop, values);
+    args.template blend<kWidth>(result + first + k * step, values);
   }
   if (has_loose) args.template blend<1>(result + loose, {op.apply(factors, loose_item)});
 }

@@ -1,7 +1,7 @@
-// Rows of a few aligned accesses.
+// Rows of a few aligned vectors.
 //
-// A few lanes take a row, two accesses each, and keep it unpacked in registers. For the shortest
-// rows a lane has one access of two rows instead, so that each instruction covers whole sectors.
+// A few lanes take a row, two vectors each, and keep it unpacked in registers. For the shortest
+// rows a lane has one vector of two rows instead, so that each instruction covers whole sectors.
 // That leaves so little work for a thread that it takes many of them to reach the speed of memory,
 // its bound.
 #include "hip/softmax/ops.h"
@@ -11,7 +11,7 @@ namespace {
 
 struct Rows {
   int lanes_log2;
-  int accesses;
+  int vectors;
   Indexer<3> start;
 };
 
@@ -22,8 +22,8 @@ HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 4
 softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
-  constexpr int kWidth = Op::kWidth, kRows = kShortRowAccesses / kCount;
-  using Access = Pack<typename Op::Input, kWidth>;
+  constexpr int kWidth = Op::kWidth, kRows = kShortRowVectors / kCount;
+  using Loaded = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
 
   // Spare lanes go through the motions, for the shuffles.
@@ -32,24 +32,24 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
       (int64_t{block.index} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
   const auto place = [&](int k) { return (k * lanes + lane) * kWidth; };
 
-  Access held[kRows][kCount][Op::kInputs];
+  Loaded held[kRows][kCount][Op::kInputs];
   int left[kRows];
   typename Op::Result* target[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const int64_t row = first_row + (r * kThreads >> rows.lanes_log2);
     const auto start = rows.start(row < args.rows ? row : 0);
-    left[r] = row < args.rows ? rows.accesses - lane : 0;
+    left[r] = row < args.rows ? rows.vectors - lane : 0;
     target[r] = args.result + start[kResult];
 #pragma unroll
     for (int i = 0; i < Op::kInputs; ++i) {
-      typename Access::Values padding;
+      typename Loaded::Values padding;
 #pragma unroll
       for (Real& value : padding.item) value = Op::padding()[i];
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
-        held[r][k][i] = Access::of(padding);
-        if (k * lanes < left[r]) held[r][k][i] = Access::load(args.input[i] + start[i] + place(k));
+        held[r][k][i] = Loaded::of(padding);
+        if (k * lanes < left[r]) held[r][k][i] = Loaded::load(args.input[i] + start[i] + place(k));
       }
     }
   }
@@ -77,10 +77,10 @@ void launch_short_rows(const Problem& problem, const Plan& plan, Pass pass, cons
   const Rows rows{log2_of(plan.lanes),
                   static_cast<int>(problem.reduced[0].size / width_of(problem)),
                   Indexer<3>(problem.kept, queue.limits)};
-  const int per_block = kThreads / plan.lanes * kShortRowAccesses / plan.per_thread;
+  const int per_block = kThreads / plan.lanes * kShortRowVectors / plan.per_thread;
   const Grid grid{ceil_div(count_of(problem.kept), per_block), kThreads};
   with_op(problem, [&]<class Op>(Op op) {
-    with_constant<1, kShortRowAccesses>(plan.per_thread, [&]<int kCount>() {
+    with_constant<1, kShortRowVectors>(plan.per_thread, [&]<int kCount>() {
       launch<softmax_short_rows_kernel<Op, kCount>>(
           queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks), rows);
     });

@@ -30,14 +30,14 @@ struct Plan {
   enum class Strategy : uint8_t { kShortRows, kRows, kColumns, kTiles } strategy;
   int threads;     // in a block
   int lanes;       // threads along a row; for kColumns, across the rows
-  int per_thread;  // accesses along a row; for kTiles, elements
+  int per_thread;  // vectors along a row; for kTiles, elements
   int tile_rows;   // for kTiles
   int64_t parts;   // blocks that share a row
   bool clustered;  // whether those exchange summaries on the chip, or else between kernels
-  int64_t scratch_bytes;
+  int64_t workspace_bytes;
 };
 
 Plan plan(const Problem& problem, const Limits& limits);
-void run(const Problem& problem, const Plan& plan, void* scratch, const Queue& queue);
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);
 
 }  // namespace hipgrad::hip::softmax

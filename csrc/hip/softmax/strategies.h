@@ -12,11 +12,11 @@ inline constexpr int kThreads = 256;
 inline constexpr int kMaxRowThreads = 1024;
 inline constexpr int kMaxCluster = 8;
 
-// Accesses that a thread keeps in registers, over all inputs. Eight leave room for 1024 threads on
+// Vectors that a thread keeps in registers, over all inputs. Eight leave room for 1024 threads on
 // a compute unit; short rows take fewer, for twice the threads.
-inline constexpr int kRowAccesses = 8;
-inline constexpr int kShortRowAccesses = 2;  // for each input
-inline constexpr int kTileElements = 16;     // of a row, that a thread keeps in registers
+inline constexpr int kRowVectors = 8;
+inline constexpr int kShortRowVectors = 2;  // for each input
+inline constexpr int kTileElements = 16;    // of a row, that a thread keeps in registers
 
 // A row that no block or cluster can hold is read twice: once for its parts' summaries, and again
 // after these were joined.
@@ -27,9 +27,9 @@ struct Pass {
   void* summaries;  // [rows][parts]; once joined, a row's summary is its first
 };
 
-// Elements in one access, for every operand alike.
+// Elements in one vector, for every operand alike.
 inline int width_of(const Problem& problem) {
-  return kAccessBytes / std::max(size_of(problem.input_dtype), size_of(problem.result_dtype));
+  return kVectorBytes / std::max(size_of(problem.input_dtype), size_of(problem.result_dtype));
 }
 
 inline int element_bytes(const Problem& problem, size_t operand) {
@@ -42,7 +42,7 @@ inline bool is_flat(const Problem& problem, size_t operand) {
   return problem.reduced.size() == 1 && problem.kept.size() == 1 &&
          (row.stride[operand] == 1 || row.size == 1) &&
          (problem.kept[0].stride[operand] == row.size || problem.kept[0].size == 1) &&
-         is_aligned(problem.data[operand], kAccessBytes);
+         is_aligned(problem.data[operand], kVectorBytes);
 }
 
 // Whether neighbouring rows of an operand are closer in memory than a row's own elements.

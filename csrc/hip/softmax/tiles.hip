@@ -1,7 +1,7 @@
 // Short rows of odd length, and every layout that the other strategies do not take.
 //
 // A block copies a tile of rows to shared memory, each operand in the order that suits it: rows
-// that follow each other as one run of wide accesses, others element by element along or across the
+// that follow each other as one run of vectors, others element by element along or across the
 // rows. A few lanes then take each row, and the result leaves the same way. So operands need not
 // agree on a layout. It is bound by memory when all are flat, and by address arithmetic otherwise.
 #include "hip/common/flat_copy.h"
@@ -41,34 +41,34 @@ HIPGRAD_DEVICE void move(T* global, const Tiles& tiles, const Tile& tile) {
   }
   const int near = threadIdx.x & ((1 << route.lanes_log2) - 1),
             far = threadIdx.x >> route.lanes_log2;
-  const int near_hop = 1 << route.lanes_log2, far_hop = kThreads >> route.lanes_log2;
-  const int row_hop = route.across ? near_hop : far_hop;
-  const int column_hop = route.across ? far_hop : near_hop;
+  const int near_stride = 1 << route.lanes_log2, far_stride = kThreads >> route.lanes_log2;
+  const int row_step = route.across ? near_stride : far_stride;
+  const int column_step = route.across ? far_stride : near_stride;
   const bool linear = tiles.column_offset.is_linear();
   const int64_t stride = tiles.column_offset.outer_stride(kOperand);
 #pragma unroll 1
-  for (int r = route.across ? near : far; r < tile.rows; r += row_hop) {
+  for (int r = route.across ? near : far; r < tile.rows; r += row_step) {
     T* row = global + tiles.row_start(tile.first_row + r)[kOperand];
     T* cell = staged + r * route.pitch;
     int c = route.across ? far : near;
     if (linear) {
       row += (tile.first_column + c) * stride;
 #pragma unroll 1
-      for (; c < tile.columns; c += kBatch * column_hop) {
+      for (; c < tile.columns; c += kBatch * column_step) {
         T batch[kBatch];
 #pragma unroll
-        for (int b = 0; b < kBatch; ++b, row += column_hop * stride) {
-          if (c + b * column_hop >= tile.columns) continue;
-          kLoad ? batch[b] = *row : * row = cell[c + b * column_hop];
+        for (int b = 0; b < kBatch; ++b, row += column_step * stride) {
+          if (c + b * column_step >= tile.columns) continue;
+          kLoad ? batch[b] = *row : * row = cell[c + b * column_step];
         }
 #pragma unroll
         for (int b = 0; b < kBatch && kLoad; ++b) {
-          if (c + b * column_hop < tile.columns) cell[c + b * column_hop] = batch[b];
+          if (c + b * column_step < tile.columns) cell[c + b * column_step] = batch[b];
         }
       }
     }
 #pragma unroll 1
-    for (; c < tile.columns; c += column_hop) {
+    for (; c < tile.columns; c += column_step) {
       T& element = row[tiles.column_offset(tile.first_column + c)[kOperand]];
       kLoad ? cell[c] = element : element = cell[c];
     }
@@ -193,7 +193,7 @@ void launch_tiles(const Problem& problem, const Plan& plan, Pass pass, const Que
     const int pitch = flat ? columns : columns | 1;
     tiles.route[operand] = {flat, across, log2_of(lanes), pitch, grid.shared_bytes};
     grid.shared_bytes +=
-        round_up(plan.tile_rows * pitch * element_bytes(problem, operand), kAccessBytes);
+        round_up(plan.tile_rows * pitch * element_bytes(problem, operand), kVectorBytes);
   }
   with_op(problem, [&]<class Op>(Op op) {
     launch<softmax_tiles_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks),

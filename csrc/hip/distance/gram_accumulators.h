@@ -5,12 +5,12 @@
 
 namespace hipgrad::hip::distance {
 
-// The two factors in shared memory.
+// The two operands in shared memory.
 template <int kParts>
 struct GramStage {
-  using Others = SplitFactor<kParts, Gram::kPointSide, false>;
+  using Others = SplitOperand<kParts, Gram::kPointSide, false>;
   static constexpr int kBytes =
-      Others::kBytes + SplitFactor<kParts, Gram::kPointSide, true>::kBytes;
+      Others::kBytes + SplitOperand<kParts, Gram::kPointSide, true>::kBytes;
 
   char* data;
 
@@ -21,25 +21,25 @@ struct GramStage {
 // A block's W b and rowsum(W), without the cells whose bit is in `marked`. Each step is started and
 // then finished, and the block forms the next W in between.
 template <class Weights, int kParts>
-struct WeightedSums {
+struct GramAccumulators {
   using Product =
       BlockProduct<BFloat16, Gram::kPointSide, Gram::kPointSide, Weights::kThreads, true>;
 
   Product product;
-  TileSums<BFloat16> row_sums{};
-  GroupStep<Product> step;
+  Accumulators<BFloat16> row_sums{};
+  WgmmaStep<Product> step;
 
-  // The waves that share rows take turns at their sums, which are products with ones.
+  // The waves that have the same rows share out the row sums, which are products with ones.
   static HIPGRAD_DEVICE bool sums_rows(int i) {
     static_assert(Product::kDown <= Product::kWavesAcross);
     return Product::first_row(i) / kTileSide % Product::kWavesAcross == Product::wave_column();
   }
 
-  // Without groups, a wave multiplies at one of the two times. If `late_waves`, half of them do so
-  // at the second, so that the matrix cores always have work.
+  // Without WGMMA, a wave multiplies either in start() or in finish(). If `late_waves`, half of the
+  // waves choose finish(), so that the matrix cores always have work.
   HIPGRAD_DEVICE void start(GramStage<kParts> stage, bool own_is_row, int marked, bool late_waves) {
     with_weights(stage, own_is_row, [&](auto weights) {
-      if constexpr (Product::kGrouped) {
+      if constexpr (Product::kWgmma) {
         step.start(weights, stage.others());
       } else if (!is_late(late_waves)) {
         multiply(weights, stage, marked);
@@ -49,7 +49,7 @@ struct WeightedSums {
 
   HIPGRAD_DEVICE void finish(GramStage<kParts> stage, bool own_is_row, int marked,
                              bool late_waves) {
-    if constexpr (Product::kGrouped) {
+    if constexpr (Product::kWgmma) {
       step.finish(product, is_wanted(0, marked));
       if (!is_wanted(0, marked) || !sums_rows(0)) return;
       with_weights(stage, own_is_row, [&](auto weights) {
@@ -77,12 +77,12 @@ struct WeightedSums {
 
   template <class F>
   static HIPGRAD_DEVICE void with_weights(GramStage<kParts> stage, bool own_is_row, F f) {
-    own_is_row ? f(typename Weights::template Factor<true>{stage.weights()})
-               : f(typename Weights::template Factor<false>{stage.weights()});
+    own_is_row ? f(typename Weights::template OperandTile<true>{stage.weights()})
+               : f(typename Weights::template OperandTile<false>{stage.weights()});
   }
 
-  template <class Factor>
-  HIPGRAD_DEVICE void multiply(Factor weights, GramStage<kParts> stage, int marked) {
+  template <class OperandTile>
+  HIPGRAD_DEVICE void multiply(OperandTile weights, GramStage<kParts> stage, int marked) {
     add_split_products(
         product, weights, stage.others(), [&](int i) { return is_wanted(i, marked); },
         [&](int i, const auto& parts) {
@@ -91,12 +91,12 @@ struct WeightedSums {
   }
 
   HIPGRAD_DEVICE void add_row_sums(const Array<GramUnit::A, kParts>& parts) {
-    TileSums<BFloat16> sums{};
+    Accumulators<BFloat16> accumulators{};
 #pragma unroll
     for (int p = kParts - 1; p >= 0; --p)
-      GramUnit::multiply(sums, parts[p], ones<BFloat16, GramUnit::B>());
+      GramUnit::multiply(accumulators, parts[p], ones<BFloat16, GramUnit::B>());
 #pragma unroll
-    for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) row_sums[e] += sums[e];
+    for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) row_sums[e] += accumulators[e];
   }
 };
 

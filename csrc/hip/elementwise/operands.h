@@ -1,10 +1,10 @@
 // Reads and writes operands whose type and layout are known only at run time. Each choice is a
-// uniform branch around a batch of accesses, so one kernel serves every mix of them.
+// uniform branch around a batch of vectors, so one kernel serves every mix of them.
 #pragma once
 
 #include "hip/common/constants.h"
+#include "hip/common/element.h"
 #include "hip/common/indexer.h"
-#include "hip/common/pack.h"
 #include "hip/common/reduce.h"
 #include "hip/elementwise/operations.h"
 #include "hip/elementwise/strategies.h"
@@ -16,7 +16,7 @@ HIPGRAD_DEVICE float quotient(const float& a, const float& b) {
   return fast_divide(a, b);
 }
 
-// How the elements of one access lie in a source.
+// How the elements of one vector lie in a source.
 struct Reader {
   enum class Mode : uint8_t { kUniform, kVector, kRepeat, kGather };
 
@@ -69,18 +69,18 @@ struct Reader {
 };
 
 template <class T, class S, int kWidth>
-HIPGRAD_DEVICE Pack<T, kWidth> converted(const Pack<S, kWidth>& pack) {
+HIPGRAD_DEVICE Vector<T, kWidth> converted(const Vector<S, kWidth>& vector) {
   if constexpr (std::is_same_v<S, T>) {
-    return pack;
+    return vector;
   } else {
-    typename Pack<T, kWidth>::Values values;
+    typename Vector<T, kWidth>::Values values;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = static_cast<RealOf<T>>(pack[e]);
-    return Pack<T, kWidth>::of(values);
+    for (int e = 0; e < kWidth; ++e) values[e] = static_cast<RealOf<T>>(vector[e]);
+    return Vector<T, kWidth>::of(values);
   }
 }
 
-// A thread's kCount accesses to one source.
+// A thread's kCount vectors to one source.
 template <class T, int kWidth, int kCount>
 class Held {
  public:
@@ -89,12 +89,12 @@ class Held {
   HIPGRAD_DEVICE explicit Held(const Reader& reader)
       : is_uniform_(reader.mode == Reader::Mode::kUniform), uniform_(reader.uniform<Real>()) {}
 
-  // Access `k` starts at element offset(k).
+  // Loaded `k` starts at element offset(k).
   template <class Offset>
   HIPGRAD_DEVICE void load(const Reader& reader, Offset offset) {
     if (is_uniform_) return;
     reader.with_data<T>([&]<class S>(const S* data) {
-      using Loaded = Pack<S, kWidth>;
+      using Loaded = Vector<S, kWidth>;
       Loaded loaded[kCount];
       if (kWidth == 1 || reader.mode == Reader::Mode::kVector) {
 #pragma unroll
@@ -108,11 +108,11 @@ class Held {
           loaded[k] = Loaded::gather(data + offset(k), reader.stride);
       }
 #pragma unroll
-      for (int k = 0; k < kCount; ++k) packs_[k] = converted<T>(loaded[k]);
+      for (int k = 0; k < kCount; ++k) vectors_[k] = converted<T>(loaded[k]);
     });
   }
 
-  // Access `k` is made of the elements at offsets(k).
+  // Loaded `k` is made of the elements at offsets(k).
   template <class Offsets>
   HIPGRAD_DEVICE void load_each(const Reader& reader, Offsets offsets) {
     if (is_uniform_) return;
@@ -120,20 +120,20 @@ class Held {
     for (int k = 0; k < kCount; ++k) {
       const auto places = offsets(k);
       reader.with_data<T>([&](const auto* data) {
-        typename Pack<T, kWidth>::Values values;
+        typename Vector<T, kWidth>::Values values;
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) values[e] = static_cast<Real>(widen(data[places[e]]));
-        packs_[k] = Pack<T, kWidth>::of(values);
+        vectors_[k] = Vector<T, kWidth>::of(values);
       });
     }
   }
 
   HIPGRAD_DEVICE Real operator()(int k, int e) const {
-    return is_uniform_ ? uniform_ : packs_[k][e];
+    return is_uniform_ ? uniform_ : vectors_[k][e];
   }
 
  private:
-  Pack<T, kWidth> packs_[kCount] = {};
+  Vector<T, kWidth> vectors_[kCount] = {};
   bool is_uniform_;
   Real uniform_;
 };
@@ -143,10 +143,10 @@ template <class T, size_t kWidth>
 HIPGRAD_DEVICE void write(const Target& target, int64_t offset,
                           const Array<RealOf<T>, kWidth>& values) {
   const auto typed = [&]<class S>(Tag<S>) {
-    typename Pack<S, kWidth>::Values narrower;
+    typename Vector<S, kWidth>::Values narrower;
 #pragma unroll
     for (size_t e = 0; e < kWidth; ++e) narrower[e] = static_cast<RealOf<S>>(values[e]);
-    Pack<S, kWidth>::of(narrower).store(static_cast<S*>(target.data) + offset);
+    Vector<S, kWidth>::of(narrower).store(static_cast<S*>(target.data) + offset);
   };
   if constexpr (sizeof(T) == 2) {
     typed(Tag<T>{});

@@ -1,14 +1,14 @@
-// Neighbouring elements, moved in one access.
+// Adjacent elements that are loaded and stored by one instruction.
 #pragma once
 
-#include "hip/common/array.h"
-#include "hip/common/element.h"
+#include "hip/platform/array.h"
+#include "hip/platform/half.h"
 
 namespace hipgrad::hip {
 
-// How many T fill the widest access.
+// How many T fill the widest vector.
 template <class T>
-inline constexpr int kPerAccess = kAccessBytes / sizeof(T);
+inline constexpr int kVectorWidth = kVectorBytes / sizeof(T);
 
 // The low bits of an address, counted in elements.
 template <class T>
@@ -18,7 +18,7 @@ HIPGRAD_DEVICE uint32_t address_in(const T* pointer) {
 
 // 16-bit elements stay two to a register until they are read.
 template <class T, int kSize>
-struct alignas(sizeof(T) * kSize < kAccessBytes ? sizeof(T) * kSize : kAccessBytes) Pack {
+struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorBytes) Vector {
   using Real = RealOf<T>;
   using Values = Array<Real, kSize>;
   static constexpr bool kPaired = sizeof(T) == 2 && kSize > 1;
@@ -26,38 +26,38 @@ struct alignas(sizeof(T) * kSize < kAccessBytes ? sizeof(T) * kSize : kAccessByt
 
   std::conditional_t<kPaired, uint32_t, T> word[kWords];
 
-  static HIPGRAD_DEVICE Pack load(const T* source) {
-    return *reinterpret_cast<const Pack*>(source);
+  static HIPGRAD_DEVICE Vector load(const T* source) {
+    return *reinterpret_cast<const Vector*>(source);
   }
 
-  // From elements at any alignment, `stride` apart.
-  static HIPGRAD_DEVICE Pack gather(const T* source, int64_t stride) {
-    Pack pack;
+  // Reads elements that are `stride` apart one by one, so they need no alignment.
+  static HIPGRAD_DEVICE Vector gather(const T* source, int64_t stride) {
+    Vector vector;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       if constexpr (kPaired) {
-        pack.word[w] = source[0].bits | uint32_t{source[stride].bits} << 16;
+        vector.word[w] = source[0].bits | uint32_t{source[stride].bits} << 16;
       } else {
-        pack.word[w] = *source;
+        vector.word[w] = *source;
       }
       source += kSize / kWords * stride;
     }
-    return pack;
+    return vector;
   }
 
-  HIPGRAD_DEVICE void store(T* target) const { *reinterpret_cast<Pack*>(target) = *this; }
+  HIPGRAD_DEVICE void store(T* target) const { *reinterpret_cast<Vector*>(target) = *this; }
 
-  static HIPGRAD_DEVICE Pack of(const Values& values) {
-    Pack pack;
+  static HIPGRAD_DEVICE Vector of(const Values& values) {
+    Vector vector;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       if constexpr (kPaired) {
-        pack.word[w] = narrow_pair<T>(values[2 * w], values[2 * w + 1]);
+        vector.word[w] = narrow_pair<T>(values[2 * w], values[2 * w + 1]);
       } else {
-        pack.word[w] = narrow<T>(values[w]);
+        vector.word[w] = narrow<T>(values[w]);
       }
     }
-    return pack;
+    return vector;
   }
 
   HIPGRAD_DEVICE Real operator[](int index) const {

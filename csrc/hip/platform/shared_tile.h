@@ -1,16 +1,17 @@
 // A matrix in shared memory, laid out for the matrix instructions' reads.
 #pragma once
 
-#include "hip/common/pack.h"
+#include "hip/platform/vector.h"
 
 namespace hipgrad::hip {
 
-// kLines lines of kLength elements. A line runs the way that the matrix does in global memory.
+// A tile has kLines lines of kLength elements. A line is a row or a column, whichever is contiguous
+// in global memory.
 template <class T, int kLineCount, int kLineLength, bool kMaySwizzle = kSwizzles>
-struct Panel {
+struct SharedTile {
   using Element = T;
   static constexpr int kLines = kLineCount, kLength = kLineLength;
-  static constexpr int kChunk = kPerAccess<T>;
+  static constexpr int kChunk = kVectorWidth<T>;
   static constexpr bool kSwizzled = sizeof(T) == 2 && kMaySwizzle;
   static constexpr int kPitch = kSwizzled ? (kLength < 64 ? kLength : 64) : kLength + kChunk;
   static constexpr int kBytes =
@@ -18,9 +19,9 @@ struct Panel {
 
   T* data;
 
-  // Both layouts put the same chunk of nearby lines in different banks. A swizzled one is cut into
-  // strips of 128 bytes, whose chunks are permuted by the line. The other is padded, by a chunk a
-  // line and another every eight lines.
+  // Both layouts avoid bank conflicts between the same vector of nearby lines. A swizzled tile is
+  // cut into strips of 128 bytes, whose vectors are permuted according to the line. A padded tile
+  // has one spare vector after each line, and another after every eight lines.
   static HIPGRAD_DEVICE uint32_t offset(uint32_t line, uint32_t along) {
     if constexpr (kSwizzled) {
       const uint32_t turn = line * kPitch / 64 % (kPitch / kChunk) * kChunk;
@@ -39,37 +40,38 @@ struct Panel {
   }
 };
 
-// An operand of a product: kExtent rows of A or columns of B, by kDepth along the sum.
-template <class T, int kExtent, int kDepth, bool kLinesAreDeep>
-struct Factor : Panel<T, kLinesAreDeep ? kExtent : kDepth, kLinesAreDeep ? kDepth : kExtent> {
-  static constexpr bool kDeep = kLinesAreDeep;  // whether its lines run along the sum
+// An operand of a product: kExtent rows of A or columns of B, by kDepth elements along K.
+template <class T, int kExtent, int kDepth, bool kIsKMajor>
+struct OperandTile : SharedTile<T, kIsKMajor ? kExtent : kDepth, kIsKMajor ? kDepth : kExtent> {
+  static constexpr bool kKMajor = kIsKMajor;  // whether its lines run along K
 
   HIPGRAD_DEVICE T* cell(uint32_t index, uint32_t k) const {
-    return kDeep ? this->at(index, k) : this->at(k, index);
+    return kKMajor ? this->at(index, k) : this->at(k, index);
   }
 
   // Elements (index, k), ..., (index, k + kCount - 1).
   template <int kCount>
-  HIPGRAD_DEVICE Pack<T, kCount> along_depth(uint32_t index, uint32_t k) const {
-    if constexpr (kDeep) {
-      return Pack<T, kCount>::load(cell(index, k));
+  HIPGRAD_DEVICE Vector<T, kCount> along_k(uint32_t index, uint32_t k) const {
+    if constexpr (kKMajor) {
+      return Vector<T, kCount>::load(cell(index, k));
     } else {
-      static_assert(!Factor::kSwizzled);
-      return Pack<T, kCount>::gather(cell(index, k), Factor::kPitch);
+      static_assert(!OperandTile::kSwizzled);
+      return Vector<T, kCount>::gather(cell(index, k), OperandTile::kPitch);
     }
   }
 };
 
-// A 16-bit operand whose lines are any number of elements apart. If `aligned`, they start at whole
-// accesses, and hold zeros from `depth` on. If not, what they hold from there on is ignored.
+// A 16-bit operand whose pitch is known only at run time. If `aligned`, its lines start at aligned
+// vectors and hold zeros from K index `depth` on. Otherwise, whatever they hold from there on is
+// masked.
 template <class T>
-struct PitchedFactor {
+struct PitchedOperand {
   const T* data;
   int pitch, depth;
-  bool deep, aligned;
+  bool k_major, aligned;
 
   HIPGRAD_DEVICE const T* cell(int index, int k) const {
-    return data + (deep ? index * pitch + k : k * pitch + index);
+    return data + (k_major ? index * pitch + k : k * pitch + index);
   }
   HIPGRAD_DEVICE void advance(int k) {
     data = cell(0, k);
@@ -77,16 +79,17 @@ struct PitchedFactor {
   }
 
   template <int kCount>
-  HIPGRAD_DEVICE Pack<T, kCount> along_depth(int index, int k) const {
+  HIPGRAD_DEVICE Vector<T, kCount> along_k(int index, int k) const {
     const T* first = cell(index, k);
-    if (deep && aligned) return Pack<T, kCount>::load(first);
-    const int hop = deep ? 1 : pitch;
-    Pack<T, kCount> pack;
+    if (k_major && aligned) return Vector<T, kCount>::load(first);
+    const int stride = k_major ? 1 : pitch;
+    Vector<T, kCount> vector;
 #pragma unroll
     for (int e = 0; e < kCount; e += 2) {
-      pack.word[e / 2] = join_halves(first[e * hop].bits, first[(e + 1) * hop].bits, depth - k - e);
+      vector.word[e / 2] =
+          join_halves(first[e * stride].bits, first[(e + 1) * stride].bits, depth - k - e);
     }
-    return pack;
+    return vector;
   }
 };
 

@@ -1,0 +1,122 @@
+// Plans the persistent schedule. It fits the blocks to the result and to shared memory, and their
+// number of tiles to the card.
+#include <algorithm>
+#include <utility>
+
+#include "hip/gemm/persistent_layout.h"
+#include "hip/platform/tuning.h"
+
+namespace hipgrad::hip::gemm {
+namespace {
+
+// The size of the fewest equal parts of at most `most`.
+int evenly(int64_t count, int most) {
+  return static_cast<int>(ceil_div(count, ceil_div(count, most)));
+}
+
+// Whether the result has a square of accumulators for each wave that the card holds.
+bool fills(const Problem& problem, const Limits& limits) {
+  return problem.batch * ceil_div(problem.m, kPersistentWaveSide) *
+             ceil_div(problem.n, kPersistentWaveSide) >=
+         int64_t{kPersistentWaves} * limits.compute_units;
+}
+
+struct Blocks {
+  Schedule schedule{};
+  int per_unit = 0;
+  // The result has `extent` tiles in the direction that blocks walk, and `others` such lines of
+  // tiles.
+  int64_t extent = 0, others = 0;
+
+  int waves() const { return per_unit * schedule.waves_down * schedule.waves_across; }
+};
+
+Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int across, int depth) {
+  const auto& tuning = tuning_for(limits).gemm;
+  // The driver reserves this much shared memory for each block.
+  constexpr int kReservedBytes = 1 << 10;
+  const bool tall = problem.bias.data == nullptr && problem.m > kPersistentWaveSide &&
+                    (problem.m > 2 * kPersistentWaveSide || problem.n > kPersistentWaveSide) &&
+                    fills(problem, limits);
+  Schedule schedule{.wave_rows = kPersistentWaveSide * (tall ? 2 : 1)};
+  schedule.waves_across = evenly(ceil_div(problem.n, kPersistentWaveSide), across);
+  schedule.waves_down =
+      evenly(ceil_div(problem.m, schedule.wave_rows), std::max(waves / schedule.waves_across, 1));
+  schedule.depth = kPersistentDepthStep *
+                   evenly(ceil_div(problem.k, kPersistentDepthStep), depth / kPersistentDepthStep);
+  schedule.tiles = 2;  // The layout only asks whether there are several.
+
+  // A block that walks down a result reuses the right operand. One that walks through the batch
+  // reuses a bias that the entries share.
+  const int64_t down = ceil_div(problem.m, schedule.waves_down * schedule.wave_rows);
+  const bool shares_bias =
+      problem.batch > 1 && problem.bias.batch_stride == 0 && problem.bias.row_stride != 0;
+  schedule.go_down =
+      !shares_bias && down >= std::min<int64_t>(tuning.persistent_least_down, problem.batch);
+  const int fitting = (limits.shared_bytes + kReservedBytes) /
+                      (PersistentLayout(problem, schedule).bytes + kReservedBytes);
+  return {schedule,
+          std::min(fitting, kPersistentWaves / (schedule.waves_down * schedule.waves_across)),
+          schedule.go_down ? down : problem.batch,
+          (schedule.go_down ? problem.batch : down) *
+              ceil_div(problem.n, schedule.waves_across * kPersistentWaveSide)};
+}
+
+// Among the block shapes within these bounds, this finds the one that keeps the most waves on a
+// compute unit. If they tie, small blocks overlap their phases better, and large ones copy less
+// when K is long.
+Blocks fullest(const Problem& problem, const Limits& limits, int across, int depth) {
+  int least = kPersistentWaves / 4;
+  while (least > 1 && blocks_of(problem, limits, least, across, depth).per_unit == 0) least /= 2;
+  Blocks best;
+  for (int waves = least; waves <= kPersistentWaves; waves *= 2) {
+    const Blocks blocks = blocks_of(problem, limits, waves, across, depth);
+    if (best.per_unit > 0 && blocks.extent * blocks.others < 3 * limits.compute_units / 4) break;
+    if (blocks.waves() + (problem.k > kPersistentKeptDepth ? 1 : 0) > best.waves()) best = blocks;
+  }
+  return best;
+}
+
+// Each block pays for its start, and a last round that leaves the card half empty costs a whole
+// one.
+int tiles_per_block(const Blocks& blocks, int64_t steps, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).gemm;
+  constexpr int64_t kLongest = 1 << 16;
+  const int64_t round = int64_t{blocks.per_unit} * limits.compute_units;
+  int64_t best = 1, best_time = INT64_MAX;
+  for (int64_t rounds = 1; rounds <= tuning.persistent_most_rounds; ++rounds) {
+    const int64_t parts = std::max<int64_t>(rounds * round / blocks.others, 1);
+    const int64_t tiles = std::min(ceil_div(blocks.extent, parts), kLongest);
+    const int64_t time = ceil_div(blocks.others * ceil_div(blocks.extent, tiles), round) *
+                         (tiles * steps + tuning.persistent_start_steps);
+    if (time < best_time) {
+      best_time = time;
+      best = tiles;
+    }
+  }
+  return static_cast<int>(best);
+}
+
+}  // namespace
+
+Schedule plan_schedule(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).gemm;
+  // A block takes whole rows if it can, because those are then copied as one piece. K-major lines
+  // waste less on their misaligned ends if they are long.
+  const int across = !fills(problem, limits) ? 2 : problem.n <= 8 * kPersistentWaveSide ? 8 : 4;
+  const int depth =
+      problem.k <= kPersistentKeptDepth || is_k_major(problem.a) || !fills(problem, limits)
+          ? kPersistentKeptDepth
+          : 64;
+  Blocks best = fullest(problem, limits, across, depth);
+  // With little shared memory, this tries ever smaller blocks. The last ones fit any card.
+  for (const auto& [narrower, shallower] : {std::pair{across, 64}, {4, 64}, {4, 32}, {2, 32}}) {
+    if (best.waves() >= (fills(problem, limits) ? tuning.persistent_enough_waves : 1)) break;
+    const Blocks blocks = fullest(problem, limits, std::min(narrower, across), shallower);
+    if (blocks.waves() > best.waves()) best = blocks;
+  }
+  best.schedule.tiles = tiles_per_block(best, ceil_div(problem.k, best.schedule.depth), limits);
+  return best.schedule;
+}
+
+}  // namespace hipgrad::hip::gemm

@@ -1,0 +1,76 @@
+// The tuning constants of every plan, with one table for each family of architectures. No value
+// here affects a result's accuracy or a launch's legality. Only plans include this file, so a
+// change rebuilds no kernel.
+//
+// The defaults were measured on an H100. To tune for another card, override them in its table at
+// the end of this file.
+#pragma once
+
+#include <cstdint>
+
+#include "hip/platform/runtime.h"
+
+namespace hipgrad::hip {
+
+struct DistanceTuning {
+  // The cost model for splitting a sum over blocks. Its unit of time is one step of a tile, which
+  // takes about a microsecond.
+  int plenty_blocks_per_unit = 16;  // With this many, a partial last wave no longer matters.
+  double exposed_blocks = 1;        // A compute unit waits for memory for this many blocks' time.
+  double block_overhead = 0.5, gram_block_overhead = 6, second_launch = 2;
+  double partial_bytes_per_step = 2e6;
+
+  // Rough instruction counts, which choose between tiles and the strategies for few points.
+  int tile_term = 2, tile_pair = 30, tile_weight = 24, tile_coordinate = 20;
+  int lane_term = 10, lane_setup = 100, thread_term = 40, thread_setup = 100;
+  int terms_per_lane = 16;         // A lane needs this many features to pay for its setup.
+  int splittable_features = 1024;  // From here on, splits fill the card better than small tiles.
+
+  // The least problem for which matrix cores pay.
+  int gram_points = 192, gram_features = 32, gram_gradient_features = 64;
+  double gram_terms_per_cycle = 800;  // for each cycle of a launch and each compute unit
+};
+
+struct GemmTuning {
+  // From this many multiply-adds for each element moved, algo="auto" calls BLAS.
+  double blas_half_intensity = 160, blas_wide_intensity = 32;
+
+  // A larger tile must be at least this full, relative to the smallest tile.
+  double least_filled = 0.8;
+  // The large tile is alone on its compute unit, so only a long K hides its prologue and epilogue.
+  int large_least_k = 512;
+  // A result of at most this many elements would fill under a sixth of the smallest tile.
+  int small_result = 24 * 24;
+  int least_outer_side = 16;  // A smaller result does not suit kOuter.
+  int small_block_bytes = 24 << 10, small_blocks_per_unit = 4;  // what kSmall aims for
+
+  // Split-K aims for this many threads or small tiles on a compute unit.
+  int threads_per_unit = 1024, tiles_per_unit = 2;
+  int least_steps_per_split = 8;
+  int terms_per_lane = 32;  // A lane needs this much of K to pay for the shuffles.
+
+  // The persistent schedule.
+  int persistent_longest_k = 512;   // for two misaligned K-major operands
+  int persistent_least_down = 4;    // Blocks walk down a result if it has this many rows of tiles.
+  int persistent_most_rounds = 4;   // of blocks that fill the card
+  int persistent_start_steps = 2;   // what a block's start costs, in steps of K
+  int persistent_enough_waves = 7;  // on a compute unit; with fewer, smaller blocks are tried
+};
+
+struct Tuning {
+  DistanceTuning distance;
+  GemmTuning gemm;
+};
+
+inline constexpr Tuning kNvidiaTuning{};
+// Nothing has been measured on an AMD card yet. An override reads {.gemm = {.large_least_k = 256}}.
+inline constexpr Tuning kCdnaTuning{};
+inline constexpr Tuning kRdnaTuning{};
+
+constexpr const Tuning& tuning_for(const Limits& limits) {
+  return limits.architecture == Architecture::kCdna   ? kCdnaTuning
+         : limits.architecture == Architecture::kRdna ? kRdnaTuning
+                                                      : kNvidiaTuning;
+}
+
+}  // namespace hipgrad::hip
