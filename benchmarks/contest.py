@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+import hipgrad
 from hipgrad._accuracy import accuracy
 from hipgrad._measure import Function, peak_bytes, step, wall_seconds
 from timing import device_microseconds, floor_microseconds
@@ -35,6 +36,11 @@ class Row:
     twin_of: str | None
     floor: Timing
     timings: dict[str, Timing]
+    explanation: str
+
+    def of_floor(self) -> float:
+        """The floor's time over ours."""
+        return self.floor.step / self.timings["hipgrad"].step
 
     def best_peer(self) -> float | None:
         """The fastest peer's step."""
@@ -54,8 +60,11 @@ def _error(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], exac
     return max(each.error for each in found)
 
 
-def contest(workload: Workload, peers: set[str]) -> Row:
-    """Runs ours, and those of `peers` that the workload has."""
+def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
+    """Runs ours, and those of `peers` that the workload has.
+
+    If `brief`, it times only the step, and checks only our results.
+    """
     torch.manual_seed(0)
     inputs = workload.inputs()
     result = workload.ours(*inputs)
@@ -75,10 +84,14 @@ def contest(workload: Workload, peers: set[str]) -> Row:
             function = torch.compile(function, dynamic=False)
         try:
             exact = expected[0].dtype != torch.float64
-            error = _error(f"{name} on {workload.name}", run(function), expected, exact)
-            peak = peak_bytes(partial(run, function), "cuda") / 2**20
-            forward = device_microseconds(partial(function, *leaves))
-            both = device_microseconds(partial(run, function)) if workload.backward else forward
+            checked = not (brief and name in PEERS)
+            found = workload.sample(run(function)) if checked else []
+            error = _error(f"{name} on {workload.name}", found, expected, exact) if checked else 0
+            del found
+            peak = 0 if brief else peak_bytes(partial(run, function), "cuda") / 2**20
+            both = device_microseconds(partial(run, function))
+            apart = workload.backward and not brief
+            forward = device_microseconds(partial(function, *leaves)) if apart else both
             timings[name] = Timing(forward, both, peak, error)
         except torch.OutOfMemoryError:
             if name not in PEERS:
@@ -87,7 +100,8 @@ def contest(workload: Workload, peers: set[str]) -> Row:
     forward = floor_microseconds(workload.forward, result.dtype)
     backward = floor_microseconds(workload.backward, result.dtype) if workload.backward else 0
     floor = Timing(forward, forward + backward)
-    return Row(workload.name, workload.in_mean, workload.twin_of, floor, timings)
+    explanation = str(hipgrad.explain(workload.ours, *leaves))
+    return Row(workload.name, workload.in_mean, workload.twin_of, floor, timings, explanation)
 
 
 def call_cost(ours: Function, aten: Function, shapes: list[tuple[int, ...]]) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """A family's results, as a Markdown table or as JSON."""
 
+import textwrap
 from dataclasses import asdict
 from statistics import geometric_mean
 
@@ -37,7 +38,7 @@ def as_text(family: str, rows: list[Row], costs: Costs) -> str:
                 row.name,
                 _times(row.floor),
                 *(_times(row.timings.get(name)) for name in contenders),
-                f"{row.floor.step / ours.step:.0%}",
+                f"{row.of_floor():.0%}",
                 f"{best / ours.step:.2f}x" if best else "",
                 f"{ours.peak_mib:.0f}",
                 f"{aten.peak_mib:.0f}" if aten else "",
@@ -60,6 +61,31 @@ def as_text(family: str, rows: list[Row], costs: Costs) -> str:
             lines.append(f"- The {row.name.split()[-1]} twin takes {ratio:.2f}x the time.")
     for name, (cost, aten_cost) in costs.items():
         lines.append(f"- A call of {name} costs {cost:.1f} us, and ATen's {aten_cost:.1f} us.")
+    return "\n".join(lines)
+
+
+def as_spread(family: str, rows: list[Row], worst: int) -> str:
+    """For random problems: the spread of their shares of the floor, and the `worst` of them."""
+    ordered = sorted(rows, key=Row.of_floor)
+    shares = [row.of_floor() for row in ordered]
+    ratios = _ratios(rows).get("best peer", [])
+    lines = [
+        "",
+        f"{family}, {len(rows)} random problems",
+        f"- Of the floor: {geometric_mean(shares):.1%} in the mean, "
+        f"{shares[len(rows) // 10]:.1%} at the tenth, {shares[0]:.1%} at least.",
+    ]
+    if ratios:
+        lines.append(
+            f"- Against the peer, on {len(ratios)}: {geometric_mean(ratios):.2f}x in the mean, "
+            f"{min(ratios):.2f}x at least. "
+            f"{sum(1.05 * ratio < 1 for ratio in ratios)} take over 5% longer."
+        )
+    for row in ordered[:worst]:
+        ours, peer = row.timings["hipgrad"].step, row.best_peer()
+        against = f", {peer / ours:.2f}x the peer" if peer else ""
+        lines.append(f"- {row.name}: {ours:.0f} us, {row.of_floor():.0%} of the floor{against}")
+        lines.append(textwrap.indent(row.explanation, "    "))
     return "\n".join(lines)
 
 

@@ -61,7 +61,12 @@ def device_microseconds(call: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         return statistics.median(1e3 * float(start.elapsed_time(end)) for start, end in spans)
 
-    return replay(max(3, min(25, int(_BUDGET_MICROSECONDS / replay(1)))))
+    first = replay(1)
+    return (
+        first
+        if first > _BUDGET_MICROSECONDS
+        else replay(max(3, min(25, int(_BUDGET_MICROSECONDS / first))))
+    )
 
 
 def cool_down() -> None:

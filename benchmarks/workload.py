@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,8 @@ class Workload:
     # The float64 result and gradients, from the inputs, the incoming gradient and our result.
     reference: Callable[[Sequence[Tensor], Tensor, Tensor], Sequence[Tensor]] | None = None
     variants: dict[str, Function] = field(default_factory=dict)  # our other routes
+    # Picks what `reference` has of a result and its gradients, if that is only a sample.
+    sample: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
     in_mean: bool = True
     twin_of: str | None = None
 
@@ -72,6 +75,8 @@ class Family:
 
     workloads: list[Workload]
     calls: dict[str, tuple[Function, Function, list[tuple[int, ...]]]]  # ours, ATen's, shapes
+    # For each random family, a function that draws a problem, or None to drop the draw.
+    random: dict[str, Callable[[Any], Workload | None]]
     sweep: list[Workload] = field(default_factory=list)
 
 

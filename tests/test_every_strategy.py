@@ -40,6 +40,10 @@ CASES = {
     **{f"gemm-{name}": product(*c[0]) for name, c in test_gemm.STRATEGIES.items()},
     "gemm-column-sums": (partial(hipgrad.baddbmm, algo="hip"), [(72,), (2, 200, 40), (2, 40, 72)]),
     "gemm-small-sums": (partial(hipgrad.baddbmm, algo="hip"), [(5,), (19, 3, 7), (19, 7, 5)]),
+    **{
+        f"convert-{name}": (partial(hipgrad.reorder, order=order, dtype=torch.bfloat16), [shape])
+        for name, (shape, order, _) in test_reorder.CONVERSIONS.items()
+    },
     "blocked-planes": (partial(hipgrad.to_blocked, block=4), [(3, 3, 48)]),
     "blocked-odd": (partial(hipgrad.to_blocked, block=32), [(3, 35, 209)]),
 }
@@ -62,7 +66,7 @@ def run(function, shapes, dtype):
     if function is distances:  # close pairs, for every way of redoing them
         inputs[0][..., :80, :] = inputs[0][..., :1, :] + 0.01 * inputs[0][..., :80, :]
     inputs = [x.to(DEVICE) for x in inputs]
-    grad = torch.randn(function(*inputs).shape).to(dtype).to(DEVICE)
+    grad = torch.randn_like(function(*inputs).cpu()).to(DEVICE)
     first, second = ([x.cpu() for x in step(function, inputs, grad)] for _ in range(2))
     assert all(x.isfinite().all() and torch.equal(x, y) for x, y in zip(first, second, strict=True))
 

@@ -156,7 +156,7 @@ def test_bias_gradient_needs_no_read_of_its_own(sizes, kernel, dtype):
             lambda: ops._baddbmm_backward(grad, a, b, bias.shape, 0.5, 1.0, "hip")
         )
         assert re.search(kernel, launched)
-        assert "elementwise_sum" not in launched
+        assert "elementwise" not in launched
         check(bias, a, b)
         check(bias[0, 0], transposed(a), b, grad_layout=transposed)
 

@@ -15,6 +15,7 @@ import hipgrad
 from support import (
     BOTH,
     DEVICE,
+    DTYPES,
     LAYOUTS,
     any_layout,
     assert_same_bits,
@@ -56,10 +57,13 @@ STRATEGIES = {
     "square": ((3, 80, 304), (0, 2, 1), r"registers_kernel<2, 8, 8>"),
     "to-planes": ((5, 1200, 3), (0, 2, 1), r"registers_kernel<2, 3, 8>"),
     "from-planes": ((5, 3, 1200), (0, 2, 1), r"registers_kernel<2, 8, 3>"),
-    "runs": ((3, 301, 263), (0, 2, 1), "reorder_runs"),
-    "flat-source": ((3, 1001, 9), (0, 2, 1), "reorder_runs"),
-    "flat-target": ((3, 61, 5, 101), (2, 0, 3, 1), "reorder_runs"),
-    "elements": ((37, 3, 5), (0, 2, 1), r"registers_kernel<2, 1, 1>"),
+    "boxes": ((3, 301, 263), (0, 2, 1), "reorder_boxes"),
+    "flat-source": ((3, 1001, 9), (0, 2, 1), "reorder_boxes"),
+    "flat-target": ((3, 61, 5, 101), (2, 0, 3, 1), "reorder_boxes"),
+    "short-dimensions": ((3, 7, 43, 6, 5), (4, 3, 2, 1, 0), "reorder_boxes"),
+    "moved-rows": ((37, 41, 59), (1, 0, 2), "reorder_boxes"),
+    "inner-blocks": ((131, 32, 5), (0, 2, 1), "reorder_boxes"),
+    "elements": ((2, 3, 5), (0, 2, 1), r"registers_kernel<2, 1, 1>"),
 }
 
 
@@ -128,6 +132,59 @@ def test_other_dtypes(dtype):
     check(randn(5, 33, 17).abs().round().to(dtype), (-1, 0, -2))
 
 
+CONVERSIONS = {
+    "cast": ((7, 328), (0, 1), "reorder_cast"),
+    "moved-vectors": ((5, 7, 48), (1, 0, 2), "reorder_cast"),
+    "odd-cast": ((3, 1001), (0, 1), "reorder_boxes"),
+    "transposed": ((3, 80, 104), (0, 2, 1), "reorder_boxes"),
+    "odd": ((3, 61, 5, 31), (2, 0, 3, 1), "reorder_boxes"),
+    "single": ((), (), "reorder_boxes"),
+}
+
+
+@pairwise(
+    case=CONVERSIONS,
+    source=DTYPES,
+    dtype=DTYPES,
+    layout=["contiguous", "offset", "stepped", "expanded"],
+    tiny=BOTH,
+)
+def test_conversion_rounds_as_torch_does(case, source, dtype, layout, tiny):
+    shape, order, _ = CONVERSIONS[case]
+    x = LAYOUTS[layout]((randn(*shape, dtype=torch.float64) * (6 * randn(*shape)).exp()).to(source))
+    x.requires_grad_()
+    result = hipgrad.reorder(x, order, dtype=dtype)
+    assert result.is_contiguous()
+    assert_same_bits(result.detach(), x.detach().permute(order).to(dtype))
+    grad = torch.randn_like(result)
+    gradients = (torch.autograd.grad(y, x, grad)[0] for y in (result, x.permute(order).to(dtype)))
+    assert_same_bits(*gradients)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("case", CONVERSIONS)
+def test_conversion_takes_one_launch(case):
+    shape, order, kernel = CONVERSIONS[case]
+    found = hipgrad.explain(hipgrad.reorder, randn(*shape), order, dtype=torch.bfloat16)
+    assert (found.strategy, len(found.launches)) == (kernel, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_conversion_keeps_non_finite_values(dtype):
+    x = torch.tensor([[math.nan, math.inf, -math.inf, 1e30, -0.0, 1e-40]], device=DEVICE)
+    found = hipgrad.reorder(x, (1, 0), dtype=dtype)
+    torch.testing.assert_close(found, x.T.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_conversion_under_transforms():
+    x, convert = randn(3, 4, 5), partial(hipgrad.reorder, order=(1, 0), dtype=torch.float64)
+    assert_same_bits(torch.vmap(convert)(x), x.mT.double())
+    assert_same_bits(torch.func.jvp(convert, (x[0],), (x[1],))[1], x[1].T.double())
+    torch.library.opcheck(
+        torch.ops.hipgrad.reorder, (x.requires_grad_(), (2, 0, 1)), {"dtype": torch.float16}
+    )
+
+
 def test_conjugate_and_negative_views_are_resolved():
     x = torch.randn(4, 5, dtype=torch.complex64, device=DEVICE)
     for view in (x.conj(), x.conj().imag):
@@ -190,6 +247,16 @@ BAD_CALLS = [
     ),
     (IndexError, "must be in [-3, 2], but is 3", lambda: hipgrad.reorder(X, (0, 1, 3))),
     (RuntimeError, "must be a dense tensor", lambda: hipgrad.reorder(X.to_sparse(), (0, 1, 2))),
+    (
+        RuntimeError,
+        "dtype must be float16",
+        lambda: hipgrad.reorder(X, (0, 1, 2), dtype=torch.int8),
+    ),
+    (
+        RuntimeError,
+        "converted must be float16",
+        lambda: hipgrad.reorder(X.int(), (0, 1, 2), dtype=X.dtype),
+    ),
     (RuntimeError, "block must be positive, but is 0", lambda: hipgrad.to_blocked(X, 0)),
     (RuntimeError, "at least 2 dimensions", lambda: hipgrad.to_blocked(X[0, 0], 4)),
     (RuntimeError, "overflow", lambda: hipgrad.to_blocked(X, 2**62)),

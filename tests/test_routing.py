@@ -35,7 +35,7 @@ ROUTED = {
     "Tensor.baddbmm": (
         lambda c, a, b: c.baddbmm(a, b, alpha=2),
         [(4,), (2, 4, 4), (2, 4, 4)],
-        ["gemm_", "elementwise_sum"],
+        ["gemm_", "elementwise_"],
     ),
 }
 every_route = pytest.mark.parametrize("name", ROUTED)

@@ -85,13 +85,16 @@ STRATEGIES = {
     "columns": ((2, 150, 88), 1, ["softmax_columns"]),
     "cluster-columns": ((2, 2501, 24), 1, ["softmax_columns"]),
     "split-columns": ((20001, 8), 0, ["softmax_columns", "softmax_join"]),
-    "pairs": ((1301, 2), -1, ["softmax_tiles|short_rows"]),
-    "sevens": ((301, 7), -1, ["softmax_tiles"]),
-    "tiles": ((301, 21), -1, ["softmax_tiles"]),
-    "long-tiles": ((37, 197), -1, ["softmax_tiles"]),
-    "odd-columns": ((3, 19, 49), 1, ["softmax_tiles"]),
-    "split-tiles": ((2, 1500, 7), 1, ["softmax_tiles", "softmax_join"]),
-    "scattered": ((3, 5, 4, 7), (1, 3), ["softmax_tiles"]),
+    "pairs": ((1301, 2), -1, ["softmax_boxes|short_rows"]),
+    "sevens": ((301, 7), -1, ["softmax_boxes"]),
+    "boxes": ((301, 21), -1, ["softmax_boxes"]),
+    "long-boxes": ((37, 197), -1, ["softmax_boxes"]),
+    "odd-columns": ((3, 19, 49), 1, ["softmax_boxes"]),
+    "odd-pairs": ((50, 2, 149), 1, ["softmax_boxes"]),
+    "long-odd-columns": ((2, 700, 7), 1, ["softmax_boxes"]),
+    "cluster-boxes": ((1501, 37), 0, ["softmax_boxes"]),
+    "split-boxes": ((70001, 5), 0, ["softmax_boxes", "softmax_join"]),
+    "scattered": ((3, 5, 4, 7), (1, 3), ["softmax_boxes"]),
 }
 
 
@@ -119,7 +122,7 @@ def test_float32_result_of_a_half_input(strategy, dtype, log):
 
 
 @pairwise(
-    strategy=["short-rows", "block-rows", "columns", "tiles", "scattered"],
+    strategy=["short-rows", "block-rows", "columns", "boxes", "scattered"],
     layout=LAYOUTS,
     dtype=[torch.float16, torch.float32],
 )
@@ -167,7 +170,7 @@ def test_subnormal_results(dtype):
     assert expected[1:3].to(dtype).all()
 
 
-@pairwise(shift=[-35, 35], strategy=["short-rows", "split-rows", "columns", "tiles"], dtype=DTYPES)
+@pairwise(shift=[-35, 35], strategy=["short-rows", "split-rows", "columns", "boxes"], dtype=DTYPES)
 def test_fast_algorithm(shift, strategy, dtype):
     x, dim = case(strategy, dtype)
     x = (x + shift).clamp(-50, 50)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import hipgrad
+from draws import Draws, moves_enough
 from workload import Family, Work, Workload, label, randn, type_name
 
 
@@ -34,6 +35,13 @@ def _workload(
     )
 
 
+def _draw(draws: Draws) -> Workload | None:
+    b, m, n, k = draws.size(1, 2**20), *(draws.size(1, 4096) for _ in range(3))
+    bias = draws.choice([(b, m, n), (1, m, n), (b, 1, n), (n,), (b, m, 1)])
+    workload = replace(_workload(b, m, n, k, bias, draws.dtype()), variants={})
+    return workload if moves_enough(workload) else None
+
+
 _ATTENTION = _workload(64, 1024, 1024, 64, (64, 1, 1024), torch.bfloat16)
 
 FAMILY = Family(
@@ -48,5 +56,6 @@ FAMILY = Family(
         _workload(8, 2048, 2048, 2048, (8, 1, 2048), torch.bfloat16),
         *replace(_ATTENTION, variants={}).twins(),
     ],
+    random={"baddbmm": _draw},
     calls={"baddbmm": (hipgrad.baddbmm, torch.baddbmm, [(4,), (2, 8, 4), (2, 4, 4)])},
 )

@@ -1,4 +1,4 @@
-"""pdist."""
+"""pdist and cdist."""
 
 import functools
 import math
@@ -9,12 +9,28 @@ import torch
 from torch import Tensor
 
 import hipgrad
+from draws import Draws, takes_enough
 from hipgrad._measure import Function, step
 from workload import Family, Work, Workload, randn, type_name
 
+_SAMPLED_POINTS = (
+    24  # A random problem is checked on all the pairs of this many points of each side.
+)
+
+
+def _work(coordinates: int, pairs: int, features: int, dtype: torch.dtype) -> tuple[Work, Work]:
+    """Forward and backward. A float64 instruction counts as two of float32."""
+    size, terms = dtype.itemsize, pairs * features * (2 if dtype == torch.float64 else 1)
+    moved = size * (coordinates + pairs)
+    return Work(moved, instructions=2 * terms), Work(2 * moved, instructions=3 * terms)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
 
 def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> Workload:
-    upper = torch.empty(0)  # the pairs' places in a square matrix
+    upper = torch.empty(0)  # the pairs' indices in a square matrix
 
     def inputs() -> list[Tensor]:
         nonlocal upper
@@ -22,30 +38,105 @@ def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> W
         upper = rows * n + columns
         return [randn((n, m), dtype)]
 
+    def formula(x: Tensor) -> Tensor:
+        """What torch.compile gets. The root comes after the diagonal was left out."""
+        sizes = (_widened(x)[:, None] - _widened(x)).abs()
+        powers = sizes.amax(-1) if p == math.inf else (sizes**p).sum(-1)
+        return (powers.flatten().index_select(0, upper) ** (1 if p == math.inf else 1 / p)).to(
+            dtype
+        )
+
     def gram(x: Tensor) -> Tensor:
         return torch.cdist(x, x).flatten().index_select(0, upper)
 
     def reference(inputs: Sequence[Tensor], grad: Tensor, _: Tensor) -> Sequence[Tensor]:
-        if p == math.inf:  # differences that tie in float32 need not tie in float64
+        if p == math.inf:  # Differences that tie in float32 need not tie in float64.
             return [x.double() for x in step(peers["aten"], inputs, grad)]
         exact = gram if p == 2 else functools.partial(torch.pdist, p=p)
         return step(exact, [inputs[0].double()], grad)
 
-    peers: dict[str, Function] = {"aten": lambda x: torch.pdist(x.float(), p).to(dtype)}
-    if p == 1:
-        peers["compile"] = lambda x: (x[:, None] - x).abs().sum(-1).flatten().index_select(0, upper)
+    peers: dict[str, Function] = {
+        "aten": lambda x: torch.pdist(_widened(x), p).to(dtype),
+        "compile": formula,
+    }
     if p == 2:
-        peers["gram"] = lambda x: gram(x.float()).to(dtype)
-    pairs, size = n * (n - 1) // 2, dtype.itemsize
+        peers["gram"] = lambda x: gram(_widened(x)).to(dtype)
     return Workload(
         f"{n}x{m} p={p} {type_name(dtype)}",
         inputs,
         functools.partial(hipgrad.pdist, p=p),
         peers,
-        Work(size * (n * m + pairs), instructions=2 * pairs * m),
-        Work(2 * size * (n * m + pairs), instructions=3 * pairs * m),
+        *_work(n * m, n * (n - 1) // 2, m, dtype),
         reference,
     )
+
+
+def _some(count: int) -> Tensor:
+    """Evenly spaced indices, from the first to the last."""
+    return torch.linspace(0, count - 1, _SAMPLED_POINTS, dtype=torch.float64, device="cuda").long()
+
+
+def _exact(own: Tensor, others: Tensor, grad: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """The float64 distances of a few points to all others, and the gradients of those few."""
+    distances, gradients = [], []
+    for point, weights in zip(own.unbind(-2), grad.double().unbind(-2), strict=True):
+        # For p=inf, differences tie as they do in the arithmetic type.
+        wide = _widened if p == math.inf else Tensor.double
+        delta = (wide(point)[..., None, :] - wide(others)).double()
+        distances.append(torch.linalg.vector_norm(delta, p, -1))
+        ratio = (delta / distances[-1][..., None]).nan_to_num_()
+        slope = ratio.sign() * (ratio.abs() == 1 if p == math.inf else ratio.abs() ** (p - 1))
+        gradients.append((weights[..., None] * slope).sum(-2))
+    return torch.stack(distances, -2), torch.stack(gradients, -2)
+
+
+def _draw_pdist(draws: Draws) -> Workload | None:
+    n, m = draws.size(64, 16384), draws.size(2, 8192)
+    p = draws.choice([2, 2, 2, 2, 1, 1, math.inf, 3, 1.5])
+    workload = _workload(n, m, p, draws.dtype(torch.float64))
+
+    def rows_of(condensed: Tensor) -> Tensor:
+        own, others = _some(n)[:, None], torch.arange(n, device="cuda")
+        low, high = torch.minimum(own, others), torch.maximum(own, others)
+        return condensed[low * n - low * (low + 1) // 2 + high - low - 1] * (low != high)
+
+    peer = "gram" if p == 2 else "aten"
+    sampled = replace(
+        workload,
+        peers={peer: workload.peers[peer]},
+        reference=lambda inputs, grad, _: _exact(inputs[0][_some(n)], inputs[0], rows_of(grad), p),
+        sample=lambda found: [rows_of(found[0]), found[1][_some(n)]],
+    )
+    return sampled if takes_enough(workload) else None
+
+
+def _draw_cdist(draws: Draws) -> Workload | None:
+    n, k, m = draws.size(8, 2**20), draws.size(4, 16384), draws.size(2, 4096)
+    batch = draws.size(2, 1024) if draws.chance(0.3) else 1
+    p, dtype = 2 if draws.chance(0.8) else 1, draws.dtype(torch.float64)
+    by_product = p == 2 and max(n, k) > 25  # Only then does ATen take half types.
+
+    def aten(a: Tensor, b: Tensor) -> Tensor:
+        return (
+            torch.cdist(a, b) if by_product else torch.cdist(_widened(a), _widened(b), p).to(dtype)
+        )
+
+    def reference(inputs: Sequence[Tensor], grad: Tensor, _: Tensor) -> Sequence[Tensor]:
+        a, b = inputs
+        of_b = _exact(b[:, _some(k)], a, grad.mT[:, _some(k)], p)[1]
+        return *_exact(a[:, _some(n)], b, grad[:, _some(n)], p), of_b
+
+    workload = Workload(
+        f"{batch} of {n} against {k} x{m} p={p} {type_name(dtype)}",
+        lambda: [randn((batch, count, m), dtype) for count in (n, k)],
+        functools.partial(hipgrad.cdist, p=p),
+        # Without a product, ATen's backward indexes each pair and feature in 32 bits.
+        {"aten": aten} if by_product or batch * n * k * m < 2**31 else {},
+        *_work(batch * (n + k) * m, batch * n * k, m, dtype),
+        reference,
+        sample=lambda found: [found[0][:, _some(n)], found[1][:, _some(n)], found[2][:, _some(k)]],
+    )
+    return workload if takes_enough(workload) else None
 
 
 def _clustered(n: int, m: int) -> Workload:
@@ -76,6 +167,7 @@ FAMILY = Family(
         _clustered(4096, 128),
         _clustered(4096, 512),
     ],
+    random={"pdist": _draw_pdist, "cdist": _draw_cdist},
     calls={
         "pdist": (hipgrad.pdist, torch.pdist, [(8, 4)]),
         "cdist": (hipgrad.cdist, torch.cdist, [(8, 4)] * 2),

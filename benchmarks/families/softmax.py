@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import hipgrad
+from draws import Draws, moves_enough
 from workload import Family, Work, Workload, label, randn, type_name
 
 
@@ -47,6 +48,16 @@ def _forward_only(length: int) -> Workload:
     )
 
 
+def _draw(draws: Draws) -> Workload | None:
+    shape = draws.shape()
+    dim = len(shape) - 1 if draws.chance(0.5) else draws.randrange(len(shape))
+    name = "log_softmax" if draws.chance(0.3) else "softmax"
+    workload = _workload(
+        name, shape, dim, draws.dtype(), nhwc=len(shape) == 4 and draws.chance(0.3)
+    )
+    return workload if moves_enough(workload) else None
+
+
 _LENGTHS = sorted({2**power + change for power in range(1, 19) for change in (-1, 0, 1)} - {1})
 
 FAMILY = Family(
@@ -64,6 +75,7 @@ FAMILY = Family(
         _workload("softmax", (64, 4096, 256), 1, torch.bfloat16),
         *_workload("softmax", (131072, 1024), -1, torch.bfloat16).twins(),
     ],
+    random={"softmax": _draw},
     calls={"softmax": (lambda x: hipgrad.softmax(x, 1), lambda x: torch.softmax(x, 1), [(8, 4)])},
     sweep=[_forward_only(length) for length in _LENGTHS],
 )

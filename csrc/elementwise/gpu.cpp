@@ -3,32 +3,12 @@
 
 #include "elementwise/ops.h"
 #include "hip/elementwise/elementwise.h"
-#include "reorder/ops.h"
 
 namespace hipgrad::elementwise {
 namespace {
 
 using at::Tensor;
 namespace kernels = hip::elementwise;
-
-// Whether `source` is so large, and so far from the order of `target`, that it is faster to reorder
-// it into the target first and to work there in place.
-bool crosses(const Tensor& source, const Tensor& target) {
-  constexpr int64_t kLeastElements = 1 << 16, kLineBytes = 128;
-  if (!source.defined() || !target.defined() || target.numel() < kLeastElements ||
-      source.sizes() != target.sizes() || source.dtype() != target.dtype()) {
-    return false;
-  }
-  bool scattered = false;
-  bool has_inner = false;
-  for (int64_t dim = 0; dim < source.dim(); ++dim) {
-    if (source.size(dim) == 1) continue;
-    scattered |=
-        target.stride(dim) == 1 && source.stride(dim) * source.element_size() >= kLineBytes;
-    has_inner |= source.stride(dim) == 1;
-  }
-  return scattered && has_inner;
-}
 
 kernels::Source describe(const Tensor& source, double number) {
   if (!source.defined()) return {nullptr, number};
@@ -48,10 +28,7 @@ void solve(const Call& call) {
 
   std::array<Tensor, 3> sources{call.operands[0], call.operands[1], call.grad};
   std::array<double, 3> numbers{call.number.toDouble(), call.number.toDouble(), 0};
-  bool reordered = false;
-  const bool other_is_full = call.results[1].defined() && call.results[1].sizes() == full.sizes();
-  const Tensor& target = call.results[other_is_full ? 1 : 0];
-  for (const size_t index : {2, 0, 1}) {
+  for (size_t index = 0; index < sources.size(); ++index) {
     Tensor& source = sources[index];
     if (!source.defined()) continue;
     if (source.device() != full.device()) {
@@ -59,11 +36,6 @@ void solve(const Call& call) {
     } else if (!source.is_floating_point() && source.dtype() != at::kBool &&
                source.dtype() != at::kByte) {
       source = source.to(source.dim() == 0 ? at::kDouble : full.scalar_type());
-    }
-    if (!reordered && crosses(source, target) && target.sizes() == full.sizes()) {
-      reorder::copy_on_gpu(target, source);
-      source = target;
-      reordered = true;
     }
   }
 

@@ -11,19 +11,20 @@ using at::TensorList;
 
 struct Reorder {
   at::DimVector order;
+  at::ScalarType input_dtype;
 
-  auto settings() { return std::tie(order); }
+  auto settings() { return std::tie(order, input_dtype); }
   static Tensors saved(TensorList /*inputs*/, TensorList /*results*/) { return {}; }
 
   Tensors backward(TensorList /*saved*/, TensorList grads, Needs /*needs*/) const {
     const int64_t rank = std::ssize(order);
     at::DimVector inverse(rank);
     for (int64_t dim = 0; dim < rank; ++dim) inverse[(order[dim] + rank) % rank] = dim;
-    return {reorder_op().call(grads[0], inverse)};
+    return {reorder_op().call(grads[0], inverse, input_dtype)};
   }
 
-  Tensors jvp(TensorList /*inputs*/, TensorList /*results*/, TensorList tangents) const {
-    return {reorder_op().call(tangents[0], order)};
+  Tensors jvp(TensorList /*inputs*/, TensorList results, TensorList tangents) const {
+    return {reorder_op().call(tangents[0], order, results[0].scalar_type())};
   }
 };
 
@@ -43,9 +44,10 @@ struct Blocking {
   }
 };
 
-Tensor reorder(const Tensor& input, at::IntArrayRef order) {
-  Tensor result = call_below_autograd(reorder_op(), input, order);
-  if (is_tracked(input)) differentiate(Reorder{at::DimVector(order)}, input, result);
+Tensor reorder(const Tensor& input, at::IntArrayRef order, std::optional<at::ScalarType> dtype) {
+  Tensor result = call_below_autograd(reorder_op(), input, order, dtype);
+  if (is_tracked(input))
+    differentiate(Reorder{at::DimVector(order), input.scalar_type()}, input, result);
   return result;
 }
 
@@ -57,10 +59,11 @@ Tensor blocking(const Tensor& input, c10::SymInt count) {
   return result;
 }
 
-Tensor batched_reorder(const Batch& batch, const Tensor& input, at::IntArrayRef order) {
+Tensor batched_reorder(const Batch& batch, const Tensor& input, at::IntArrayRef order,
+                       std::optional<at::ScalarType> dtype) {
   at::DimVector shifted{0};
   for (const int64_t dim : order) shifted.push_back(dim < 0 ? dim : dim + 1);
-  return reorder_op().call(batch.first(input), shifted);
+  return reorder_op().call(batch.first(input), shifted, dtype);
 }
 
 template <bool kToBlocked>

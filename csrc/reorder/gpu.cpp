@@ -5,6 +5,7 @@
 #include "reorder/ops.h"
 
 namespace hipgrad::reorder {
+namespace {
 
 void copy_on_gpu(const at::Tensor& target, const at::Tensor& source) {
   using hip::reorder::kTarget;
@@ -21,15 +22,19 @@ void copy_on_gpu(const at::Tensor& target, const at::Tensor& source) {
     dims.insert(dims.begin(), {1, {0, 1}});
   }
   const auto* storage = static_cast<const char*>(source.storage().data());
+  std::optional<hip::reorder::Conversion> conversion;
+  if (source.dtype() != target.dtype()) conversion = {dtype_of(source), dtype_of(target)};
   const Gpu gpu(source.device());
   gpu.solve(hip::reorder::Problem{.element_bytes = static_cast<int>(source.element_size()),
+                                  .conversion = conversion,
                                   .source = source.const_data_ptr(),
-                                  .readable_begin = storage,
                                   .readable_end = storage + source.storage().nbytes(),
                                   .target = target.mutable_data_ptr(),
                                   .dims = dims,
                                   .present = padded ? source.size(-1) : dims[0].size});
 }
+
+}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), copy_on_gpu); }
 

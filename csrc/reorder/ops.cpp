@@ -17,9 +17,14 @@ void check_input(const Checks& checks, const Tensor& input, int64_t least_rank) 
               " dimensions, but has shape ", input.sym_sizes());
 }
 
-Tensor reorder(Copy* copy, const Tensor& input, at::IntArrayRef order) {
+Tensor reorder(Copy* copy, const Tensor& input, at::IntArrayRef order,
+               std::optional<at::ScalarType> dtype) {
   constexpr Checks kChecks("reorder");
   check_input(kChecks, input, 0);
+  if (dtype && *dtype != input.scalar_type()) {
+    kChecks.float_type("dtype", *dtype);
+    kChecks.float_type("an input that is converted", input.scalar_type());
+  }
   const int64_t rank = input.dim();
   kChecks.that(std::ssize(order) == rank, "order must name the ", rank,
                " dimensions of input, but is ", order);
@@ -32,7 +37,8 @@ Tensor reorder(Copy* copy, const Tensor& input, at::IntArrayRef order) {
     shape.push_back(input.sym_size(dim));
     strides.push_back(input.sym_stride(dim));
   }
-  Tensor result = at::empty_symint(shape, input.options());
+  Tensor result =
+      at::empty_symint(shape, input.options().dtype(dtype.value_or(input.scalar_type())));
   if (copy != nullptr) copy(result, input.as_strided_symint(shape, strides));
   return result;
 }
@@ -88,7 +94,9 @@ void copy_on_cpu(const Tensor& target, const Tensor& source) {
   if (!Checks("reorder").runs_on_cpu(source)) return;
   // As bytes, ATen neither converts nor needs a kernel for the dtype.
   const auto bytes = [](const Tensor& tensor) { return tensor.unsqueeze(-1).view(at::kByte); };
-  if (target.sizes() == source.sizes()) {
+  if (target.dtype() != source.dtype()) {
+    target.copy_(source);
+  } else if (target.sizes() == source.sizes()) {
     bytes(target).copy_(bytes(source));
   } else {
     bytes(target).zero_().narrow(-2, 0, source.size(-1)).copy_(bytes(source));
@@ -98,10 +106,10 @@ void copy_on_cpu(const Tensor& target, const Tensor& source) {
 }  // namespace
 
 void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy) {
-  const auto add = [&]<class Setting>(const char* name,
-                                      Tensor (*op)(Copy*, const Tensor&, Setting)) {
-    add_kernel(library, name, key, [=](const Tensor& input, Setting setting) {
-      return op(copy, input, std::move(setting));
+  const auto add = [&]<class... Settings>(const char* name,
+                                          Tensor (*op)(Copy*, const Tensor&, Settings...)) {
+    add_kernel(library, name, key, [=](const Tensor& input, Settings... settings) {
+      return op(copy, input, std::move(settings)...);
     });
   };
   add("reorder", reorder);
@@ -110,7 +118,7 @@ void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  define(m, "reorder(Tensor input, int[] order) -> Tensor");
+  define(m, "reorder(Tensor input, int[] order, *, ScalarType? dtype=None) -> Tensor");
   define(m, "to_blocked(Tensor input, SymInt block) -> Tensor");
   define(m, "from_blocked(Tensor input, SymInt channels) -> Tensor");
   register_entry(m, kCpuEntryKey, copy_on_cpu);

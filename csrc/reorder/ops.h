@@ -9,7 +9,8 @@ namespace hipgrad::reorder {
 
 inline const auto& reorder_op() {
   static const auto op =
-      find_op<at::Tensor(const at::Tensor&, at::IntArrayRef)>("hipgrad::reorder");
+      find_op<at::Tensor(const at::Tensor&, at::IntArrayRef, std::optional<at::ScalarType>)>(
+          "hipgrad::reorder");
   return op;
 }
 
@@ -20,12 +21,10 @@ const auto& blocking_op() {
   return op;
 }
 
-// Copies `source` into `target`, which has its dtype and shape but for the last dimension. That may
-// be longer, with stride 1, and the rest of it gets zeros.
+// Copies `source` into `target`. Either the two have different float types and one shape, or they
+// have one dtype, and the last dimension of `target` may be longer. That dimension then has stride
+// 1, and the rest of it gets zeros.
 using Copy = void(const at::Tensor& target, const at::Tensor& source);
-
-// The copy by our kernels. The other families' GPU entries use it too.
-Copy copy_on_gpu;
 
 // Registers the three operators around `copy`. Without one, they only make their results.
 void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy);

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from hipgrad._operator import Operator
@@ -23,12 +24,13 @@ _to_blocked = Operator("to_blocked", lambda x, _: _blocking_splits(x.dim(), x.di
 _from_blocked = Operator("from_blocked", lambda x, _: _blocking_splits(x.dim(), x.dim() - 1))
 
 
-def reorder(input: Tensor, order: Sequence[int]) -> Tensor:
-    """Copies `input.permute(order)`, bit for bit.
+def reorder(input: Tensor, order: Sequence[int], *, dtype: torch.dtype | None = None) -> Tensor:
+    """Copies `input.permute(order)`, bit for bit or into another float type.
 
     Args:
         input: A tensor of any dtype and layout.
         order: For each dimension of the result, the dimension of `input` that it is.
+        dtype: The type of the result. If it is not that of `input`, both must be float types.
 
     Returns:
         A new contiguous tensor.
@@ -38,7 +40,7 @@ def reorder(input: Tensor, order: Sequence[int]) -> Tensor:
         tensor([[1, 3],
                 [2, 4]])
     """
-    return _reorder.call(input, order)
+    return _reorder.call(input, order, dtype)
 
 
 def to_blocked(input: Tensor, block: int) -> Tensor:

@@ -25,13 +25,14 @@ int64_t count_of(const Dims<kOperands>& dims) {
   return count;
 }
 
-// The strides of `operands` alone, in that order.
+// The strides of `operands` alone, in that order. Any further strides are 0.
 template <size_t kCount, size_t kOperands>
-Dims<kCount> strides_of(const Dims<kOperands>& dims, const std::array<int, kCount>& operands) {
+Dims<kCount> strides_of(const Dims<kOperands>& dims, std::initializer_list<int> operands) {
   Dims<kCount> chosen(dims.size());
   for (size_t d = 0; d < dims.size(); ++d) {
     chosen[d].size = dims[d].size;
-    for (size_t i = 0; i < kCount; ++i) chosen[d].stride[i] = dims[d].stride[operands[i]];
+    for (size_t i = 0; i < operands.size(); ++i)
+      chosen[d].stride[i] = dims[d].stride[operands.begin()[i]];
   }
   return chosen;
 }

@@ -33,6 +33,8 @@ class Divider {
   // A divider for indices within a block or a grid, which always have 32 bits.
   static Divider small(int64_t divisor) { return {divisor, 0, Limits{}}; }
 
+  constexpr int64_t divisor() const { return divisor_; }
+
   HIPGRAD_DEVICE Result operator()(int64_t numerator) const {
     if (wide_) {
       const auto n = static_cast<uint64_t>(numerator);
@@ -57,7 +59,7 @@ class Divider {
   bool wide_ = false;
 };
 
-// Division of numbers within a tile, which are below 2^15.
+// Division of numbers within a tile. The numerator times the divisor must be below 2^31.
 struct SmallDivider {
   int divisor;
   uint32_t magic;
@@ -70,7 +72,13 @@ struct SmallDivider {
 // As many dimensions that cannot be merged as PyTorch's own GPU kernels take.
 inline constexpr int kMaxRank = 25;
 
-template <size_t kOperands, int kRank = kMaxRank>
+inline void check_rank(size_t rank) {
+  if (rank <= kMaxRank) return;
+  throw std::runtime_error("hipgrad: too many dimensions to index: more than " +
+                           std::to_string(kMaxRank) + " are left after merging");
+}
+
+template <size_t kOperands>
 class Indexer {
  public:
   using Offsets = Array<int64_t, kOperands>;
@@ -81,11 +89,7 @@ class Indexer {
   Indexer(const Dims<kOperands>& dims, const Limits& limits)
       : inner_rank_(std::max(static_cast<int>(dims.size()) - 1, 0)),
         narrow_(fits_32_bits(dims, limits.max_index32)) {
-    if (dims.size() > kRank) {
-      throw std::runtime_error(
-          "hipgrad: too many dimensions to index: " + std::to_string(dims.size()) +
-          " are left after merging, of at most " + std::to_string(kRank));
-    }
+    check_rank(dims.size());
     const int64_t count = count_of(dims);
     for (int d = 0; d < std::ssize(dims); ++d) {
       if (d < inner_rank_) inner_[d].size = Divider(dims[d].size, count, limits);
@@ -133,7 +137,6 @@ class Indexer {
     return offsets;
   }
 
-  HIPGRAD_DEVICE bool is_linear() const { return inner_rank_ == 0; }
   HIPGRAD_DEVICE int64_t outer_stride(size_t operand) const { return outer_stride_[operand]; }
 
  private:
@@ -145,7 +148,7 @@ class Indexer {
   int inner_rank_ = 0;
   bool narrow_ = true;
   Offsets outer_stride_{};
-  Inner inner_[kRank - 1];
+  Inner inner_[kMaxRank - 1];
 };
 
 }  // namespace hipgrad::hip

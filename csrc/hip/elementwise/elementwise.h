@@ -5,7 +5,7 @@
 #include <array>
 #include <string_view>
 
-#include "hip/common/dims.h"
+#include "hip/common/box.h"
 #include "hip/common/dtype.h"
 #include "hip/platform/runtime.h"
 
@@ -17,8 +17,12 @@ enum Operand : uint8_t { kLeft, kRight, kGrad, kLeftTarget, kRightTarget };
 struct Source {
   const void* data;  // null for a number, and for an operand that is not read
   double number;
-  DType dtype;  // wider than the problem's only for a single element
-  bool bytes;   // bool or uint8, in place of `dtype`
+  // It may be wider than the type of the problem only for a single element.
+  DType dtype;
+  // If set, the elements are bool or uint8, and `dtype` does not count.
+  bool bytes;
+
+  int element_bytes() const { return bytes ? 1 : size_of(dtype); }
 };
 
 // Dense in the order of the dimensions. A gradient has stride 0 along those that it is summed over.
@@ -35,29 +39,21 @@ struct Problem {
   std::array<Source, 3> sources;
   std::array<Target, 2> targets;  // forward, the first is the result
   Dims<5> dims;                   // merged, and at least one
-};
 
-// One launch, and the sums of its partial results.
-struct Step {
-  enum class Strategy : uint8_t { kMap, kSum, kTwoSums } strategy;
-  Problem problem;
-  int side = 0;           // the gradient that a thread sums in its loop
-  int width = 1;          // elements in a vector
-  int across = 1;         // threads over the dimensions that are not summed
-  int along = 1;          // threads over those that are; for kTwoSums, over the other side's
-  int64_t period = 0;     // if several short rows were joined into one, their length
-  int64_t per_split = 1;  // places of the loop in one split
-  // For each gradient: the partial sums for each of its elements, and their place in the workspace.
-  std::array<int64_t, 2> splits{1, 1}, workspace_at{};
+  int width() const { return kVectorBytes / size_of(dtype); }
 };
 
 struct Plan {
-  struct Total {
-    Target target;
-    int64_t workspace_at, splits, count;
-  };
-  std::vector<Step> steps;
-  std::vector<Total> totals;
+  enum class Strategy : uint8_t { kMap, kSum, kBoxes } strategy;
+  int side = 0;           // the gradient whose sums a block keeps while it loops
+  int64_t per_split = 1;  // how many vectors, or how many boxes, a block loops over
+  // For kSum: the threads over the dimensions that are kept, and over those that are summed.
+  int across = 1, along = 1;
+  // For kBoxes.
+  Box box;
+  int threads = 0;
+  // For each gradient: how many partial sums each element has, and their offset in the workspace.
+  std::array<int64_t, 2> splits{1, 1}, workspace_at{};
   int64_t workspace_bytes = 0;
 };
 

@@ -16,6 +16,18 @@ HIPGRAD_DEVICE float quotient(const float& a, const float& b) {
   return fast_divide(a, b);
 }
 
+// Calls `f` with the element type of `dtype`, which is T or narrower.
+template <class T, class F>
+HIPGRAD_DEVICE void with_narrower(DType dtype, F f) {
+  if constexpr (sizeof(T) == 2) {
+    f(Tag<T>{});
+  } else if constexpr (sizeof(T) == 4) {
+    with_stored<float>(dtype, f);
+  } else {
+    with_any(dtype, f);
+  }
+}
+
 // How the elements of one vector lie in a source.
 struct Reader {
   enum class Mode : uint8_t { kUniform, kVector, kRepeat, kGather };
@@ -25,19 +37,18 @@ struct Reader {
   Mode mode;
   int64_t stride;
 
-  static Reader of(const Problem& problem, size_t operand, int width) {
+  static Reader of(const Problem& problem, size_t operand) {
+    const int width = problem.width();
     const Source& source = problem.sources[operand];
     const Dims<5>& dims = problem.dims;
     const int64_t stride = dims[0].stride[operand];
-    const auto moves = [&](const Dim<5>& dim) { return dim.stride[operand] != 0; };
     const auto aligned = [&](const Dim<5>& dim) { return dim.stride[operand] % width == 0; };
     Mode mode = stride == 0 ? Mode::kRepeat : Mode::kGather;
     if (stride == 1 && std::all_of(dims.begin() + 1, dims.end(), aligned) &&
-        is_aligned(source.data, int64_t{width} * (source.bytes ? 1 : size_of(source.dtype)))) {
+        is_aligned(source.data, int64_t{width} * source.element_bytes())) {
       mode = Mode::kVector;
     }
-    return {source, source.number, std::ranges::any_of(dims, moves) ? mode : Mode::kUniform,
-            stride};
+    return {source, source.number, is_uniform(problem, operand) ? Mode::kUniform : mode, stride};
   }
 
   // The one value of a uniform source. It may be wider than T, so it is never rounded to T.
@@ -52,35 +63,14 @@ struct Reader {
     return value;
   }
 
-  // Calls `f` with the data as an array of its type, which T holds exactly.
+  // Calls `f` with the source's element type, which T holds exactly.
   template <class T, class F>
-  HIPGRAD_DEVICE void with_data(F&& f) const {
-    const auto typed = [&]<class S>(Tag<S>) { f(static_cast<const S*>(source.data)); };
-    if (source.bytes) {
-      typed(Tag<uint8_t>{});
-    } else if constexpr (sizeof(T) == 2) {
-      typed(Tag<T>{});
-    } else if constexpr (sizeof(T) == 4) {
-      with_stored<float>(source.dtype, typed);
-    } else {
-      with_any(source.dtype, typed);
-    }
+  HIPGRAD_DEVICE void with_type(F f) const {
+    source.bytes ? f(Tag<uint8_t>{}) : with_narrower<T>(source.dtype, f);
   }
 };
 
-template <class T, class S, int kWidth>
-HIPGRAD_DEVICE Vector<T, kWidth> converted(const Vector<S, kWidth>& vector) {
-  if constexpr (std::is_same_v<S, T>) {
-    return vector;
-  } else {
-    typename Vector<T, kWidth>::Values values;
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = static_cast<RealOf<T>>(vector[e]);
-    return Vector<T, kWidth>::of(values);
-  }
-}
-
-// A thread's kCount vectors to one source.
+// A thread's kCount vectors of one source.
 template <class T, int kWidth, int kCount>
 class Held {
  public:
@@ -89,11 +79,12 @@ class Held {
   HIPGRAD_DEVICE explicit Held(const Reader& reader)
       : is_uniform_(reader.mode == Reader::Mode::kUniform), uniform_(reader.uniform<Real>()) {}
 
-  // Loaded `k` starts at element offset(k).
+  // Vector `k` starts at element offset(k).
   template <class Offset>
   HIPGRAD_DEVICE void load(const Reader& reader, Offset offset) {
     if (is_uniform_) return;
-    reader.with_data<T>([&]<class S>(const S* data) {
+    reader.with_type<T>([&]<class S>(Tag<S>) {
+      const auto* data = static_cast<const S*>(reader.source.data);
       using Loaded = Vector<S, kWidth>;
       Loaded loaded[kCount];
       if (kWidth == 1 || reader.mode == Reader::Mode::kVector) {
@@ -112,22 +103,6 @@ class Held {
     });
   }
 
-  // Loaded `k` is made of the elements at offsets(k).
-  template <class Offsets>
-  HIPGRAD_DEVICE void load_each(const Reader& reader, Offsets offsets) {
-    if (is_uniform_) return;
-#pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      const auto places = offsets(k);
-      reader.with_data<T>([&](const auto* data) {
-        typename Vector<T, kWidth>::Values values;
-#pragma unroll
-        for (int e = 0; e < kWidth; ++e) values[e] = static_cast<Real>(widen(data[places[e]]));
-        vectors_[k] = Vector<T, kWidth>::of(values);
-      });
-    }
-  }
-
   HIPGRAD_DEVICE Real operator()(int k, int e) const {
     return is_uniform_ ? uniform_ : vectors_[k][e];
   }
@@ -138,23 +113,24 @@ class Held {
   Real uniform_;
 };
 
-// To an aligned place in a target whose type is T or narrower.
+// Writes to an aligned offset in a target whose type is T or narrower.
 template <class T, size_t kWidth>
 HIPGRAD_DEVICE void write(const Target& target, int64_t offset,
                           const Array<RealOf<T>, kWidth>& values) {
-  const auto typed = [&]<class S>(Tag<S>) {
+  with_narrower<T>(target.dtype, [&]<class S>(Tag<S>) {
     typename Vector<S, kWidth>::Values narrower;
 #pragma unroll
     for (size_t e = 0; e < kWidth; ++e) narrower[e] = static_cast<RealOf<S>>(values[e]);
     Vector<S, kWidth>::of(narrower).store(static_cast<S*>(target.data) + offset);
-  };
-  if constexpr (sizeof(T) == 2) {
-    typed(Tag<T>{});
-  } else if constexpr (sizeof(T) == 4) {
-    with_stored<float>(target.dtype, typed);
-  } else {
-    with_any(target.dtype, typed);
-  }
+  });
+}
+
+// The result if not kBackward, and else the gradient of one side.
+template <class Op, bool kBackward, class Real>
+HIPGRAD_DEVICE Real evaluate(int side, Real grad, Real a, Real b, Real alpha) {
+  return !kBackward  ? Op::value(a, b, alpha)
+         : side == 0 ? Op::left(grad, a, b, alpha)
+                     : Op::right(grad, a, b, alpha);
 }
 
 // The gradient of side kSide, from the operand of that side and the other one.
@@ -167,21 +143,11 @@ template <class Op>
 inline constexpr bool kReadsOperands =
     Op::kReads[0].left || Op::kReads[0].right || Op::kReads[1].left || Op::kReads[1].right;
 
-// What both summing kernels take. The "own" side is the one that a thread sums in its loop.
-enum Role : uint8_t { kOwn, kOther, kIncoming, kOtherTarget, kOwnTarget };
-
-struct SumArgs {
-  int side;
-  Number alpha;
-  Reader own, other, grad;
-  Sink own_sink, other_sink;
-
-  static SumArgs of(const Step& step, const Sinks& sinks) {
-    const auto reader = [&](int operand) { return Reader::of(step.problem, operand, step.width); };
-    return {step.side,     step.problem.alpha, reader(step.side),   reader(1 - step.side),
-            reader(kGrad), sinks[step.side],   sinks[1 - step.side]};
-  }
-};
+// Whether a kernel ever reads this source.
+template <class Op, bool kBackward>
+constexpr bool reads(int source) {
+  return source == kGrad ? kBackward : !kBackward || kReadsOperands<Op>;
+}
 
 template <class F>
 void with_kernel_types(const Problem& problem, F&& f) {

@@ -1,209 +1,196 @@
-// Chooses kernels by which gradients are summed, and splits the sums over blocks.
+// Problems that consist of aligned vectors and have at most one sum stay in registers. All others
+// go through boxes in shared memory. Long sums are split over blocks.
 #include <numeric>
 
 #include "hip/common/sum_partials.h"
 #include "hip/elementwise/strategies.h"
+#include "hip/platform/tuning.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
 
-constexpr int64_t kMostTerms = 256;       // in one running sum, which drifts with its length
-constexpr double kWorkspaceShare = 0.04;  // of the incoming gradient, unless that is small
-constexpr double kSmallWorkspace = 1 << 18;
+using Strategy = Plan::Strategy;
 
-bool is_summed(const Problem& problem, int side) {
-  return std::ranges::any_of(problem.dims,
-                             [&](const auto& d) { return sums_over(problem, side, d); });
-}
+constexpr int64_t kMostTerms = 256;    // in one running sum, which drifts with its length
+constexpr int64_t kMostSplits = 2048;  // A single block adds up the partial sums of one element.
+// Partial sums may always take kSmallWorkspace bytes, or else this share of the incoming gradient.
+constexpr double kWorkspaceShare = 0.04, kSmallWorkspace = 4 << 20;
 
 int64_t target_count(const Problem& problem, int side) {
-  return count_of(
-      dims_where(problem, 1, [&](const auto& d) { return !sums_over(problem, side, d); }));
+  return count_of(dims_of(problem, side, false));
 }
 
-// How many partial sums of each element of a gradient fit the workspace, beside `used` others.
-int64_t affordable_splits(const Problem& problem, int side, int64_t used = 0) {
+// How many splits a sum should have, if `blocks` blocks work on each and it has at most `most`.
+int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t most,
+                      int resident_per_unit, int rounds, const Limits& limits) {
   const auto bytes = static_cast<double>(count_of(problem.dims) * size_of(problem.dtype));
-  const auto sums = static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
-                    size_of(real_of(problem.dtype));
-  return std::max<int64_t>((sums - used) / target_count(problem, side), 1);
+  const auto affordable = static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
+                          (size_of(real_of(problem.dtype)) * target_count(problem, side));
+  const int64_t round = int64_t{resident_per_unit} * limits.compute_units;
+  int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable, kMostSplits});
+  // Whole rounds of blocks, so that the last one does not leave the card half empty.
+  if (wanted * blocks > round) wanted = wanted * blocks / round * round / blocks;
+  return std::max<int64_t>(wanted, 1);
 }
 
-Step plan_sum(const Problem& problem, int side, int width, int64_t period, const Limits& limits) {
-  constexpr int64_t kBlocksPerUnit = 12;   // a few rounds of blocks even out their finishing times
-  constexpr int64_t kMostPartials = 2048;  // of one element: a single block adds those up
-  constexpr int kRowTerms = 4 * kSumVectors;  // enough to pay for the final reduction
-  constexpr int kLine = 32;                   // neighbouring threads over the columns
+Plan plan_sum(const Problem& problem, int side, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).elementwise;
+  constexpr int kLeastAlong = 4;    // adjacent threads on a row, which then read two whole sectors
+  constexpr int kLeastAcross = 32;  // adjacent threads on columns
 
-  Step step{Step::Strategy::kSum, problem, side, width};
-  step.period = period;
-  const int64_t kept = count_of(kept_dims(step));
-  const int64_t summed = count_of(summed_dims(step, side));
+  Plan plan{Strategy::kSum, side};
+  const int64_t kept = count_of(dims_of(problem, side, false, problem.width()));
+  const int64_t summed = count_of(dims_of(problem, side, true, problem.width()));
   if (sums_over(problem, side, problem.dims[0])) {
-    step.along = power_of_two_for(ceil_div(summed, kRowTerms), kThreads);
-    step.along = std::max(step.along, power_of_two_for(std::min<int64_t>(summed, 4), 4));
-    step.across = kThreads / step.along;
+    plan.along = std::max(power_of_two_for(ceil_div(summed, tuning.vectors_per_thread), kThreads),
+                          power_of_two_for(summed, kLeastAlong));
+    plan.across = kThreads / plan.along;
   } else {
-    const int widest = std::max(kLine, kThreads / power_of_two_for(summed / kRowTerms, kThreads));
-    step.across = static_cast<int>(ceil_div(kept, ceil_div(kept, widest)));
-    step.along = kThreads / step.across;
+    const int widest = std::max(
+        kLeastAcross, kThreads / power_of_two_for(summed / tuning.vectors_per_thread, kThreads));
+    plan.across = static_cast<int>(ceil_div(kept, ceil_div(kept, widest)));
+    plan.along = kThreads / plan.across;
   }
 
-  const int64_t joined = period > 0 ? problem.dims[0].size / period : 1;
-  const int64_t terms = ceil_div(summed, step.along);
-  const int64_t tiles = ceil_div(kept, step.across);
-  int64_t wanted =
-      std::min({ceil_div(kBlocksPerUnit * limits.compute_units, tiles), 2 * terms / kRowTerms,
-                kMostPartials / joined, affordable_splits(problem, side)});
-  // IntegerPowerNorm rounds of blocks, so that the last one does not leave the card half empty.
-  const int64_t round = int64_t{sum_blocks(size_of(problem.dtype))} * limits.compute_units;
-  if (wanted * tiles > round) wanted = wanted * tiles / round * round / tiles;
-  const int64_t each = std::min(ceil_div(terms, std::max<int64_t>(wanted, 1)), kMostTerms);
-  step.per_split = round_up(each, kSumVectors) * step.along;
-  step.splits[side] = ceil_div(summed, step.per_split) * joined;
-  return step;
+  const int64_t terms = ceil_div(summed, plan.along);
+  const int64_t splits = wanted_splits(
+      problem, side, ceil_div(kept, plan.across), 2 * terms / tuning.vectors_per_thread,
+      sum_blocks(size_of(problem.dtype)), tuning.sum_rounds, limits);
+  plan.per_split =
+      round_up(std::min(ceil_div(terms, splits), kMostTerms), kSumVectors) * plan.along;
+  plan.splits[side] = ceil_div(summed, plan.per_split);
+  return plan;
 }
 
-// Dense rows that are no whole number of vectors, against one broadcast row: some of them together
-// are. Returns how many, or 1 if the problem is of another kind.
-int64_t rows_to_join(const Problem& problem, int side, int width) {
-  constexpr int64_t kLongestRow = 1 << 20, kLeastRows = 256;
-  const Dims<5>& dims = problem.dims;
-  if (dims.size() != 2 || sums_over(problem, side, dims[0]) || dims[0].size > kLongestRow ||
-      dims[1].size < kLeastRows) {
-    return 1;
+// A box of one element. It stages the sources that vary, and the targets that are not sums.
+Box empty_box(const Problem& problem) {
+  std::array<BoxOperand, kBoxOperands> operands{};
+  for (const Operand source : {kLeft, kRight, kGrad}) {
+    if (!is_uniform(problem, source))
+      operands[source] = {problem.sources[source].data, problem.sources[source].element_bytes()};
   }
-  for (const int operand : {1 - side, int{kGrad}}) {
-    if (dims[1].stride[operand] != dims[0].stride[operand] * dims[0].size) return 1;
-  }
-  return width / std::gcd(dims[0].size, width);
-}
-
-// The rows of a two-dimensional problem from `first` on.
-Problem rows_from(Problem problem, int64_t first) {
-  const auto skip = [&](auto* data, size_t operand, int bytes) {
-    using Byte = std::conditional_t<std::is_same_v<decltype(data), void*>, char, const char>;
-    return data ? static_cast<Byte*>(data) + first * problem.dims[1].stride[operand] * bytes
-                : nullptr;
-  };
-  for (size_t i = 0; i < problem.sources.size(); ++i) {
-    Source& source = problem.sources[i];
-    source.data = skip(source.data, i, source.bytes ? 1 : size_of(source.dtype));
-  }
-  for (size_t side = 0; side < problem.targets.size(); ++side) {
-    Target& target = problem.targets[side];
-    target.data = skip(target.data, kLeftTarget + side, size_of(target.dtype));
-  }
-  problem.dims[1].size -= first;
-  return problem;
-}
-
-std::vector<Step> plan_one_sum(const Problem& problem, int side, const Limits& limits) {
-  const auto summed =
-      dims_where(problem, 1, [&](const auto& d) { return sums_over(problem, side, d); });
-  const int width = fits_32_bits(summed, kWideSumIndex) ? kVectorBytes / size_of(problem.dtype) : 1;
-  const int64_t inner = problem.dims[0].size;
-  const int64_t joined = rows_to_join(problem, side, width);
-  if (joined == 1) return {plan_sum(problem, side, inner % width == 0 ? width : 1, 0, limits)};
-
-  Problem wide = problem;
-  wide.dims[0].size *= joined;
-  wide.dims[1].size /= joined;
-  for (int64_t& stride : wide.dims[1].stride) stride *= joined;
-  std::vector steps{plan_sum(wide, side, width, inner, limits)};
-  if (problem.dims[1].size % joined != 0) {
-    steps.push_back(plan_sum(rows_from(problem, wide.dims[1].size * joined), side, 1, 0, limits));
-  }
-  return steps;
-}
-
-Step plan_two_sums(const Problem& problem, const Limits& limits) {
-  constexpr int kLeastAcross = 4;  // neighbouring lanes, which then read whole sectors
-  constexpr int64_t kWavesPerUnit = 32, kLeastRounds = 8;
-
-  const auto innermost_summed = std::ranges::find_if(problem.dims, [&](const auto& dim) {
-    return sums_over(problem, 0, dim) || sums_over(problem, 1, dim);
-  });
-  const int side = sums_over(problem, 0, *innermost_summed) ? 1 : 0;
-  const int wide = two_sums_width(size_of(problem.dtype));
-  Step step{Step::Strategy::kTwoSums, problem, side, problem.dims[0].size % wide == 0 ? wide : 1};
-  const int64_t kept = count_of(kept_dims(step));
-  const int64_t own = count_of(summed_dims(step, side));
-  const int64_t other = count_of(summed_dims(step, 1 - side));
-
-  const bool rows = innermost_summed == problem.dims.begin();
-  const int least_across = rows ? 1 : kLeastAcross;
-  step.along = power_of_two_for(ceil_div(other, kTwoSumsVectors),
-                                limits.wave_size / power_of_two_for(kept, least_across));
-  step.across = rows ? 1 : power_of_two_for(kept, limits.wave_size / step.along);
-  const int64_t tiles = ceil_div(other, step.along * kTwoSumsVectors);
-  step.splits[1 - side] = tiles;
-
-  const int64_t lanes = round_up(kept, step.across) * tiles * step.along;
-  const int64_t used = tiles > 1 ? tiles * target_count(problem, 1 - side) : 0;
-  const int64_t wanted =
-      std::min({ceil_div(kWavesPerUnit * limits.compute_units * limits.wave_size, lanes),
-                ceil_div(own, kLeastRounds), affordable_splits(problem, side, used)});
-  step.per_split = std::min(ceil_div(own, wanted), kMostTerms);
-  step.splits[side] = ceil_div(own, step.per_split);
-  return step;
-}
-
-// Adds steps that give the same gradients, and room for their partial sums.
-void add_steps(Plan& plan, const Problem& problem, std::vector<Step> steps) {
   for (const int side : {0, 1}) {
-    int64_t splits = 0;
-    for (const Step& step : steps) splits += step.splits[side];
-    for (Step& step : steps) step.workspace_at[side] = -1;
-    if (!is_summed(problem, side) || splits == 1) continue;
-    const int64_t count = target_count(problem, side);
-    plan.totals.push_back({problem.targets[side], plan.workspace_bytes, splits, count});
-    for (Step& step : steps) {
-      step.workspace_at[side] = plan.workspace_bytes;
-      plan.workspace_bytes += step.splits[side] * count * size_of(real_of(problem.dtype));
-    }
+    if (!is_summed(problem, side))
+      operands[kLeftTarget + side] = {problem.targets[side].data,
+                                      size_of(problem.targets[side].dtype)};
   }
-  std::ranges::move(steps, std::back_inserter(plan.steps));
+  Box box(problem.dims, operands);
+  // A thread reads an element of every source before it writes that element of a target.
+  std::vector<int> unused{kGrad, kLeft, kRight};
+  for (const Operand target : {kLeftTarget, kRightTarget}) {
+    if (operands[target].data == nullptr) continue;
+    const auto taken =
+        std::ranges::find_if(unused, [&](int source) { return box.share_buffer(target, source); });
+    if (taken != unused.end()) unused.erase(taken);
+  }
+  return box;
+}
+
+Plan plan_boxes(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).elementwise;
+  const std::array summed{indices_of(problem, 0, true), indices_of(problem, 1, true)};
+  const int bytes = size_of(problem.dtype), real_bytes = size_of(real_of(problem.dtype));
+  Plan plan{.strategy = Strategy::kBoxes, .box = empty_box(problem), .threads = tuning.box_threads};
+  Box& box = plan.box;
+  // With two sums, blocks loop over the longer one. The other gets a partial sum from each box.
+  const auto terms = [&](int side) {
+    return summed[side].empty() ? 0 : count_of(dims_of(problem, side, true));
+  };
+  const int own = plan.side = terms(1) > terms(0) ? 1 : 0;
+
+  // A box needs long segments, and enough terms of each sum to pay for its accumulators.
+  std::vector<int> all(problem.dims.size());
+  std::iota(all.begin(), all.end(), 0);
+  std::vector<Box::Goal> goals{{all, bytes}};
+  for (const Operand source : {kLeft, kRight, kGrad}) {
+    const std::vector<int>& order = box.order_of(source);
+    if (!std::ranges::is_sorted(order)) goals.push_back({order, bytes});
+  }
+  goals.push_back({summed[own], tuning.segment_bytes_per_term});
+  goals.push_back({summed[1 - own], tuning.segment_bytes_per_other_term});
+  const int budget =
+      box_budget(tuning.box_bytes, count_of(problem.dims) * bytes, tuning.blocks_per_unit, limits);
+  const auto fits = [&](const Box& larger) {
+    int total = larger.shared_bytes();
+    for (const std::vector<int>& dims : summed) {
+      if (!dims.empty())
+        total += larger.volume() / larger.extent(larger.longest_of(dims)) * real_bytes;
+    }
+    return total <= budget;
+  };
+  // The second sum comes first, until its partial sums are a small share of the incoming gradient.
+  box.grow({{.dims = summed[1 - own], .enough = tuning.least_other_terms * real_bytes / bytes}},
+           fits);
+  box.grow(goals, fits);
+  if (summed[own].empty()) return plan;
+
+  const auto boxes_along = [&](int side) {
+    int64_t count = 1;
+    for (const int dim : summed[side]) count *= box.boxes_along(dim);
+    return count;
+  };
+  const int64_t loop = boxes_along(own);
+  const int64_t splits = wanted_splits(problem, own, box.boxes() / loop, loop,
+                                       tuning.blocks_per_unit, tuning.box_rounds, limits);
+  plan.per_split = std::min(ceil_div(loop, splits), kMostTerms);
+  plan.splits[own] = ceil_div(loop, plan.per_split);
+  plan.splits[1 - own] = boxes_along(1 - own);
+  return plan;
+}
+
+// Whether a source is contiguous along some dimension, but not along the innermost one.
+bool is_transposed(const Problem& problem, Operand source) {
+  return problem.dims[0].stride[source] > 1 &&
+         std::ranges::any_of(problem.dims,
+                             [&](const auto& dim) { return dim.stride[source] == 1; });
+}
+
+Plan choose(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).elementwise;
+  const std::array summed{is_summed(problem, 0), is_summed(problem, 1)};
+  const bool whole_vectors = problem.dims[0].size % problem.width() == 0;
+  const bool transposed = is_transposed(problem, kLeft) || is_transposed(problem, kRight) ||
+                          is_transposed(problem, kGrad);
+  if (transposed || (summed[0] && summed[1]) || tuning.always_boxes)
+    return plan_boxes(problem, limits);
+  if (!summed[0] && !summed[1])
+    return whole_vectors || problem.dims.size() == 1 ? Plan{Strategy::kMap}
+                                                     : plan_boxes(problem, limits);
+  const int side = summed[0] ? 0 : 1;
+  const bool in_registers =
+      whole_vectors && fits_32_bits(dims_of(problem, side, true), kMostSumIndex);
+  return in_registers ? plan_sum(problem, side, limits) : plan_boxes(problem, limits);
 }
 
 }  // namespace
 
 Plan plan(const Problem& problem, const Limits& limits) {
-  Plan plan;
-  const std::array summed{is_summed(problem, 0), is_summed(problem, 1)};
-  if (!summed[0] && !summed[1]) {
-    plan.steps.push_back({Step::Strategy::kMap, problem, 0, kVectorBytes / size_of(problem.dtype)});
-  } else if (summed[0] != summed[1]) {
-    add_steps(plan, problem, plan_one_sum(problem, summed[0] ? 0 : 1, limits));
-  } else if (problem.dims.size() <= kTwoSumsRank) {
-    add_steps(plan, problem, {plan_two_sums(problem, limits)});
-  } else {
-    for (const int side : {0, 1}) {
-      Problem alone = problem;
-      alone.targets[1 - side].data = nullptr;
-      add_steps(plan, alone, plan_one_sum(alone, side, limits));
-    }
+  Plan plan = choose(problem, limits);
+  for (const int side : {0, 1}) {
+    if (plan.splits[side] == 1) continue;
+    plan.workspace_at[side] = plan.workspace_bytes;
+    const int64_t sums = plan.splits[side] * target_count(problem, side);
+    plan.workspace_bytes += round_up(sums * size_of(real_of(problem.dtype)), kVectorBytes);
   }
   return plan;
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   const DType real = real_of(problem.dtype);
-  for (const Step& step : plan.steps) {
-    if (step.strategy == Step::Strategy::kMap) return launch_map(step, queue);
-    Sinks sinks;
-    for (const int side : {0, 1}) {
-      const int64_t at = step.workspace_at[side];
-      sinks[side] = {
-          at < 0 ? step.problem.targets[side] : Target{static_cast<char*>(workspace) + at, real},
-          target_count(step.problem, side)};
-    }
-    (step.strategy == Step::Strategy::kSum ? launch_sum : launch_two_sums)(step, sinks, queue);
+  Sinks sinks{{{problem.targets[0], 0}, {problem.targets[1], 0}}};
+  for (const int side : {0, 1}) {
+    if (plan.splits[side] == 1) continue;
+    sinks[side] = {{static_cast<char*>(workspace) + plan.workspace_at[side], real},
+                   target_count(problem, side)};
   }
-  for (const auto& [target, at, splits, count] : plan.totals) {
-    sum_partials(
-        {static_cast<char*>(workspace) + at, splits, count, target.data, target.dtype, real},
-        queue);
+  constexpr std::array kLaunchers{launch_map, launch_sum, launch_boxes};
+  kLaunchers[static_cast<size_t>(plan.strategy)](problem, plan, sinks, queue);
+  for (const int side : {0, 1}) {
+    if (plan.splits[side] == 1) continue;
+    const Target& target = problem.targets[side];
+    sum_partials({sinks[side].target.data, plan.splits[side], sinks[side].split_stride, target.data,
+                  target.dtype, real},
+                 queue);
   }
 }
 

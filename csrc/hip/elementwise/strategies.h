@@ -7,33 +7,38 @@
 namespace hipgrad::hip::elementwise {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kSumVectors = 4;  // that a thread has in flight for each source, at most
+inline constexpr int kSumVectors =
+    4;  // the most that a thread of kSum has in flight for each source
 
-// Blocks of kSum on a compute unit.
+// How many blocks of kSum fit a compute unit.
 constexpr int sum_blocks(int element_bytes) {
   return element_bytes == 8 ? 2 : element_bytes == 4 ? 3 : 4;
 }
-// Tiles with vectors have no registers for larger offsets along their loop.
-inline constexpr int64_t kWideSumIndex = INT32_MAX;
-
-// A thread of kTwoSums keeps a sum for each element of its vectors, so those are at most four
-// wide.
-inline constexpr int kTwoSumsThreads = 128;
-inline constexpr int kTwoSumsVectors = 8;
-inline constexpr int kTwoSumsRank =
-    8;  // three index spaces of more would pass the limit on arguments
-constexpr int two_sums_width(int element_bytes) { return element_bytes == 8 ? 2 : 4; }
+// kSum has no registers for larger offsets along its loop.
+inline constexpr int64_t kMostSumIndex = INT32_MAX;
 
 inline bool sums_over(const Problem& problem, int side, const Dim<5>& dim) {
-  return problem.targets[side].data != nullptr && dim.stride[kLeftTarget + side] == 0;
+  return problem.backward && problem.targets[side].data != nullptr &&
+         dim.stride[kLeftTarget + side] == 0;
 }
 
-// The dimensions that pass `test`, with the innermost of all counted in vectors of `width`.
-template <class Test>
-Dims<5> dims_where(const Problem& problem, int width, Test test) {
+inline bool is_summed(const Problem& problem, int side) {
+  return std::ranges::any_of(problem.dims,
+                             [&](const auto& dim) { return sums_over(problem, side, dim); });
+}
+
+// Whether a source has the same value everywhere.
+inline bool is_uniform(const Problem& problem, size_t source) {
+  return std::ranges::all_of(problem.dims,
+                             [&](const auto& dim) { return dim.stride[source] == 0; });
+}
+
+// The dimensions that one side is summed over, or else the others. The innermost dimension of the
+// problem is counted in vectors of `width`.
+inline Dims<5> dims_of(const Problem& problem, int side, bool summed, int width = 1) {
   Dims<5> dims;
   for (const Dim<5>& dim : problem.dims) {
-    if (!test(dim)) continue;
+    if (sums_over(problem, side, dim) != summed) continue;
     dims.push_back(dim);
     if (&dim != problem.dims.data()) continue;
     dims[0].size /= width;
@@ -42,15 +47,13 @@ Dims<5> dims_where(const Problem& problem, int width, Test test) {
   return dims;
 }
 
-inline Dims<5> summed_dims(const Step& step, int side) {
-  return dims_where(step.problem, step.width,
-                    [&](const Dim<5>& dim) { return sums_over(step.problem, side, dim); });
-}
-
-inline Dims<5> kept_dims(const Step& step) {
-  return dims_where(step.problem, step.width, [&](const Dim<5>& dim) {
-    return !sums_over(step.problem, 0, dim) && !sums_over(step.problem, 1, dim);
-  });
+// The same, as the indices of the dimensions.
+inline std::vector<int> indices_of(const Problem& problem, int side, bool summed) {
+  std::vector<int> found;
+  for (int dim = 0; dim < std::ssize(problem.dims); ++dim) {
+    if (sums_over(problem, side, problem.dims[dim]) == summed) found.push_back(dim);
+  }
+  return found;
 }
 
 // Where a kernel writes a sum: the gradient itself, or one array of partial sums for each split.
@@ -61,8 +64,8 @@ struct Sink {
 
 using Sinks = std::array<Sink, 2>;
 
-void launch_map(const Step&, const Queue&);
-void launch_sum(const Step&, const Sinks&, const Queue&);
-void launch_two_sums(const Step&, const Sinks&, const Queue&);
+void launch_map(const Problem&, const Plan&, const Sinks&, const Queue&);
+void launch_sum(const Problem&, const Plan&, const Sinks&, const Queue&);
+void launch_boxes(const Problem&, const Plan&, const Sinks&, const Queue&);
 
 }  // namespace hipgrad::hip::elementwise

@@ -1,26 +1,37 @@
-// Both gradients, when one of them is summed over broadcast dimensions.
+// Both gradients, when one of them is summed over broadcast dimensions, for aligned vectors.
 //
-// A thread keeps one place of the kept dimensions, and with it the small operand's value and its
-// sums, and loops over one split of the summed dimensions. It writes the other gradient as it goes.
-// Neighbouring threads follow the innermost dimension, whether that is kept ("columns") or summed
+// A thread keeps one position in the kept dimensions, and with it the small operand's value and its
+// accumulators. It loops over one split of the summed dimensions, and writes the other gradient as
+// it goes. Adjacent threads follow the innermost dimension, whether that is kept ("columns") or
+// summed
 // ("rows"). At the end the block adds up its threads in a fixed order. It is bound by memory.
 #include "hip/elementwise/operands.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
 
+// The "own" side is the one that is summed.
+enum Role : uint8_t { kOwn, kOther, kIncoming, kOtherTarget };
+
+struct SumArgs {
+  int side;
+  Number alpha;
+  Reader own, other, grad;
+  Sink own_sink, other_sink;
+};
+
 struct Walk {
   bool rows;
   bool plain;  // whether the loop only adds up aligned vectors at a constant stride
   int across, along;
-  uint32_t tiles;  // of the kept places
-  int64_t kept_count, summed_count, per_split, period;
+  uint32_t tiles;  // blocks over the kept dimensions
+  int64_t kept_count, summed_count, per_split;
   Indexer<4> kept, summed;
 };
 
-// sums += factor * each of `count` vectors that are `stride` apart: the gradient of a bias. With
-// nothing to write, only loads in flight keep the memory busy, so it has twice as many as the
-// general loop.
+// Adds `factor` times each of `count` vectors that are `stride` apart, which is the gradient of a
+// bias. With nothing to write, only loads in flight keep the memory busy, so it has twice as many
+// as the general loop.
 template <class T, class Real, size_t kWidth>
 HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t stride, int count,
                            Real factor) {
@@ -31,7 +42,7 @@ HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t s
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       batch[k] = Vector<T, kWidth>::load(source);
-      if (k + 1 < count) source += stride;  // past the end, the last is read again
+      if (k + 1 < count) source += stride;  // Past the end, the last one is read again.
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
@@ -42,39 +53,31 @@ HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t s
   }
 }
 
-template <class Op, class T, int kWidth>
+template <class Op, class T>
 HIPGRAD_KERNEL(kThreads, sum_blocks(sizeof(T)))
 elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
-  using Index = std::conditional_t<kWidth == 1, int64_t, uint32_t>;  // the plan sees to it
+  using Index = uint32_t;  // The plan keeps to kMostSumIndex.
+  constexpr int kWidth = kVectorWidth<T>;
   constexpr int kCount = kSumVectors / (sizeof(T) == 2 && kReadsOperands<Op> ? 2 : 1);
   const int thread = threadIdx.x;
   const int x = walk.rows ? thread / walk.along : thread % walk.across;
   const int y = walk.rows ? thread % walk.along : thread / walk.across;
   const int64_t split = block.index / walk.tiles;
-  const int64_t first_place = int64_t{block.index % walk.tiles} * walk.across;
-  const int64_t place = first_place + x, first = split * walk.per_split + y;
-  const bool active = place < walk.kept_count && y < walk.along;
+  const int64_t first_position = int64_t{block.index % walk.tiles} * walk.across;
+  const int64_t position = first_position + x, first = split * walk.per_split + y;
+  const bool active = position < walk.kept_count && y < walk.along;
   const int span = active ? count_below(first, walk.summed_count, walk.per_split - y) : 0;
-  const auto base = walk.kept(active ? place : 0);
+  const auto base = walk.kept(active ? position : 0);
 
   Held<T, kWidth, 1> own(args.own);
   Held<T, kWidth, kCount> other(args.other), grad(args.grad);
-  if (kReadsOperands<Op> && walk.period > 0) {
-    const auto period = static_cast<uint32_t>(walk.period);
-    const auto start = static_cast<uint32_t>(active ? place * kWidth : 0);
-    Array<int64_t, kWidth> places;
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e) places[e] = (start + e) % period * args.own.stride;
-    own.load_each(args.own, [&](int) { return places; });
-  } else if (kReadsOperands<Op>) {
-    own.load(args.own, [&](int) { return base[kOwn]; });
-  }
+  if (kReadsOperands<Op>) own.load(args.own, [&](int) { return base[kOwn]; });
 
   const auto alpha = args.alpha.as<Real>();
   Array<Real, kWidth> sums{};
-  const bool plain = !kReadsOperands<Op> && kWidth > 1 && walk.plain;
+  const bool plain = !kReadsOperands<Op> && walk.plain;
   if (plain) {
     const int64_t stride = walk.summed.outer_stride(kIncoming);
     const Real factor = args.side == 0 ? gradient<Op, 0>(Real{1}, {}, {}, alpha)
@@ -127,51 +130,55 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
       for (int wave = kWave; wave < walk.along && y == 0; wave += kWave)
         sum += staged[thread + wave];
     }
-    if (y == 0 && active) store(place, sum);
+    if (y == 0 && active) store(position, sum);
     return;
   }
 #pragma unroll
   for (int e = 0; e < kWidth; ++e) staged[thread * kWidth + e] = sums[e];
   __syncthreads();
-  const int columns = count_below(first_place, walk.kept_count, walk.across) * kWidth;
+  const int columns = count_below(first_position, walk.kept_count, walk.across) * kWidth;
   for (int column = thread; column < columns; column += kThreads) {
     Real sum = 0;
     for (int row = 0; row < walk.along; ++row) sum += staged[row * walk.across * kWidth + column];
-    store(first_place * kWidth + column, sum);
+    store(first_position * kWidth + column, sum);
   }
 }
 
 Limits always_narrow(Limits limits) {
-  limits.max_index32 = kWideSumIndex;
+  limits.max_index32 = kMostSumIndex;
   return limits;
 }
 
 }  // namespace
 
-void launch_sum(const Step& step, const Sinks& sinks, const Queue& queue) {
-  const Problem& problem = step.problem;
-  const std::array<int, 4> roles{step.side, 1 - step.side, kGrad, kRightTarget - step.side};
-  const Dims<4> kept = strides_of(kept_dims(step), roles);
-  const Dims<4> summed = strides_of(summed_dims(step, step.side), roles);
-  const int64_t tiles = ceil_div(count_of(kept), step.across);
-  const SumArgs args = SumArgs::of(step, sinks);
-  const Walk walk{sums_over(problem, step.side, problem.dims[0]),
+void launch_sum(const Problem& problem, const Plan& plan, const Sinks& sinks, const Queue& queue) {
+  const int side = plan.side;
+  const auto by_role = [&](bool summed) {
+    return strides_of<4>(dims_of(problem, side, summed, problem.width()),
+                         {side, 1 - side, kGrad, kRightTarget - side});
+  };
+  const Dims<4> kept = by_role(false), summed = by_role(true);
+  const int64_t tiles = ceil_div(count_of(kept), plan.across);
+  const SumArgs args{side,
+                     problem.alpha,
+                     Reader::of(problem, side),
+                     Reader::of(problem, 1 - side),
+                     Reader::of(problem, kGrad),
+                     sinks[side],
+                     sinks[1 - side]};
+  const Walk walk{sums_over(problem, side, problem.dims[0]),
                   summed.size() == 1 && args.grad.mode == Reader::Mode::kVector &&
                       args.other_sink.target.data == nullptr,
-                  step.across,
-                  step.along,
+                  plan.across,
+                  plan.along,
                   static_cast<uint32_t>(tiles),
                   count_of(kept),
                   count_of(summed),
-                  step.per_split,
-                  step.period,
+                  plan.per_split,
                   Indexer<4>(kept, queue.limits),
-                  Indexer<4>(summed, step.width > 1 ? always_narrow(queue.limits) : queue.limits)};
-  const Grid grid{tiles * ceil_div(walk.summed_count, step.per_split), kThreads};
+                  Indexer<4>(summed, always_narrow(queue.limits))};
   with_kernel_types(problem, [&]<class Op, class T>(Op, Tag<T>) {
-    with_flag(step.width > 1, [&](auto wide) {
-      launch<elementwise_sum_kernel<Op, T, (wide ? kVectorWidth<T> : 1)>>(queue, grid, args, walk);
-    });
+    launch<elementwise_sum_kernel<Op, T>>(queue, {tiles * plan.splits[side], kThreads}, args, walk);
   });
 }
 

@@ -133,9 +133,10 @@ HIPGRAD_DEVICE char* dynamic_shared() {
 #endif
 }
 
+using Words = uint32_t __attribute__((vector_size(16), may_alias));
+
 // The copy goes through registers. The compiler batches the loads of an unrolled loop.
 HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
-  using Words = uint32_t __attribute__((vector_size(16), may_alias));
   Words words{};
   if (present > 0) words = *static_cast<const Words*>(source);
 #pragma unroll
@@ -143,9 +144,20 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 1
   *static_cast<Words*>(target) = words;
 }
 
-HIPGRAD_DEVICE void copy_word_async(void* target, const void* source) {
-  *static_cast<uint32_t*>(target) = *static_cast<const uint32_t*>(source);
-}
+class VectorCopy {
+ public:
+  HIPGRAD_DEVICE void start(void* target, const void* source) {
+    offset_ = static_cast<int>(static_cast<char*>(target) - dynamic_shared());
+    words_ = *static_cast<const Words*>(source);
+  }
+  HIPGRAD_DEVICE void finish() const {
+    if (offset_ >= 0) *reinterpret_cast<Words*>(dynamic_shared() + offset_) = words_;
+  }
+
+ private:
+  Words words_;
+  int offset_ = -1;
+};
 
 template <int kPending = 0>
 HIPGRAD_DEVICE void await_copies() {}

@@ -97,7 +97,7 @@ template <class T>
 using Tile = MfmaTile<T>;
 #endif
 
-inline constexpr bool kHasMatrixCores = true;
+HIPGRAD_DEVICE void require_matrix_cores() {}
 
 #elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || \
     defined(__gfx1103__) || defined(__gfx1150__) || defined(__gfx1151__) ||   \
@@ -133,11 +133,11 @@ struct WmmaTile : LaneLayout<T, 16, 16, 8, 0> {
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, WmmaTile<T>, FmaTile<T>>;
 
-inline constexpr bool kHasMatrixCores = true;
+HIPGRAD_DEVICE void require_matrix_cores() {}
 
 #else
 
-inline constexpr bool kHasMatrixCores = false;
+HIPGRAD_DEVICE void require_matrix_cores() { __builtin_trap(); }
 
 // This architecture has no matrix instructions, or none whose lane layout we know.
 template <class T>

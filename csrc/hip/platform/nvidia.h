@@ -148,11 +148,12 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 1
                : "memory");
 }
 
-// The same for 4 bytes.
-HIPGRAD_DEVICE void copy_word_async(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
-               : "memory");
-}
+// The same for dynamic shared memory, in two halves, for a loop that starts several copies before
+// it finishes any. Without asynchronous copies, that is what keeps their loads in flight together.
+struct VectorCopy {
+  HIPGRAD_DEVICE void start(void* target, const void* source) { copy_async(target, source); }
+  HIPGRAD_DEVICE void finish() const {}
+};
 
 // Ends a batch of this thread's copies, and waits for all but the last `kPending` batches.
 template <int kPending = 0>

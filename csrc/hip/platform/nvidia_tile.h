@@ -100,7 +100,9 @@ struct MmaTile {
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>, FmaTile<T>>;
 
-inline constexpr bool kHasMatrixCores = true;
+// For a kernel that plans choose only if Limits::has_matrix_cores. On an architecture without them,
+// it traps, and the compiler drops the rest of the kernel.
+HIPGRAD_DEVICE void require_matrix_cores() {}
 
 // Calls `f` with the operand. Each layout gets its own copy of the code of `f`, in which the layout
 // is a constant.

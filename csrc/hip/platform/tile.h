@@ -87,13 +87,3 @@ struct FmaTile {
 #else
 #include "hip/platform/amd_tile.h"
 #endif
-
-namespace hipgrad::hip {
-
-// For a kernel that plans choose only if Limits::has_matrix_cores. On other architectures, the
-// compiler drops what follows this call.
-HIPGRAD_DEVICE void require_matrix_cores() {
-  if (!kHasMatrixCores) __builtin_trap();
-}
-
-}  // namespace hipgrad::hip

@@ -57,7 +57,56 @@ struct GemmTuning {
   int persistent_enough_waves = 7;  // on a compute unit; with fewer, smaller blocks are tried
 };
 
+struct SoftmaxTuning {
+  // kRows spreads rows over more threads while a compute unit would have fewer than this.
+  int least_threads_per_unit = 512;
+  int largest_lone_block = 512;  // A row that needs more threads takes a cluster of smaller blocks.
+  // A shorter row is mostly misaligned ends, and goes to kBoxes.
+  int shortest_misaligned_row = 512;
+  // The vectors that a thread of kColumns parks. They leave room for four blocks on a compute unit,
+  // or for three.
+  int usual_parked_vectors = 10, most_parked_vectors = 16;
+
+  int box_bytes = 24 << 10;  // the shared memory of a block whose rows are short
+  int blocks_per_unit = 8;   // Small problems get smaller boxes, to give a compute unit this many.
+  int box_bytes_per_thread = 192;
+  // The boxes of rows that are read twice. Long parts keep the summaries few.
+  int split_segment_bytes = 128, split_box_bytes = 36 << 10;
+  int always_boxes = 0;
+  // Ways to hold whole rows on the chip, from the fastest to the slowest.
+  struct BoxShape {
+    int segment_bytes, shared_bytes, cluster;
+  } box_shapes[6] = {{256, 36 << 10, 1}, {128, 55 << 10, 1}, {128, 55 << 10, 8},
+                     {64, 74 << 10, 8},  {64, 112 << 10, 8}, {32, 112 << 10, 8}};
+};
+
+struct ElementwiseTuning {
+  int vectors_per_thread = 16;  // A thread of kSum needs this many to pay for the final reduction.
+  // A few rounds of blocks even out their finishing times.
+  int sum_rounds = 3, box_rounds = 2;
+
+  int box_threads = 128;
+  int box_bytes = 26 << 10;  // the shared memory of a block
+  int blocks_per_unit = 8;   // how many of those fit a compute unit
+  // A box grows so that it has one term of the sum that blocks loop over for this many bytes of its
+  // segments, and likewise for a second sum.
+  int segment_bytes_per_term = 16, segment_bytes_per_other_term = 4;
+  int least_other_terms = 24;
+  int always_boxes = 0;
+};
+
+struct ReorderTuning {
+  int threads = 128;
+  int box_bytes = 36 << 10;  // the shared memory of a block, for the source and the target
+  int blocks_per_unit = 6;   // Small problems get smaller boxes, to give a compute unit this many.
+  int source_weight = 1, target_weight = 1;
+  int use_registers = 1;
+};
+
 struct Tuning {
+  SoftmaxTuning softmax;
+  ElementwiseTuning elementwise;
+  ReorderTuning reorder;
   DistanceTuning distance;
   GemmTuning gemm;
 };

@@ -78,4 +78,16 @@ struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorByt
   }
 };
 
+template <class T, class S, int kWidth>
+HIPGRAD_DEVICE Vector<T, kWidth> converted(const Vector<S, kWidth>& vector) {
+  if constexpr (std::is_same_v<S, T>) {
+    return vector;
+  } else {
+    typename Vector<T, kWidth>::Values values;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) values[e] = static_cast<RealOf<T>>(vector[e]);
+    return Vector<T, kWidth>::of(values);
+  }
+}
+
 }  // namespace hipgrad::hip

@@ -1,6 +1,6 @@
-// Widens the elements as far as the layout allows, and then picks the widest tile that fits.
-#include <optional>
-
+// Widens the elements as far as the layout allows. Aligned problems then stay in registers, and all
+// others go through boxes in shared memory.
+#include "hip/platform/tuning.h"
 #include "hip/reorder/strategies.h"
 
 namespace hipgrad::hip::reorder {
@@ -10,7 +10,8 @@ namespace {
 // than `inner` and `also` lead.
 bool is_vectorized(const Problem& problem, Operand operand, int width, size_t inner, size_t also) {
   const void* data = operand == kSource ? problem.source : problem.target;
-  bool vectorized = is_aligned(data, int64_t{width} * problem.element_bytes);
+  bool vectorized = is_aligned(
+      data, int64_t{width} * (operand == kSource ? problem.element_bytes : problem.target_bytes()));
   for (size_t d = 0; d < problem.dims.size(); ++d) {
     vectorized &= d == inner || d == also || problem.dims[d].stride[operand] % width == 0;
   }
@@ -71,40 +72,57 @@ std::optional<Plan> plan_registers(const Problem& problem, size_t turned) {
   return std::nullopt;
 }
 
-std::optional<Plan> plan_runs(const Problem& problem, size_t turned) {
-  // Under a word a thread, single elements are faster.
-  constexpr int kTileBytes = 16 * kRunThreads * kWordBytes, kLeastBytes = kRunThreads * kWordBytes;
-  constexpr int kRunBytes = 128;  // the least worth cutting a dimension into
-  const int bytes = problem.element_bytes;
-  const int64_t size_a = problem.dims[turned].size, size_b = problem.dims[0].size;
-  if (bytes > kWordBytes || size_a * size_b * bytes < kLeastBytes) return std::nullopt;
+bool suits_cast(const Problem& problem) {
+  const int width = cast_width(problem);
+  return problem.dims[0].stride[kSource] == 1 && problem.dims[0].size % width == 0 &&
+         is_vectorized(problem, kSource, width, 0, 0) &&
+         is_vectorized(problem, kTarget, width, 0, 0);
+}
 
-  const auto cut = [](int64_t size, int64_t most) { return ceil_div(size, ceil_div(size, most)); };
-  const int run = kRunBytes / bytes, elements = kTileBytes / bytes;
-  int64_t tile_b = cut(size_b, 2 * run);
-  const int64_t tile_a = cut(size_a, std::max<int64_t>(elements / tile_b, run));
-  if (tile_b < size_b)
-    tile_b = cut(size_b, std::clamp<int64_t>(elements / tile_a, run, elements / 8));
-  return Plan{Plan::Strategy::kRuns, problem, turned, static_cast<int>(tile_a),
-              static_cast<int>(tile_b)};
+// The box grows along the inner dimensions of both operands, so that both move long segments.
+Plan plan_boxes(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).reorder;
+  const int from = problem.element_bytes, to = problem.target_bytes();
+  Box box(strides_of<kBoxOperands>(problem.dims, {kSource, kTarget}),
+          {{{problem.source, from}, {problem.target, to}}});
+  const int budget = box_budget(tuning.box_bytes, count_of(problem.dims) * (from + to),
+                                tuning.blocks_per_unit, limits);
+  box.grow({{box.order_of(kTarget), to * tuning.target_weight},
+            {box.order_of(kSource), from * tuning.source_weight}},
+           [&](const Box& larger) { return larger.shared_bytes() <= budget; });
+  return {.strategy = Plan::Strategy::kBoxes,
+          .problem = problem,
+          .box = std::move(box),
+          .threads = tuning.threads};
 }
 
 }  // namespace
 
-Plan plan(const Problem& given, const Limits& /*limits*/) {
+Plan plan(const Problem& given, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).reorder;
+  if (given.conversion)
+    return suits_cast(given) ? Plan{Plan::Strategy::kCast, given} : plan_boxes(given, limits);
+
   const Problem problem = widened(given);
-  const auto found =
+  const auto inner =
       std::ranges::find(problem.dims, 1, [](const auto& dim) { return dim.stride[kSource]; });
-  if (found != problem.dims.begin() && found != problem.dims.end()) {
-    const auto turned = static_cast<size_t>(found - problem.dims.begin());
-    if (auto chosen = plan_registers(problem, turned)) return *chosen;
-    if (auto chosen = plan_runs(problem, turned)) return *chosen;
+  const bool padded = problem.present < problem.dims[0].size;
+  if (inner != problem.dims.begin() && inner != problem.dims.end() &&
+      (tuning.use_registers || padded)) {
+    if (auto chosen = plan_registers(problem, inner - problem.dims.begin())) return *chosen;
   }
-  return {Plan::Strategy::kRegisters, problem, 0, 1, 1};
+  // Boxes cannot pad, and gain nothing for whole vectors or for a source without contiguous
+  // elements.
+  if (!padded && problem.element_bytes < kVectorBytes && inner != problem.dims.end()) {
+    Plan boxes = plan_boxes(problem, limits);
+    if (boxes.box.volume() >= boxes.threads) return boxes;
+  }
+  return {Plan::Strategy::kRegisters, problem};
 }
 
 void run(const Problem& /*problem*/, const Plan& plan, void* /*workspace*/, const Queue& queue) {
-  (plan.strategy == Plan::Strategy::kRuns ? launch_runs : launch_registers)(plan, queue);
+  constexpr std::array kLaunchers{launch_registers, launch_cast, launch_boxes};
+  kLaunchers[static_cast<size_t>(plan.strategy)](plan, queue);
 }
 
 }  // namespace hipgrad::hip::reorder

@@ -18,7 +18,8 @@ struct alignas(kBytes) Chunk {
       std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
   Word word[kBytes / sizeof(Word)];
 
-  // Word by word: AMD's compiler would keep the target of a whole copy in scratch memory.
+  // It copies word by word, because AMD's compiler would keep the target of a whole copy in scratch
+  // memory.
   HIPGRAD_DEVICE void copy(const Chunk& from) {
 #pragma unroll
     for (size_t w = 0; w < kBytes / sizeof(Word); ++w) word[w] = from.word[w];
@@ -28,12 +29,16 @@ struct alignas(kBytes) Chunk {
 struct Plane {
   const char* source;
   char* target;
-  int64_t source_stride, target_stride;  // between a tile's vectors, in bytes
-  int64_t present, writable;             // places of the target's inner dimension; a tile's stores
-  int across_log2;                       // a block's threads along the first axis
+  // The bytes from one of a tile's vectors to the next.
+  int64_t source_stride, target_stride;
+  // How many indices of the target's inner dimension the source has, and how many of a tile's
+  // vectors exist in the target.
+  int64_t present, writable;
+  int across_log2;  // a block's threads along the first axis
   int64_t first_count, second_count;
   Divider by_tiles;
-  // Byte offsets in the source and the target, and the place in the target's inner dimension.
+  // Each gives the byte offsets in the source and the target, and the index in the target's inner
+  // dimension.
   Indexer<3> first, second;
 };
 
@@ -172,9 +177,9 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
   Dims<3> dims;
   for (const auto& [size, stride] : problem.dims) {
     const int side = dims.empty() ? kB : dims.size() == plan.turned ? kA : 1;
-    const int64_t place = dims.empty() && problem.present < size ? side : 0;
+    const int64_t index = dims.empty() && problem.present < size ? side : 0;
     dims.push_back({ceil_div(size, side),
-                    {stride[kSource] * side * kBytes, stride[kTarget] * side * kBytes, place}});
+                    {stride[kSource] * side * kBytes, stride[kTarget] * side * kBytes, index}});
   }
   const auto [first, second] = axes_of(dims);
 

@@ -1,32 +1,44 @@
-// A copy from any strides to any others: the problem, its plan and the launcher. Plain C++.
+// A copy from any strides to any others, which may convert between float types: the problem, its
+// plan and the launcher. Plain C++.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
-#include "hip/common/dims.h"
-#include "hip/platform/runtime.h"
+#include "hip/common/box.h"
+#include "hip/common/dtype.h"
 
 namespace hipgrad::hip::reorder {
 
 enum Operand : uint8_t { kSource, kTarget };
 
+struct Conversion {
+  DType from, to;
+};
+
 struct Problem {
-  int element_bytes;
+  int element_bytes;  // of the source
+  std::optional<Conversion> conversion;
   const void* source;
-  const void *readable_begin, *readable_end;  // the storage around the source
+  const void* readable_end;  // the end of the source's storage
   void* target;
   Dims<2> dims;  // in the target's order, and at least one; the first has stride 1 there
-  // The places of the first dimension that the source has. The others get zeros.
+  // How many indices of the first dimension the source has. The target gets zeros for the others.
   int64_t present;
+
+  int target_bytes() const { return conversion ? size_of(conversion->to) : element_bytes; }
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kRegisters, kRuns } strategy;
+  enum class Strategy : uint8_t { kRegisters, kCast, kBoxes } strategy;
   Problem problem;  // with elements as wide as they can be
-  size_t turned;    // the dimension that is innermost in the source
-  // A tile's extent along that dimension and along the first: a thread's for kRegisters, a block's
-  // for kRuns.
-  int source_side, target_side;
+  // For kRegisters: the dimension that is innermost in the source, and the extent of a thread's
+  // tile along that dimension and along the first.
+  size_t turned = 0;
+  int source_side = 1, target_side = 1;
+  // For kBoxes.
+  Box box;
+  int threads = 0;
   int64_t workspace_bytes = 0;
 };
 

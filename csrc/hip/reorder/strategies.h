@@ -10,13 +10,17 @@
 namespace hipgrad::hip::reorder {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kRunThreads = 128;  // few, so that each has much to do for its setting up
-inline constexpr int kWordBytes = 4;     // a vector of kRuns
 
 // The short sides that kRegisters has tiles for: pairs, colours, and the usual channel blocks.
 inline constexpr std::array kNarrowSides{2, 3, 4, 8};
 
+// How many elements a thread of kCast converts at once: one vector of the wider type.
+inline int cast_width(const Problem& problem) {
+  return kVectorBytes / std::max(problem.element_bytes, problem.target_bytes());
+}
+
 void launch_registers(const Plan&, const Queue&);
-void launch_runs(const Plan&, const Queue&);
+void launch_cast(const Plan&, const Queue&);
+void launch_boxes(const Plan&, const Queue&);
 
 }  // namespace hipgrad::hip::reorder

@@ -1,6 +1,6 @@
 // Strided rows that lie side by side, as the channels of an NCHW tensor do.
 //
-// A thread takes one vector's worth of neighbouring rows, at every few places along them, and parks
+// A thread takes one vector of neighbouring rows, at every few positions along them, and parks
 // what it reads in shared memory. A block's threads lie first across the rows, so that it reads
 // whole cache lines, and then along them. Longer rows take a cluster. It is bound by memory.
 #include "hip/softmax/ops.h"
@@ -67,12 +67,12 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const int layers = kThreads / layer_threads;
   auto* layered = reinterpret_cast<Summary*>(dynamic_shared() + columns.summaries_at);
   Summary* from_blocks = layered + layers * tile_rows;
-  const auto row_of = [&](int place) {
-    return (first_group + (place & (columns.across - 1))) * kWidth + (place >> columns.across_log2);
+  const auto row_of = [&](int index) {
+    return (first_group + (index & (columns.across - 1))) * kWidth + (index >> columns.across_log2);
   };
-  const auto join = [&](const Summary* summaries, int parts, int place) {
-    Summary summary = summaries[place];
-    for (int p = 1; p < parts; ++p) summary = op(summary, summaries[p * tile_rows + place]);
+  const auto join = [&](const Summary* summaries, int parts, int index) {
+    Summary summary = summaries[index];
+    for (int p = 1; p < parts; ++p) summary = op(summary, summaries[p * tile_rows + index]);
     return summary;
   };
 
@@ -98,10 +98,10 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   }
   if (columns.clustered) {
     cluster_wait();
-    for (int place = thread; place < tile_rows; place += kThreads) {
-      const Summary summary = join(layered, layers, place);
+    for (int index = thread; index < tile_rows; index += kThreads) {
+      const Summary summary = join(layered, layers, index);
       for (uint32_t rank = 0; rank < args.parts; ++rank) {
-        *in_cluster_block(&from_blocks[part * tile_rows + place], rank) = summary;
+        *in_cluster_block(&from_blocks[part * tile_rows + index], rank) = summary;
       }
     }
     cluster_sync();
@@ -109,18 +109,18 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
 
   // Each row's factors take the place of its first summary.
   static_assert(sizeof(Factors) == sizeof(Summary));
-  for (int place = thread; place < tile_rows && args.phase != Phase::kSummarize;
-       place += kThreads) {
-    const int64_t row = row_of(place);
+  for (int index = thread; index < tile_rows && args.phase != Phase::kSummarize;
+       index += kThreads) {
+    const int64_t row = row_of(index);
     const Summary summary = args.phase == Phase::kApply ? args.summary(row < args.rows ? row : 0)
-                            : columns.clustered         ? join(from_blocks, args.parts, place)
-                                                        : join(layered, layers, place);
-    layered[place] = bit_cast<Summary>(op.factors(summary));
+                            : columns.clustered         ? join(from_blocks, args.parts, index)
+                                                        : join(layered, layers, index);
+    layered[index] = bit_cast<Summary>(op.factors(summary));
   }
   if (args.phase == Phase::kSummarize) {
-    for (int place = thread; place < tile_rows; place += kThreads) {
-      if (row_of(place) < args.rows)
-        args.summary(row_of(place), part) = join(layered, layers, place);
+    for (int index = thread; index < tile_rows; index += kThreads) {
+      if (row_of(index) < args.rows)
+        args.summary(row_of(index), part) = join(layered, layers, index);
     }
     return;
   }

@@ -1,11 +1,12 @@
-// Joins the summaries of each row's parts, into the place of the first. A few lanes take a row.
-// The summaries are in the L2 cache, so it is bound by latency.
+// Joins the summaries of each row's parts, and writes the result over the first. A few lanes take a
+// row. The summaries are in the L2 cache, so it is bound by latency.
 #include "hip/softmax/ops.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
 
-constexpr int kBatch = 16;  // loads in flight; joining these first also keeps long sums accurate
+// This many loads are in flight. Joining them with each other first also keeps long sums accurate.
+constexpr int kBatch = 16;
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 1)
@@ -30,10 +31,10 @@ softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
 }  // namespace
 
 void launch_join(const Problem& problem, const Plan& plan, void* summaries, const Queue& queue) {
-  Problem unrounded = problem;  // a summary is the same for all types that compute alike
+  Problem unrounded = problem;  // Types that compute alike have the same summary.
   unrounded.input_dtype = unrounded.result_dtype = real_of(problem.input_dtype);
   const int lanes = power_of_two_for(plan.parts, queue.limits.wave_size);
-  const Grid grid{ceil_div(count_of(problem.kept) * lanes, kThreads), kThreads};
+  const Grid grid{ceil_div(plan.rows * lanes, kThreads), kThreads};
   with_op(unrounded, [&]<class Op>(Op op) {
     if constexpr (sizeof(typename Op::Input) > 2 && sizeof(typename Op::Result) > 2) {
       const Args<Op> args(op, problem, plan, {Phase::kWhole, summaries}, grid.blocks);

@@ -131,10 +131,17 @@ struct Backward : Types<Input, Result, 2> {
 
   template <int kRows, class Each, class Across>
   HIPGRAD_DEVICE Array<Summary, kRows> summarize(Each each, Across across) const {
-    Array<Summary, kRows> sum{};
-    each([&](int n, Item x) { sum[n] += kLog ? x[kGrad] : x[kGrad] * x[kInput]; });
+    // A single row's terms go to two sums in turn. Fewer of them are then rounded against a
+    // dominant term, whose gradient is a small difference.
+    Array<Summary, kRows> sum{}, other{};
+    each([&](int n, Item x) {
+      const Real added = kLog ? sum[n] + x[kGrad] : fma(x[kGrad], x[kInput], sum[n]);
+      sum[n] = kRows == 1 ? other[n] : added;
+      if (kRows == 1) other[n] = added;
+    });
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) sum[n] = across(sum[n], Plus{});
+    for (int n = 0; n < kRows; ++n)
+      sum[n] = across(kRows == 1 ? sum[n] + other[n] : sum[n], Plus{});
     return sum;
   }
 
@@ -188,7 +195,7 @@ struct Args {
         phase(pass.phase),
         parts(static_cast<uint32_t>(plan.parts)),
         last_block(static_cast<uint32_t>(blocks - 1)),
-        rows(count_of(problem.kept)),
+        rows(plan.rows),
         length(count_of(problem.reduced)),
         result(static_cast<Result*>(const_cast<void*>(problem.data[kResult]))),
         summaries(static_cast<Summary*>(pass.summaries)) {

@@ -1,4 +1,8 @@
 // Chooses a strategy from the layout, and the smallest set of threads that holds a row.
+#include <numeric>
+#include <optional>
+
+#include "hip/platform/tuning.h"
 #include "hip/softmax/strategies.h"
 
 namespace hipgrad::hip::softmax {
@@ -26,11 +30,12 @@ bool is_vectorized(const Problem& problem, const Dims<3>& inner, const Dims<3>& 
 }
 
 Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).softmax;
   const int width = width_of(problem);
   const int64_t vectors = std::max<int64_t>(problem.reduced[0].size / width, 1);
   const auto shared_by = [&](Strategy strategy, int threads, int lanes, int64_t parts) {
     const auto per_thread = static_cast<int>(ceil_div(vectors, lanes * parts));
-    return Plan{strategy, threads, lanes, per_thread, 0, parts, false, 0};
+    return Plan{strategy, threads, lanes, per_thread, parts};
   };
   if (vectorized && vectors <= int64_t{kShortRowVectors} * limits.wave_size) {
     // One vector is half a sector, so a row of two has a lane for each.
@@ -41,7 +46,8 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
   }
 
   // Spread rows over more threads while the card would be half empty.
-  const int64_t spare = limits.compute_units * int64_t{kMaxRowThreads} / 2 / count_of(problem.kept);
+  const int64_t spare =
+      limits.compute_units * int64_t{tuning.least_threads_per_unit} / count_of(problem.kept);
   const int64_t needed = ceil_div(vectors, kRowVectors / inputs_of(problem));
   const int64_t threads = std::max(needed, std::min({spare, vectors, int64_t{kThreads}}));
   if (threads <= limits.wave_size) {
@@ -54,8 +60,9 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
     return shared_by(Strategy::kRows, kThreads, kThreads, ceil_div(threads, kThreads));
   }
   // Several small blocks on a compute unit overlap their loads, arithmetic and stores.
-  const int parts = static_cast<int>(std::min<int64_t>(
-      threads <= 2 * kThreads ? 1 : ceil_div(threads, kThreads), limits.cluster_blocks));
+  const int parts = static_cast<int>(
+      std::min<int64_t>(threads <= tuning.largest_lone_block ? 1 : ceil_div(threads, kThreads),
+                        limits.cluster_blocks));
   const auto lanes = static_cast<int>(round_up(ceil_div(threads, parts), limits.wave_size));
   Plan chosen = shared_by(Strategy::kRows, lanes, lanes, parts);
   chosen.clustered = parts > 1;
@@ -63,17 +70,19 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
 }
 
 Plan plan_columns(const Problem& problem, const Limits& limits) {
-  constexpr int kLine = 8, kSector = 2;  // in vectors
+  constexpr int kLine = 8, kSector = 2;  // a cache line and a sector, in vectors
   constexpr int kSummaryBytes = 24 << 10;
-  // Vectors that a thread parks, over all inputs: enough for four blocks a compute unit, or three.
-  const int most = std::min(16, (limits.shared_bytes - kSummaryBytes) / (kThreads * kVectorBytes));
-  const int usual = std::min(most, 10);
+  const auto& tuning = tuning_for(limits).softmax;
+  // How many vectors a thread parks in shared memory, over all inputs.
+  const int most = std::min(tuning.most_parked_vectors,
+                            (limits.shared_bytes - kSummaryBytes) / (kThreads * kVectorBytes));
+  const int usual = std::min(most, tuning.usual_parked_vectors);
 
   const int64_t length = problem.reduced[0].size;
   const int widest = power_of_two_for(count_of(problem.kept) / width_of(problem), kThreads);
   const auto shaped = [&](int across, int64_t parts) {
     const auto per_thread = static_cast<int>(ceil_div(length, parts * (kThreads / across)));
-    return Plan{Strategy::kColumns, kThreads, across, per_thread, 0, parts, false, 0};
+    return Plan{Strategy::kColumns, kThreads, across, per_thread, parts};
   };
   const auto fits = [&](int across, int parts, int vectors) {
     return length <= int64_t{vectors} / inputs_of(problem) * parts * (kThreads / across);
@@ -97,63 +106,128 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   return shaped(across, ceil_div(length, usual / inputs_of(problem) * (kThreads / across)));
 }
 
-Plan plan_tiles(const Problem& problem, const Limits& limits) {
-  constexpr int kLeastRows = 16;  // whole vectors for a flat tile, whole sectors across the rows
-  constexpr int kMostBytes = 50 << 10;
-  constexpr int kBlocksPerUnit = 4;  // below that, smaller tiles fill the card better
+// A box of one element, whose first dimension is the longest reduced one.
+Box empty_box(const Problem& problem) {
+  Dims<3> dims = problem.reduced;
+  std::swap(dims[0], *std::ranges::max_element(dims, {}, &Dim<3>::size));
+  dims.insert(dims.end(), problem.kept.begin(), problem.kept.end());
+  std::array<BoxOperand, kBoxOperands> operands{};
+  for (const Operand operand : {kInput, kGrad, kResult}) {
+    if (operand != kGrad || problem.backward)
+      operands[operand] = {problem.data[operand], element_bytes(problem, operand)};
+  }
+  Box box(strides_of<kBoxOperands>(dims, {kInput, kGrad, kResult}), operands);
+  if (problem.beta == 0 && !box.share_buffer(kResult, kInput)) box.share_buffer(kResult, kGrad);
+  return box;
+}
 
-  const int bytes =
-      inputs_of(problem) * size_of(problem.input_dtype) + size_of(problem.result_dtype);
-  const int64_t length = count_of(problem.reduced);
-  const int longest = std::min(kTileElements * limits.wave_size, kMostBytes / kLeastRows / bytes);
-  const auto columns = static_cast<int>(ceil_div(length, ceil_div(length, longest)));
-  const int lanes = power_of_two_for(ceil_div(columns, kTileElements), limits.wave_size);
-  const int per_thread = ceil_div(columns, lanes);
+// Adds rows to a box. If `segment_bytes` is given, it adds only those that lie between the elements
+// of a row, until the segments are that long.
+void add_rows(Box& box, const Problem& problem, int most_bytes,
+              std::optional<int> segment_bytes = {}) {
+  const auto is_kept = [&](int dim) { return dim >= std::ssize(problem.reduced); };
+  std::vector<Box::Goal> goals;
+  for (const Operand operand : {kResult, kInput, kGrad}) {
+    std::vector<int> dims = box.order_of(operand);
+    if (segment_bytes) dims.erase(std::ranges::find_if_not(dims, is_kept), dims.end());
+    goals.push_back({Box::select(std::move(dims), is_kept)});
+    if (segment_bytes) goals.back().enough = *segment_bytes / element_bytes(problem, operand);
+  }
+  box.grow(goals, [&](const Box& larger) { return larger.shared_bytes() <= most_bytes; });
+}
 
-  const int at_once = kThreads / lanes;
-  const int64_t wanted = count_of(problem.kept) / (int64_t{kBlocksPerUnit} * limits.compute_units);
-  const int room = kMostBytes / ((columns | 1) * bytes);
-  const int rows = std::min<int64_t>(room, std::max<int64_t>(wanted, at_once));
-  const int granule = std::max(rows >= at_once ? at_once : 0, kLeastRows);
-  return {Strategy::kTiles,
-          kThreads,
-          lanes,
-          per_thread,
-          std::max(rows / granule * granule, kLeastRows),
-          ceil_div(length, lanes * per_thread),
-          false,
-          0};
+// Chooses the threads of a block, and how many of them share a row.
+Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).softmax;
+  Plan plan{Strategy::kBoxes};
+  plan.threads =
+      std::max(power_of_two_for(box.shared_bytes() / tuning.box_bytes_per_thread, kMaxBoxThreads),
+               2 * limits.wave_size);
+  for (int dim = 0; dim < std::ssize(problem.reduced); ++dim) plan.parts *= box.boxes_along(dim);
+  plan.clustered = clustered;
+
+  // Rough instruction counts. A lane that holds its elements computes each exponential once.
+  const auto cost = [&](int lanes) {
+    const int each = ceil_div(box.extent(0), lanes);
+    const bool held = each <= kHeldElements && plan.parts == 1 && problem.reduced.size() == 1;
+    const int per_row =
+        (held ? 12 * round_up(each, 2) : 19 * round_up(each, 8)) + 50 + 16 * log2_of(lanes);
+    return ceil_div(rows_of(problem, box) * lanes, plan.threads) * per_row;
+  };
+  plan.lanes = 1;
+  for (int lanes = 2; lanes <= std::min(limits.wave_size, box.extent(0)); lanes *= 2) {
+    if (cost(lanes) < cost(plan.lanes)) plan.lanes = lanes;
+  }
+  plan.per_thread = ceil_div(box.extent(0), plan.lanes);
+  plan.box = std::move(box);
+  return plan;
+}
+
+// Takes the first of the tuning's shapes that holds whole rows in a block or a cluster. If none
+// does, or if rows span several dimensions, a box takes as much of its rows as it can. Rows that it
+// does not hold whole are read twice.
+Plan plan_boxes(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).softmax;
+  const Box empty = empty_box(problem);
+  const int64_t length = empty.dims()[0].size;
+  const int64_t bytes = count_of(empty.dims()) * inputs_of(problem) * size_of(problem.input_dtype);
+  const int room = limits.shared_bytes - kVectorBytes;
+  const int usual =
+      std::min(box_budget(tuning.box_bytes, bytes, tuning.blocks_per_unit, limits), room);
+
+  for (const auto& [segment_bytes, shared_bytes, most_parts] : tuning.box_shapes) {
+    if (problem.reduced.size() > 1) break;
+    Box box = empty;
+    add_rows(box, problem, room, segment_bytes);
+    for (int parts = 1; parts <= std::min(most_parts, limits.cluster_blocks); ++parts) {
+      if (!box.resize(0, ceil_div(length, parts)) ||
+          box.shared_bytes() + exchange_bytes(problem, box, parts) >
+              std::min(shared_bytes, limits.shared_bytes)) {
+        continue;
+      }
+      if (parts == 1) add_rows(box, problem, usual);
+      const bool clustered = box.boxes_along(0) > 1;
+      return plan_threads(std::move(box), problem, clustered, limits);
+    }
+  }
+  Box box = empty;
+  const int most = std::min(tuning.split_box_bytes, room);
+  add_rows(box, problem, most, tuning.split_segment_bytes);
+  std::vector<int> reduced(problem.reduced.size());
+  std::iota(reduced.begin(), reduced.end(), 0);
+  box.grow({{reduced}}, [&](const Box& larger) { return larger.shared_bytes() <= most; });
+  add_rows(box, problem, usual);
+  return plan_threads(std::move(box), problem, false, limits);
 }
 
 Plan choose(const Problem& problem, const Limits& limits) {
-  constexpr int kShortestRagged = 64;  // below it, a row's loose ends are most of its work
-  if (problem.reduced.size() > 1) return plan_tiles(problem, limits);
+  const auto& tuning = tuning_for(limits).softmax;
+  if (problem.reduced.size() > 1 || tuning.always_boxes) return plan_boxes(problem, limits);
   if (is_vectorized(problem, problem.reduced, problem.kept))
     return plan_rows(problem, true, limits);
   if (is_vectorized(problem, problem.kept, problem.reduced)) return plan_columns(problem, limits);
 
   const Dim<3>& along = problem.reduced[0];
-  const bool flat = every_operand([&](size_t operand) { return is_flat(problem, operand); });
-  const Plan tiles = plan_tiles(problem, limits);
-  const bool ragged_rows =
-      along.stride[kResult] == 1 && along.size >= kShortestRagged && !(flat && tiles.parts == 1) &&
+  const bool long_rows =
+      along.stride[kResult] == 1 && along.size >= tuning.shortest_misaligned_row &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
-  return ragged_rows ? plan_rows(problem, false, limits) : tiles;
+  return long_rows ? plan_rows(problem, false, limits) : plan_boxes(problem, limits);
 }
 
 }  // namespace
 
 Plan plan(const Problem& problem, const Limits& limits) {
   Plan chosen = choose(problem, limits);
-  if (chosen.parts > 1 && !chosen.clustered) {
-    const int summary_bytes = 2 * size_of(real_of(problem.input_dtype));
-    chosen.workspace_bytes = count_of(problem.kept) * chosen.parts * summary_bytes;
-  }
+  const bool boxes = chosen.strategy == Strategy::kBoxes;
+  chosen.rows = boxes ? chosen.box.boxes() / chosen.parts * rows_of(problem, chosen.box)
+                      : count_of(problem.kept);
+  if (chosen.parts > 1 && !chosen.clustered)
+    chosen.workspace_bytes = chosen.rows * chosen.parts * summary_bytes(problem);
   return chosen;
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
-  constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_tiles};
+  constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_boxes};
   const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
   if (plan.workspace_bytes == 0) return launch(problem, plan, {Phase::kWhole, nullptr}, queue);
   launch(problem, plan, {Phase::kSummarize, workspace}, queue);

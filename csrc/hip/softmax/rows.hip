@@ -9,10 +9,10 @@ namespace hipgrad::hip::softmax {
 namespace {
 
 struct Rows {
-  int lanes, lanes_log2;  // the logarithm only if a wave holds several rows
+  int lanes, lanes_log2;  // The logarithm is used only if a wave holds several rows.
   int per_thread;
   bool clustered;
-  Array<int64_t, 2> stride;  // of the inputs, along a row
+  Array<int64_t, 2> stride;  // the inputs' strides along a row
   Indexer<3> start;
 };
 
@@ -50,7 +50,8 @@ softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
   const bool clustered = rows.clustered;
   if (clustered) cluster_arrive();
 
-  // Which row, and which part of it. Spare lanes go through the motions, for the shuffles.
+  // Finds the row and the part of it. Spare lanes go on too, because the whole wave has to reach
+  // the shuffles.
   const bool whole_block = rows.lanes == static_cast<int>(blockDim.x);
   const uint32_t number = args.number_of(block);
   const uint32_t part = whole_block ? number % args.parts : 0;
@@ -59,7 +60,7 @@ softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
   const int64_t length = row < args.rows ? args.length : 0;
   const auto start = rows.start(row < args.rows ? row : 0);
 
-  // Which of its vectors, and which of its loose elements.
+  // Finds this thread's vectors, and its element before or after the row's aligned vectors.
   Result* result = args.result + start[kResult];
   const int head = count_below(0, length, -address_in<Result>(result) & (kWidth - 1));
   const int64_t vectors = (length - head) / kWidth;

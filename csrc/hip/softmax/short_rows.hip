@@ -26,11 +26,11 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
   using Loaded = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
 
-  // Spare lanes go through the motions, for the shuffles.
+  // Spare lanes go on too, because the whole wave has to reach the shuffles.
   const int lanes = 1 << rows.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t first_row =
       (int64_t{block.index} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
-  const auto place = [&](int k) { return (k * lanes + lane) * kWidth; };
+  const auto offset = [&](int k) { return (k * lanes + lane) * kWidth; };
 
   Loaded held[kRows][kCount][Op::kInputs];
   int left[kRows];
@@ -49,7 +49,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
         held[r][k][i] = Loaded::of(padding);
-        if (k * lanes < left[r]) held[r][k][i] = Loaded::load(args.input[i] + start[i] + place(k));
+        if (k * lanes < left[r]) held[r][k][i] = Loaded::load(args.input[i] + start[i] + offset(k));
       }
     }
   }
@@ -66,7 +66,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
       Array<Real, kWidth> values;
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) values[e] = mine.result(op, factors, k * kWidth + e);
-      if (k * lanes < left[r]) args.template blend<kWidth>(target[r] + place(k), values);
+      if (k * lanes < left[r]) args.template blend<kWidth>(target[r] + offset(k), values);
     }
   }
 }

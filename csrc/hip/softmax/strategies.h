@@ -16,7 +16,9 @@ inline constexpr int kMaxCluster = 8;
 // a compute unit; short rows take fewer, for twice the threads.
 inline constexpr int kRowVectors = 8;
 inline constexpr int kShortRowVectors = 2;  // for each input
-inline constexpr int kTileElements = 16;    // of a row, that a thread keeps in registers
+// A thread of kBoxes keeps this many elements of a row in registers at once.
+inline constexpr int kHeldElements = 16;
+inline constexpr int kMaxBoxThreads = 512;
 
 // A row that no block or cluster can hold is read twice: once for its parts' summaries, and again
 // after these were joined.
@@ -32,17 +34,25 @@ inline int width_of(const Problem& problem) {
   return kVectorBytes / std::max(size_of(problem.input_dtype), size_of(problem.result_dtype));
 }
 
-inline int element_bytes(const Problem& problem, size_t operand) {
-  return size_of(operand == kResult ? problem.result_dtype : problem.input_dtype);
+inline int summary_bytes(const Problem& problem) {
+  return (problem.backward ? 1 : 2) * size_of(real_of(problem.input_dtype));
 }
 
-// Whether an operand is its rows one after the other, from an aligned address.
-inline bool is_flat(const Problem& problem, size_t operand) {
-  const Dim<3>& row = problem.reduced[0];
-  return problem.reduced.size() == 1 && problem.kept.size() == 1 &&
-         (row.stride[operand] == 1 || row.size == 1) &&
-         (problem.kept[0].stride[operand] == row.size || problem.kept[0].size == 1) &&
-         is_aligned(problem.data[operand], kVectorBytes);
+// How many rows a box of kBoxes has a part of.
+inline int rows_of(const Problem& problem, const Box& box) {
+  int rows = box.volume();
+  for (int dim = 0; dim < std::ssize(problem.reduced); ++dim) rows /= box.extent(dim);
+  return rows;
+}
+
+// The shared memory after a box's operands: the summaries that a cluster exchanges, or else a spare
+// vector.
+inline int exchange_bytes(const Problem& problem, const Box& box, int cluster) {
+  return cluster > 1 ? cluster * rows_of(problem, box) * summary_bytes(problem) : kVectorBytes;
+}
+
+inline int element_bytes(const Problem& problem, size_t operand) {
+  return size_of(operand == kResult ? problem.result_dtype : problem.input_dtype);
 }
 
 // Whether neighbouring rows of an operand are closer in memory than a row's own elements.
@@ -54,7 +64,7 @@ inline bool runs_across(const Problem& problem, size_t operand) {
 void launch_short_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_columns(const Problem&, const Plan&, Pass, const Queue&);
-void launch_tiles(const Problem&, const Plan&, Pass, const Queue&);
+void launch_boxes(const Problem&, const Plan&, Pass, const Queue&);
 void launch_join(const Problem&, const Plan&, void* summaries, const Queue&);
 
 }  // namespace hipgrad::hip::softmax

@@ -1,0 +1,227 @@
+// Copies one operand's part of a box between global and shared memory, as box.h lays it out. It
+// works on bytes, so one copy of the code serves every element type.
+#pragma once
+
+#include "hip/common/box_index.h"
+
+namespace hipgrad::hip {
+
+// All threads of the block call load() and store(), with the operand's offset at the box's corner.
+class StagedOperand {
+ public:
+  StagedOperand() = default;
+
+  StagedOperand(const Box& box, int operand, const Staging& staging)
+      : data_(static_cast<char*>(const_cast<void*>(box.operand(operand).data))),
+        end_(data_),
+        element_bytes_(box.operand(operand).element_bytes),
+        at_(staging.at),
+        skew_mask_(staging.vectorized ? kVectorBytes - 1 : 0),
+        unit_bytes_(staging.unit * element_bytes_),
+        extent_(staging.length / staging.unit),
+        cut_index_(box.cut_index(staging.last_dim)),
+        aligned_(staging.aligned),
+        step_bytes_(staging.step * element_bytes_) {
+    if (data_ == nullptr) return;
+    const int skew = staging.aligned ? 0 : kVectorBytes - element_bytes_;
+    pieces_ = SmallDivider(staging.vectorized
+                               ? ceil_div(staging.length * element_bytes_ + skew, kVectorBytes)
+                               : staging.length);
+    reach_ = staging.length * element_bytes_ + kVectorBytes;
+    for (int index = 0; index < staging.outer_rank; ++index) {
+      const int dim = staging.outer[index];
+      reach_ += (box.extent(dim) - 1) * box.dims()[dim].stride[operand] * element_bytes_;
+      segments_.add(
+          box.extent(dim), box.cut_index(dim),
+          {box.dims()[dim].stride[operand] * element_bytes_, staging.pitch[dim] * element_bytes_});
+    }
+    end_ += element_bytes_;
+    for (const auto& dim : box.dims())
+      end_ += (dim.size - 1) * dim.stride[operand] * element_bytes_;
+  }
+
+  constexpr bool exists() const { return data_ != nullptr; }
+
+  // Where the element at the box's corner is in shared memory.
+  HIPGRAD_DEVICE char* staged(int64_t corner) const { return dynamic_shared() + start(corner); }
+
+  // Call await_copies() before the barrier that follows.
+  HIPGRAD_DEVICE void load(int64_t corner, BoxCounts counts) const {
+    const Part part = part_of(corner, counts);
+    if (skew_mask_ == 0) return copy_elements<true>(part);
+    // The vectors at the two ends of a tensor may reach outside its storage.
+    if (!aligned_ && (part.global - data_ < kVectorBytes || end_ - part.global < reach_)) {
+      return load_carefully(part);
+    }
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < piece_count(); first += kBatch * blockDim.x) {
+      VectorCopy copies[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int index = first + b * blockDim.x;
+        const Piece piece = vector_at(index, part);
+        if (index < piece_count() && piece.inside && piece.along < part.bytes) {
+          copies[b].start(dynamic_shared() + piece.shared, piece.global);
+        }
+      }
+#pragma unroll
+      for (const VectorCopy& copy : copies) copy.finish();
+    }
+  }
+
+  HIPGRAD_DEVICE void store(int64_t corner, BoxCounts counts) const {
+    const Part part = part_of(corner, counts);
+    if (skew_mask_ == 0) return copy_elements<false>(part);
+#pragma unroll 2
+    for (int index = threadIdx.x; index < piece_count(); index += blockDim.x) {
+      const Piece piece = vector_at(index, part);
+      if (piece.inside && piece.along >= 0 && piece.along + kVectorBytes <= part.bytes) {
+        copy<kVectorBytes>(piece.global, dynamic_shared() + piece.shared);
+      }
+    }
+    if (!aligned_) store_ends(part);
+  }
+
+ private:
+  // The operand's part of one box.
+  struct Part {
+    char* global;
+    int shared, bytes;  // `bytes` is the length of each segment
+    BoxCounts counts;
+  };
+  // An element or an aligned vector. It starts `along` bytes into its segment, which is negative
+  // for a vector that the segment starts within.
+  struct Piece {
+    char* global;
+    int shared, along;
+    bool inside;
+  };
+
+  template <int kBytes>
+  struct alignas(kBytes) Bytes {
+    std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>
+        word[kBytes < 4 ? 1 : kBytes / 4];
+  };
+
+  template <int kBytes>
+  static HIPGRAD_DEVICE void copy(char* target, const char* source) {
+    *reinterpret_cast<Bytes<kBytes>*>(target) = *reinterpret_cast<const Bytes<kBytes>*>(source);
+  }
+
+  HIPGRAD_DEVICE int start(int64_t corner) const {
+    return at_ + (reinterpret_cast<uintptr_t>(data_ + corner * element_bytes_) & skew_mask_);
+  }
+  HIPGRAD_DEVICE Part part_of(int64_t corner, BoxCounts counts) const {
+    return {data_ + corner * element_bytes_, start(corner),
+            unit_bytes_ * std::min(extent_, counts[cut_index_]), counts};
+  }
+  HIPGRAD_DEVICE int piece_count() const { return segments_.count() * pieces_.divisor; }
+
+  HIPGRAD_DEVICE Piece vector_at(int index, const Part& part) const {
+    const int segment = pieces_(index);
+    const auto found = segments_(segment, part.counts);
+    const int begin = part.shared + static_cast<int>(found.offset[1]);
+    const int along =
+        (index - segment * pieces_.divisor) * kVectorBytes - (begin & (kVectorBytes - 1));
+    return {part.global + (found.offset[0] + along), begin + along, along, found.inside};
+  }
+
+  HIPGRAD_DEVICE void load_carefully(const Part& part) const {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < piece_count(); index += blockDim.x) {
+      const Piece piece = vector_at(index, part);
+      if (!piece.inside || piece.along >= part.bytes) continue;
+      if (piece.global >= data_ && piece.global + kVectorBytes <= end_) {
+        copy_async(dynamic_shared() + piece.shared, piece.global);
+        continue;
+      }
+#pragma unroll 1
+      for (int byte = 0; byte < kVectorBytes; ++byte) {
+        if (piece.global + byte >= data_ && piece.global + byte < end_)
+          dynamic_shared()[piece.shared + byte] = piece.global[byte];
+      }
+    }
+  }
+
+  // A thread stores what one segment has before its first aligned vector and after its last, in
+  // pieces whose sizes first double and then halve.
+  HIPGRAD_DEVICE void store_ends(const Part& part) const {
+#pragma unroll 1
+    for (int segment = threadIdx.x; segment < segments_.count(); segment += blockDim.x) {
+      const auto found = segments_(segment, part.counts);
+      if (!found.inside) continue;
+      int at = part.shared + static_cast<int>(found.offset[1]);
+      const int end = at + part.bytes;
+      char* const origin = part.global + (found.offset[0] - at);
+      const auto put = [&]<int kBytes>(bool wanted) {
+        if (!wanted || at + kBytes > end) return;
+        copy<kBytes>(origin + at, dynamic_shared() + at);
+        at += kBytes;
+      };
+      [&]<int... kSizes>(std::integer_sequence<int, kSizes...>) {
+        (put.template operator()<kSizes>((at & kSizes) != 0), ...);
+        at += (end - at) & -kVectorBytes;
+        (put.template operator()<8 / kSizes>(true), ...);
+      }(std::integer_sequence<int, 1, 2, 4, 8>{});
+    }
+  }
+
+  // Calls `f` with the element size as a template argument.
+  template <class F>
+  HIPGRAD_DEVICE void with_size(F f) const {
+    if (element_bytes_ <= 2) {
+      element_bytes_ == 1 ? f.template operator()<1>() : f.template operator()<2>();
+    } else {
+      element_bytes_ == 4 ? f.template operator()<4>() : f.template operator()<8>();
+    }
+  }
+
+  HIPGRAD_DEVICE Piece element_at(int index, const Part& part) const {
+    const int segment = pieces_(index), element = index - segment * pieces_.divisor;
+    const auto found = segments_(segment, part.counts);
+    const int along = element * element_bytes_;
+    return {part.global + (found.offset[0] + element * step_bytes_),
+            part.shared + static_cast<int>(found.offset[1]) + along, along,
+            found.inside && index < piece_count() && along < part.bytes};
+  }
+
+  template <bool kLoad>
+  HIPGRAD_DEVICE void copy_elements(const Part& part) const {
+    constexpr int kBatch = kLoad ? 4 : 1;  // loads in flight
+#pragma unroll 1
+    for (int first = threadIdx.x; first < piece_count(); first += kBatch * blockDim.x) {
+      Piece pieces[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) pieces[b] = element_at(first + b * blockDim.x, part);
+      with_size([&]<int kBytes>() {
+        Bytes<kBytes> values[kBatch] = {};
+        const auto global = [&](int b) {
+          return reinterpret_cast<Bytes<kBytes>*>(pieces[b].global);
+        };
+        const auto shared = [&](int b) {
+          return reinterpret_cast<Bytes<kBytes>*>(dynamic_shared() + pieces[b].shared);
+        };
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          if (pieces[b].inside) values[b] = *(kLoad ? global(b) : shared(b));
+        }
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          if (pieces[b].inside) *(kLoad ? shared(b) : global(b)) = values[b];
+        }
+      });
+    }
+  }
+
+  char *data_ = nullptr, *end_ = nullptr;  // the operand's first byte, and the one after its last
+  int element_bytes_ = 0, at_ = 0, skew_mask_ = 0;
+  int unit_bytes_ = 0, extent_ = 1, cut_index_ = kBoxCuts;  // of a segment's last dimension
+  bool aligned_ = false;
+  int64_t step_bytes_ = 0;
+  int64_t reach_ = 0;       // how far from its corner the vectors of a box may end
+  SmallDivider pieces_{1};  // the most vectors of a segment, or else its elements
+  BoxIndexer<int64_t, 2, kBoxRank - 1> segments_;  // gives bytes in global and in shared memory
+};
+
+}  // namespace hipgrad::hip

@@ -1,0 +1,292 @@
+// Rows of any length, stride and alignment, and operands in different layouts.
+//
+// A block takes one box (see common/box.h): some rows, or a part of each. It stages the inputs in
+// shared memory, a few lanes take each row there, and the result leaves as it lies in its own
+// layout. Short rows stay in registers between the reduction and the map. Longer ones are read from
+// shared memory twice, and the longest take a cluster or two launches. It is bound by memory, or
+// for half types nearly by instructions.
+#include <numeric>
+
+#include "hip/common/box_copy.h"
+#include "hip/softmax/ops.h"
+
+namespace hipgrad::hip::softmax {
+namespace {
+
+struct Boxes {
+  int lanes_log2, per_thread;
+  int extent, cut_index;  // of a box, along the rows
+  bool clustered;
+  int summaries_at;         // in shared memory, for the cluster's exchange
+  Array<int, 3> pitch;      // the bytes from one element of a row to the next
+  BoxIndexer<int, 3> row;   // gives each operand's offset in bytes
+  BoxIndexer<int, 3> line;  // the same for the other reduced dimensions, if there are several
+  Array<StagedOperand, 3> operands;
+  BoxGrid<3> grid;
+};
+
+// One lane's elements of a row in shared memory, from some position on.
+template <class Op>
+struct Cursor {
+  using Result = typename Op::Result;
+
+  Array<char*, 3> at;
+  Array<int, 3> step;
+  int left;
+
+  // Reads kCount elements, of which the first kSure exist.
+  template <int kSure, int kCount>
+  HIPGRAD_DEVICE void read(typename Op::Item (&items)[kCount]) const {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+#pragma unroll
+      for (int i = 0; i < Op::kInputs; ++i) {
+        const auto* element = reinterpret_cast<const typename Op::Input*>(at[i] + k * step[i]);
+        items[k][i] = k < kSure || k < left ? widen(*element) : Op::padding()[i];
+      }
+    }
+  }
+
+  HIPGRAD_DEVICE Result& result(int k) const {
+    return *reinterpret_cast<Result*>(at[kResult] + k * step[kResult]);
+  }
+
+  HIPGRAD_DEVICE void advance(int count) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) at[i] += count * step[i];
+    left -= count;
+  }
+};
+
+// The rows of a staged box.
+template <class Op>
+struct Rows {
+  const Boxes& boxes;  // NOLINT(*-ref-data-members): It lives within one kernel.
+  Array<char*, 3> corner;
+  BoxCounts counts;
+  int length;  // of this box's part of each row
+
+  HIPGRAD_DEVICE int lanes() const { return 1 << boxes.lanes_log2; }
+  HIPGRAD_DEVICE int lane() const { return threadIdx.x & (lanes() - 1); }
+
+  // Calls `visit(row, exists, cursor)` for this thread's rows. A lane without a row gets no
+  // elements, but goes on too, because the whole wave has to reach the shuffles. A row past the end
+  // of a shorter box is computed from whatever shared memory holds, and is never stored.
+  template <class Visit>
+  HIPGRAD_DEVICE void for_each(Visit visit) const {
+    const int first_of_wave = threadIdx.x / kWave * kWave >> boxes.lanes_log2;
+    const int in_wave = threadIdx.x % kWave >> boxes.lanes_log2;
+    const int count = (length - lane() + lanes() - 1) >> boxes.lanes_log2;
+#pragma unroll 1
+    for (int first = first_of_wave; first < boxes.row.count();
+         first += blockDim.x >> boxes.lanes_log2) {
+      const int row = first + in_wave;
+      const bool exists = row < boxes.row.count();
+      const auto offset = boxes.row(exists ? row : first, {}).offset;
+      Cursor<Op> cursor{{}, {}, exists ? count : 0};
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        cursor.at[i] = corner[i] + (offset[i] + lane() * boxes.pitch[i]);
+        cursor.step[i] = boxes.pitch[i] << boxes.lanes_log2;
+      }
+      // Such a lane reads spare bytes, and never a row that another lane is overwriting.
+      char* const spare = dynamic_shared() + boxes.summaries_at;
+      if (!exists) cursor = {{spare, spare, spare}, {}, 0};
+      visit(row, exists, cursor);
+    }
+  }
+};
+
+// For whole rows of which each lane has at most kCount elements, and at least kSure.
+template <int kCount, int kSure, class Op>
+HIPGRAD_DEVICE void map_held(const Op& op, const Rows<Op>& rows) {
+  rows.for_each([&](int, bool exists, const Cursor<Op>& cursor) {
+    HeldRow<Op, kCount> mine;
+    cursor.template read<kSure>(mine.items);
+    const auto factors = op.factors(mine.summarize(op, rows.lanes()));
+    if (!exists) return;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (k < kSure || k < cursor.left)
+        cursor.result(k) = narrow<typename Op::Result>(mine.result(op, factors, k));
+    }
+  });
+}
+
+// Picks the form of map_held() for the row length, in steps of kStep elements a thread.
+template <int kStep, int kCount = kStep, class Op>
+HIPGRAD_DEVICE void map_short_rows(const Op& op, const Rows<Op>& rows) {
+  if (kCount == kHeldElements || rows.boxes.per_thread <= kCount) {
+    map_held<kCount, kCount - kStep>(op, rows);
+  } else if constexpr (kCount < kHeldElements) {
+    map_short_rows<kStep, kCount + kStep>(op, rows);
+  }
+}
+
+// Calls `visit(items, cursor, whole)` for consecutive chunks of a lane's elements. Only the last
+// chunk of a line is not whole.
+template <int kCount, class Op, class Visit>
+HIPGRAD_DEVICE void for_each_chunk(const Rows<Op>& rows, const Cursor<Op>& start, Visit visit) {
+  typename Op::Item items[kCount];
+#pragma unroll 1
+  for (int line = 0; line < rows.boxes.line.count(); ++line) {
+    const auto found = rows.boxes.line(line, rows.counts);
+    if (!found.inside) continue;
+    Cursor<Op> cursor = start;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) cursor.at[i] += found.offset[i];
+#pragma unroll 1
+    for (; cursor.left >= kCount; cursor.advance(kCount)) {
+      cursor.template read<kCount>(items);
+      visit(items, cursor, std::true_type{});
+    }
+    if (cursor.left <= 0) continue;
+    cursor.template read<1>(items);
+    visit(items, cursor, std::false_type{});
+  }
+}
+
+template <class Op>
+HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, const Rows<Op>& rows, uint32_t number) {
+  using Summary = typename Op::Summary;
+  constexpr int kChunk = 8;
+  const Op& op = args.op;
+  const Boxes& boxes = rows.boxes;
+  const uint32_t part = number % args.parts;
+  const int64_t first_row = int64_t{number / args.parts} * boxes.row.count();
+  auto* exchanged = reinterpret_cast<Summary*>(dynamic_shared() + boxes.summaries_at);
+  if (boxes.clustered) cluster_wait();
+
+  // A cluster summarizes in its first round, and applies in a second.
+#pragma unroll 1
+  for (Phase phase = boxes.clustered ? Phase::kSummarize : args.phase;; phase = Phase::kApply) {
+    rows.for_each([&](int row, bool exists, const Cursor<Op>& cursor) {
+      Summary summary = Op::nothing();
+      if (phase != Phase::kApply) {
+        for_each_chunk<kChunk>(rows, cursor, [&](const auto& items, const auto&, auto) {
+          const auto each = [&](auto take) {
+#pragma unroll
+            for (const auto& item : items) take(0, item);
+          };
+          summary = op(summary, op.template summarize<1>(each, [](auto x, auto) { return x; })[0]);
+        });
+        summary = reduce_lanes(summary, rows.lanes(), op);
+      }
+      if (!exists) return;
+      if (phase == Phase::kSummarize) {
+        if (!boxes.clustered && rows.lane() == 0) args.summary(first_row + row, part) = summary;
+        for (uint32_t rank = rows.lane(); boxes.clustered && rank < args.parts;
+             rank += rows.lanes()) {
+          *in_cluster_block(&exchanged[part * boxes.row.count() + row], rank) = summary;
+        }
+        return;
+      }
+      if (phase == Phase::kApply && !boxes.clustered) summary = args.summary(first_row + row);
+#pragma unroll 1
+      for (uint32_t rank = 0; boxes.clustered && rank < args.parts; ++rank) {
+        summary = op(summary, exchanged[rank * boxes.row.count() + row]);
+      }
+
+      const auto factors = op.factors(summary);
+      for_each_chunk<kChunk>(rows, cursor,
+                             [&](const auto& items, const Cursor<Op>& chunk, auto whole) {
+                               Array<typename Op::Real, kChunk> values;
+#pragma unroll
+                               for (int k = 0; k < kChunk; ++k)
+                                 values[k] = op.apply(factors, items[k]);
+                               if (args.beta != 0) {
+#pragma unroll
+                                 for (int k = 0; k < kChunk; ++k) {
+                                   if (whole || k < chunk.left)
+                                     values[k] += args.beta * widen(chunk.result(k));
+                                 }
+                               }
+#pragma unroll
+                               for (int k = 0; k < kChunk; ++k) {
+                                 if (whole || k < chunk.left)
+                                   chunk.result(k) = narrow<typename Op::Result>(values[k]);
+                               }
+                             });
+    });
+    if (!boxes.clustered || phase == Phase::kApply) return;
+    cluster_sync();
+  }
+}
+
+template <class Op>
+HIPGRAD_KERNEL(kMaxBoxThreads, sizeof(typename Op::Real) == 8 ? 1 : 2)
+softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
+  const Block block = slice.wait_for_previous_kernel();
+  if (boxes.clustered) cluster_arrive();
+  const uint32_t number = args.number_of(block);
+  const auto corner = boxes.grid(number);
+  const bool writes = args.phase != Phase::kSummarize;
+
+  Rows<Op> rows{boxes, {}, corner.counts, std::min(boxes.extent, corner.counts[boxes.cut_index])};
+#pragma unroll
+  for (int i = 0; i < 3; ++i) rows.corner[i] = boxes.operands[i].staged(corner.offset[i]);
+#pragma unroll 1
+  for (int i = 0; i < (writes && args.beta != 0 ? 3 : Op::kInputs); ++i) {
+    const int64_t offset = i == kInput  ? corner.offset[kInput]
+                           : i == kGrad ? corner.offset[kGrad]
+                                        : corner.offset[kResult];
+    if (boxes.operands[i].exists()) boxes.operands[i].load(offset, corner.counts);
+  }
+  await_copies();
+  __syncthreads();
+
+  // Padding costs as much as an element, and the narrower the type, the less time there is for it.
+  constexpr int kBytes = sizeof(typename Op::Input) + sizeof(typename Op::Result);
+  if (kBytes <= 8 && args.parts == 1 && args.beta == 0 && boxes.line.count() == 1 &&
+      boxes.per_thread <= kHeldElements) {
+    map_short_rows<kBytes == 4 ? 2 : 4>(args.op, rows);
+  } else {
+    map_long_rows(args, rows, number);
+  }
+
+  __syncthreads();
+  if (writes) boxes.operands[kResult].store(corner.offset[kResult], corner.counts);
+}
+
+}  // namespace
+
+void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
+  const Box& box = plan.box;
+  const std::array stagings{box.staging(kInput), box.staging(kGrad), box.staging(kResult)};
+  const auto pitches = [&](int dim) {
+    Array<int, 3> bytes{};
+    for (int i = 0; i < 3; ++i) bytes[i] = stagings[i].pitch[dim] * element_bytes(problem, i);
+    return bytes;
+  };
+  BoxIndexer<int, 3> row, line;
+  for (const int dim : box.order_of(kResult)) {
+    if (dim > 0)
+      (dim < std::ssize(problem.reduced) ? line : row)
+          .add(box.extent(dim), box.cut_index(dim), pitches(dim));
+  }
+  // The parts of a row are consecutive blocks, because the reduced dimensions come first.
+  std::vector<int> order(box.dims().size());
+  std::iota(order.begin(), order.end(), 0);
+  const Boxes boxes{log2_of(plan.lanes),
+                    plan.per_thread,
+                    box.extent(0),
+                    box.cut_index(0),
+                    plan.clustered,
+                    box.shared_bytes(),
+                    pitches(0),
+                    row,
+                    line,
+                    {{{box, kInput, stagings[kInput]},
+                      {box, kGrad, stagings[kGrad]},
+                      {box, kResult, stagings[kResult]}}},
+                    {box, order}};
+  const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
+  const Grid grid{box.boxes(), plan.threads,
+                  boxes.summaries_at + exchange_bytes(problem, box, cluster), cluster};
+  with_op(problem, [&]<class Op>(Op op) {
+    launch<softmax_boxes_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks),
+                                     boxes);
+  });
+}
+
+}  // namespace hipgrad::hip::softmax
