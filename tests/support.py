@@ -104,10 +104,14 @@ LAYOUTS = {
 
 
 @st.composite
-def any_layout(draw, x):
-    """A Hypothesis strategy: `x` with any strides and offset, or with one dimension expanded."""
-    if x.numel() and x.dim() and draw(st.integers(0, 7)) == 7:
-        return x.narrow(draw(st.integers(0, x.dim() - 1)), 0, 1).expand(x.shape)
+def any_layout(draw, x, varying=()):
+    """A Hypothesis strategy: `x` with any strides and offset, or with one dimension expanded.
+
+    The dimensions in `varying` are never expanded.
+    """
+    expandable = [dim for dim in range(x.dim()) if dim not in varying]
+    if x.numel() and expandable and draw(st.integers(0, 7)) == 7:
+        return x.narrow(draw(st.sampled_from(expandable)), 0, 1).expand(x.shape)
     return laid_out(
         x,
         order=draw(st.just(list(range(x.dim()))) | st.permutations(range(x.dim()))),

@@ -68,9 +68,11 @@ STRATEGIES = {
     "odd-middle": ((5, 7, 7, 7), (7, 1, 1), ["elementwise_boxes"]),
     "alternating": ((5, 11, 43, 13), (11, 1, 13), ["elementwise_boxes"]),
     "scalar": ((), (37, 1001), ["elementwise_boxes", "sum_partials"]),
-    "outer": ((70, 1), (1, 2200), ["elementwise_boxes", "sum_partials"]),
-    "odd-outer": ((3, 1, 45), (3, 37, 1), ["elementwise_boxes"]),
-    "pairs": ((21, 1, 40), (1, 150, 40), ["elementwise_boxes", "sum_partials"]),
+    "outer": ((41, 1), (1, 2200), ["elementwise_two_sums", "sum_partials"]),
+    "odd-outer": ((3, 1, 45), (3, 37, 1), ["elementwise_two_sums"]),
+    "short-outer": ((701, 1), (1, 8), ["elementwise_two_sums", "sum_partials"]),
+    "pairs": ((21, 1, 40), (1, 150, 40), ["elementwise_two_sums", "sum_partials"]),
+    "odd-pairs": ((2, 19, 1, 5), (2, 1, 77, 5), ["elementwise_two_sums"]),
     "high-rank": ((2, 1) * 5, (1, 2) * 5, ["elementwise_boxes"]),
 }
 
@@ -120,9 +122,21 @@ def test_layout(strategy, layout, dtype):
     check("div", a, LAYOUTS[layout](b), grad_layout=LAYOUTS[layout])
 
 
-@pytest.mark.parametrize("other", [(300, 260), (260,)])
-def test_large_operands_in_different_orders(other):
-    a, b = positive(300, 260), positive(*other)
+@pairwise(rows=[2, 3, 5], length=[2, 3, 7, 9, 13], dtype=DTYPES)
+def test_vectors_that_cross_rows_and_planes(rows, length, dtype):
+    a = positive(2, 11, rows, length, dtype=dtype)
+    for shape in [(11, 1, length), (2, 1, rows, 1), (length,)]:
+        b = positive(*shape, dtype=dtype)
+        assert_same_bits(hipgrad.mul(a, b), a * b)
+        leaf = a.detach().requires_grad_()
+        assert_same_bits(torch.autograd.grad(hipgrad.mul(leaf, b), leaf, a)[0], a * b)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(300, 260), (300, 260)], [(300, 260), (260,)], [(300, 1), (260,)]], ids=str
+)
+def test_large_operands_in_different_orders(shapes):
+    a, b = (positive(*shape) for shape in shapes)
     check("div", a, LAYOUTS["reversed"](b), grad_layout=LAYOUTS["reversed"])
     check("div", b, LAYOUTS["reversed"](a))
 
@@ -139,6 +153,11 @@ def test_any_shape_layout_and_types(data):
         operands.append(data.draw(any_layout(positive(*shape, dtype=dtype))))
     name = data.draw(st.sampled_from(["add", "mul", "div"]))
     check_mixed(name, *operands, grad_layout=lambda grad: data.draw(any_layout(grad)))
+
+
+@pairwise(name=NAMES, dtype=DTYPES[:3])
+def test_single_element_with_a_wider_number(name, dtype):
+    check_mixed(name, positive(dtype=torch.float64), positive(1, dtype=dtype))
 
 
 def check_mixed(name, a, b, grad_layout=lambda grad: grad):

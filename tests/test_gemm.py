@@ -156,7 +156,8 @@ def test_bias_gradient_needs_no_read_of_its_own(sizes, kernel, dtype):
             lambda: ops._baddbmm_backward(grad, a, b, bias.shape, 0.5, 1.0, "hip")
         )
         assert re.search(kernel, launched)
-        assert "elementwise" not in launched
+        # The column sums are scaled by a map, and `grad` is not summed again.
+        assert not re.search("elementwise_(sum|two_sums|boxes)", launched)
         check(bias, a, b)
         check(bias[0, 0], transposed(a), b, grad_layout=transposed)
 

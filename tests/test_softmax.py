@@ -88,7 +88,7 @@ STRATEGIES = {
     "pairs": ((1301, 2), -1, ["softmax_boxes|short_rows"]),
     "sevens": ((301, 7), -1, ["softmax_boxes"]),
     "boxes": ((301, 21), -1, ["softmax_boxes"]),
-    "long-boxes": ((37, 197), -1, ["softmax_boxes"]),
+    "long-boxes": ((37, 117), -1, ["softmax_boxes"]),
     "odd-columns": ((3, 19, 49), 1, ["softmax_boxes"]),
     "odd-pairs": ((50, 2, 149), 1, ["softmax_boxes"]),
     "long-odd-columns": ((2, 700, 7), 1, ["softmax_boxes"]),
@@ -140,7 +140,9 @@ def test_any_shape_and_layout(data):
     torch.manual_seed(sum(shape))
     x = data.draw(any_layout(randn(*shape, dtype=data.draw(st.sampled_from(DTYPES)))))
     dim = dims[0] if len(dims) == 1 else tuple(dims)
-    check(data.draw(st.booleans()), x, dim, grad_layout=lambda grad: data.draw(any_layout(grad)))
+    # A gradient that is constant along a row cancels to 0, which has no relative error.
+    log = data.draw(st.booleans())
+    check(log, x, dim, grad_layout=lambda grad: data.draw(any_layout(grad, varying=dims)))
 
 
 @pytest.mark.long

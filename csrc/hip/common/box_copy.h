@@ -53,37 +53,43 @@ class StagedOperand {
     if (!aligned_ && (part.global - data_ < kVectorBytes || end_ - part.global < reach_)) {
       return load_carefully(part);
     }
-    constexpr int kBatch = 4;
+    with_vectors(part, [&](auto piece_at) {
+      constexpr int kBatch = VectorCopy::kBatch;
+      const int count = piece_count();
 #pragma unroll 1
-    for (int first = threadIdx.x; first < piece_count(); first += kBatch * blockDim.x) {
-      VectorCopy copies[kBatch];
+      for (int first = threadIdx.x; first < count; first += kBatch * blockDim.x) {
+        VectorCopy copies[kBatch];
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int index = first + b * blockDim.x;
-        const Piece piece = vector_at(index, part);
-        if (index < piece_count() && piece.inside && piece.along < part.bytes) {
-          copies[b].start(dynamic_shared() + piece.shared, piece.global);
+        for (int b = 0; b < kBatch; ++b) {
+          const int index = first + b * blockDim.x;
+          const Piece piece = piece_at(index);
+          if (index < count && piece.inside && piece.along < part.bytes)
+            copies[b].start(dynamic_shared() + piece.shared, piece.global);
         }
-      }
 #pragma unroll
-      for (const VectorCopy& copy : copies) copy.finish();
-    }
+        for (const VectorCopy& copy : copies) copy.finish();
+      }
+    });
   }
 
   HIPGRAD_DEVICE void store(int64_t corner, BoxCounts counts) const {
     const Part part = part_of(corner, counts);
     if (skew_mask_ == 0) return copy_elements<false>(part);
+    with_vectors(part, [&](auto piece_at) {
+      const int count = piece_count();
 #pragma unroll 2
-    for (int index = threadIdx.x; index < piece_count(); index += blockDim.x) {
-      const Piece piece = vector_at(index, part);
-      if (piece.inside && piece.along >= 0 && piece.along + kVectorBytes <= part.bytes) {
-        copy<kVectorBytes>(piece.global, dynamic_shared() + piece.shared);
+      for (int index = threadIdx.x; index < count; index += blockDim.x) {
+        const Piece piece = piece_at(index);
+        if (piece.inside && piece.along >= 0 && piece.along + kVectorBytes <= part.bytes)
+          copy<kVectorBytes>(piece.global, dynamic_shared() + piece.shared);
       }
-    }
+    });
     if (!aligned_) store_ends(part);
   }
 
  private:
+  using Segments = BoxIndexer<int64_t, 2, kBoxRank - 1>;  // bytes in global and in shared memory
+
   // The operand's part of one box.
   struct Part {
     char* global;
@@ -118,13 +124,33 @@ class StagedOperand {
   }
   HIPGRAD_DEVICE int piece_count() const { return segments_.count() * pieces_.divisor; }
 
+  static HIPGRAD_DEVICE Piece vector_of(int index, const Segments::Found& segment,
+                                        const Part& part) {
+    const int begin = part.shared + static_cast<int>(segment.offset[1]);
+    const int along = index * kVectorBytes - (begin & (kVectorBytes - 1));
+    return {part.global + (segment.offset[0] + along), begin + along, along, segment.inside};
+  }
+
   HIPGRAD_DEVICE Piece vector_at(int index, const Part& part) const {
     const int segment = pieces_(index);
-    const auto found = segments_(segment, part.counts);
-    const int begin = part.shared + static_cast<int>(found.offset[1]);
-    const int along =
-        (index - segment * pieces_.divisor) * kVectorBytes - (begin & (kVectorBytes - 1));
-    return {part.global + (found.offset[0] + along), begin + along, along, found.inside};
+    return vector_of(index - segment * pieces_.divisor, segments_(segment, part.counts), part);
+  }
+
+  // Calls `f` with vector_at(), or with a cheaper equivalent if the segments have few dimensions.
+  template <class F>
+  HIPGRAD_DEVICE void with_vectors(const Part& part, F f) const {
+    if (segments_.count() == 1) {
+      f([&](int index) { return vector_of(index, {{}, true}, part); });
+    } else if (segments_.is_linear()) {
+      const auto linear = segments_.linear(part.counts);
+      const SmallDivider pieces = pieces_;
+      f([&](int index) {
+        const int segment = pieces(index);
+        return vector_of(index - segment * pieces.divisor, linear(segment), part);
+      });
+    } else {
+      f([&](int index) { return vector_at(index, part); });
+    }
   }
 
   HIPGRAD_DEVICE void load_carefully(const Part& part) const {
@@ -221,7 +247,7 @@ class StagedOperand {
   int64_t step_bytes_ = 0;
   int64_t reach_ = 0;       // how far from its corner the vectors of a box may end
   SmallDivider pieces_{1};  // the most vectors of a segment, or else its elements
-  BoxIndexer<int64_t, 2, kBoxRank - 1> segments_;  // gives bytes in global and in shared memory
+  Segments segments_;
 };
 
 }  // namespace hipgrad::hip

@@ -94,6 +94,18 @@ class BoxIndexer {
   }
 
   constexpr int count() const { return count_; }
+  constexpr bool is_linear() const { return inner_rank_ == 0; }
+
+  // The same function for one box of a linear indexer, with its constants in registers.
+  HIPGRAD_DEVICE auto linear(BoxCounts counts) const {
+    return [stride = outer_.stride, end = counts[outer_.cut_index]](int index) {
+      Found found{{}, index < end};
+#pragma unroll
+      for (size_t i = 0; i < kValues; ++i)
+        found.offset[i] = static_cast<uint32_t>(index) * stride[i];
+      return found;
+    };
+  }
 
   HIPGRAD_DEVICE Found operator()(int index, BoxCounts counts) const {
     Found found{{}, true};

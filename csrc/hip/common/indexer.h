@@ -72,13 +72,13 @@ struct SmallDivider {
 // As many dimensions that cannot be merged as PyTorch's own GPU kernels take.
 inline constexpr int kMaxRank = 25;
 
-inline void check_rank(size_t rank) {
-  if (rank <= kMaxRank) return;
+inline void check_rank(size_t rank, size_t most = kMaxRank) {
+  if (rank <= most) return;
   throw std::runtime_error("hipgrad: too many dimensions to index: more than " +
-                           std::to_string(kMaxRank) + " are left after merging");
+                           std::to_string(most) + " are left after merging");
 }
 
-template <size_t kOperands>
+template <size_t kOperands, int kRank = kMaxRank>
 class Indexer {
  public:
   using Offsets = Array<int64_t, kOperands>;
@@ -89,7 +89,7 @@ class Indexer {
   Indexer(const Dims<kOperands>& dims, const Limits& limits)
       : inner_rank_(std::max(static_cast<int>(dims.size()) - 1, 0)),
         narrow_(fits_32_bits(dims, limits.max_index32)) {
-    check_rank(dims.size());
+    check_rank(dims.size(), kRank);
     const int64_t count = count_of(dims);
     for (int d = 0; d < std::ssize(dims); ++d) {
       if (d < inner_rank_) inner_[d].size = Divider(dims[d].size, count, limits);
@@ -148,7 +148,7 @@ class Indexer {
   int inner_rank_ = 0;
   bool narrow_ = true;
   Offsets outer_stride_{};
-  Inner inner_[kMaxRank - 1];
+  Inner inner_[kRank - 1];
 };
 
 }  // namespace hipgrad::hip

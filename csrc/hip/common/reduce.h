@@ -10,6 +10,12 @@ struct Plus {
   HIPGRAD_DEVICE T operator()(T a, T b) const {
     return a + b;
   }
+  template <class T, size_t kSize>
+  HIPGRAD_DEVICE Array<T, kSize> operator()(Array<T, kSize> a, Array<T, kSize> b) const {
+#pragma unroll
+    for (size_t e = 0; e < kSize; ++e) a[e] += b[e];
+    return a;
+  }
 };
 
 struct MaxMagnitude {

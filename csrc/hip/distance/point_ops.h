@@ -35,10 +35,12 @@ struct Gradient {
       // itself is normal, so gradients that fade to zero do not leave the fast path.
       constexpr Real kLeastWeight = kSmallest<Real> / 128;
       const Real numerator = norm.numerator(pair.grad), divisor = norm.divisor(pair.distance);
-      if (divisor == 0) return {0};
-      const Real weight = numerator * fast_inverse(divisor);
-      failed |=
-          !is_finite(weight) || (fabs(weight) < kLeastWeight && fabs(numerator) >= kSmallest<Real>);
+      const Real quotient = numerator * fast_inverse(divisor);
+      const Real weight = divisor == 0 ? 0 : quotient;
+      // Without short circuits, the test takes no branch.
+      const bool matters = fabs(numerator) >= kSmallest<Real>;
+      const bool underflows = fabs(quotient) < kLeastWeight, overflows = !is_finite(weight);
+      failed |= overflows | (underflows & matters);
       return {weight};
     } else {
       return norm.weigh(pair.grad, pair.distance);

@@ -44,11 +44,13 @@ struct Problem {
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kMap, kSum, kBoxes } strategy;
+  enum class Strategy : uint8_t { kMap, kSum, kTwoSums, kBoxes } strategy;
   int side = 0;           // the gradient whose sums a block keeps while it loops
   int64_t per_split = 1;  // how many vectors, or how many boxes, a block loops over
   // For kSum: the threads over the dimensions that are kept, and over those that are summed.
   int across = 1, along = 1;
+  // For kTwoSums: those, the threads over the own side's sum, and the elements of a vector.
+  int depth = 1, width = 1;
   // For kBoxes.
   Box box;
   int threads = 0;

@@ -1,8 +1,8 @@
-// The result, or both gradients when neither is summed, for aligned vectors.
+// The result, or both gradients when neither is summed.
 //
-// A thread takes a few vectors of the dense targets, and finds each source's offset from their
-// index. The innermost dimension is a whole number of vectors, unless it is the only one. It is
-// bound by memory.
+// A thread takes a few aligned vectors of the dense targets, and finds each source's offset from
+// their index. If rows are no whole number of vectors ("ragged"), a dense source is still read in
+// vectors, and any other one by elements. It is bound by memory.
 #include "hip/elementwise/operands.h"
 
 namespace hipgrad::hip::elementwise {
@@ -10,35 +10,103 @@ namespace {
 
 constexpr int kVectors = 2;  // for each thread
 
+// The elements of a ragged problem's vectors. A plane, which is the two innermost dimensions, has
+// at least a vector of them, so a vector may enter several rows but at most one more plane.
+struct Ragged {
+  Divider row, plane;
+  uint32_t row_starts = 0;                // a bit for every multiple of the row length
+  Array<uint32_t, 3> step{}, row_step{};  // to the next element, and from a row's last element
+
+  Ragged() = default;
+
+  explicit Ragged(const Dims<5>& dims)
+      : row(Divider::small(dims[0].size)), plane(Divider::small(dims[0].size * dims[1].size)) {
+    for (int64_t bit = 0; bit < kVectorBytes; bit += dims[0].size) row_starts |= 1U << bit;
+    for (int source = 0; source < 3; ++source) {
+      step[source] = dims[0].stride[source];
+      row_step[source] = dims[1].stride[source] - (dims[0].size - 1) * dims[0].stride[source];
+    }
+  }
+};
+
+// Where the elements of one such vector are.
+template <int kWidth>
+class RaggedVector {
+ public:
+  RaggedVector() = default;
+
+  HIPGRAD_DEVICE RaggedVector(const Ragged& ragged, const Indexer<3>& offsets, uint32_t index)
+      : index_(index), to_plane_(until(ragged.plane)), first_(offsets.walk(index)) {
+    const uint32_t to_row = until(ragged.row);
+    if (to_row < kWidth) row_starts_ = ragged.row_starts << to_row;
+    if (to_plane_ < kWidth) next_plane_ = offsets.walk(index + to_plane_);
+  }
+
+  template <class S>
+  HIPGRAD_DEVICE Vector<S, kWidth> gather(const Ragged& ragged, const S* data, int source) const {
+    uint32_t offset = first_[source], e = 0;
+    return Vector<S, kWidth>::gather([&] {
+      const S* element = data + offset;
+      ++e;
+      offset += (row_starts_ >> e & 1) != 0 ? ragged.row_step[source] : ragged.step[source];
+      if (e == to_plane_) offset = next_plane_[source];
+      return element;
+    });
+  }
+
+ private:
+  HIPGRAD_DEVICE uint32_t until(const Divider& multiple) const {
+    return static_cast<uint32_t>(multiple.divisor()) - multiple.narrow(index_)[1];
+  }
+
+  uint32_t index_ = 0, to_plane_ = 0, row_starts_ = 0;
+  Array<uint32_t, 3> first_{}, next_plane_{};
+};
+
 struct MapArgs {
   int64_t count, in_vectors;  // all elements, and those that are in whole vectors
   Number alpha;
   Array<Reader, 3> readers;
   Array<Target, 2> targets;
+  Ragged ragged;
   Indexer<3> offsets;
 };
 
 // Maps kCount vectors, which are a block's width apart from element `first` on and end before
 // `end`.
-template <class Op, class T, bool kBackward, int kWidth, int kCount>
+template <class Op, class T, bool kBackward, bool kRagged, int kWidth, int kCount>
 HIPGRAD_DEVICE void map_vectors(const MapArgs& args, int64_t first, int64_t end) {
   using Real = RealOf<T>;
   if (first >= end) return;
   const auto index = [&](int k) { return first + k * kThreads * kWidth; };
   const auto exists = [&](int k) { return k == 0 || index(k) < end; };
+  const auto readable = [&](int k) { return exists(k) ? index(k) : first; };
 
-  Array<int64_t, 3> offsets[kCount];
+  std::conditional_t<kRagged, RaggedVector<kWidth>, Array<int64_t, 3>> found[kCount];
 #pragma unroll
   for (int k = 0; k < kCount; ++k) {
-    if constexpr (kWidth > 1) offsets[k] = args.offsets(exists(k) ? index(k) : first);
+    if constexpr (kRagged) {
+      found[k] = {args.ragged, args.offsets, static_cast<uint32_t>(readable(k))};
+    } else {
+      found[k] = args.offsets(readable(k));
+    }
   }
   const auto read = [&](int source) {
     const Reader& reader = args.readers[source];
     Held<T, kWidth, kCount> held(reader);
-    const auto offset = [&](int k) {
-      return kWidth > 1 ? offsets[k][source] : first * reader.stride;
-    };
-    if (reads<Op, kBackward>(source)) held.load(reader, offset);
+    if (!reads<Op, kBackward>(source) || reader.mode == Reader::Mode::kUniform) return held;
+    if constexpr (kRagged) {
+      reader.with_type<T>([&]<class S>(Tag<S>) {
+        const auto* data = static_cast<const S*>(reader.source.data);
+        if (reader.mode == Reader::Mode::kVector) {
+          held.fill([&](int k) { return Vector<S, kWidth>::load(data + readable(k)); });
+        } else {
+          held.fill([&](int k) { return found[k].gather(args.ragged, data, source); });
+        }
+      });
+    } else {
+      held.load(reader, [&](int k) { return found[k][source]; });
+    }
     return held;
   };
   const auto a = read(kLeft), b = read(kRight), grad = read(kGrad);
@@ -58,15 +126,23 @@ HIPGRAD_DEVICE void map_vectors(const MapArgs& args, int64_t first, int64_t end)
   }
 }
 
-template <class Op, class T, bool kBackward>
-HIPGRAD_KERNEL(kThreads, 4)
+template <class Op, class T, bool kBackward, bool kRagged>
+HIPGRAD_KERNEL(kThreads, kRagged&& kBackward ? 3 : 4)
 elementwise_map_kernel(Slice<kThreads> slice, MapArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   constexpr int kWidth = kVectorWidth<T>;
   const int64_t first = (int64_t{block.index} * kThreads * kVectors + threadIdx.x) * kWidth;
-  map_vectors<Op, T, kBackward, kWidth, kVectors>(args, first, args.in_vectors);
+  map_vectors<Op, T, kBackward, kRagged, kWidth, kVectors>(args, first, args.in_vectors);
   if (block.index == 0)
-    map_vectors<Op, T, kBackward, 1, 1>(args, args.in_vectors + threadIdx.x, args.count);
+    map_vectors<Op, T, kBackward, false, 1, 1>(args, args.in_vectors + threadIdx.x, args.count);
+}
+
+// In a ragged problem, only a dense source is read in vectors.
+Reader reader_of(const Problem& problem, Operand source) {
+  Reader reader = Reader::of(problem, source);
+  if (is_ragged(problem) && reader.mode != Reader::Mode::kUniform)
+    reader.mode = is_dense(problem, source) ? Reader::Mode::kVector : Reader::Mode::kGather;
+  return reader;
 }
 
 }  // namespace
@@ -78,13 +154,16 @@ void launch_map(const Problem& problem, const Plan& /*plan*/, const Sinks& /*sin
       count,
       count - count % problem.width(),
       problem.alpha,
-      {Reader::of(problem, kLeft), Reader::of(problem, kRight), Reader::of(problem, kGrad)},
+      {reader_of(problem, kLeft), reader_of(problem, kRight), reader_of(problem, kGrad)},
       {problem.targets[0], problem.targets[1]},
+      is_ragged(problem) ? Ragged(problem.dims) : Ragged(),
       Indexer<3>(strides_of<3>(problem.dims, {kLeft, kRight, kGrad}), queue.limits)};
   const Grid grid{ceil_div(count, kThreads * kVectors * problem.width()), kThreads};
   with_kernel_types(problem, [&]<class Op, class T>(Op, Tag<T>) {
     with_flag(problem.backward, [&](auto backward) {
-      launch<elementwise_map_kernel<Op, T, backward>>(queue, grid, args);
+      with_flag(is_ragged(problem), [&](auto ragged) {
+        launch<elementwise_map_kernel<Op, T, backward, ragged>>(queue, grid, args);
+      });
     });
   });
 }

@@ -38,7 +38,10 @@ struct Reader {
   int64_t stride;
 
   static Reader of(const Problem& problem, size_t operand) {
-    const int width = problem.width();
+    return of(problem, operand, problem.width());
+  }
+
+  static Reader of(const Problem& problem, size_t operand, int width) {
     const Source& source = problem.sources[operand];
     const Dims<5>& dims = problem.dims;
     const int64_t stride = dims[0].stride[operand];
@@ -79,28 +82,36 @@ class Held {
   HIPGRAD_DEVICE explicit Held(const Reader& reader)
       : is_uniform_(reader.mode == Reader::Mode::kUniform), uniform_(reader.uniform<Real>()) {}
 
-  // Vector `k` starts at element offset(k).
-  template <class Offset>
-  HIPGRAD_DEVICE void load(const Reader& reader, Offset offset) {
+  // Vector `k` starts at element offset(k), which is valid even if the vector is not `wanted`.
+  template <class Offset, class Wanted>
+  HIPGRAD_DEVICE void load(const Reader& reader, Offset offset, Wanted wanted) {
     if (is_uniform_) return;
     reader.with_type<T>([&]<class S>(Tag<S>) {
       const auto* data = static_cast<const S*>(reader.source.data);
       using Loaded = Vector<S, kWidth>;
-      Loaded loaded[kCount];
       if (kWidth == 1 || reader.mode == Reader::Mode::kVector) {
-#pragma unroll
-        for (int k = 0; k < kCount; ++k) loaded[k] = Loaded::load(data + offset(k));
+        fill([&](int k) { return wanted(k) ? Loaded::load(data + offset(k)) : Loaded{}; });
       } else if (std::is_same_v<S, T> && reader.mode == Reader::Mode::kRepeat) {
-#pragma unroll
-        for (int k = 0; k < kCount; ++k) loaded[k] = Loaded::gather(data + offset(k), 0);
+        fill([&](int k) { return Loaded::gather(data + offset(k), 0); });
       } else {
-#pragma unroll
-        for (int k = 0; k < kCount; ++k)
-          loaded[k] = Loaded::gather(data + offset(k), reader.stride);
+        fill([&](int k) { return Loaded::gather(data + offset(k), reader.stride); });
       }
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) vectors_[k] = converted<T>(loaded[k]);
     });
+  }
+
+  template <class Offset>
+  HIPGRAD_DEVICE void load(const Reader& reader, Offset offset) {
+    load(reader, offset, [](int) { return true; });
+  }
+
+  // Takes each vector from `read(k)`, and converts none before all have been requested.
+  template <class Read>
+  HIPGRAD_DEVICE void fill(Read read) {
+    decltype(read(0)) loaded[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) loaded[k] = read(k);
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) vectors_[k] = converted<T>(loaded[k]);
   }
 
   HIPGRAD_DEVICE Real operator()(int k, int e) const {
@@ -137,6 +148,31 @@ HIPGRAD_DEVICE Real evaluate(int side, Real grad, Real a, Real b, Real alpha) {
 template <class Op, int kSide, class Real>
 HIPGRAD_DEVICE Real gradient(Real grad, Real own, Real other, Real alpha) {
   return kSide == 0 ? Op::left(grad, own, other, alpha) : Op::right(grad, other, own, alpha);
+}
+
+// The operands of a kernel that loops over the sum of one side, its "own".
+enum Role : uint8_t { kOwn, kOther, kIncoming, kOtherTarget, kOwnTarget };
+
+struct SumArgs {
+  int side;
+  Number alpha;
+  Reader own, other, grad;
+  Sink own_sink, other_sink;
+
+  static SumArgs of(const Problem& problem, int side, int width, const Sinks& sinks) {
+    return {side,
+            problem.alpha,
+            Reader::of(problem, side, width),
+            Reader::of(problem, 1 - side, width),
+            Reader::of(problem, kGrad, width),
+            sinks[side],
+            sinks[1 - side]};
+  }
+};
+
+inline Limits always_narrow(Limits limits) {
+  limits.max_index32 = kMostSumIndex;
+  return limits;
 }
 
 template <class Op>

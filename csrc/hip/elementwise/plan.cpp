@@ -1,6 +1,7 @@
-// Problems that consist of aligned vectors and have at most one sum stay in registers. All others
+// Maps, single sums of aligned vectors and most double sums stay in registers. All other problems
 // go through boxes in shared memory. Long sums are split over blocks.
 #include <numeric>
+#include <optional>
 
 #include "hip/common/sum_partials.h"
 #include "hip/elementwise/strategies.h"
@@ -20,12 +21,17 @@ int64_t target_count(const Problem& problem, int side) {
   return count_of(dims_of(problem, side, false));
 }
 
+// How many partial sums each element of a gradient may have.
+int64_t affordable_splits(const Problem& problem, int side) {
+  const auto bytes = static_cast<double>(count_of(problem.dims) * size_of(problem.dtype));
+  return static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
+         (size_of(real_of(problem.dtype)) * target_count(problem, side));
+}
+
 // How many splits a sum should have, if `blocks` blocks work on each and it has at most `most`.
 int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t most,
                       int resident_per_unit, int rounds, const Limits& limits) {
-  const auto bytes = static_cast<double>(count_of(problem.dims) * size_of(problem.dtype));
-  const auto affordable = static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
-                          (size_of(real_of(problem.dtype)) * target_count(problem, side));
+  const int64_t affordable = affordable_splits(problem, side);
   const int64_t round = int64_t{resident_per_unit} * limits.compute_units;
   int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable, kMostSplits});
   // Whole rounds of blocks, so that the last one does not leave the card half empty.
@@ -59,6 +65,63 @@ Plan plan_sum(const Problem& problem, int side, const Limits& limits) {
   plan.per_split =
       round_up(std::min(ceil_div(terms, splits), kMostTerms), kSumVectors) * plan.along;
   plan.splits[side] = ceil_div(summed, plan.per_split);
+  return plan;
+}
+
+// There is no such plan if the partial sums of the other side would take too much workspace.
+std::optional<Plan> plan_two_sums(const Problem& problem, const Limits& limits) {
+  constexpr int kSectorBytes = 32, kMostDepth = 32;
+  const auto& tuning = tuning_for(limits).elementwise;
+  const auto in_both_sums = [&](const auto& dim) {
+    return sums_over(problem, 0, dim) && sums_over(problem, 1, dim);
+  };
+  if (problem.dims.size() > kTwoSumsRank || !fits_32_bits(problem.dims, kMostSumIndex) ||
+      std::ranges::any_of(problem.dims, in_both_sums)) {
+    return std::nullopt;
+  }
+
+  // Lanes share the sum that is further in, and the team loops over the outer one.
+  const auto inner = std::ranges::find_if(problem.dims, [&](const auto& dim) {
+    return sums_over(problem, 0, dim) || sums_over(problem, 1, dim);
+  });
+  const int side = sums_over(problem, 0, *inner) ? 1 : 0, bytes = size_of(problem.dtype);
+  Plan plan{Strategy::kTwoSums, side};
+  plan.width = problem.dims[0].size % two_sums_width(bytes) == 0 ? two_sums_width(bytes) : 1;
+  const int64_t kept = count_of(common_dims(problem, plan.width));
+  const int64_t own = count_of(dims_of(problem, side, true, plan.width));
+  const int64_t other = count_of(dims_of(problem, 1 - side, true, plan.width));
+
+  // If the innermost dimension is kept, adjacent lanes read a run of it. A shorter run leaves more
+  // lanes for the other sum, which then has fewer tiles.
+  int64_t& tiles = plan.splits[1 - side];
+  for (int run = tuning.run_bytes;; run /= 2) {
+    if (run < kSectorBytes) return std::nullopt;
+    const int lanes = power_of_two_for(run / (plan.width * bytes), limits.wave_size);
+    const int64_t wanted = ceil_div(other, kSlots);
+    if (inner == problem.dims.begin()) {
+      plan.along =
+          power_of_two_for(std::max(wanted, std::min<int64_t>(other, 2)), limits.wave_size);
+    } else {
+      plan.along = power_of_two_for(wanted, limits.wave_size / power_of_two_for(kept, lanes));
+      plan.across = power_of_two_for(kept, limits.wave_size / plan.along);
+    }
+    tiles = ceil_div(other, plan.along * kSlots);
+    if (tiles <= std::max<int64_t>(affordable_splits(problem, 1 - side), 1)) break;
+  }
+
+  // Depth fills the card without workspace, so it comes before splits.
+  const int64_t lanes = round_up(kept, plan.across) * tiles * plan.along;
+  const int resident = two_sums_blocks(plan.width, bytes);
+  const int64_t threads =
+      int64_t{tuning.two_sums_rounds} * resident * limits.compute_units * kThreads;
+  const int64_t most = ceil_div(own, tuning.least_terms);
+  plan.depth =
+      power_of_two_for(std::min(most, std::max(ceil_div(threads, lanes), own / kMostTerms)),
+                       std::min(kThreads / (plan.across * plan.along), kMostDepth));
+  const int64_t splits = wanted_splits(problem, side, ceil_div(lanes * plan.depth, kThreads),
+                                       most / plan.depth, resident, tuning.two_sums_rounds, limits);
+  plan.per_split = std::min(ceil_div(own, splits * plan.depth), kMostTerms) * plan.depth;
+  plan.splits[side] = ceil_div(own, plan.per_split);
   return plan;
 }
 
@@ -118,9 +181,6 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
     }
     return total <= budget;
   };
-  // The second sum comes first, until its partial sums are a small share of the incoming gradient.
-  box.grow({{.dims = summed[1 - own], .enough = tuning.least_other_terms * real_bytes / bytes}},
-           fits);
   box.grow(goals, fits);
   if (summed[own].empty()) return plan;
 
@@ -145,21 +205,35 @@ bool is_transposed(const Problem& problem, Operand source) {
                              [&](const auto& dim) { return dim.stride[source] == 1; });
 }
 
+// A ragged map reads by elements each source that is not dense. For half types, two such sources
+// cost more than a box does.
+bool suits_map(const Problem& problem, const Limits& limits) {
+  if (!is_ragged(problem)) return true;
+  const auto by_elements = std::ranges::count_if(
+      std::array{kLeft, kRight, kGrad},
+      [&](Operand source) { return !is_uniform(problem, source) && !is_dense(problem, source); });
+  return problem.dims[0].size * problem.dims[1].size >= problem.width() &&
+         fits_32_bits(problem.dims, limits.max_index32) && by_elements * problem.width() <= 8;
+}
+
 Plan choose(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).elementwise;
   const std::array summed{is_summed(problem, 0), is_summed(problem, 1)};
-  const bool whole_vectors = problem.dims[0].size % problem.width() == 0;
-  const bool transposed = is_transposed(problem, kLeft) || is_transposed(problem, kRight) ||
-                          is_transposed(problem, kGrad);
-  if (transposed || (summed[0] && summed[1]) || tuning.always_boxes)
+  if (is_transposed(problem, kLeft) || is_transposed(problem, kRight) ||
+      is_transposed(problem, kGrad)) {
     return plan_boxes(problem, limits);
-  if (!summed[0] && !summed[1])
-    return whole_vectors || problem.dims.size() == 1 ? Plan{Strategy::kMap}
-                                                     : plan_boxes(problem, limits);
-  const int side = summed[0] ? 0 : 1;
-  const bool in_registers =
-      whole_vectors && fits_32_bits(dims_of(problem, side, true), kMostSumIndex);
-  return in_registers ? plan_sum(problem, side, limits) : plan_boxes(problem, limits);
+  }
+  if (summed[0] && summed[1]) {
+    if (auto chosen = plan_two_sums(problem, limits)) return *chosen;
+  } else if (summed[0] || summed[1]) {
+    const int side = summed[0] ? 0 : 1;
+    if (problem.dims[0].size % problem.width() == 0 &&
+        fits_32_bits(dims_of(problem, side, true), kMostSumIndex)) {
+      return plan_sum(problem, side, limits);
+    }
+  } else if (suits_map(problem, limits)) {
+    return {Strategy::kMap};
+  }
+  return plan_boxes(problem, limits);
 }
 
 }  // namespace
@@ -183,7 +257,7 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
     sinks[side] = {{static_cast<char*>(workspace) + plan.workspace_at[side], real},
                    target_count(problem, side)};
   }
-  constexpr std::array kLaunchers{launch_map, launch_sum, launch_boxes};
+  constexpr std::array kLaunchers{launch_map, launch_sum, launch_two_sums, launch_boxes};
   kLaunchers[static_cast<size_t>(plan.strategy)](problem, plan, sinks, queue);
   for (const int side : {0, 1}) {
     if (plan.splits[side] == 1) continue;

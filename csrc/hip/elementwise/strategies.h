@@ -7,15 +7,24 @@
 namespace hipgrad::hip::elementwise {
 
 inline constexpr int kThreads = 256;
-inline constexpr int kSumVectors =
-    4;  // the most that a thread of kSum has in flight for each source
+// The most vectors that a thread of kSum has in flight for each source.
+inline constexpr int kSumVectors = 4;
 
 // How many blocks of kSum fit a compute unit.
 constexpr int sum_blocks(int element_bytes) {
   return element_bytes == 8 ? 2 : element_bytes == 4 ? 3 : 4;
 }
-// kSum has no registers for larger offsets along its loop.
+// kSum and kTwoSums have no registers for larger offsets.
 inline constexpr int64_t kMostSumIndex = INT32_MAX;
+
+// The vectors that a thread of kTwoSums has in flight, and the most dimensions that it indexes.
+inline constexpr int kSlots = 8, kTwoSumsRank = 8;
+
+// Each element of those vectors has an accumulator, so half types get only half a vector.
+constexpr int two_sums_width(int element_bytes) { return element_bytes == 8 ? 2 : 4; }
+constexpr int two_sums_blocks(int width, int element_bytes) {
+  return element_bytes == 8 ? 1 : width > 1 ? 2 : 3;
+}
 
 inline bool sums_over(const Problem& problem, int side, const Dim<5>& dim) {
   return problem.backward && problem.targets[side].data != nullptr &&
@@ -33,18 +42,32 @@ inline bool is_uniform(const Problem& problem, size_t source) {
                              [&](const auto& dim) { return dim.stride[source] == 0; });
 }
 
-// The dimensions that one side is summed over, or else the others. The innermost dimension of the
-// problem is counted in vectors of `width`.
-inline Dims<5> dims_of(const Problem& problem, int side, bool summed, int width = 1) {
+// The dimensions that pass a test. The innermost one of the problem is counted in vectors of
+// `width`.
+template <class Test>
+Dims<5> dims_where(const Problem& problem, int width, Test test) {
   Dims<5> dims;
   for (const Dim<5>& dim : problem.dims) {
-    if (sums_over(problem, side, dim) != summed) continue;
+    if (!test(dim)) continue;
     dims.push_back(dim);
     if (&dim != problem.dims.data()) continue;
     dims[0].size /= width;
     for (int64_t& stride : dims[0].stride) stride *= width;
   }
   return dims;
+}
+
+// The dimensions that neither side is summed over.
+inline Dims<5> common_dims(const Problem& problem, int width) {
+  return dims_where(problem, width, [&](const auto& dim) {
+    return !sums_over(problem, 0, dim) && !sums_over(problem, 1, dim);
+  });
+}
+
+// The dimensions that one side is summed over, or else the others.
+inline Dims<5> dims_of(const Problem& problem, int side, bool summed, int width = 1) {
+  return dims_where(problem, width,
+                    [&](const auto& dim) { return sums_over(problem, side, dim) == summed; });
 }
 
 // The same, as the indices of the dimensions.
@@ -54,6 +77,22 @@ inline std::vector<int> indices_of(const Problem& problem, int side, bool summed
     if (sums_over(problem, side, problem.dims[dim]) == summed) found.push_back(dim);
   }
   return found;
+}
+
+// Whether vectors of the dense targets would run from one row into the next.
+inline bool is_ragged(const Problem& problem) {
+  return problem.dims.size() > 1 && problem.dims[0].size % problem.width() != 0;
+}
+
+// Whether a source lies as the dense targets do, and starts at a whole vector.
+inline bool is_dense(const Problem& problem, size_t source) {
+  int64_t stride = 1;
+  for (const Dim<5>& dim : problem.dims) {
+    if (dim.stride[source] != stride) return false;
+    stride *= dim.size;
+  }
+  const Source& described = problem.sources[source];
+  return is_aligned(described.data, int64_t{problem.width()} * described.element_bytes());
 }
 
 // Where a kernel writes a sum: the gradient itself, or one array of partial sums for each split.
@@ -66,6 +105,7 @@ using Sinks = std::array<Sink, 2>;
 
 void launch_map(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_sum(const Problem&, const Plan&, const Sinks&, const Queue&);
+void launch_two_sums(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_boxes(const Problem&, const Plan&, const Sinks&, const Queue&);
 
 }  // namespace hipgrad::hip::elementwise

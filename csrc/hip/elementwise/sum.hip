@@ -3,22 +3,12 @@
 // A thread keeps one position in the kept dimensions, and with it the small operand's value and its
 // accumulators. It loops over one split of the summed dimensions, and writes the other gradient as
 // it goes. Adjacent threads follow the innermost dimension, whether that is kept ("columns") or
-// summed
-// ("rows"). At the end the block adds up its threads in a fixed order. It is bound by memory.
+// summed ("rows"). At the end the block adds up its threads in a fixed order. It is bound by
+// memory.
 #include "hip/elementwise/operands.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
-
-// The "own" side is the one that is summed.
-enum Role : uint8_t { kOwn, kOther, kIncoming, kOtherTarget };
-
-struct SumArgs {
-  int side;
-  Number alpha;
-  Reader own, other, grad;
-  Sink own_sink, other_sink;
-};
 
 struct Walk {
   bool rows;
@@ -144,11 +134,6 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
   }
 }
 
-Limits always_narrow(Limits limits) {
-  limits.max_index32 = kMostSumIndex;
-  return limits;
-}
-
 }  // namespace
 
 void launch_sum(const Problem& problem, const Plan& plan, const Sinks& sinks, const Queue& queue) {
@@ -159,13 +144,7 @@ void launch_sum(const Problem& problem, const Plan& plan, const Sinks& sinks, co
   };
   const Dims<4> kept = by_role(false), summed = by_role(true);
   const int64_t tiles = ceil_div(count_of(kept), plan.across);
-  const SumArgs args{side,
-                     problem.alpha,
-                     Reader::of(problem, side),
-                     Reader::of(problem, 1 - side),
-                     Reader::of(problem, kGrad),
-                     sinks[side],
-                     sinks[1 - side]};
+  const SumArgs args = SumArgs::of(problem, side, problem.width(), sinks);
   const Walk walk{sums_over(problem, side, problem.dims[0]),
                   summed.size() == 1 && args.grad.mode == Reader::Mode::kVector &&
                       args.other_sink.target.data == nullptr,

@@ -146,6 +146,8 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 1
 
 class VectorCopy {
  public:
+  static constexpr int kBatch = 4;  // how many a thread should start before it finishes them
+
   HIPGRAD_DEVICE void start(void* target, const void* source) {
     offset_ = static_cast<int>(static_cast<char*>(target) - dynamic_shared());
     words_ = *static_cast<const Words*>(source);

@@ -151,6 +151,7 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 1
 // The same for dynamic shared memory, in two halves, for a loop that starts several copies before
 // it finishes any. Without asynchronous copies, that is what keeps their loads in flight together.
 struct VectorCopy {
+  static constexpr int kBatch = 1;
   HIPGRAD_DEVICE void start(void* target, const void* source) { copy_async(target, source); }
   HIPGRAD_DEVICE void finish() const {}
 };

@@ -62,7 +62,7 @@ struct SoftmaxTuning {
   int least_threads_per_unit = 512;
   int largest_lone_block = 512;  // A row that needs more threads takes a cluster of smaller blocks.
   // A shorter row is mostly misaligned ends, and goes to kBoxes.
-  int shortest_misaligned_row = 512;
+  int shortest_misaligned_row_bytes = 512;
   // The vectors that a thread of kColumns parks. They leave room for four blocks on a compute unit,
   // or for three.
   int usual_parked_vectors = 10, most_parked_vectors = 16;
@@ -72,18 +72,19 @@ struct SoftmaxTuning {
   int box_bytes_per_thread = 192;
   // The boxes of rows that are read twice. Long parts keep the summaries few.
   int split_segment_bytes = 128, split_box_bytes = 36 << 10;
-  int always_boxes = 0;
   // Ways to hold whole rows on the chip, from the fastest to the slowest.
   struct BoxShape {
     int segment_bytes, shared_bytes, cluster;
-  } box_shapes[6] = {{256, 36 << 10, 1}, {128, 55 << 10, 1}, {128, 55 << 10, 8},
+  } box_shapes[6] = {{256, 36 << 10, 1}, {128, 74 << 10, 1}, {128, 55 << 10, 8},
                      {64, 74 << 10, 8},  {64, 112 << 10, 8}, {32, 112 << 10, 8}};
 };
 
 struct ElementwiseTuning {
   int vectors_per_thread = 16;  // A thread of kSum needs this many to pay for the final reduction.
   // A few rounds of blocks even out their finishing times.
-  int sum_rounds = 3, box_rounds = 2;
+  int sum_rounds = 4, two_sums_rounds = 2, box_rounds = 3;
+  int run_bytes = 128;  // what adjacent lanes of kTwoSums should read together
+  int least_terms = 8;  // A thread of kTwoSums needs this many rounds to pay for its setup.
 
   int box_threads = 128;
   int box_bytes = 26 << 10;  // the shared memory of a block
@@ -91,16 +92,16 @@ struct ElementwiseTuning {
   // A box grows so that it has one term of the sum that blocks loop over for this many bytes of its
   // segments, and likewise for a second sum.
   int segment_bytes_per_term = 16, segment_bytes_per_other_term = 4;
-  int least_other_terms = 24;
-  int always_boxes = 0;
 };
 
 struct ReorderTuning {
-  int threads = 128;
-  int box_bytes = 36 << 10;  // the shared memory of a block, for the source and the target
-  int blocks_per_unit = 6;   // Small problems get smaller boxes, to give a compute unit this many.
-  int source_weight = 1, target_weight = 1;
-  int use_registers = 1;
+  int threads = 256;
+  int box_bytes = 54 << 10;  // the shared memory of a block, for the source and the target
+  int blocks_per_unit = 4;   // Small problems get smaller boxes, to give a compute unit this many.
+  int byte_box_bytes = 74 << 10;  // Single bytes need a larger box to pay for finding its items.
+  // The target's segments are this many times as long as the source's, because a partly written
+  // sector costs more than a partly used one.
+  int target_segment_ratio = 3;
 };
 
 struct Tuning {
@@ -112,9 +113,11 @@ struct Tuning {
 };
 
 inline constexpr Tuning kNvidiaTuning{};
-// Nothing has been measured on an AMD card yet. An override reads {.gemm = {.large_least_k = 256}}.
-inline constexpr Tuning kCdnaTuning{};
-inline constexpr Tuning kRdnaTuning{};
+// Nothing has been measured on an AMD card yet. These boxes leave room for three blocks in 64 KiB.
+inline constexpr Tuning kCdnaTuning{.softmax = {.box_bytes = 20 << 10},
+                                    .elementwise = {.box_bytes = 20 << 10},
+                                    .reorder = {.box_bytes = 20 << 10, .byte_box_bytes = 20 << 10}};
+inline constexpr Tuning kRdnaTuning = kCdnaTuning;
 
 constexpr const Tuning& tuning_for(const Limits& limits) {
   return limits.architecture == Architecture::kCdna   ? kCdnaTuning

@@ -30,19 +30,24 @@ struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorByt
     return *reinterpret_cast<const Vector*>(source);
   }
 
-  // Reads elements that are `stride` apart one by one, so they need no alignment.
-  static HIPGRAD_DEVICE Vector gather(const T* source, int64_t stride) {
+  // Reads elements one by one, so they need no alignment. It calls `next()` for each address.
+  template <class Next>
+  static HIPGRAD_DEVICE Vector gather(Next next) {
     Vector vector;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       if constexpr (kPaired) {
-        vector.word[w] = source[0].bits | uint32_t{source[stride].bits} << 16;
+        const uint32_t low = next()->bits;
+        vector.word[w] = low | uint32_t{next()->bits} << 16;
       } else {
-        vector.word[w] = *source;
+        vector.word[w] = *next();
       }
-      source += kSize / kWords * stride;
     }
     return vector;
+  }
+
+  static HIPGRAD_DEVICE Vector gather(const T* source, int64_t stride) {
+    return gather([&] { return (source += stride) - stride; });
   }
 
   HIPGRAD_DEVICE void store(T* target) const { *reinterpret_cast<Vector*>(target) = *this; }

@@ -85,11 +85,12 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   const int from = problem.element_bytes, to = problem.target_bytes();
   Box box(strides_of<kBoxOperands>(problem.dims, {kSource, kTarget}),
           {{{problem.source, from}, {problem.target, to}}});
-  const int budget = box_budget(tuning.box_bytes, count_of(problem.dims) * (from + to),
-                                tuning.blocks_per_unit, limits);
-  box.grow({{box.order_of(kTarget), to * tuning.target_weight},
-            {box.order_of(kSource), from * tuning.source_weight}},
-           [&](const Box& larger) { return larger.shared_bytes() <= budget; });
+  const int budget =
+      box_budget(from == 1 ? tuning.byte_box_bytes : tuning.box_bytes,
+                 count_of(problem.dims) * (from + to), tuning.blocks_per_unit, limits);
+  box.grow(
+      {{box.order_of(kTarget), to}, {box.order_of(kSource), from * tuning.target_segment_ratio}},
+      [&](const Box& larger) { return larger.shared_bytes() <= budget; });
   return {.strategy = Plan::Strategy::kBoxes,
           .problem = problem,
           .box = std::move(box),
@@ -99,7 +100,6 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
 }  // namespace
 
 Plan plan(const Problem& given, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).reorder;
   if (given.conversion)
     return suits_cast(given) ? Plan{Plan::Strategy::kCast, given} : plan_boxes(given, limits);
 
@@ -107,8 +107,7 @@ Plan plan(const Problem& given, const Limits& limits) {
   const auto inner =
       std::ranges::find(problem.dims, 1, [](const auto& dim) { return dim.stride[kSource]; });
   const bool padded = problem.present < problem.dims[0].size;
-  if (inner != problem.dims.begin() && inner != problem.dims.end() &&
-      (tuning.use_registers || padded)) {
+  if (inner != problem.dims.begin() && inner != problem.dims.end()) {
     if (auto chosen = plan_registers(problem, inner - problem.dims.begin())) return *chosen;
   }
   // Boxes cannot pad, and gain nothing for whole vectors or for a source without contiguous

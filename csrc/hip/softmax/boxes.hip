@@ -214,7 +214,7 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, const Rows<Op>& rows, ui
 }
 
 template <class Op>
-HIPGRAD_KERNEL(kMaxBoxThreads, sizeof(typename Op::Real) == 8 ? 1 : 2)
+HIPGRAD_KERNEL(kMaxBoxThreads, sizeof(typename Op::Real) == 8 ? 2 : 4)
 softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   const Block block = slice.wait_for_previous_kernel();
   if (boxes.clustered) cluster_arrive();

@@ -202,14 +202,15 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
 
 Plan choose(const Problem& problem, const Limits& limits) {
   const auto& tuning = tuning_for(limits).softmax;
-  if (problem.reduced.size() > 1 || tuning.always_boxes) return plan_boxes(problem, limits);
+  if (problem.reduced.size() > 1) return plan_boxes(problem, limits);
   if (is_vectorized(problem, problem.reduced, problem.kept))
     return plan_rows(problem, true, limits);
   if (is_vectorized(problem, problem.kept, problem.reduced)) return plan_columns(problem, limits);
 
   const Dim<3>& along = problem.reduced[0];
   const bool long_rows =
-      along.stride[kResult] == 1 && along.size >= tuning.shortest_misaligned_row &&
+      along.stride[kResult] == 1 &&
+      along.size * size_of(problem.input_dtype) >= tuning.shortest_misaligned_row_bytes &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
   return long_rows ? plan_rows(problem, false, limits) : plan_boxes(problem, limits);
 }

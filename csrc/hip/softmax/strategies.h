@@ -18,7 +18,7 @@ inline constexpr int kRowVectors = 8;
 inline constexpr int kShortRowVectors = 2;  // for each input
 // A thread of kBoxes keeps this many elements of a row in registers at once.
 inline constexpr int kHeldElements = 16;
-inline constexpr int kMaxBoxThreads = 512;
+inline constexpr int kMaxBoxThreads = 256;
 
 // A row that no block or cluster can hold is read twice: once for its parts' summaries, and again
 // after these were joined.
