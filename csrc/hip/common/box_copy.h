@@ -53,6 +53,7 @@ class StagedOperand {
     if (!aligned_ && (part.global - data_ < kVectorBytes || end_ - part.global < reach_)) {
       return load_carefully(part);
     }
+    const Piece origin = vector_of(0, {{}, true}, part);
     with_vectors(part, [&](auto piece_at) {
       constexpr int kBatch = VectorCopy::kBatch;
       const int count = piece_count();
@@ -63,8 +64,12 @@ class StagedOperand {
         for (int b = 0; b < kBatch; ++b) {
           const int index = first + b * blockDim.x;
           const Piece piece = piece_at(index);
-          if (index < count && piece.inside && piece.along < part.bytes)
-            copies[b].start(dynamic_shared() + piece.shared, piece.global);
+          const bool wanted = index < count && piece.inside && piece.along < part.bytes;
+          // Behind a branch, each load of a batch would wait for the one before. So in a batch, an
+          // unwanted copy repeats the first vector.
+          if (kBatch == 1 && !wanted) continue;
+          copies[b].start(dynamic_shared() + (wanted ? piece.shared : origin.shared),
+                          wanted ? piece.global : origin.global);
         }
 #pragma unroll
         for (const VectorCopy& copy : copies) copy.finish();

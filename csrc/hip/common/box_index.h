@@ -22,6 +22,14 @@ class BoxGrid {
   struct Corner {
     Array<int64_t, kOperands> offset;  // in elements
     BoxCounts counts;
+
+    // Indexing `offset` at run time would move it from registers to scratch memory.
+    HIPGRAD_DEVICE int64_t offset_of(int operand) const {
+      int64_t found = 0;
+#pragma unroll
+      for (int i = 0; i < int{kOperands}; ++i) found |= offset[i] & -int64_t{operand == i};
+      return found;
+    }
   };
 
   // Boxes are numbered along `order`, which lists the dimensions, fastest first. `adjust(dim,

@@ -9,7 +9,7 @@ namespace hipgrad::hip::distance {
 namespace {
 
 constexpr int kWidth = kVectorWidth<float>;  // neighbouring features of a lane
-constexpr int kMostLanes = 1024;
+constexpr int kMostLanes = 512;              // A larger block would spill on gfx906.
 
 struct Args {
   DType dtype;
@@ -116,7 +116,7 @@ std::array<SplitPoints, 2> split_points(const std::array<Points, 2>& points, boo
   const SplitPoints first =
       same ? second : SplitPoints(rest, entries, points[0].count, features, dtype);
   const int64_t each = points[1].count + (same ? 0 : points[0].count);
-  const int64_t spare = int64_t{kMostLanes} * queue.limits.compute_units / (entries * each);
+  const int64_t spare = int64_t{2} * kMostLanes * queue.limits.compute_units / (entries * each);
   const int lanes = std::max(power_of_two_for(std::min(features / kWidth, spare), kMostLanes),
                              queue.limits.wave_size);
   const int threads = lanes > queue.limits.wave_size ? lanes : kThreads;

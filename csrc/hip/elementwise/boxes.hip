@@ -182,18 +182,12 @@ elementwise_boxes_kernel(Slice<kThreads> slice, BoxArgs args) {
 #pragma unroll 1
   for (int done = 0; done < boxes; ++done) {
     const Corner corner = args.grid(first_box + done);
-    const auto offset_of = [&](int operand) {
-      int64_t offset = corner.offset[0];
-#pragma unroll
-      for (int i = 1; i < 5; ++i) offset = operand == i ? corner.offset[i] : offset;
-      return offset;
-    };
     if (done > 0) __syncthreads();
 #pragma unroll 1
     for (int source = reads<Op, kBackward>(kLeft) ? kLeft : kGrad;
          source <= (kBackward ? kGrad : kRight); ++source) {
       if (args.operands[source].exists())
-        args.operands[source].load(offset_of(source), corner.counts);
+        args.operands[source].load(corner.offset_of(source), corner.counts);
     }
     await_copies();
     __syncthreads();
@@ -207,16 +201,17 @@ elementwise_boxes_kernel(Slice<kThreads> slice, BoxArgs args) {
 #pragma unroll 1
     for (int target = kLeftTarget; target <= (kBackward ? kRightTarget : kLeftTarget); ++target) {
       if (args.operands[target].exists())
-        args.operands[target].store(offset_of(target), corner.counts);
+        args.operands[target].store(corner.offset_of(target), corner.counts);
     }
 #pragma unroll 1
     for (int p = done + 1 == boxes ? 0 : 1; kBackward && p < args.passes; ++p) {
       const int side = args.pass[p].summed_side;
       if (side < 0) continue;
       const Sink& sink = args.sinks[side];
-      write_sums<Real>(args.pass[p], sink.target,
-                       offset_of(kLeftTarget + side) + (p == 0 ? split * sink.split_stride : 0),
-                       corner.counts);
+      write_sums<Real>(
+          args.pass[p], sink.target,
+          corner.offset_of(kLeftTarget + side) + (p == 0 ? split * sink.split_stride : 0),
+          corner.counts);
     }
   }
 }

@@ -68,9 +68,9 @@ void launch_boxes(const Plan& plan, const Queue& queue) {
 
   // Boxes that share cache lines on either side run at the same time.
   std::vector<int> order = box.order_of(kTarget);
-  std::ranges::stable_sort(order, {}, [&](int dim) {
+  std::ranges::sort(order, {}, [&](int dim) {
     const auto& stride = box.dims()[dim].stride;
-    return std::min(stride[kSource], stride[kTarget]) * box.extent(dim);
+    return std::pair(std::min(stride[kSource], stride[kTarget]) * box.extent(dim), dim);
   });
   const Args args{{box, kSource, source},
                   {box, kTarget, target},

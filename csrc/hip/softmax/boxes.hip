@@ -227,10 +227,7 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   for (int i = 0; i < 3; ++i) rows.corner[i] = boxes.operands[i].staged(corner.offset[i]);
 #pragma unroll 1
   for (int i = 0; i < (writes && args.beta != 0 ? 3 : Op::kInputs); ++i) {
-    const int64_t offset = i == kInput  ? corner.offset[kInput]
-                           : i == kGrad ? corner.offset[kGrad]
-                                        : corner.offset[kResult];
-    if (boxes.operands[i].exists()) boxes.operands[i].load(offset, corner.counts);
+    if (boxes.operands[i].exists()) boxes.operands[i].load(corner.offset_of(i), corner.counts);
   }
   await_copies();
   __syncthreads();

@@ -56,7 +56,7 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
         power_of_two_for(std::max<int64_t>(threads, vectorized ? 1 : 2 * width), kThreads);
     return shared_by(Strategy::kRows, kThreads / 2, lanes, 1);
   }
-  if (threads > int64_t{kMaxRowThreads} * limits.cluster_blocks) {
+  if (threads > int64_t{max_row_threads(size_of(problem.input_dtype))} * limits.cluster_blocks) {
     return shared_by(Strategy::kRows, kThreads, kThreads, ceil_div(threads, kThreads));
   }
   // Several small blocks on a compute unit overlap their loads, arithmetic and stores.

@@ -38,8 +38,11 @@ HIPGRAD_DEVICE auto join_waves(const Op& op, typename Op::Summary summary, int r
 }
 
 template <class Op>
-HIPGRAD_KERNEL(kMaxRowThreads, 1)
-softmax_rows_kernel(Slice<kMaxRowThreads> slice, Args<Op> args, Rows rows) {
+inline constexpr int kThreadsOf = max_row_threads(sizeof(typename Op::Input));
+
+template <class Op>
+HIPGRAD_KERNEL(kThreadsOf<Op>, 1)
+softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
   const Block block = slice.wait_for_previous_kernel();
   using Input = typename Op::Input;
   using Result = typename Op::Result;

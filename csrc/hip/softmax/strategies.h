@@ -10,6 +10,10 @@ namespace hipgrad::hip::softmax {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kMaxRowThreads = 1024;
+// On gfx906, a block of that size leaves a thread too few registers for float64.
+constexpr int max_row_threads(int element_bytes) {
+  return element_bytes == 8 ? kMaxRowThreads / 2 : kMaxRowThreads;
+}
 inline constexpr int kMaxCluster = 8;
 
 // Vectors that a thread keeps in registers, over all inputs. Eight leave room for 1024 threads on
