@@ -16,7 +16,7 @@ demo: build
 	PYTHONPATH=python $(PYTHON) -m hipgrad
 
 test:
-	@if $(ON_GPU); then $(MAKE) test-gpu; else $(MAKE) test-cpu test-gfx906 test-gfx1201 test-gfx1100 test-gfx942; fi
+	@if $(ON_GPU); then $(MAKE) test-gpu; else $(MAKE) test-cpu test-gfx906 test-gfx950 test-gfx1201 test-gfx1100 test-gfx942; fi
 
 test-gpu: build
 	PYTHONPATH=python $(TESTER) -m pytest -q -n 4 --dist loadgroup $(ARGS)
@@ -32,7 +32,7 @@ test-gfx%:
 # What lies above the kernels is the same as on gfx942.
 test-gfx1100: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distance softmax elementwise reorder gemm))
 # Only their matrix instructions, or the lack of them, set these apart from the two above.
-test-gfx1201 test-gfx1030 test-gfx906: FILES := tests/test_gemm.py tests/test_distance_gram.py
+test-gfx950 test-gfx1201 test-gfx1030 test-gfx906: FILES := tests/test_gemm.py tests/test_distance_gram.py
 
 sanitize:
 	@if $(ON_GPU); then $(MAKE) sanitize-gpu; else $(MAKE) sanitize-emulator; fi

@@ -17,9 +17,7 @@ import report
 from contest import call_cost, contest
 from draws import problems
 from timing import cool_down, copy_rate
-from workload import PEERS, Family
-
-FAMILIES = ["distance", "softmax", "elementwise", "reorder", "baddbmm"]
+from workload import FAMILIES, PEERS, Family
 
 
 def _arguments() -> argparse.Namespace:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hipgrad._measure import Function, step
 
+FAMILIES = ["distance", "softmax", "elementwise", "reorder", "baddbmm"]
 PEERS = ["aten", "compile", "gram"]
 
 
@@ -81,8 +82,9 @@ class Family:
 
 
 def randn(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Random data on the GPU."""
-    return torch.randn(shape, dtype=dtype, device="cuda")
+    """Random data on the GPU, unless the default device is "meta"."""
+    device = "meta" if torch.get_default_device().type == "meta" else "cuda"
+    return torch.randn(shape, dtype=dtype, device=device)
 
 
 def label(shape: Sequence[int]) -> str:

@@ -165,11 +165,11 @@ def test_any_shape_and_layout(data):
         shape = (*own[data.draw(st.integers(0, len(own))) :], data.draw(st.integers(2, 80)))
         points.append(data.draw(any_layout(randn(*shape, features, dtype=dtype))))
     metric = data.draw(st.sampled_from([0, 2, "squared", 3, 2.5]))
-    if all(x.stride(-1) != 0 for x in points):
+    if all(0 not in x.stride()[-2:] for x in points):
         return check(metric, *points, grad_layout=lambda grad: data.draw(any_layout(grad)))
 
-    # Equal features make a row of the gradient one number, which may cancel. So this measures each
-    # element against the whole gradient, and not against its row.
+    # Equal features or points make a row of the gradient a multiple of one sum, which may cancel.
+    # So this measures each element against the whole gradient, and not against its row.
     grad = data.draw(any_layout(torch.randn_like(ours(metric, *points))))
     actual = step(partial(ours, metric), points, grad)
     expected = step(partial(aten, metric), [x.double() for x in points], grad)

@@ -24,6 +24,7 @@ FIELDS = [
 ]
 CARDS = {
     "MI300X": (CDNA, 64, 304, 64 << 10, 1, 2**22 - 1),
+    "MI355X": (CDNA, 64, 256, 160 << 10, 1, 2**22 - 1),
     "MI250": (CDNA, 64, 104, 64 << 10, 1, 2**22 - 1),
     "RX7900": (RDNA, 32, 96, 64 << 10, 1, 2**22 - 1),
     "H100": (NVIDIA, 32, 132, 227 << 10, 8, 2**31 - 1),
@@ -95,8 +96,6 @@ def test_every_launch_is_legal(family, card):
     limits = dict(zip(FIELDS, CARDS[card], strict=True))
     if TARGET == "cuda" and limits["architecture"] != NVIDIA:
         pytest.skip("a CUDA build lays out shared memory for NVIDIA cards")
-    if "gfx9" not in str(hipgrad.build_info()) and limits["wave_size"] == 64:
-        pytest.skip("this build's launch bounds are for 32 lanes")
     torch.use_deterministic_algorithms(False)  # It would fill every new tensor.
     rng, done = random.Random(f"{family.__name__} {card}"), 0
     while done < PROBLEMS:

@@ -15,7 +15,9 @@ ROOT = Path(__file__).resolve().parent.parent
 CXX = os.environ.get("CXX", "c++")
 AMD_ARCHITECTURES = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 NVIDIA_ARCHITECTURES = ["8.0", "9.0+PTX"]
-EMULATED = [f"emulate-{name}" for name in ("gfx942", "gfx1100", "gfx1201", "gfx906", "gfx1030")]
+EMULATED = [
+    f"emulate-{name}" for name in ("gfx942", "gfx950", "gfx1100", "gfx1201", "gfx906", "gfx1030")
+]
 TARGETS = ["rocm", "cuda", "cpu", *EMULATED]
 # Where tools/amd_toolchain.sh puts clang and the HIP runtime.
 AMD_TOOLCHAIN = Path(
@@ -148,6 +150,8 @@ def _rocm() -> Toolchain:
             f"--rocm-device-lib-path={runtime / 'amdgcn/bitcode'}",
         ]
     command += ["-x", "hip", "-O3", "-fPIC", "-fvisibility=hidden"]
+    # Where LDS allows fewer waves than a launch bound asks for, `make amd` reports them.
+    command.append("-Wno-pass-failed")
     # A call, or an argument with over 300 uses, would put a kernel's arguments in scratch memory.
     # So would a loop left rolled, or branches joined, for an array in registers.
     for option in (

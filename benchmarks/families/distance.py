@@ -34,9 +34,10 @@ def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> W
 
     def inputs() -> list[Tensor]:
         nonlocal upper
-        rows, columns = torch.triu_indices(n, n, 1, device="cuda")
+        x = randn((n, m), dtype)
+        rows, columns = torch.triu_indices(n, n, 1, device=x.device)
         upper = rows * n + columns
-        return [randn((n, m), dtype)]
+        return [x]
 
     def formula(x: Tensor) -> Tensor:
         """What torch.compile gets. The root comes after the diagonal was left out."""

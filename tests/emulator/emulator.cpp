@@ -12,7 +12,7 @@
 #include "fiber.h"
 #include "hip/platform/device.h"
 
-dim3 threadIdx, blockIdx, blockDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 namespace {
@@ -22,8 +22,9 @@ using hipgrad::hip::Limits;
 
 // As the runtime would report an MI300X or an RX 7900 XTX, but with this build's architecture.
 Limits real_device() {
+  const int shared_bytes = (std::string_view(HIPGRAD_EMULATED) == "gfx950" ? 160 : 64) << 10;
   return hipgrad::hip::vendor::limits_from(HIPGRAD_EMULATED, kWave, kWave == 64 ? 304 : 48,
-                                           64 << 10);
+                                           shared_bytes);
 }
 
 // A device that small tensors fill, and on which they need several launches and 64-bit indices.
@@ -134,6 +135,7 @@ void launch(dim3 grid, dim3 block, int launch_bound, int shared_bytes,
   }
   running = &kernel;
   blockDim = block;
+  gridDim = grid;
   for (uint32_t position = 0; position < grid.x; ++position) {
     blockIdx.x = in_order(position, grid.x);
     shared_objects.clear();

@@ -1,4 +1,4 @@
-// A block's copy of contiguous, aligned elements between global and shared memory.
+// A block's copy of contiguous, aligned elements from global to dynamic shared memory.
 #pragma once
 
 #include "hip/common/element.h"
@@ -9,21 +9,21 @@ namespace hipgrad::hip {
 template <int kThreads, class T>
 HIPGRAD_DEVICE void load_flat(T* staged, const T* global, int count) {
   const int whole = count & -kVectorWidth<T>;
-#pragma unroll 2
-  for (int at = threadIdx.x * kVectorWidth<T>; at < whole; at += kThreads * kVectorWidth<T>) {
-    copy_async(staged + at, global + at);
+  constexpr int kBatch = VectorCopy::kBatch, kStride = kThreads * kVectorWidth<T>;
+  [[maybe_unused]] constexpr int kUnroll = kBatch == 1 ? 2 : 1;
+#pragma unroll kUnroll
+  for (int first = threadIdx.x * kVectorWidth<T>; first < whole; first += kBatch * kStride) {
+    VectorCopy copies[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      // Past the end, the first vector is copied again, so that no branch separates the loads.
+      const int at = first + b * kStride < whole ? first + b * kStride : first;
+      copies[b].start(staged + at, global + at);
+    }
+#pragma unroll
+    for (const VectorCopy& copy : copies) copy.finish();
   }
   if (const int at = whole + threadIdx.x; at < count) staged[at] = global[at];
-}
-
-template <int kThreads, class T>
-HIPGRAD_DEVICE void store_flat(T* global, const T* staged, int count) {
-  const int whole = count & -kVectorWidth<T>;
-#pragma unroll 2
-  for (int at = threadIdx.x * kVectorWidth<T>; at < whole; at += kThreads * kVectorWidth<T>) {
-    Vector<T, kVectorWidth<T>>::load(staged + at).store(global + at);
-  }
-  if (const int at = whole + threadIdx.x; at < count) global[at] = staged[at];
 }
 
 }  // namespace hipgrad::hip

@@ -19,18 +19,26 @@ struct BlockProduct {
 
   Array<Array<Accumulators<T>, kAcross>, kDown> accumulators{};
 
-  // The four waves of a warpgroup take consecutive rows.
-  static HIPGRAD_DEVICE int wave_row() {
-    return kWgmma ? threadIdx.x / kWave % kWavesDown : threadIdx.x / kWave / kWavesAcross;
+  // The four waves of a warpgroup take consecutive rows. Lanes' addresses come from threadIdx,
+  // which lets the compiler find them once. A branch should pass wave_id().
+  static HIPGRAD_DEVICE int wave_row(uint32_t wave = threadIdx.x / kWave) {
+    return kWgmma ? wave % kWavesDown : wave / kWavesAcross;
   }
-  static HIPGRAD_DEVICE int wave_column() {
-    return kWgmma ? threadIdx.x / kWave / kWavesDown : threadIdx.x / kWave % kWavesAcross;
+  static HIPGRAD_DEVICE int wave_column(uint32_t wave = threadIdx.x / kWave) {
+    return kWgmma ? wave / kWavesDown : wave % kWavesAcross;
   }
   static HIPGRAD_DEVICE int warpgroup_row() { return wave_row() / 4 * 4 * kTileSide; }
   // The corner of this wave's tile (i, j).
   static HIPGRAD_DEVICE int first_row(int i) { return (wave_row() * kDown + i) * kTileSide; }
   static HIPGRAD_DEVICE int first_column(int j) {
     return (wave_column() * kAcross + j) * kTileSide;
+  }
+
+  // Whether all of this wave's tiles lie past the rows or the columns that exist.
+  static HIPGRAD_DEVICE bool lies_past(int rows, int columns) {
+    const int wave = wave_id();
+    return wave_row(wave) * kDown * kTileSide >= rows ||
+           wave_column(wave) * kAcross * kTileSide >= columns;
   }
 
   // Call this after a step's operands have arrived, and before the barrier that precedes add().
@@ -58,11 +66,20 @@ struct BlockProduct {
         typename Unit::B columns[kAcross];
 #pragma unroll
         for (int j = 0; j < kAcross; ++j) columns[j] = Unit::load_b(b, first_column(j), k);
+        // With 64 lanes few waves share a SIMD, so each reads all its fragments before it waits.
+        constexpr int kHeld = kWave == 64 ? kDown : 1;
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) {
-          const auto rows = Unit::load_a(a, first_row(i), k);
+        for (int first = 0; first < kDown; first += kHeld) {
+          typename Unit::A rows[kHeld];
 #pragma unroll
-          for (int j = 0; j < kAcross; ++j) Unit::multiply(accumulators[i][j], rows, columns[j]);
+          for (int i = 0; i < kHeld; ++i) rows[i] = Unit::load_a(a, first_row(first + i), k);
+          if (kHeld > 1) limit_scheduling();
+#pragma unroll
+          for (int i = 0; i < kHeld; ++i) {
+#pragma unroll
+            for (int j = 0; j < kAcross; ++j)
+              Unit::multiply(accumulators[first + i][j], rows[i], columns[j]);
+          }
         }
       }
     }
@@ -101,23 +118,6 @@ HIPGRAD_DEVICE Fragment ones() {
 #pragma unroll
   for (uint16_t& one : all.item) one = std::is_same_v<T, Half> ? 0x3c00 : 0x3f80;
   return bit_cast<Fragment>(all);
-}
-
-// Starts the copy of a tile from lines that are aligned and contiguous. What lies past `lines` or
-// `length` becomes zeros.
-template <int kThreads, class P, class T>
-HIPGRAD_DEVICE void copy_tile(const P& shared_tile, const T* source, int64_t stride, int lines,
-                              int length) {
-  constexpr int kAcross = P::kLength / P::kChunk, kDown = kThreads / kAcross;
-  static_assert(kThreads % kAcross == 0 && P::kLines % kDown == 0);
-  const uint32_t thread = thread_in_loop();
-  const int line = thread / kAcross, along = thread % kAcross * P::kChunk;
-  const int bytes = count_below(along, length, P::kChunk) * sizeof(T);
-  source += line * stride + along;
-#pragma unroll
-  for (int down = 0; down < P::kLines; down += kDown, source += kDown * stride) {
-    copy_async(shared_tile.below(line, along, down), source, line + down < lines ? bytes : 0);
-  }
 }
 
 }  // namespace hipgrad::hip

@@ -37,9 +37,8 @@ struct Max {
 // the wave size counts as one wave. Every lane of the wave must call it.
 template <class T, class Combine>
 HIPGRAD_DEVICE T reduce_lanes(T value, int width, Combine combine, int stride = 1) {
-  const int end = width < kWave ? width : kWave;
-#pragma unroll 1
-  for (int mask = stride; mask < end; mask *= 2) value = combine(value, shuffle_xor(value, mask));
+  for_each_lane_mask(stride, width,
+                     [&](auto mask) { value = combine(value, shuffle_xor(value, mask)); });
   return value;
 }
 

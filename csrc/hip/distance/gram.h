@@ -7,6 +7,7 @@
 #pragma once
 
 #include "hip/common/product.h"
+#include "hip/common/tile_loader.h"
 #include "hip/distance/strategies.h"
 
 namespace hipgrad::hip::distance {

@@ -18,6 +18,29 @@ struct GramStage {
   HIPGRAD_DEVICE char* weights() const { return data + Others::kBytes; }
 };
 
+// The other points' tiles as one target of the tile loader. Its rows are the parts of the features,
+// in the order that SplitPoints has them.
+template <int kParts>
+struct OtherPoints {
+  using Element = BFloat16;
+  using Parts = typename GramStage<kParts>::Others;
+  static constexpr bool kKMajor = Parts::Part::kKMajor;
+  static constexpr int kExtent = kParts * Gram::kPointSide;
+  static constexpr int kLines = kKMajor ? kExtent : Gram::kDepth;
+  static constexpr int kLength = kKMajor ? Gram::kDepth : kExtent;
+
+  Parts parts;
+
+  HIPGRAD_DEVICE BFloat16* below(uint32_t line, uint32_t along, uint32_t down) const {
+    const uint32_t index = kKMajor ? line + down : along, run = index / Gram::kDepth;
+    const uint32_t feature = run / kParts * Gram::kDepth + index % Gram::kDepth;
+    return kKMajor ? parts[run % kParts].at(feature, along)
+                   : parts[run % kParts].below(line, feature, down);
+  }
+  HIPGRAD_DEVICE BFloat16* at(uint32_t line, uint32_t along) const { return below(line, along, 0); }
+  static constexpr int filled(int /*length*/) { return kLength; }
+};
+
 // A block's W b and rowsum(W), without the cells whose bit is in `marked`. Each step is started and
 // then finished, and the block forms the next W in between.
 template <class Weights, int kParts>
@@ -28,11 +51,12 @@ struct GramAccumulators {
   Product product;
   Accumulators<BFloat16> row_sums{};
   WgmmaStep<Product> step;
+  int wave = wave_id();
 
   // The waves that have the same rows share out the row sums, which are products with ones.
-  static HIPGRAD_DEVICE bool sums_rows(int i) {
+  HIPGRAD_DEVICE bool sums_rows(int i) const {
     static_assert(Product::kDown <= Product::kWavesAcross);
-    return Product::first_row(i) / kTileSide % Product::kWavesAcross == Product::wave_column();
+    return row_tile(i) % Product::kWavesAcross == Product::wave_column(wave);
   }
 
   // Without WGMMA, a wave multiplies either in start() or in finish(). If `late_waves`, half of the
@@ -68,17 +92,18 @@ struct GramAccumulators {
   }
 
  private:
-  static HIPGRAD_DEVICE bool is_late(bool late_waves) {
-    return late_waves && Product::wave_row() % 2 == 1;
+  HIPGRAD_DEVICE int row_tile(int i) const { return Product::wave_row(wave) * Product::kDown + i; }
+  HIPGRAD_DEVICE bool is_late(bool late_waves) const {
+    return late_waves && Product::wave_row(wave) % 2 == 1;
   }
-  static HIPGRAD_DEVICE bool is_wanted(int i, int marked) {
-    return (marked >> Product::first_row(i) / Gram::kPointCell & 1) == 0;
+  HIPGRAD_DEVICE bool is_wanted(int i, int marked) const {
+    return (marked >> row_tile(i) * kTileSide / Gram::kPointCell & 1) == 0;
   }
 
   template <class F>
   static HIPGRAD_DEVICE void with_weights(GramStage<kParts> stage, bool own_is_row, F f) {
-    own_is_row ? f(typename Weights::template OperandTile<true>{stage.weights()})
-               : f(typename Weights::template OperandTile<false>{stage.weights()});
+    own_is_row&& kCopiesAsync ? f(typename Weights::template OperandTile<true>{stage.weights()})
+                              : f(typename Weights::template OperandTile<false>{stage.weights()});
   }
 
   template <class OperandTile>

@@ -17,6 +17,11 @@ constexpr int kCell = Gram::kPairCell;
 // A wave redoes up to this many pairs of a cell. That covers its diagonal, as in cdist(x, x).
 constexpr int kMostRedone = kCell;
 
+// Shared memory allows few blocks on a compute unit. With 64 KiB they need more threads to fill it.
+template <int kSide>
+constexpr int kBlockOf = (kSharedMemoryIsScarce ? 4 : 2) * kSide;
+constexpr int kThreadsPerUnit = 512;
+
 struct Tiling {
   uint32_t tiles, across;
   int stages;
@@ -57,11 +62,12 @@ HIPGRAD_DEVICE float redo_by_wave(const PairArgs& args, int64_t row, int64_t col
 }
 
 template <int kParts, int kSide>
-HIPGRAD_KERNEL(2 * kSide, 256 / kSide)
-gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, PairArgs args) {
-  const Block block = slice.wait_for_previous_kernel();
+HIPGRAD_KERNEL(kBlockOf<kSide>, kThreadsPerUnit / kBlockOf<kSide>)
+gram_pairs_kernel(Slice<kBlockOf<kSide>> slice, Euclidean<float> norm, Tiling tiling,
+                  PairArgs args) {
+  const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
-  constexpr int kBlock = 2 * kSide;
+  constexpr int kBlock = kBlockOf<kSide>, kRowStride = kBlock / kSide;
   using Side = SplitOperand<kParts, kSide, true>;
   const int thread = threadIdx.x;
   const uint32_t tile = block.index % tiling.tiles, entry = block.index / tiling.tiles;
@@ -71,7 +77,7 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
 
-  // With two stages, a step's copy overlaps the arithmetic of the step before.
+  // A step's loads overlap the arithmetic of the step before.
   const int padded = tiling.rows.padded;
   const auto staged = [&](int k, int side) {
     return Side{dynamic_shared() +
@@ -79,24 +85,32 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
   };
   const BFloat16* next_rows = tiling.rows.at(entry, first_row);
   const BFloat16* next_columns = tiling.columns.at(entry, first_column);
-  const auto copy = [&](int k) {
+  using Product = BlockProduct<BFloat16, kSide, kSide, kBlock, true>;
+  Product product;
+  using Loaders = Array<TileLoader<typename Side::Part, kBlock>, 2 * kParts>;
+  const auto issue = [&](Loaders& loaders, int k) {
     const int stride = tiling.rows.stride;
 #pragma unroll
     for (int p = 0; p < kParts; ++p, next_rows += Gram::kDepth, next_columns += Gram::kDepth) {
-      copy_tile<kBlock>(staged(k, 0)[p], next_rows, stride, rows, Gram::kDepth);
-      copy_tile<kBlock>(staged(k, 1)[p], next_columns, stride, columns, Gram::kDepth);
+      loaders[2 * p].issue(staged(k, 0)[p], {next_rows, stride, rows, Gram::kDepth}, k < padded);
+      loaders[2 * p + 1].issue(staged(k, 1)[p], {next_columns, stride, columns, Gram::kDepth},
+                               k < padded);
     }
   };
-  using Product = BlockProduct<BFloat16, kSide, kSide, kBlock, true>;
-  Product product;
-  copy(0);
+  const auto commit = [](Loaders& loaders) {
+#pragma unroll
+    for (auto& loader : loaders.item) loader.commit();
+  };
+  Loaders of_first_step;
+  issue(of_first_step, 0);
+  commit(of_first_step);
 #pragma unroll 1
   for (int k = 0; k < padded; k += Gram::kDepth) {
-    const bool more = k + Gram::kDepth < padded;
     await_copies();
     product.publish();
     __syncthreads();
-    if (more && tiling.stages == 2) copy(k + Gram::kDepth);
+    Loaders loaders;
+    issue(loaders, k + Gram::kDepth);
     if constexpr (Product::kWgmma) {
       WgmmaStep<Product> step;
 #pragma unroll
@@ -108,10 +122,8 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
       add_split_products(
           product, staged(k, 0), staged(k, 1), [](int) { return true; }, [](int, const auto&) {});
     }
-    if (more && tiling.stages == 1) {
-      __syncthreads();
-      copy(k + Gram::kDepth);
-    }
+    if (!kCopiesAsync && tiling.stages == 1) __syncthreads();
+    commit(loaders);
   }
 
   auto& buffer = *reinterpret_cast<EpilogueBuffer<kSide>*>(dynamic_shared());
@@ -139,23 +151,24 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
     if (thread < EpilogueBuffer<kSide>::kCells) buffer.close_count[thread] = 0;
     __syncthreads();
 
-    // A thread walks down every other row of its column. A comparison with NaN counts as close.
+    // A thread walks down its column, kRowStride rows at a time. A comparison with NaN counts as
+    // close.
     const int end = column < columns
                         ? count_below(first, rows, count_below(first + diagonal, column, kCell))
                         : 0;
     const int start = thread / kSide;
-    ColumnWalk<int64_t> walk(args.layout, first_row + first + start, 2);
+    ColumnWalk<int64_t> walk(args.layout, first_row + first + start, kRowStride);
     walk.offset = index_of(first + start, column);
     uint32_t close = 0;
     with_stored<float>(args.sink.dtype, [&]<class T>(Tag<T>) {
 #pragma unroll 4
-      for (int r = start; r < end; r += 2, walk.advance()) {
+      for (int r = start; r < end; r += kRowStride, walk.advance()) {
         const float norms = buffer.row_norms[r] + column_norm;
         float& product = buffer.products[(first % kBufferRows + r) * kPitch + column];
         const float square = norms - 2 * product;
         if (!(square > tiling.least_share * norms + Gram::kLeastSquare &&
               norms < Gram::kMostSquare)) {
-          close |= 1U << (r / 2);
+          close |= 1U << (r / kRowStride);
         }
         const float distance = norm.finish(square, {});
         if (tiling.mirrored) product = distance;
@@ -167,7 +180,7 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
     });
     const int cell = column / kCell;
     int slot = close == 0 ? kMostRedone : atomicAdd(&buffer.close_count[cell], __popc(close));
-    for (int r = start; close != 0 && slot < kMostRedone; r += 2, close >>= 1) {
+    for (int r = start; close != 0 && slot < kMostRedone; r += kRowStride, close >>= 1) {
       if (close & 1) buffer.close[cell][slot++] = (first + r) * kSide + column;
     }
     __syncthreads();
@@ -199,13 +212,14 @@ gram_pairs_kernel(Slice<2 * kSide> slice, Euclidean<float> norm, Tiling tiling, 
       for (int next = thread / kWave; next < count && count <= kMostRedone;
            next += kBlock / kWave) {
         const int r = buffer.close[c][next] / kSide, at = buffer.close[c][next] % kSide;
-        const auto base = args.batch(entry);
-        const int64_t a = base[0] + (first_row + r) * args.rows.row_stride;
-        const int64_t b = base[1] + (first_column + at) * args.columns.row_stride;
-        const float sum = redo_by_wave(args, a, b);
+        const PairArgs& fresh = args_in_loop(args);
+        const auto base = fresh.batch(entry);
+        const int64_t a = base[0] + (first_row + r) * fresh.rows.row_stride;
+        const int64_t b = base[1] + (first_column + at) * fresh.columns.row_stride;
+        const float sum = redo_by_wave(fresh, a, b);
         if (lane_id() > 0) continue;
-        const float distance =
-            norm.trusts(sum, {}) ? norm.finish(sum, {}) : args.redo(a, b, 0, args.features, norm.p);
+        const float distance = norm.trusts(sum, {}) ? norm.finish(sum, {})
+                                                    : fresh.redo(a, b, 0, fresh.features, norm.p);
         store(args.sink, index_of(r, at), distance);
         if (tiling.mirrored) store(args.sink, mirror_of(r, at), distance);
       }
@@ -235,8 +249,9 @@ void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const S
   with_constant<2, 3>(Gram::parts(problem.dtype), [&]<int kParts>() {
     with_constant<kCell, 2 * kCell>(plan.gram_side, [&]<int kSide>() {
       constexpr int kStageBytes = 2 * SplitOperand<kParts, kSide, true>::kBytes;
-      tiling.stages = 2 * kStageBytes <= queue.limits.shared_bytes ? 2 : 1;
-      const Grid grid{count_of(problem.batch) * tiles, 2 * kSide,
+      tiling.stages =
+          pipeline_stages(2, kStageBytes, kThreadsPerUnit / kBlockOf<kSide>, queue.limits);
+      const Grid grid{count_of(problem.batch) * tiles, kBlockOf<kSide>,
                       std::max<int>(tiling.stages * kStageBytes, sizeof(EpilogueBuffer<kSide>))};
       launch<gram_pairs_kernel<kParts, kSide>>(
           queue, grid, Euclidean<float>{{2}, problem.metric.squared}, tiling, args);

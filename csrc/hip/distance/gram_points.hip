@@ -39,7 +39,7 @@ struct alignas(1024) Notes {
 template <class T, int kParts>
 HIPGRAD_KERNEL(kBlock, 1)
 gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
   using Weights = GramWeights<T, kParts>;
   using Product = typename GramAccumulators<Weights, kParts>::Product;
@@ -64,23 +64,19 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
   const auto mark = [&](int step, int count, int cells) {
     const int cell = thread_in_loop() % kCells, ahead = thread_in_loop() / kCells;
     if (ahead >= count || first_feature != 0 || cell * kCell >= rows) return;
-    tiling.cells(entry, first_own / kCell + cell, step + ahead) = cells >> cell & 1;
-    if (cells != past_end) *tiling.cells.any = 1;
+    const Cells& marks = args_in_loop(tiling).cells;
+    marks(entry, first_own / kCell + cell, step + ahead) = cells >> cell & 1;
+    if (cells != past_end) *marks.any = 1;
   };
   const BFloat16* const others = tiling.other.at(entry, 0) + first_feature * kParts;
-  const auto copy_others = [&](int first, GramStage<kParts> stage) {
-    constexpr int kChunk = kVectorWidth<BFloat16>;
-    static_assert(kBlock * kChunk == kCell * kSide);
-    const int line = thread_in_loop() / (kSide / kChunk);
-    const int along = thread_in_loop() % (kSide / kChunk) * kChunk;
-    const bool present = first + line < static_cast<int>(args.other.count) &&
-                         first_feature + along < tiling.other.padded;
-    const BFloat16* source = others + int64_t{first + line} * tiling.other.stride +
-                             SplitPoints::offset_of(along, kParts);
-#pragma unroll
-    for (int p = 0; p < kParts; ++p, source += Gram::kDepth) {
-      copy_async(stage.others()[p].at(line, along), source, present ? kVectorBytes : 0);
-    }
+  constexpr int kLoading = OtherPoints<kParts>::kExtent;  // the threads that load the other points
+  const bool loads = wave_id() * kWave < kLoading;
+  const auto window_of = [&](int first) {
+    const SplitPoints& other = args_in_loop(tiling).other;
+    return Window<BFloat16>{others + int64_t{first} * other.stride, other.stride,
+                            std::min(static_cast<int>(other.count) - first, +kCell),
+                            std::min(other.stride - first_feature * kParts, +kLoading),
+                            OtherPoints<kParts>::kKMajor};
   };
   GramAccumulators<Weights, kParts> accumulators;
   constexpr int kNone = -1;
@@ -108,20 +104,19 @@ gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
     slot ^= tiling.stages - 1;
     const GramStage<kParts> empty{room + slot * GramStage<kParts>::kBytes};
     const bool by_rows = weights.own_is_row(formed * kCell);
-    if (tiling.stages == 2 && fetched != kNone) copy_others(fetched * kCell, empty);
+    TileLoader<OtherPoints<kParts>, kLoading> loader;
+    loader.issue({empty.others()}, window_of(fetched * kCell), loads && fetched != kNone);
     if (marked != kEveryCell) accumulators.start(full, by_rows, marked, tiling.stages == 2);
     const Weights arrived = weights;
     // publish() waits for loads, so with WGMMA they start a whole step before it.
-    if (Product::kWgmma && next < end) weights.fetch(args, next * kCell);
+    if (Product::kWgmma && next < end) weights.fetch(args_in_loop(args), next * kCell);
+    if (!kCopiesAsync && tiling.stages == 1) __syncthreads();
+    loader.commit();
     if (fetched != kNone) {
-      if (tiling.stages == 1) {
-        __syncthreads();
-        copy_others(fetched * kCell, empty);
-      }
       const int close = arrived.form(fetched * kCell, empty.weights(), notes.least_distance);
       if (close != 0) atomicOr(&notes.marked[turn], close);
     }
-    if (!Product::kWgmma && next < end) weights.fetch(args, next * kCell);
+    if (!Product::kWgmma && next < end) weights.fetch(args_in_loop(args), next * kCell);
     // If this wait were conditional, the compiler would wait after each WGMMA instruction.
     if (Product::kWgmma || marked != kEveryCell)
       accumulators.finish(full, by_rows, marked, tiling.stages == 2);
@@ -206,7 +201,7 @@ void launch_gram_points(const PointProblem& problem, const PointPlan& plan, cons
                           static_cast<uint32_t>(plan.gram_splits),
                           static_cast<int>(ceil_div(other.count, kCell)),
                           static_cast<int>(plan.gram_steps_per_split),
-                          kNotesBytes + 2 * kStageBytes <= queue.limits.shared_bytes ? 2 : 1,
+                          pipeline_stages(2, kNotesBytes + kStageBytes, 1, queue.limits),
                           own,
                           other,
                           cells};

@@ -3,7 +3,7 @@
 #include "hip/common/indexer.h"
 #include "hip/common/reduce.h"
 #include "hip/distance/gram.h"
-#include "hip/distance/stage.h"
+#include "hip/distance/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {

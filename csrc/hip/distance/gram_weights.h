@@ -2,6 +2,7 @@
 //
 // Neighbouring threads read along a row of the pair arrays, and each takes eight rows. Those are
 // then one vector of each part, so W's lines are the pair arrays' columns, whichever side is own.
+// Only where tiles must be K-major are eight own points written one by one.
 #pragma once
 
 #include "hip/distance/gram.h"
@@ -90,20 +91,26 @@ class GramWeights {
     }
 
     // Three truncated parts hold a weight exactly.
-    const auto chunk = [&](int part) {
-      return by_rows ? OperandTile<true>{shared_tiles}[part].at(column, row)
-                     : OperandTile<false>{shared_tiles}[part].at(column, row);
-    };
+    const OperandTile<true> of_rows{shared_tiles};
+    const OperandTile<false> of_columns{shared_tiles};
+    const bool scatters = by_rows && OperandTile<true>::Part::kKMajor;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       const auto bits = bit_cast<Array<uint32_t, kAdjacent>>(rest);
+#pragma unroll
+      for (int r = 0; r < kAdjacent; ++r) rest[r] -= bit_cast<float>(bits[r] & 0xffff0000);
+      if (scatters) {
+#pragma unroll
+        for (int r = 0; r < kAdjacent; ++r)
+          of_rows[part].cell(row + r, column)->bits = bits[r] >> 16;
+        continue;
+      }
       Vector<BFloat16, kAdjacent> truncated;
 #pragma unroll
-      for (int r = 0; r < kAdjacent; ++r) {
-        if (r % 2 == 0) truncated.word[r / 2] = select_bytes(bits[r], bits[r + 1], 0x7632);
-        rest[r] -= bit_cast<float>(bits[r] & 0xffff0000);
-      }
-      truncated.store(chunk(part));
+      for (int w = 0; w < kAdjacent / 2; ++w)
+        truncated.word[w] = select_bytes(bits[2 * w], bits[2 * w + 1], 0x7632);
+      truncated.store(by_rows ? of_rows[part].cell(row, column)
+                              : of_columns[part].cell(column, row));
     }
     far &= largest_distance < Gram::kMostDistance &&
            largest_weight * fmax(largest_distance, 1.0F) < Gram::kMostWeight;

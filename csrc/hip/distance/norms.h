@@ -239,7 +239,8 @@ struct Minkowski : NormDefaults<Real> {
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
     const Real ratio = Scale<Real>{weights[1], weights[2]}.divide(fabs(delta));
-    return sum + weights[0] * (ratio == 0 ? 0 : copysign(power(ratio, p - 1), delta));
+    const Real slope = copysign(power(ratio, p - 1), delta);  // Under the test, it would branch.
+    return sum + weights[0] * (ratio == 0 ? 0 : slope);
   }
   HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : power(fabs(ratio), p - 2); }
 };

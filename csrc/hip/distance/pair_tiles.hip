@@ -6,7 +6,7 @@
 // both the shared reads and the stores contiguous. It is bound by arithmetic, or with very few
 // features by the stores.
 #include "hip/distance/pair_ops.h"
-#include "hip/distance/stage.h"
+#include "hip/distance/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {
@@ -27,7 +27,9 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kSide = kTileOf<Op, kSmall>.side;
-  constexpr int kStep = kTileOf<Op, kSmall>.step;
+  // Where shared memory is scarce, large tiles leave room for enough blocks only in half steps.
+  constexpr bool kHalves = kSharedMemoryIsScarce && (kSide > 32 || Op::kPlanes > 1);
+  constexpr int kStep = kTileOf<Op, kSmall>.step / (kHalves ? 2 : 1);
   constexpr int kRowStride = PairTile::kRowThreads, kColumnStride = PairTile::kColumnThreads;
   constexpr int kRows = kSide / kRowStride, kColumns = kSide / kColumnStride;
   constexpr int kPairs = kRows * kColumns;

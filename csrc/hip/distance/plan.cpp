@@ -240,7 +240,7 @@ PointPlan plan(const PointProblem& problem, const Limits& limits) {
   if (!problem.metric.squared && problem.summed.empty() && stride <= Gram::kMostStride &&
       std::max(problem.own.count, problem.other.count) <= Gram::kMostPoints &&
       suits_gram(problem.metric, problem.dtype, problem.features,
-                 {tuning.gram_gradient_features, Gram::kMostFeatures}, problem.own, problem.other,
+                 {tuning.gram_features, Gram::kMostFeatures}, problem.own, problem.other,
                  problem.kept, limits)) {
     return plan_gram(problem, limits);
   }

@@ -6,7 +6,7 @@
 // blocks but the splits, so pdist visits each pair twice, once from each end, and needs no atomics.
 // Wide tiles are bound by arithmetic, narrow ones by reading the pair arrays.
 #include "hip/distance/pair_walk.h"
-#include "hip/distance/stage.h"
+#include "hip/distance/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {
@@ -85,17 +85,24 @@ template <class Op, Width kTileWidth>
 inline constexpr PointTile kTileOf =
     PointTile::of(kTileWidth, sizeof(typename Op::Real), Op::kCostly);
 
+// Where shared memory is scarce, the longest steps are taken in two parts. So are a wide tile's own
+// points.
+template <class Op, Width kTileWidth>
+inline constexpr int kPartsOf = kSharedMemoryIsScarce && kTileOf<Op, kTileWidth>.step == 32 ? 2 : 1;
+
 template <class Op, Width kTileWidth>
 HIPGRAD_KERNEL(kThreads, 3)
 point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
-  constexpr int kRows = kTile.thread_rows, kWidth = kTile.thread_features, kStep = kTile.step;
+  constexpr int kRows = kTile.thread_rows, kWidth = kTile.thread_features;
+  constexpr int kParts = kPartsOf<Op, kTileWidth>, kStep = kTile.step / kParts;
+  constexpr int kOwnRows = kTile.rows / (kTileWidth == Width::kWide ? kParts : 1);
   constexpr int kAcross = kTile.features / kWidth;
   constexpr int kLast = Op::kPlanes - 1;
   constexpr int kUnroll = Op::kCostly ? 1 : kWideUnroll;
-  using OwnPoints = StagedPoints<Real, kTile.rows, kTile.features>;
+  using OwnPoints = StagedPoints<Real, kOwnRows, kTile.features>;
   using OtherPoints = StagedPoints<Real, kStep, kTile.features>;
   using PairWeights = StagedWeights<Op, kTile.rows, kStep, kRows>;
   using Features = typename OwnPoints::Features;
@@ -131,7 +138,7 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
     if (*tiling.cells.any == 0) return;
     int marked = 0;  // If no cell is marked, the block only writes zeros.
     for (int64_t step = begin + threadIdx.x % kWave; step < end; step += kWave) {
-      marked += tiling.cells(entry, first_own / kTile.rows, step);
+      marked += tiling.cells(entry, first_own / kTile.rows, step / kParts);
     }
     if (reduce_lanes(marked, kWave, Plus{}) == 0) end = begin;
   }
@@ -141,21 +148,27 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   Features own[Op::kPlanes][kRows];
 #pragma unroll
   for (int plane = 0; plane < Op::kPlanes; ++plane) {
-    if (end == begin) break;
-    if (plane > 0) __syncthreads();
-    staged.own.stage(
-        args.own.plane(plane), args.dtype, args.own,
-        patch_of(args.own, base[PointProblem::kOwn], first_own, rows, tiling.own_vectorized));
-    await_copies();
-    __syncthreads();
+#pragma unroll 1
+    for (int first = 0; first < kTile.rows; first += kOwnRows) {
+      if (end == begin || (first > 0 && first >= rows)) break;
+      if (plane > 0 || first > 0) __syncthreads();
+      staged.own.stage(args.own.plane(plane), args.dtype, args.own,
+                       patch_of(args.own, base[PointProblem::kOwn], first_own + first,
+                                std::min(rows - first, +kOwnRows), tiling.own_vectorized));
+      await_copies();
+      __syncthreads();
+      if (my_row < first) continue;  // A later part overwrites what threads past this one read.
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) own[plane][r] = staged.own.vector(my_row + r, my_feature);
+      for (int r = 0; r < kRows; ++r)
+        own[plane][r] = staged.own.vector(my_row % kOwnRows + r, my_feature);
+    }
   }
 
   typename Features::Values total[kRows] = {}, recent[kRows] = {};
   uint32_t done = 0;
   for (int64_t step = begin; step < end; ++step) {
-    if (kTileWidth == Width::kWide && tiling.cells.skips(entry, first_own / kTile.rows, step))
+    if (kTileWidth == Width::kWide &&
+        tiling.cells.skips(entry, first_own / kTile.rows, step / kParts))
       continue;
     const auto [summed, step_in_entry] = tiling.by_entry(step);
     const int64_t first_other = step_in_entry * kStep;
@@ -241,7 +254,8 @@ void launch_width(const Op& op, const PointProblem& problem, const PointPlan& pl
   constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
   const int64_t across = ceil_div(problem.features, kTile.features);
   const int64_t down = ceil_div(problem.own.count, kTile.rows);
-  const int64_t steps_per_entry = ceil_div(problem.other.count, kTile.step);
+  constexpr int kParts = kPartsOf<Op, kTileWidth>;
+  const int64_t steps_per_entry = ceil_div(problem.other.count, kTile.step) * kParts;
   const int64_t steps = count_of(problem.summed) * steps_per_entry;
   const auto vectorized = [&](const Points& points, size_t operand) {
     return is_vectorized(points, problem.features, problem.dtype, operand, problem.kept,
@@ -251,7 +265,7 @@ void launch_width(const Op& op, const PointProblem& problem, const PointPlan& pl
                       static_cast<uint32_t>(down),
                       static_cast<uint32_t>(plan.splits),
                       steps,
-                      plan.steps_per_split,
+                      plan.steps_per_split * kParts,
                       Divider(steps_per_entry, steps, queue.limits),
                       vectorized(problem.own, PointProblem::kOwn),
                       vectorized(problem.other, PointProblem::kOther),

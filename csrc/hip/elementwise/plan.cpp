@@ -52,9 +52,13 @@ Plan plan_sum(const Problem& problem, int side, const Limits& limits) {
                           power_of_two_for(summed, kLeastAlong));
     plan.across = kThreads / plan.along;
   } else {
-    const int widest = std::max(
-        kLeastAcross, kThreads / power_of_two_for(summed / tuning.vectors_per_thread, kThreads));
-    plan.across = static_cast<int>(ceil_div(kept, ceil_div(kept, widest)));
+    const int spare = kThreads / power_of_two_for(summed / tuning.vectors_per_thread, kThreads);
+    const int64_t run = problem.dims[0].size / problem.width();
+    // A run that is shorter than a cache line shares it with the next terms, so those come next.
+    plan.across =
+        static_cast<int>(run * kVectorBytes < tuning.run_bytes
+                             ? std::min(std::max(spare / run, int64_t{1}) * run, kept)
+                             : ceil_div(kept, ceil_div(kept, std::max(kLeastAcross, spare))));
     plan.along = kThreads / plan.across;
   }
 

@@ -105,7 +105,7 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
     args.side == 0 ? consume.template operator()<0>() : consume.template operator()<1>();
   }
 
-  auto& staged = shared<Array<Real, kThreads * kWidth>>();
+  auto* staged = reinterpret_cast<Real*>(&shared<Array<Vector<Real, kWidth>, kThreads>>());
   const auto store = [&](int64_t index, Real sum) {
     const Sink& sink = args.own_sink;
     store_any(sink.target.data, sink.target.dtype, split * sink.split_stride + index, sum);
@@ -123,13 +123,24 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
     if (y == 0 && active) store(position, sum);
     return;
   }
-#pragma unroll
-  for (int e = 0; e < kWidth; ++e) staged[thread * kWidth + e] = sums[e];
+  // A tree halves the rows of threads until they are few enough for a loop.
+  constexpr int kFewRows = 16;
+  using Staged = Vector<Real, kWidth>;
+  const auto at = [&](int row) { return &staged[(row * walk.across + x) * kWidth]; };
+  Staged::of(sums).store(at(y));
   __syncthreads();
+  int rows = walk.along;
+  for (; rows > kFewRows; rows = (rows + 1) / 2) {
+    if (const int other_row = y + (rows + 1) / 2; other_row < rows) {
+      sums = Plus{}(sums, Staged::load(at(other_row)).values());
+      Staged::of(sums).store(at(y));
+    }
+    __syncthreads();
+  }
   const int columns = count_below(first_position, walk.kept_count, walk.across) * kWidth;
   for (int column = thread; column < columns; column += kThreads) {
     Real sum = 0;
-    for (int row = 0; row < walk.along; ++row) sum += staged[row * walk.across * kWidth + column];
+    for (int row = 0; row < rows; ++row) sum += staged[row * walk.across * kWidth + column];
     store(first_position * kWidth + column, sum);
   }
 }

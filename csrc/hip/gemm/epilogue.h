@@ -14,8 +14,8 @@ struct Epilogue {
   const T* bias;
   int64_t bias_batch, bias_row, bias_column;
   Real alpha, beta;
-  T* result;
-  Real* partials;
+  void* output;  // the result, or else the partial results
+  bool is_split;
   int64_t m, n, split_stride;
   // Whether the result, and the bias, consist of aligned vectors of the kernel's width.
   bool vectorized, bias_vectorized;
@@ -27,8 +27,8 @@ struct Epilogue {
         bias_column(problem.bias.column_stride),
         alpha(static_cast<Real>(problem.alpha)),
         beta(static_cast<Real>(problem.beta)),
-        result(static_cast<T*>(problem.result)),
-        partials(plan.splits > 1 ? static_cast<Real*>(workspace) : nullptr),
+        output(plan.splits > 1 ? workspace : problem.result),
+        is_split(plan.splits > 1),
         m(problem.m),
         n(problem.n),
         split_stride(problem.batch * m * n),
@@ -36,16 +36,19 @@ struct Epilogue {
         bias_vectorized(
             is_vectorized(problem.bias, {problem.batch, m, n}, true, width, problem.dtype)) {}
 
+  HIPGRAD_DEVICE T* result() const { return static_cast<T*>(output); }
+  HIPGRAD_DEVICE Real* partials() const { return static_cast<Real*>(output); }
+
   // A position in the result.
   struct Cursor {
-    const T* bias;  // null if there is none to add
+    const T* bias;
+    bool adds_bias;
     int64_t offset;
   };
 
   HIPGRAD_DEVICE Cursor at(int64_t split, int64_t entry, int64_t row, int64_t column) const {
-    const T* term = bias + entry * bias_batch + row * bias_row + column * bias_column;
-    return {bias != nullptr && split == 0 ? term : nullptr,
-            split * split_stride + (entry * m + row) * n + column};
+    return {bias + entry * bias_batch + row * bias_row + column * bias_column,
+            bias != nullptr && split == 0, split * split_stride + (entry * m + row) * n + column};
   }
 
   template <int kWidth>
@@ -66,37 +69,36 @@ struct Epilogue {
   // accumulators.
   template <int kWidth, class Next>
   HIPGRAD_DEVICE void write_column(Cursor cursor, int count, int row_step, Next next) const {
-    // The bias of this many rows is loaded before any is used.
-    constexpr int kBatch = kWidth == 1 ? 8 : kWideUnroll;
-    const T* terms = cursor.bias;
-    const int64_t target_stride = row_step * n, terms_stride = row_step * bias_row;
-    if (partials != nullptr) {
-#pragma unroll 1
-      for (int row = 0; row < count; ++row) {
-        write(partials + cursor.offset + row * target_stride,
-              terms != nullptr ? read<kWidth>(terms + row * terms_stride) : Vector<T, kWidth>{},
-              next());
-      }
-      return;
-    }
-
-    T* target = result + cursor.offset;
-    if (terms == nullptr || bias_row == 0) {
-      const auto same = terms != nullptr && count > 0 ? read<kWidth>(terms) : Vector<T, kWidth>{};
+    const int64_t target_stride = row_step * n;
+    if (!is_split && (!cursor.adds_bias || bias_row == 0)) {
+      auto same = cursor.adds_bias && count > 0 ? read<kWidth>(cursor.bias) : Vector<T, kWidth>{};
+      await_load(same);
+      T* target = result() + cursor.offset;
 #pragma unroll 4
       for (int row = 0; row < count; ++row, target += target_stride) write(target, same, next());
       return;
     }
+    constexpr int kBatch = kBatchOf<kWidth>;
 #pragma unroll 1
     for (; count > 0; count -= kBatch) {
-      Vector<T, kWidth> batch[kBatch] = {};
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b, terms += terms_stride) {
-        if (b < count) batch[b] = read<kWidth>(terms);
+      Array<Vector<T, kWidth>, kBatch> terms{};
+      if (cursor.adds_bias) {
+        const auto read_all = [&](auto read_one) {
+          terms = read_rows<kBatch>(cursor.bias, row_step * bias_row, count, read_one);
+        };
+        if (kWidth == 1 || bias_vectorized) {
+          read_all([](const T* at) { return Vector<T, kWidth>::load(at); });
+        } else {
+          read_all([&](const T* at) { return Vector<T, kWidth>::gather(at, bias_column); });
+        }
+        cursor.bias += kBatch * row_step * bias_row;
       }
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b, target += target_stride) {
-        if (b < count) write(target, batch[b], next());
+      for (int b = 0; b < kBatch; ++b, cursor.offset += target_stride) {
+        if (b >= count) continue;
+        const auto accumulators = next();
+        is_split ? write(partials() + cursor.offset, terms[b], accumulators)
+                 : write(result() + cursor.offset, terms[b], accumulators);
       }
     }
   }
@@ -104,15 +106,40 @@ struct Epilogue {
   // Adds further accumulators to what write_column() stored, which must not have been rounded.
   template <int kWidth, class Next>
   HIPGRAD_DEVICE void add_to_column(Cursor cursor, int count, int row_step, Next next) const {
-    Real* target = (partials != nullptr ? partials : result) + cursor.offset;
-#pragma unroll 4
-    for (int row = 0; row < count; ++row, target += row_step * n) {
-      auto values = Vector<Real, kWidth>::load(target);
-      const auto accumulators = next();
+    constexpr int kBatch = 2;  // The rest of the accumulators are still in registers.
+    Real* target = partials() + cursor.offset;
+#pragma unroll 1
+    for (; count > 0; count -= kBatch) {
+      auto sums = read_rows<kBatch>(target, row_step * n, count,
+                                    [](const Real* at) { return Vector<Real, kWidth>::load(at); });
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) values.word[e] += alpha * accumulators[e];
-      values.store(target);
+      for (int b = 0; b < kBatch; ++b, target += row_step * n) {
+        if (b >= count) continue;
+        const auto accumulators = next();
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) sums[b].word[e] += alpha * accumulators[e];
+        sums[b].store(target);
+      }
     }
+  }
+
+ private:
+  // The bias of this many rows is loaded before any is used.
+  template <int kWidth>
+  static constexpr int kBatchOf = kWidth == 1 ? 8 : std::max(kWideUnroll, 2);
+
+  // Past `count` rows, the last one is read again, so that no branch separates the loads.
+  template <int kBatch, class S, class Read>
+  static HIPGRAD_DEVICE auto read_rows(const S* first, int64_t stride, int count, Read read_one) {
+    Array<decltype(read_one(first)), kBatch> rows;
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      rows[b] = read_one(first);
+      if (b + 1 < count) first += stride;
+    }
+#pragma unroll
+    for (auto& row : rows.item) await_load(row);
+    return rows;
   }
 };
 

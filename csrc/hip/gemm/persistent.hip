@@ -1,8 +1,16 @@
 // Half-type products with a short K, or whose rows are no whole number of vectors, as in attention.
 //
-// >the offset of the first slot in shared memory, and to the second
+// A block takes several tiles, on a persistent schedule, and its shape follows the result's. Each
+// wave has a square of accumulators. The loads of the next step overlap this one, also from one
+// tile to the next, and an operand or a bias that the tiles share is loaded once. The result leaves
+// through an epilogue buffer in whole vectors, whatever its row length. It is bound by instructions
+// and by the traffic of shared memory.
+//
+// With 64 KiB, a narrow result may leave a compute unit fewer than 8 waves. Those still keep the
+// memory busy, because each has up to two panels of 4 KiB in flight while it computes.
 #include "hip/common/constants.h"
 #include "hip/gemm/lines.h"
+#include "hip/gemm/source.h"
 #include "hip/platform/tile.h"
 
 namespace hipgrad::hip::gemm {
@@ -14,40 +22,60 @@ constexpr int kAccumulators = kTileSide * kTileSide / kWave;
 template <int kDown>
 using WaveAccumulators = Array<Array<Array<float, kAccumulators>, kAcross>, kDown>;
 
+struct Step {
+  int tile, left, slot;  // `left` is how much of K remains, from this step on
+};
+
+// What one wave loads of an operand, where copies pass through registers.
+template <class T>
+using Panel = OperandTile<T, kPersistentWaveSide, kPanelDepth, true>;
+
 template <class T>
 struct Operand {
-  const T* data;
-  int64_t batch_stride, row_stride, column_stride;
+  Source<T> source;
   // The strides from one step of K to the next, and from the last step to the next tile.
   int64_t step_stride, tile_stride;
   uint32_t skew_stride;    // from tile to tile
   int first, slot_stride;  // in shared memory
-  int k_major;
+  // Whether all of a block's tiles share it, and a copy of the source's flag. An instruction can
+  // take a whole word of the arguments as its operand, and not a bool.
+  int kept, k_major;
   Lines lines;
 
-  HIPGRAD_DEVICE const T* at(int64_t entry, int64_t row, int64_t column = 0) const {
-    return data + entry * batch_stride + row * row_stride + column * column_stride;
-  }
   HIPGRAD_DEVICE T* slot(int number) const {
     return reinterpret_cast<T*>(dynamic_shared()) + (first + number * slot_stride);
   }
-  HIPGRAD_DEVICE bool moves(int tile) const { return tile == 0 || slot_stride != 0; }
+  HIPGRAD_DEVICE bool moves(int tile) const { return tile == 0 || !kept; }
 
-  // Starts the copy of an operand's step, as PitchedOperand wants it.
-  HIPGRAD_DEVICE void load(int number, const T* source, int extent, int depth) const {
-    lines.load(slot(number), source,
-               k_major ? extent : (depth + kPersistentDepthStep - 1) & -kPersistentDepthStep,
-               k_major ? extent : depth, k_major ? depth : extent);
-  }
-  // The first element of a tile's window in a slot. `address` is where the block's first window
+  // The first element of a step's window in its slot. `address` is where the block's first window
   // began in global memory.
-  HIPGRAD_DEVICE const T* staged(int number, uint32_t address, int tile) const {
-    return slot(number) + lines.skew(address + tile * skew_stride);
+  HIPGRAD_DEVICE const T* staged(const Step& step, uint32_t address) const {
+    return slot(step.slot) + lines.skew(address + step.tile * skew_stride);
   }
   // A staged operand from row or column `index` on.
-  HIPGRAD_DEVICE PitchedOperand<T> operand(const T* window, int index, int depth) const {
+  HIPGRAD_DEVICE PitchedOperand<T> pitched(const T* window, int index, int depth) const {
     return {window + (k_major ? index * lines.pitch : index), lines.pitch, depth, k_major != 0,
             lines.skew_mask == 0};
+  }
+  HIPGRAD_DEVICE Panel<T> panel(int index) const { return {{slot(0) + index * kPanelDepth}}; }
+
+  // Starts the loads of a step. An asynchronous copy cannot realign, so the block then copies
+  // skewed lines. Otherwise this wave loads the panel from row or column `index` on, if there is
+  // one.
+  HIPGRAD_DEVICE void issue(TileLoader<Panel<T>, kWave>& loader, int index, const Step& step,
+                            int64_t offset, int extent, int depth) const {
+    const T* window = source.data + offset;
+    if constexpr (!kCopiesAsync) {
+      const int rows = std::min(extent - index, +kPersistentWaveSide);
+      loader.issue(
+          panel(index),
+          source.template window<Panel<T>>(window + source.offset(0, index, 0), rows, depth),
+          moves(step.tile) && rows > 0);
+    } else if (moves(step.tile)) {
+      lines.load(slot(step.slot), window,
+                 k_major ? extent : (depth + kPersistentDepthStep - 1) & -kPersistentDepthStep,
+                 k_major ? extent : depth, k_major ? depth : extent);
+    }
   }
 };
 
@@ -57,7 +85,7 @@ struct Args {
   SmallDivider by_waves;  // divides by the waves in a row of the block
   int64_t batch, m, result_stride;
   int n, k, depth;
-  int rows, columns;  // of a tile
+  int rows, columns, waves;  // of a block
   // How many entries and rows a block covers, and the rows from one of its tiles to the next.
   int entry_span, row_span, row_step;
   Operand<T> a, b, bias;
@@ -65,31 +93,6 @@ struct Args {
   float alpha, beta;
   T* result;
 };
-
-struct Step {
-  int tile, left, slot;  // `left` is how much of K remains, from this step on
-};
-
-template <int kDown, class T>
-HIPGRAD_DEVICE void multiply(WaveAccumulators<kDown>& accumulators, PitchedOperand<T> a,
-                             PitchedOperand<T> b) {
-  using Unit = Tile<T>;
-  static_assert(kPersistentDepthStep % Unit::kDepth == 0);
-#pragma unroll 1
-  do {
-    typename Unit::B columns[kAcross];
-#pragma unroll
-    for (int j = 0; j < kAcross; ++j) columns[j] = Unit::load_b(b, j * kTileSide, 0);
-#pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-      const auto rows = Unit::load_a(a, i * kTileSide, 0);
-#pragma unroll
-      for (int j = 0; j < kAcross; ++j) Unit::multiply(accumulators[i][j], rows, columns[j]);
-    }
-    a.advance(Unit::kDepth);
-    b.advance(Unit::kDepth);
-  } while (a.depth > 0);
-}
 
 // Calls f(i, j, e, row, column) for the first of each kAdjacent of this lane's accumulators.
 template <class T, int kDown, int kAdjacent, class F>
@@ -117,103 +120,182 @@ HIPGRAD_DEVICE void lay_out(T* corner, int pitch, int columns, Value value) {
   });
 }
 
+// A block's way through its tiles. Each phase of a step takes the kernel's arguments anew, because
+// they are too many to keep in scalar registers.
 template <class T, int kRows, bool kBiased>
-HIPGRAD_KERNEL(kPersistentWaves* kWave, 1)
-gemm_persistent_kernel(Slice<kPersistentWaves * kWave> slice, Args<T> args) {
-  const Block block = slice.wait_for_previous_kernel();
-  require_matrix_cores();
-  constexpr int kDown = kRows / kTileSide;
-  const auto by_across = args.by_across.narrow(block.index);
-  const auto by_down = args.by_down.narrow(by_across[0]);
-  const int64_t entry = int64_t{by_down[0]} * args.entry_span;
-  const int64_t row = int64_t{by_down[1]} * args.row_span;
-  const int column = by_across[1] * args.columns;
-  const int columns = count_below(column, args.n, args.columns);
-  const int all_rows = count_below(row, args.m, args.row_span);
-  const int tiles = count_below(entry, args.batch, args.entry_span) * ceil_div(all_rows, args.rows);
-  const auto rows_of = [&](int tile) {
-    return std::min(all_rows - tile * args.row_step, args.rows);
-  };
-  const int wave = threadIdx.x / kWave, wave_row = args.by_waves(wave) * kRows;
-  const int wave_column = wave * kPersistentWaveSide - args.by_waves(wave) * args.columns;
+class Walk {
+ public:
+  using Loader = TileLoader<Panel<T>, kWave>;
 
-  const T *a = args.a.at(entry, row), *b = args.b.at(entry, column);
-  const T* bias = args.bias.at(entry, row, column);
-  const uint32_t a_start = address_in(a), b_start = address_in(b), bias_start = address_in(bias);
-  const auto has_new_bias = [&](int tile) { return kBiased && args.bias.moves(tile); };
-  T* result = args.result + (entry * args.m + row) * args.n + column;
-  T* const epilogue_buffer = reinterpret_cast<T*>(dynamic_shared());
+  HIPGRAD_DEVICE Walk(const Args<T>& args, Block block) : wave_(wave_id()) {
+    const auto by_across = args.by_across.narrow(block.index);
+    const auto by_down = args.by_down.narrow(by_across[0]);
+    const int64_t entry = int64_t{by_down[0]} * args.entry_span;
+    const int64_t row = int64_t{by_down[1]} * args.row_span;
+    column_ = by_across[1] * args.columns;
+    all_rows_ = count_below(row, args.m, args.row_span);
+    tiles_ = count_below(entry, args.batch, args.entry_span) * ceil_div(all_rows_, args.rows);
+    wave_row_ = args.by_waves(wave_) * kRows;
+    wave_column_ = wave_ * kPersistentWaveSide - args.by_waves(wave_) * args.columns;
+    a_ = args.a.source.offset(entry, row, 0);
+    b_ = args.b.source.offset(entry, column_, 0);
+    bias_ = args.bias.source.offset(entry, row, column_);
+    starts_ = {address_in(args.a.source.data + a_), address_in(args.b.source.data + b_),
+               address_in(args.bias.source.data + bias_)};
+    result_ = (entry * args.m + row) * args.n + column_;
+  }
 
-  const auto load = [&](const Step& step) {
-    const int rows = rows_of(step.tile), depth = std::min(step.left, args.depth);
+  HIPGRAD_DEVICE bool has(const Step& step) const { return step.tile < tiles_; }
+
+  // The first waves take the panels of a, and the last ones those of b.
+  HIPGRAD_DEVICE void issue(const Args<T>& args, const Step& step, Loader& of_a, Loader& of_b) {
+    const int depth = std::min(step.left, args.depth);
+    args.a.issue(of_a, wave_ * kPersistentWaveSide, step, a_, has(step) ? rows_of(args, step) : 0,
+                 depth);
+    args.b.issue(of_b, (args.waves - 1 - wave_) * kPersistentWaveSide, step, b_,
+                 has(step) ? columns_of(args) : 0, depth);
     const bool last = step.left <= args.depth;
-    if (args.a.moves(step.tile)) args.a.load(step.slot, a, rows, depth);
-    if (args.b.moves(step.tile)) args.b.load(step.slot, b, columns, depth);
-    a += last ? args.a.tile_stride : args.a.step_stride;
-    b += last ? args.b.tile_stride : args.b.step_stride;
-    if (!last || !has_new_bias(step.tile)) return;
-    const int count = args.bias.row_stride == 0 ? 1 : rows;
-    args.bias.lines.load(args.bias.slot(step.slot), bias, count, count, columns);
-    bias += args.bias.tile_stride;
-  };
+    a_ += last ? args.a.tile_stride : args.a.step_stride;
+    b_ += last ? args.b.tile_stride : args.b.step_stride;
+  }
 
-  WaveAccumulators<kDown> accumulators{}, terms{};
+  // A tile's bias comes with its last step.
+  HIPGRAD_DEVICE void load_bias(const Args<T>& args, const Step& step) {
+    if (!kBiased || !has(step) || step.left > args.depth || !args.bias.moves(step.tile)) return;
+    const int count = args.bias.lines.stride == 0 ? 1 : rows_of(args, step);
+    args.bias.lines.load(args.bias.slot(step.slot), args.bias.source.data + bias_, count, count,
+                         columns_of(args));
+    bias_ += args.bias.tile_stride;
+  }
+
+  HIPGRAD_DEVICE void multiply(const Args<T>& args, const Step& step) {
+    if (!is_busy(args, step)) return;
+    const int depth = std::min(step.left, args.depth);
+    if constexpr (kCopiesAsync) {
+      const auto left = args.a.pitched(args.a.staged(step, starts_[0]), wave_row_, depth);
+      const auto right = args.b.pitched(args.b.staged(step, starts_[1]), wave_column_, depth);
+      left.with_layout([&](PitchedOperand<T> a) {
+        right.with_layout([&](PitchedOperand<T> b) { multiply_pitched(a, b); });
+      });
+    } else {
+#pragma unroll
+      for (int k = 0; k < kPanelDepth; k += Unit::kDepth) {
+        if (k < depth) multiply_at(args.a.panel(wave_row_), args.b.panel(wave_column_), k);
+      }
+    }
+  }
+
+  // Writes the tile that `step` ends to the epilogue buffer.
+  HIPGRAD_DEVICE void finish_tile(const Args<T>& args, const Step& step) {
+    const bool busy = is_busy(args, step);
+    if (kBiased && args.bias.moves(step.tile)) {
+      const int pitch = args.bias.lines.stride == 0 ? 0 : args.bias.lines.pitch;
+      const T* corner = args.bias.staged(step, starts_[2]) + wave_row_ * pitch + wave_column_;
+      if (busy) {
+        for_each_accumulator<T, kDown, 1>([&](int i, int j, int e, int down, int across) {
+          terms_[i][j][e] = args.beta * widen(corner[down * pitch + across]);
+        });
+      }
+      if (args.bias.kept) __syncthreads();  // The bias is in the epilogue buffer.
+    }
+    if (busy) {
+      const int pitch = args.epilogue_buffer.pitch, columns = columns_of(args) - wave_column_;
+      T* corner = reinterpret_cast<T*>(dynamic_shared()) +
+                  args.epilogue_buffer.skew(address_in(args.result + result_)) + wave_row_ * pitch +
+                  wave_column_;
+      const auto value = [&](int i, int j, int e) {
+        return kBiased ? fma(args.alpha, accumulators_[i][j][e], terms_[i][j][e])
+                       : args.alpha * accumulators_[i][j][e];
+      };
+      Unit::kAdjacent > 1 && args.n % 2 == 0 ? lay_out<true, kDown>(corner, pitch, columns, value)
+                                             : lay_out<false, kDown>(corner, pitch, columns, value);
+    }
+    accumulators_ = {};
+  }
+
+  HIPGRAD_DEVICE void store_tile(const Args<T>& args, const Step& step) {
+    args.epilogue_buffer.store(args.result + result_, reinterpret_cast<const T*>(dynamic_shared()),
+                               rows_of(args, step), columns_of(args));
+    result_ += args.result_stride;
+  }
+
+ private:
+  using Unit = Tile<T>;
+  static constexpr int kDown = kRows / kTileSide;
+
+  HIPGRAD_DEVICE int rows_of(const Args<T>& args, const Step& step) const {
+    return std::min(all_rows_ - step.tile * args.row_step, args.rows);
+  }
+  HIPGRAD_DEVICE int columns_of(const Args<T>& args) const {
+    return std::min(args.n - column_, args.columns);
+  }
+  HIPGRAD_DEVICE bool is_busy(const Args<T>& args, const Step& step) const {
+    return wave_row_ < rows_of(args, step) && wave_column_ < columns_of(args);
+  }
+
+  // One matrix instruction's depth of a * b, from K index `k` on.
+  template <class F>
+  HIPGRAD_DEVICE void multiply_at(const F& a, const F& b, int k) {
+    typename Unit::B columns[kAcross];
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) columns[j] = Unit::load_b(b, j * kTileSide, k);
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+      const auto rows = Unit::load_a(a, i * kTileSide, k);
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) Unit::multiply(accumulators_[i][j], rows, columns[j]);
+    }
+  }
+
+  HIPGRAD_DEVICE void multiply_pitched(PitchedOperand<T> a, PitchedOperand<T> b) {
+    static_assert(kPersistentDepthStep % Unit::kDepth == 0);
+#pragma unroll 1
+    do {
+      multiply_at(a, b, 0);
+      a.advance(Unit::kDepth);
+      b.advance(Unit::kDepth);
+    } while (a.depth > 0);
+  }
+
+  int wave_, wave_row_, wave_column_;
+  int column_, all_rows_, tiles_;
+  // The offsets of the next windows and of the next tile. As pointers, nvcc would forget that they
+  // are in global memory.
+  int64_t a_, b_, bias_, result_;
+  Array<uint32_t, 3> starts_;  // the low bits of the first windows' addresses
+  WaveAccumulators<kDown> accumulators_{}, terms_{};
+};
+
+template <class T, int kRows, bool kBiased>
+HIPGRAD_KERNEL(kPersistentThreads, 1)
+gemm_persistent_kernel(Slice<kPersistentThreads> slice, Args<T> args) {
+  const Block block = slice.wait_and_group_by_chiplet();
+  require_matrix_cores();
+  Walk<T, kRows, kBiased> walk(args, block);
   // The first round only copies.
 #pragma unroll 1
-  for (Step next{-1, 0, 0}; next.tile < tiles;) {
+  for (Step next{-1, 0, 0}; walk.has(next);) {
     const Step now = next;
-    const bool ends_tile = now.left <= args.depth;
+    const bool ends_tile = now.left <= args.depth, writes = ends_tile && now.tile >= 0;
     next = {now.tile + ends_tile, ends_tile ? args.k : now.left - args.depth, now.slot ^ 1};
     await_copies();
     __syncthreads();
-    if (next.tile < tiles) load(next);
-    if (now.tile < 0) continue;
-
-    const int rows = rows_of(now.tile);
-    const bool busy = wave_row < rows && wave_column < columns;
-    if (busy) {
-      const int depth = std::min(now.left, args.depth);
-      const auto left = args.a.operand(args.a.staged(now.slot, a_start, now.tile), wave_row, depth);
-      const auto right =
-          args.b.operand(args.b.staged(now.slot, b_start, now.tile), wave_column, depth);
-      with_layout(left, [&](PitchedOperand<T> x) {
-        with_layout(right, [&](PitchedOperand<T> y) { multiply<kDown>(accumulators, x, y); });
-      });
-    }
-    if (!ends_tile) continue;
-
-    if (has_new_bias(now.tile)) {
-      const int pitch = args.bias.row_stride == 0 ? 0 : args.bias.lines.pitch;
-      const T* corner =
-          args.bias.staged(now.slot, bias_start, now.tile) + wave_row * pitch + wave_column;
-      if (busy) {
-        for_each_accumulator<T, kDown, 1>([&](int i, int j, int e, int down, int across) {
-          terms[i][j][e] = args.beta * widen(corner[down * pitch + across]);
-        });
-      }
-      if (args.bias.slot_stride == 0) __syncthreads();  // The bias is in the epilogue buffer.
-    }
-    if (busy) {
-      const int pitch = args.epilogue_buffer.pitch;
-      T* corner = epilogue_buffer + args.epilogue_buffer.skew(address_in(result)) +
-                  wave_row * pitch + wave_column;
-      const auto value = [&](int i, int j, int e) {
-        return kBiased ? fma(args.alpha, accumulators[i][j][e], terms[i][j][e])
-                       : args.alpha * accumulators[i][j][e];
-      };
-      args.n % 2 == 0 ? lay_out<true, kDown>(corner, pitch, columns - wave_column, value)
-                      : lay_out<false, kDown>(corner, pitch, columns - wave_column, value);
-    }
-    accumulators = {};
-    __syncthreads();
-    args.epilogue_buffer.store(result, epilogue_buffer, rows, columns);
-    result += args.result_stride;
+    TileLoader<Panel<T>, kWave> of_a(thread_in_loop() % kWave), of_b(thread_in_loop() % kWave);
+    if (walk.has(next) || !kCopiesAsync) walk.issue(args_in_loop(args), next, of_a, of_b);
+    if (kCopiesAsync) walk.load_bias(args, next);
+    if (now.tile >= 0) walk.multiply(args_in_loop(args), now);
+    if (writes) walk.finish_tile(args_in_loop(args), now);
+    if (writes || !kCopiesAsync) __syncthreads();
+    of_a.commit();
+    of_b.commit();
+    if (!kCopiesAsync) walk.load_bias(args_in_loop(args), next);
+    if (writes) walk.store_tile(args_in_loop(args), now);
   }
 }
 
 template <class T>
 void launch_type(const Problem& problem, const Schedule& schedule, const Queue& queue) {
-  const PersistentLayout layout(problem, schedule);
+  const PersistentLayout layout(problem, schedule, queue.limits);
   const int rows = schedule.waves_down * schedule.wave_rows,
             columns = schedule.waves_across * kPersistentWaveSide;
   const int threads = schedule.waves_down * schedule.waves_across * queue.limits.wave_size;
@@ -222,45 +304,46 @@ void launch_type(const Problem& problem, const Schedule& schedule, const Queue& 
   const int entry_step = schedule.go_down ? 0 : 1, row_step = schedule.go_down ? rows : 0;
   const int64_t across = ceil_div(problem.n, columns), down = ceil_div(problem.m, row_span);
   const int64_t last_step = (problem.k - 1) / schedule.depth * schedule.depth;
-  const auto operand = [&](const Matrix& matrix, const PersistentLayout::Slots& slots, bool by_rows,
-                           int rows_down, int64_t columns_back) {
+  const auto operand = [&](const Matrix& matrix, int64_t extent,
+                           const PersistentLayout::Slots& slots, bool by_rows, int rows_down,
+                           int64_t columns_back) {
     const int64_t stride = entry_step * matrix.batch_stride + rows_down * matrix.row_stride;
-    return Operand<T>{.data = static_cast<const T*>(matrix.data),
-                      .batch_stride = matrix.batch_stride,
-                      .row_stride = matrix.row_stride,
-                      .column_stride = matrix.column_stride,
+    return Operand<T>{.source = {problem, matrix, extent},
                       .step_stride = schedule.depth * matrix.column_stride,
                       .tile_stride = stride - columns_back * matrix.column_stride,
                       .skew_stride = static_cast<uint32_t>(stride),
                       .first = slots.first,
                       .slot_stride = slots.stride,
+                      .kept = slots.kept,
                       .k_major = by_rows,
                       .lines = {slots.lines, matrix, by_rows, threads}};
   };
-  const Args<T> args{.by_across = Divider::small(across),
-                     .by_down = Divider::small(down),
-                     .by_waves = SmallDivider(schedule.waves_across),
-                     .batch = problem.batch,
-                     .m = problem.m,
-                     .result_stride = (entry_step * problem.m + row_step) * problem.n,
-                     .n = static_cast<int>(problem.n),
-                     .k = static_cast<int>(problem.k),
-                     .depth = schedule.depth,
-                     .rows = rows,
-                     .columns = columns,
-                     .entry_span = entry_span,
-                     .row_span = row_span,
-                     .row_step = row_step,
-                     .a = operand(problem.a, layout.a, is_k_major(problem.a), row_step, last_step),
-                     .b = operand(problem.b, layout.b, is_k_major(problem.b), 0, last_step),
-                     .bias = operand(problem.bias, layout.bias, true, row_step, 0),
-                     .epilogue_buffer = {layout.epilogue_buffer,
-                                         {.row_stride = problem.n, .column_stride = 1},
-                                         true,
-                                         threads},
-                     .alpha = static_cast<float>(problem.alpha),
-                     .beta = static_cast<float>(problem.beta),
-                     .result = static_cast<T*>(problem.result)};
+  const Args<T> args{
+      .by_across = Divider::small(across),
+      .by_down = Divider::small(down),
+      .by_waves = SmallDivider(schedule.waves_across),
+      .batch = problem.batch,
+      .m = problem.m,
+      .result_stride = (entry_step * problem.m + row_step) * problem.n,
+      .n = static_cast<int>(problem.n),
+      .k = static_cast<int>(problem.k),
+      .depth = schedule.depth,
+      .rows = rows,
+      .columns = columns,
+      .waves = schedule.waves_down * schedule.waves_across,
+      .entry_span = entry_span,
+      .row_span = row_span,
+      .row_step = row_step,
+      .a = operand(problem.a, problem.m, layout.a, is_k_major(problem.a), row_step, last_step),
+      .b = operand(problem.b, problem.n, layout.b, is_k_major(problem.b), 0, last_step),
+      .bias = operand(problem.bias, problem.m, layout.bias, true, row_step, 0),
+      .epilogue_buffer = {layout.epilogue_buffer,
+                          {.row_stride = problem.n, .column_stride = 1},
+                          true,
+                          threads},
+      .alpha = static_cast<float>(problem.alpha),
+      .beta = static_cast<float>(problem.beta),
+      .result = static_cast<T*>(problem.result)};
   const Grid grid{ceil_div(problem.batch, entry_span) * down * across, threads, layout.bytes};
   if (problem.bias.data != nullptr) {
     return launch<gemm_persistent_kernel<T, kPersistentWaveSide, true>>(queue, grid, args);

@@ -45,20 +45,21 @@ inline bool has_lines(const Matrix& matrix, bool by_rows) {
          is_aligned(matrix.readable_begin, kVectorBytes);
 }
 
-// Shared memory holds the epilogue buffer, and then a double buffer of two slots for each operand.
-// An operand that is the same for all of a block's tiles has a single slot. Such a bias uses the
-// epilogue buffer.
+// Shared memory holds the epilogue buffer, and then the slots of each operand. Asynchronous copies
+// need two, as a double buffer, unless all of a block's tiles share the operand. Such a bias uses
+// the epilogue buffer. An operand that passes through registers is a K-major tile of kPanelDepth.
 struct PersistentLayout {
   struct Slots {
     LineLayout lines;
     int first, stride;  // in elements
+    bool kept;
   };
 
   Slots a, b, bias;
   LineLayout epilogue_buffer;
   int bytes;
 
-  PersistentLayout(const Problem& problem, const Schedule& schedule) {
+  PersistentLayout(const Problem& problem, const Schedule& schedule, const Limits& limits) {
     const int rows = schedule.waves_down * schedule.wave_rows;
     const int columns = schedule.waves_across * kPersistentWaveSide;
     const auto window = [&](const Matrix& matrix, Extents extents, bool by_rows, int lines,
@@ -69,6 +70,8 @@ struct PersistentLayout {
                             by_rows ? matrix.row_stride : matrix.column_stride, skewed);
     };
     const auto operand = [&](const Matrix& matrix, int64_t extent, int side) {
+      if (!limits.copies_async())
+        return LineLayout{kPanelDepth, kPanelDepth / kLineChunk, side * kPanelDepth};
       const bool k_major = is_k_major(matrix);
       return window(matrix, {problem.batch, extent, problem.k}, k_major,
                     k_major ? side : schedule.depth, k_major ? schedule.depth : side);
@@ -78,15 +81,16 @@ struct PersistentLayout {
     const Matrix& terms = problem.bias;
     bias = {window(terms, {problem.batch, problem.m, problem.n}, true,
                    terms.row_stride == 0 ? 1 : rows, columns),
-            0, 0};
+            0, 0, true};
 
     const auto stays = [&](const Matrix& matrix, int64_t stride_down) {
       return schedule.tiles == 1 || (schedule.go_down ? stride_down : matrix.batch_stride) == 0;
     };
     int end = std::max(epilogue_buffer.size, bias.lines.size);
     const auto add = [&](LineLayout lines, bool kept) {
-      const Slots slots{lines, end, kept ? 0 : lines.size};
-      end += (kept ? 1 : 2) * lines.size;
+      const bool doubled = limits.copies_async() && !kept;
+      const Slots slots{lines, end, doubled ? lines.size : 0, kept};
+      end += (doubled ? 2 : 1) * lines.size;
       return slots;
     };
     const bool one_step = problem.k <= schedule.depth;

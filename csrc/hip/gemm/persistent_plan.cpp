@@ -14,11 +14,13 @@ int evenly(int64_t count, int most) {
   return static_cast<int>(ceil_div(count, ceil_div(count, most)));
 }
 
+int waves_per_unit(const Limits& limits) { return kPersistentThreads / limits.wave_size; }
+
 // Whether the result has a square of accumulators for each wave that the card holds.
 bool fills(const Problem& problem, const Limits& limits) {
   return problem.batch * ceil_div(problem.m, kPersistentWaveSide) *
              ceil_div(problem.n, kPersistentWaveSide) >=
-         int64_t{kPersistentWaves} * limits.compute_units;
+         int64_t{waves_per_unit(limits)} * limits.compute_units;
 }
 
 struct Blocks {
@@ -33,13 +35,15 @@ struct Blocks {
 
 Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int across, int depth) {
   const auto& tuning = tuning_for(limits).gemm;
-  // The driver reserves this much shared memory for each block.
-  constexpr int kReservedBytes = 1 << 10;
+  // NVIDIA's driver reserves this much shared memory for each block.
+  const int reserved_bytes = limits.architecture == Architecture::kNvidia ? 1 << 10 : 0;
+  Schedule schedule{.waves_across = evenly(ceil_div(problem.n, kPersistentWaveSide), across)};
+  // Through registers, a wave loads one panel of rows. So tall waves must be two abreast.
   const bool tall = problem.bias.data == nullptr && problem.m > kPersistentWaveSide &&
-                    (problem.m > 2 * kPersistentWaveSide || problem.n > kPersistentWaveSide) &&
+                    (schedule.waves_across > 1 ||
+                     (problem.m > 2 * kPersistentWaveSide && limits.copies_async())) &&
                     fills(problem, limits);
-  Schedule schedule{.wave_rows = kPersistentWaveSide * (tall ? 2 : 1)};
-  schedule.waves_across = evenly(ceil_div(problem.n, kPersistentWaveSide), across);
+  schedule.wave_rows = kPersistentWaveSide * (tall ? 2 : 1);
   schedule.waves_down =
       evenly(ceil_div(problem.m, schedule.wave_rows), std::max(waves / schedule.waves_across, 1));
   schedule.depth = kPersistentDepthStep *
@@ -53,10 +57,10 @@ Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int ac
       problem.batch > 1 && problem.bias.batch_stride == 0 && problem.bias.row_stride != 0;
   schedule.go_down =
       !shares_bias && down >= std::min<int64_t>(tuning.persistent_least_down, problem.batch);
-  const int fitting = (limits.shared_bytes + kReservedBytes) /
-                      (PersistentLayout(problem, schedule).bytes + kReservedBytes);
+  const int fitting = (limits.shared_bytes + reserved_bytes) /
+                      (PersistentLayout(problem, schedule, limits).bytes + reserved_bytes);
   return {schedule,
-          std::min(fitting, kPersistentWaves / (schedule.waves_down * schedule.waves_across)),
+          std::min(fitting, waves_per_unit(limits) / (schedule.waves_down * schedule.waves_across)),
           schedule.go_down ? down : problem.batch,
           (schedule.go_down ? problem.batch : down) *
               ceil_div(problem.n, schedule.waves_across * kPersistentWaveSide)};
@@ -66,10 +70,10 @@ Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int ac
 // compute unit. If they tie, small blocks overlap their phases better, and large ones copy less
 // when K is long.
 Blocks fullest(const Problem& problem, const Limits& limits, int across, int depth) {
-  int least = kPersistentWaves / 4;
+  int least = waves_per_unit(limits) / 4;
   while (least > 1 && blocks_of(problem, limits, least, across, depth).per_unit == 0) least /= 2;
   Blocks best;
-  for (int waves = least; waves <= kPersistentWaves; waves *= 2) {
+  for (int waves = least; waves <= waves_per_unit(limits); waves *= 2) {
     const Blocks blocks = blocks_of(problem, limits, waves, across, depth);
     if (best.per_unit > 0 && blocks.extent * blocks.others < 3 * limits.compute_units / 4) break;
     if (blocks.waves() + (problem.k > kPersistentKeptDepth ? 1 : 0) > best.waves()) best = blocks;
@@ -104,10 +108,9 @@ Schedule plan_schedule(const Problem& problem, const Limits& limits) {
   // A block takes whole rows if it can, because those are then copied as one piece. K-major lines
   // waste less on their misaligned ends if they are long.
   const int across = !fills(problem, limits) ? 2 : problem.n <= 8 * kPersistentWaveSide ? 8 : 4;
-  const int depth =
-      problem.k <= kPersistentKeptDepth || is_k_major(problem.a) || !fills(problem, limits)
-          ? kPersistentKeptDepth
-          : 64;
+  const bool deep =
+      problem.k <= kPersistentKeptDepth || is_k_major(problem.a) || !fills(problem, limits);
+  const int depth = deep && limits.copies_async() ? kPersistentKeptDepth : kPanelDepth;
   Blocks best = fullest(problem, limits, across, depth);
   // With little shared memory, this tries ever smaller blocks. The last ones fit any card.
   for (const auto& [narrower, shallower] : {std::pair{across, 64}, {4, 64}, {4, 32}, {2, 32}}) {

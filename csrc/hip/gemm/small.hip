@@ -60,7 +60,7 @@ HIPGRAD_DEVICE void multiply(const Product<T>& args, int64_t first, int entries)
     const auto by_rows = args.by_rows.narrow(by_vectors[0]);
     const uint32_t entry = by_rows[0], row = by_rows[1], column = by_vectors[1] * kWidth;
     Loaded terms{};
-    if (corner.bias != nullptr) {
+    if (corner.adds_bias) {
       terms =
           epilogue.template read<kWidth>(corner.bias + entry * epilogue.bias_batch +
                                          row * epilogue.bias_row + column * epilogue.bias_column);
@@ -89,7 +89,7 @@ HIPGRAD_DEVICE void multiply(const Product<T>& args, int64_t first, int entries)
         }
       }
     }
-    epilogue.write(epilogue.result + corner.offset + index * kWidth, terms, accumulators);
+    epilogue.write(epilogue.result() + corner.offset + index * kWidth, terms, accumulators);
   }
 }
 

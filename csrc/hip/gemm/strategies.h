@@ -31,14 +31,16 @@ inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 // length, and for this many equal terms it stays under the 2e-5 that we promise.
 inline constexpr int kLongestRunningSum = 1024;
 
-// Longer lines need 64-bit offsets within a tile.
+// Longer lines need 64-bit offsets within a tile of kPersistent.
 inline constexpr int64_t kLongestLine = 1 << 24;
 
 // A wave of kPersistent has a square of accumulators. Without a bias, it has the registers for
 // twice the rows.
-inline constexpr int kPersistentWaveSide = 32, kPersistentWaves = 16, kPersistentDepthStep = 16;
-inline constexpr int kPersistentKeptDepth =
-    128;  // An operand whose K is at most this takes one step.
+inline constexpr int kPersistentWaveSide = 32, kPersistentDepthStep = 16;
+// The threads that its registers allow on a compute unit, and so in a block.
+inline constexpr int kPersistentThreads = 512;
+// The longest step along K: for asynchronous copies, and for panels that pass through registers.
+inline constexpr int kPersistentKeptDepth = 128, kPanelDepth = 64;
 
 // A thread of kThreads has 4 x 4 or 1 x 4 accumulators, and takes four steps of K at a time.
 inline constexpr int kThreadSide = 4;

@@ -165,7 +165,7 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
     for (int r = 0; r < kRows; ++r, target += epilogue.n) {
       if (r >= rows) break;
       const auto read = [&]<int kWidth>(int c) {
-        return terms != nullptr ? epilogue.template read<kWidth>(terms + r * epilogue.bias_row +
+        return cursor.adds_bias ? epilogue.template read<kWidth>(terms + r * epilogue.bias_row +
                                                                  c * epilogue.bias_column)
                                 : Vector<T, kWidth>{};
       };
@@ -181,8 +181,7 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
     }
   };
   const int64_t offset = cursor.offset;
-  epilogue.partials != nullptr ? write(epilogue.partials + offset)
-                               : write(epilogue.result + offset);
+  epilogue.is_split ? write(epilogue.partials() + offset) : write(epilogue.result() + offset);
 }
 
 }  // namespace

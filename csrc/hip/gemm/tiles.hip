@@ -5,8 +5,9 @@
 // then go through an epilogue buffer, so that stores are contiguous whatever the row length. Large
 // products are bound by the matrix cores, and those with a short K or a narrow result by memory.
 #include "hip/common/indexer.h"
+#include "hip/common/product.h"
 #include "hip/gemm/epilogue.h"
-#include "hip/gemm/stage.h"
+#include "hip/gemm/source.h"
 
 namespace hipgrad::hip::gemm {
 namespace {
@@ -18,11 +19,12 @@ struct Shape {
   static constexpr bool kVectorized = kAllVectorized;
   static constexpr bool kSumsColumns = kVectorized && tiles_sum_columns(kSize, sizeof(T));
   static constexpr BlockTile kTile = BlockTile::of(kSize, sizeof(T));
-  static constexpr int kRows = kTile.rows, kColumns = kTile.columns,
-                       kDepth = std::min(kTile.depth, kSwizzles ? 64 : 32);
+  static constexpr int kRows = kTile.rows, kColumns = kTile.columns, kDepth = kTile.depth;
   static constexpr int kThreads = kTile.threads;
-  static constexpr int kStages = kSize == Size::kLarge ? kLargeStages : kPipelineStages;
-  static constexpr int kAhead = kPipelineStages - 1;
+  // The steps of K that are on their way during the arithmetic, and the stages in shared memory if
+  // those are asynchronous copies.
+  static constexpr int kAhead = kCopiesAsync ? 2 : 1;
+  static constexpr int kAsyncStages = kSize == Size::kLarge ? kLargeStages : kAhead + 1;
   // As many blocks share a compute unit as the registers for their accumulators allow.
   static constexpr int kBlocks = kSize == Size::kLarge    ? 1
                                  : kSize == Size::kMedium ? 2
@@ -36,8 +38,10 @@ struct Shape {
   static constexpr int kABytes = std::max(A<true>::kBytes, A<false>::kBytes);
   static constexpr int kStageBytes = kABytes + std::max(B<true>::kBytes, B<false>::kBytes);
 
-  // The epilogue buffer holds this many rows at once.
-  static constexpr int kBufferRows = kSize == Size::kLarge ? kRows : 64;
+  // The epilogue buffer takes the place of the stages, and holds this many rows at once.
+  static constexpr int kBufferRows = kSize == Size::kLarge   ? kRows
+                                     : kSharedMemoryIsScarce ? 32
+                                                             : 64;
   static constexpr int kBufferPitch = kColumns + 8;
   static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(RealOf<T>);
 };
@@ -49,6 +53,7 @@ template <class T>
 struct Args {
   Divider by_tiles, by_splits, by_band, by_last_height;
   uint32_t full_bands;
+  int stages;
   int64_t k, k_per_split;
   Source<T> a, b;
   Epilogue<T> epilogue;
@@ -99,25 +104,23 @@ HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Output
   constexpr int kDepth = S::kDepth;
   const T* a = args.a.data + args.a.offset(tile.entry, tile.row, begin);
   const T* b = args.b.data + args.b.offset(tile.entry, tile.column, begin);
-  const auto fill = [&]<class F>(F shared_tile, const Source<T>& source, const T*& first,
-                                 int extent, int depth) {
-    const int lines = F::kKMajor ? extent : depth, along = F::kKMajor ? depth : extent;
-    if constexpr (S::kVectorized) {
-      copy_tile<S::kThreads>(shared_tile, first, source.line_stride, lines, along);
-    } else {
-      stage<S::kThreads>(shared_tile, source, {first, lines, along});
-    }
-    first += kDepth * (F::kKMajor ? source.step : source.line_stride);
+  const int stages = kCopiesAsync ? S::kAsyncStages : args.stages;
+  using A = typename S::template A<kAKMajor>;
+  using B = typename S::template B<kBKMajor>;
+  const auto issue = [&]<class F>(auto& loader, F shared_tile, const Source<T>& source,
+                                  const T*& first, int extent, int depth) {
+    loader.issue(shared_tile, source.template window<F, S::kVectorized>(first, extent, depth),
+                 depth > 0);
+    first +=
+        kDepth * ((kCopiesAsync ? F::kKMajor : source.k_major) ? source.step : source.line_stride);
   };
   const auto shared_tiles = [](int slot) {
     char* base = dynamic_shared() + slot * S::kStageBytes;
-    return std::make_pair(
-        typename S::template A<kAKMajor>{{reinterpret_cast<T*>(base)}},
-        typename S::template B<kBKMajor>{{reinterpret_cast<T*>(base + S::kABytes)}});
+    return std::make_pair(A{{reinterpret_cast<T*>(base)}},
+                          B{{reinterpret_cast<T*>(base + S::kABytes)}});
   };
-  const auto next = [](int slot) { return slot + 1 == S::kStages ? 0 : slot + 1; };
-  const bool idle = !Product::kWgmma && (Product::first_row(0) >= tile.rows ||
-                                         Product::first_column(0) >= tile.columns);
+  const auto next = [&](int slot) { return slot + 1 == stages ? 0 : slot + 1; };
+  const bool idle = !Product::kWgmma && Product::lies_past(tile.rows, tile.columns);
 
   ColumnSums<S, T> column_sums;
   const bool sums_columns = args.column_sums != nullptr && tile.row == 0;
@@ -129,19 +132,28 @@ HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const Output
     await_copies<S::kAhead - 1>();
     product.publish();
     if (k >= 0) __syncthreads();
-    if (const int depth = std::min(length - k - S::kAhead * kDepth, +kDepth); depth > 0) {
+    TileLoader<A, S::kThreads> loader_a;
+    TileLoader<B, S::kThreads> loader_b;
+    const int depth = std::min(length - k - S::kAhead * kDepth, +kDepth);
+    // Through registers, commit() needs to know the tiles on every path.
+    if (depth > 0 || !kCopiesAsync) {
       const auto [tile_a, tile_b] = shared_tiles(filling);
-      fill(tile_a, args.a, a, tile.rows, depth);
-      fill(tile_b, args.b, b, tile.columns, depth);
+      const Args<T>& sources = S::kVectorized ? args : args_in_loop(args);
+      issue(loader_a, tile_a, sources.a, a, tile.rows, depth);
+      issue(loader_b, tile_b, sources.b, b, tile.columns, depth);
       filling = next(filling);
     }
-    if (k < 0) continue;
-    const auto [tile_a, tile_b] = shared_tiles(draining);
-    if (!idle) product.template add<kDepth>(tile_a, tile_b, length - k);
-    if constexpr (S::kSumsColumns) {
-      if (sums_columns) column_sums.add(tile_b);
+    if (k >= 0) {
+      const auto [tile_a, tile_b] = shared_tiles(draining);
+      if (!idle) product.template add<kDepth>(tile_a, tile_b, length - k);
+      if constexpr (S::kSumsColumns) {
+        if (sums_columns) column_sums.add(tile_b);
+      }
+      draining = next(draining);
+      if (stages == 1 && depth > 0) __syncthreads();
     }
-    draining = next(draining);
+    loader_a.commit();
+    loader_b.commit();
   }
   product.finish();
   if constexpr (S::kSumsColumns) {
@@ -179,7 +191,7 @@ HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& 
 template <class T, Size kSize, bool kVectorized, class S = Shape<T, kSize, kVectorized>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
 gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_group_by_chiplet();
   const auto by_tiles = args.by_tiles.narrow(block.index);
   const auto by_splits = args.by_splits.narrow(by_tiles[0]);
   const auto by_band = args.by_band.narrow(by_tiles[1]);
@@ -206,7 +218,9 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
     const int chunk = kChunked ? std::min(length - done, +kLongestRunningSum) : length;
     BlockProduct<T, S::kRows, S::kColumns, S::kThreads, kSize == Size::kLarge> product;
     if (done > 0) __syncthreads();
-    if (args.a.k_major) {
+    if constexpr (!kCopiesAsync) {
+      multiply<S, true, true>(product, args, tile, begin + done, chunk);
+    } else if (args.a.k_major) {
       args.b.k_major ? multiply<S, true, true>(product, args, tile, begin + done, chunk)
                      : multiply<S, true, false>(product, args, tile, begin + done, chunk);
     } else {
@@ -220,9 +234,9 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
       product.template spill<S::kBufferRows, S::kBufferPitch>(
           reinterpret_cast<RealOf<T>*>(dynamic_shared()), first);
       __syncthreads();
-      args.epilogue.vectorized
-          ? write_buffer<S, kVectorWidth<T>>(args.epilogue, tile, first, done > 0)
-          : write_buffer<S, 1>(args.epilogue, tile, first, done > 0);
+      const Epilogue<T>& epilogue = args_in_loop(args).epilogue;
+      epilogue.vectorized ? write_buffer<S, kVectorWidth<T>>(epilogue, tile, first, done > 0)
+                          : write_buffer<S, 1>(epilogue, tile, first, done > 0);
     }
     done += chunk;
   } while (kChunked && done < length);
@@ -232,11 +246,13 @@ template <class T, Size kSize, bool kVectorized>
 void launch_size(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   using S = Shape<T, kSize, kVectorized>;
   const int64_t across = ceil_div(problem.n, S::kColumns), down = ceil_div(problem.m, S::kRows);
+  const int stages = pipeline_stages(S::kAsyncStages, S::kStageBytes, S::kBlocks, queue.limits);
   const Args<T> args{Divider::small(across * down),
                      Divider::small(plan.splits),
                      Divider::small(across * std::min<int64_t>(down, kBand)),
                      Divider::small(std::max<int64_t>(down % kBand, 1)),
                      static_cast<uint32_t>(down / kBand),
+                     stages,
                      problem.k,
                      plan.k_per_split,
                      {problem, problem.a, problem.m},
@@ -244,9 +260,9 @@ void launch_size(const Problem& problem, const Plan& plan, void* workspace, cons
                      {problem, plan, workspace, kVectorWidth<T>},
                      static_cast<float*>(problem.column_sums)};
   // A shallow product does not use the whole ring, and leaves room for more blocks.
-  const int stages = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), S::kStages);
+  const int used = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), stages);
   const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,
-                  std::max(stages * S::kStageBytes, S::kBufferBytes)};
+                  std::max(used * S::kStageBytes, S::kBufferBytes)};
   launch<gemm_tiles_kernel<T, kSize, kVectorized>>(queue, grid, args);
 }
 

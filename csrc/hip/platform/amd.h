@@ -10,23 +10,42 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "hip/platform/runtime.h"
 
-// AMD's second launch bound counts the waves on a SIMD, and its register files differ by a factor
-// of three between architectures. So occupancy is left to the compiler.
-#define HIPGRAD_KERNEL(threads, blocks) __global__ __launch_bounds__(threads) void
+// AMD's second launch bound counts the waves on a SIMD, and not the blocks on a compute unit.
+#define HIPGRAD_KERNEL(threads, blocks) \
+  __global__ __launch_bounds__(threads, ::hipgrad::hip::waves_per_simd((threads) * (blocks))) void
 
 namespace hipgrad::hip {
 
-// Only device code may use this. One binary can hold both wave sizes, so the host asks Limits.
+// Only device code may use this, and never in a kernel's signature. One binary can hold both wave
+// sizes, so the host asks Limits.
 #if defined(__GFX8__) || defined(__GFX9__)
 inline constexpr int kWave = 64;
 #else
 inline constexpr int kWave = 32;
 #endif
 
-inline constexpr bool kSwizzles = false;
+// The waves on a SIMD that the registers must allow, for `threads` on a compute unit. From gfx90a
+// on, CDNA has room for two waves of the most registers. Older cards with 64 lanes have half that
+// room, and would spill under any bound.
+constexpr int waves_per_simd(int threads) {
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+  return std::max(threads / 256, 2);
+#else
+  return kWave == 64 ? 1 : std::max(threads / 256, 1);
+#endif
+}
+
+#if defined(__gfx942__) || defined(__gfx950__)
+inline constexpr int kChiplets = 8;
+#else
+inline constexpr int kChiplets = 1;
+#endif
+
+inline constexpr bool kCopiesAsync = false;
 // The compiler moves all reads of an unrolled loop to its front, and then runs out of registers.
 inline constexpr int kWideUnroll = 1;
 
@@ -91,8 +110,22 @@ void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
 
 HIPGRAD_DEVICE void wait_for_previous_kernel() {}
 
-HIPGRAD_DEVICE uint32_t shuffle_xor(uint32_t bits, int mask) {
-  return __shfl_xor(bits, mask, kWave);
+// Within a row of 16 lanes, a DPP modifier lets any vector instruction read another lane's
+// register. Across rows, the value passes through the LDS unit's crossbar.
+template <int kMask>
+HIPGRAD_DEVICE uint32_t shuffle_xor(uint32_t bits, std::integral_constant<int, kMask> /*mask*/) {
+  constexpr int kSwapNeighbours = 0xb1, kSwapPairs = 0x4e, kReverseQuad = 0x1b;
+  constexpr int kReverseEight = 0x141, kRotateByEight = 0x128;
+  const auto dpp = [&]<int kControl>() {
+    bits = __builtin_amdgcn_update_dpp(0, static_cast<int>(bits), kControl, 0xf, 0xf, true);
+  };
+  if constexpr (kMask >= 16) return __shfl_xor(bits, kMask, kWave);
+  if constexpr (kMask == 8) dpp.template operator()<kRotateByEight>();
+  if constexpr (kMask == 4) dpp.template operator()<kReverseEight>();
+  if constexpr (kMask == 4) dpp.template operator()<kReverseQuad>();
+  if constexpr (kMask == 2) dpp.template operator()<kSwapPairs>();
+  if constexpr (kMask == 1) dpp.template operator()<kSwapNeighbours>();
+  return bits;
 }
 
 HIPGRAD_DEVICE float from_half(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -105,14 +138,30 @@ HIPGRAD_DEVICE uint32_t to_halves(float low, float high) {
 }
 
 HIPGRAD_DEVICE uint32_t to_bfloat16s(float low, float high) {
+#if defined(__gfx950__) && !defined(HIPGRAD_EMULATED)
+  using Floats = float __attribute__((vector_size(8)));
+  using BFloat16s = __bf16 __attribute__((vector_size(4)));
+  return __builtin_bit_cast(uint32_t, __builtin_convertvector(Floats{low, high}, BFloat16s));
+#else
   const auto round = [](float x) -> uint32_t {
     const auto bits = __builtin_bit_cast(uint32_t, x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // Ties round to even.
+    return x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);  // Ties round to even.
   };
-  return round(low) | round(high) << 16;
+  return __builtin_amdgcn_perm(round(high), round(low), 0x07060302);
+#endif
 }
 
 }  // namespace vendor
+
+// DPP needs constant masks, so the loop is unrolled.
+template <int kMask = 1, class F>
+HIPGRAD_DEVICE void for_each_lane_mask(int first, int end, F f) {
+  if constexpr (kMask < kWave) {
+    if (kMask >= end) return;
+    if (kMask >= first) f(std::integral_constant<int, kMask>{});
+    for_each_lane_mask<2 * kMask>(first, end, f);
+  }
+}
 
 template <class T>
 HIPGRAD_DEVICE T& shared() {
@@ -135,14 +184,43 @@ HIPGRAD_DEVICE char* dynamic_shared() {
 
 using Words = uint32_t __attribute__((vector_size(16), may_alias));
 
-// The copy goes through registers. The compiler batches the loads of an unrolled loop.
-HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
+// The copy goes through registers, and is done on return. A loop should use VectorCopy.
+template <int kBytes = kVectorBytes>
+HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = kBytes) {
+  static_assert(kBytes == kVectorBytes);
   Words words{};
   if (present > 0) words = *static_cast<const Words*>(source);
 #pragma unroll
   for (int w = 0; w < 4 && present % 16 > 0; ++w) words[w] &= low_bytes_mask(present - 4 * w);
   *static_cast<Words*>(target) = words;
 }
+
+template <class Value>
+HIPGRAD_DEVICE void await_load([[maybe_unused]] Value& value) {
+#ifndef HIPGRAD_EMULATED
+  if constexpr (sizeof(Value) == sizeof(Words)) {
+    auto words = __builtin_bit_cast(Words, value);
+    asm volatile("" : "+v"(words));
+    value = __builtin_bit_cast(Value, words);
+  } else if constexpr (sizeof(Value) >= 4) {
+    asm volatile("" ::"v"(*reinterpret_cast<const uint32_t*>(&value)));
+  }
+#endif
+}
+
+// Global loads need no alignment.
+class UnalignedLoad {
+ public:
+  static constexpr uintptr_t end_of_read(uintptr_t end) { return end + kVectorBytes - 2; }
+
+  HIPGRAD_DEVICE void start(const void* source, int /*present*/) {
+    __builtin_memcpy(&words_, source, kVectorBytes);
+  }
+  HIPGRAD_DEVICE Words bytes() const { return words_; }
+
+ private:
+  Words words_;
+};
 
 class VectorCopy {
  public:
@@ -180,10 +258,6 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __builtin_amdgcn_perm(high, low, spread);
 }
 
-HIPGRAD_DEVICE uint32_t join_halves(uint16_t low, uint16_t high, int count) {
-  return (low | uint32_t{high} << 16) & (count > 1 ? ~0U : count > 0 ? 0xffff : 0);
-}
-
 HIPGRAD_DEVICE void limit_scheduling() { __builtin_amdgcn_sched_barrier(0); }
 
 HIPGRAD_DEVICE uint32_t thread_in_loop() {
@@ -194,7 +268,18 @@ HIPGRAD_DEVICE uint32_t thread_in_loop() {
   return thread;
 }
 
-HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return value; }
+HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
+
+HIPGRAD_DEVICE int wave_id() { return uniform(threadIdx.x / kWave); }
+
+template <class Args>
+HIPGRAD_DEVICE const Args& args_in_loop(const Args& args) {
+  int zero = 0;
+#ifndef HIPGRAD_EMULATED
+  asm volatile("" : "+s"(zero));
+#endif
+  return (&args)[zero];
+}
 
 HIPGRAD_DEVICE float flushing_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 

@@ -15,8 +15,8 @@ struct LaneLayout {
   using A = Array<Vector<T, kPiece>, kCount / kPiece>;
   using B = A;
 
-  static HIPGRAD_DEVICE int group() { return thread_in_loop() % kWave / 16; }
-  static HIPGRAD_DEVICE int column(int /*e*/) { return thread_in_loop() % 16; }
+  static HIPGRAD_DEVICE int group() { return threadIdx.x % kWave / 16; }
+  static HIPGRAD_DEVICE int column(int /*e*/) { return threadIdx.x % 16; }
 
   template <class F>
   static HIPGRAD_DEVICE A load_a(const F& operand, int first, int k) {
@@ -55,9 +55,9 @@ inline constexpr bool kWidens =
     false;
 #endif
 
-// A lane reads one vector along K. The instruction would take those elements in another order,
-// which does not matter because both operands use the same one.
-template <class T, int kPiece = sizeof(T) == 8 ? 2 : 4>
+// A lane reads one vector along K, which feeds one or several instructions. Those would take its
+// elements in another order, which does not matter because both operands use the same one.
+template <class T, int kPiece = kVectorWidth<T>>
 struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
   using Base = LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece>;
 
@@ -78,12 +78,26 @@ struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
         }
       }
     } else {
-      using V = NativeVector<NativeHalf<T>, 4>;
+#ifdef __gfx950__
       if constexpr (std::is_same_v<T, Half>) {
-        c = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<V>(a), bit_cast<V>(b), c, 0, 0, 0);
+        using V = NativeVector<_Float16, 8>;
+        c = __builtin_amdgcn_mfma_f32_16x16x32_f16(bit_cast<V>(a), bit_cast<V>(b), c, 0, 0, 0);
       } else {
-        c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<V>(a), bit_cast<V>(b), c, 0, 0, 0);
+        using V = NativeVector<__bf16, 8>;
+        c = __builtin_amdgcn_mfma_f32_16x16x32_bf16(bit_cast<V>(a), bit_cast<V>(b), c, 0, 0, 0);
       }
+#else
+      using Halves = Array<NativeVector<NativeHalf<T>, 4>, 2>;
+      const auto left = bit_cast<Halves>(a), right = bit_cast<Halves>(b);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        if constexpr (std::is_same_v<T, Half>) {
+          c = __builtin_amdgcn_mfma_f32_16x16x16f16(left[h], right[h], c, 0, 0, 0);
+        } else {
+          c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(left[h], right[h], c, 0, 0, 0);
+        }
+      }
+#endif
     }
     accumulators = bit_cast<Accumulators<T>>(c);
   }
@@ -145,15 +159,6 @@ using Tile = FmaTile<T>;
 
 #endif
 
-// The layout stays a run-time value. With a loop for each layout, the compiler would keep several
-// copies of the accumulators.
-template <class T, class F>
-HIPGRAD_DEVICE void with_layout(const PitchedOperand<T>& operand, F f) {
-  f(operand);
-}
-
-// Copies pass through registers, so a third stage would overlap nothing more.
-inline constexpr int kPipelineStages = 2;
 inline constexpr bool kHasLargeTiles = false;
 
 // There is no WGMMA, so a block's product is always made of Tile<T>.

@@ -42,6 +42,16 @@ class Slice {
     return {first_block_ + blockIdx.x};
   }
 
+  // The same for a kernel whose consecutive blocks share operands. They get indices such that they
+  // run on one chiplet, and so share its cache.
+  HIPGRAD_DEVICE Block wait_and_group_by_chiplet() const {
+    Block block = wait_for_previous_kernel();
+    const uint32_t each = gridDim.x / kChiplets;
+    if (kChiplets > 1 && blockIdx.x < each * kChiplets)
+      block.index = first_block_ + blockIdx.x % kChiplets * each + blockIdx.x / kChiplets;
+    return block;
+  }
+
  private:
   uint32_t first_block_;
 };
@@ -79,9 +89,10 @@ HIPGRAD_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// The value of lane `this lane ^ mask`. Every lane of the wave must call it.
-template <class T>
-HIPGRAD_DEVICE T shuffle_xor(T value, int mask) {
+// The value of lane `this lane ^ mask`, for a mask from for_each_lane_mask(). Every lane of the
+// wave must call it.
+template <class T, class Mask>
+HIPGRAD_DEVICE T shuffle_xor(T value, Mask mask) {
   struct Words {
     uint32_t word[sizeof(T) / 4];
   };

@@ -18,8 +18,11 @@
 namespace hipgrad::hip {
 
 inline constexpr int kWave = 32;
-// Whether the matrix instructions read 16-bit tiles in a swizzled layout, which needs no padding.
-inline constexpr bool kSwizzles = true;
+// Consecutive blocks are dealt out to this many chiplets, each of which has its own L2 cache.
+inline constexpr int kChiplets = 1;
+// Whether copies from global to shared memory bypass the registers. Such a copy cannot realign or
+// transpose, so the matrix instructions then read tiles in either orientation.
+inline constexpr bool kCopiesAsync = true;
 // How far a loop of vector loads can be unrolled while a tile's accumulators are in registers.
 inline constexpr int kWideUnroll = 4;
 
@@ -122,6 +125,15 @@ HIPGRAD_DEVICE uint32_t to_bfloat16s(float low, float high) {
 
 }  // namespace vendor
 
+// Calls `f` with each power of two from `first` on that is below `end` and the wave size, as a mask
+// for shuffle_xor().
+template <class F>
+HIPGRAD_DEVICE void for_each_lane_mask(int first, int end, F f) {
+  end = end < kWave ? end : kWave;
+#pragma unroll 1
+  for (int mask = first; mask < end; mask *= 2) f(mask);
+}
+
 // The block's one static shared object of this type.
 template <class T>
 HIPGRAD_DEVICE T& shared() {
@@ -139,17 +151,61 @@ HIPGRAD_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 16 aligned bytes from global to shared memory. The first `present` bytes are
-// kept, and the others become zeros. Unless `present` is 0, all 16 must lie within the source's
-// storage.
-HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-               "l"(source), "r"(present)
-               : "memory");
+// Starts a copy of kBytes aligned bytes from global to shared memory. The first `present` bytes are
+// kept, and the others become zeros. Unless `present` is 0, all must lie within the source's
+// storage. Copies of 4 or 8 bytes need kCopiesAsync.
+template <int kBytes = kVectorBytes>
+HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = kBytes) {
+  if constexpr (kBytes == kVectorBytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+                 "l"(source), "r"(present)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)),
+                 "l"(source), "n"(kBytes), "r"(present)
+                 : "memory");
+  }
 }
 
-// The same for dynamic shared memory, in two halves, for a loop that starts several copies before
-// it finishes any. Without asynchronous copies, that is what keeps their loads in flight together.
+// Makes the compiler wait here for the load of `value`, also on a path that does not use it. AMD's
+// would otherwise wait for it in a later loop, and with it for that loop's own loads.
+template <class Value>
+HIPGRAD_DEVICE void await_load(Value& /*value*/) {}
+
+// A load of 16 bytes from an even address, of which the first `present` matter. They are shifted
+// out of the two aligned vectors around them.
+class UnalignedLoad {
+ public:
+  // Where the reads for bytes that end at `end` stop. They start at an aligned address.
+  static constexpr uintptr_t end_of_read(uintptr_t end) {
+    return (end + kVectorBytes - 1) / kVectorBytes * kVectorBytes;
+  }
+
+  HIPGRAD_DEVICE void start(const void* source, int present) {
+    skew_ = reinterpret_cast<uintptr_t>(source) % kVectorBytes;
+    const auto* pair = reinterpret_cast<const uint4*>(static_cast<const char*>(source) - skew_);
+    low_ = pair[0];
+    if (skew_ + present > kVectorBytes) high_ = pair[1];
+  }
+
+  HIPGRAD_DEVICE uint4 bytes() const {
+    uint32_t words[] = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
+#pragma unroll
+    for (int w = 0; w < 6; ++w) words[w] = skew_ & 8 ? words[w + 2] : words[w];
+#pragma unroll
+    for (int w = 0; w < 5; ++w) words[w] = skew_ & 4 ? words[w + 1] : words[w];
+    const auto word = [&](int w) { return __funnelshift_r(words[w], words[w + 1], 8 * skew_); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+ private:
+  uint4 low_, high_{};
+  int skew_;
+};
+
+// copy_async() to dynamic shared memory, in two halves, for a loop that starts several copies
+// before it finishes any. Without asynchronous copies, that is what keeps their loads in flight
+// together.
 struct VectorCopy {
   static constexpr int kBatch = 1;
   HIPGRAD_DEVICE void start(void* target, const void* source) { copy_async(target, source); }
@@ -198,12 +254,6 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
-// Packs the first `count` of two 16-bit values into a word, with zeros for the rest. Byte 2 of
-// `low` is a zero.
-HIPGRAD_DEVICE uint32_t join_halves(uint16_t low, uint16_t high, int count) {
-  return select_bytes(low, high, count > 1 ? 0x5410 : count > 0 ? 0x2210 : 0x2222);
-}
-
 // Keeps a compiler that would run out of registers from moving instructions across this point.
 HIPGRAD_DEVICE void limit_scheduling() {}
 
@@ -213,6 +263,17 @@ HIPGRAD_DEVICE uint32_t thread_in_loop() { return threadIdx.x; }
 
 // Tells the compiler that all lanes of the wave have the same value.
 HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }
+
+// The wave's index in its block. On AMD it is in a scalar register, which suits branches and the
+// addresses of whole waves. The compiler then cannot move it out of a loop.
+HIPGRAD_DEVICE int wave_id() { return threadIdx.x / kWave; }
+
+// Returns a kernel's argument. A compiler with few scalar registers then reads its fields again in
+// each round of a loop, where it would otherwise keep and spill them.
+template <class Args>
+HIPGRAD_DEVICE const Args& args_in_loop(const Args& args) {
+  return args;
+}
 
 // A subnormal result may become zero.
 HIPGRAD_DEVICE float flushing_exp2(float x) {

@@ -90,8 +90,7 @@ struct MmaTile {
 #pragma unroll
     for (int matrix = 0; matrix < 4; ++matrix) {
       const auto at = corner(matrix, across);
-      a[matrix] =
-          operand.template along_k<2>(first + at[0] + row(0), k + at[1] + column(0)).word[0];
+      a[matrix] = operand.pair(first + at[0] + row(0), k + at[1] + column(0));
     }
     return a;
   }
@@ -103,23 +102,6 @@ using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>, FmaTile<T>>;
 // For a kernel that plans choose only if Limits::has_matrix_cores. On an architecture without them,
 // it traps, and the compiler drops the rest of the kernel.
 HIPGRAD_DEVICE void require_matrix_cores() {}
-
-// Calls `f` with the operand. Each layout gets its own copy of the code of `f`, in which the layout
-// is a constant.
-template <class T, class F>
-HIPGRAD_DEVICE void with_layout(const PitchedOperand<T>& operand, F f) {
-  const auto as = [&](bool k_major, bool aligned) {
-    return PitchedOperand<T>{operand.data, operand.pitch, operand.depth, k_major, aligned};
-  };
-  if (operand.aligned) {
-    operand.k_major ? f(as(true, true)) : f(as(false, true));
-  } else {
-    operand.k_major ? f(as(true, false)) : f(as(false, false));
-  }
-}
-
-// How many K steps a block keeps in shared memory, so that copies overlap the arithmetic.
-inline constexpr int kPipelineStages = 3;
 
 // Whether the build has a card with the shared memory for the largest block tile.
 inline constexpr bool kHasLargeTiles = vendor::has_clusters();

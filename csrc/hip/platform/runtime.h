@@ -1,6 +1,7 @@
 // What host code may know about a GPU. Plain C++: it includes no vendor header.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -18,7 +19,7 @@ inline constexpr int kVectorBytes = 16;  // the widest load or store
 
 // The bits of the first `count` bytes of a word. A count outside [0, 4] gives none or all.
 constexpr uint32_t low_bytes_mask(int count) {
-  return count >= 4 ? ~0U : count > 0 ? ~(~0U << 8 * count) : 0;
+  return static_cast<uint32_t>((uint64_t{1} << 8 * std::min(std::max(count, 0), 4)) - 1);
 }
 
 // A family of cards that share their tunings. GCN counts as CDNA.
@@ -36,6 +37,9 @@ struct Limits {
   int launch_cycles = 4000;         // the time that even the shortest kernel takes
   bool has_matrix_cores = true;
   bool overlaps_launches = false;  // whether a kernel may start before the previous one has ended
+
+  // What kernels know as kCopiesAsync.
+  constexpr bool copies_async() const { return architecture == Architecture::kNvidia; }
 };
 
 struct Grid {

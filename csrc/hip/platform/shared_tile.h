@@ -5,14 +5,13 @@
 
 namespace hipgrad::hip {
 
-// A tile has kLines lines of kLength elements. A line is a row or a column, whichever is contiguous
-// in global memory.
-template <class T, int kLineCount, int kLineLength, bool kMaySwizzle = kSwizzles>
+// A tile has kLines lines of kLength elements.
+template <class T, int kLineCount, int kLineLength>
 struct SharedTile {
   using Element = T;
   static constexpr int kLines = kLineCount, kLength = kLineLength;
   static constexpr int kChunk = kVectorWidth<T>;
-  static constexpr bool kSwizzled = sizeof(T) == 2 && kMaySwizzle;
+  static constexpr bool kSwizzled = sizeof(T) == 2;
   static constexpr int kPitch = kSwizzled ? (kLength < 64 ? kLength : 64) : kLength + kChunk;
   static constexpr int kBytes =
       sizeof(T) * (kSwizzled ? kLines * kLength : kLines * kPitch + kLines / 8 * kChunk);
@@ -24,7 +23,9 @@ struct SharedTile {
   // has one spare vector after each line, and another after every eight lines.
   static HIPGRAD_DEVICE uint32_t offset(uint32_t line, uint32_t along) {
     if constexpr (kSwizzled) {
-      const uint32_t turn = line * kPitch / 64 % (kPitch / kChunk) * kChunk;
+      // A copy that transposes writes to lines that are eight apart, so those must differ too.
+      const uint32_t pattern = line * kPitch / 64 ^ (kCopiesAsync ? 0 : line / 8 * 2);
+      const uint32_t turn = pattern % (kPitch / kChunk) * kChunk;
       return (along / kPitch * kLines + line) * kPitch + (along % kPitch ^ turn);
     } else {
       return line * kPitch + line / 8 * kChunk + along;
@@ -33,15 +34,22 @@ struct SharedTile {
 
   HIPGRAD_DEVICE T* at(uint32_t line, uint32_t along) const { return data + offset(line, along); }
 
-  // The same as at(line + down, along). The layout repeats every eight lines, which this shows to
-  // the compiler: for a constant `down`, most of it is then part of the instruction.
+  // The same as at(line + down, along). The layout repeats every few lines, which this shows to the
+  // compiler: for a constant `down`, most of it is then part of the instruction.
   HIPGRAD_DEVICE T* below(uint32_t line, uint32_t along, uint32_t down) const {
-    return at(line + down % 8, along) + down / 8 * (8 * kPitch + (kSwizzled ? 0 : kChunk));
+    constexpr uint32_t kPeriod = kCopiesAsync ? 8 : 32;
+    return at(line + down % kPeriod, along) + offset(down - down % kPeriod, 0);
   }
+
+  // How much of a line has to be written, with zeros after the `length` that has data.
+  static constexpr int filled(int /*length*/) { return kLength; }
 };
 
-// An operand of a product: kExtent rows of A or columns of B, by kDepth elements along K.
-template <class T, int kExtent, int kDepth, bool kIsKMajor>
+// An operand of a product: kExtent rows of A or columns of B, by kDepth elements along K. An
+// asynchronous copy leaves it as it lies in global memory. Any other makes it K-major, so that a
+// lane reads its fragment as one vector.
+template <class T, int kExtent, int kDepth, bool kSourceIsKMajor,
+          bool kIsKMajor = kSourceIsKMajor || !kCopiesAsync>
 struct OperandTile : SharedTile<T, kIsKMajor ? kExtent : kDepth, kIsKMajor ? kDepth : kExtent> {
   static constexpr bool kKMajor = kIsKMajor;  // whether its lines run along K
 
@@ -52,18 +60,14 @@ struct OperandTile : SharedTile<T, kIsKMajor ? kExtent : kDepth, kIsKMajor ? kDe
   // Elements (index, k), ..., (index, k + kCount - 1).
   template <int kCount>
   HIPGRAD_DEVICE Vector<T, kCount> along_k(uint32_t index, uint32_t k) const {
-    if constexpr (kKMajor) {
-      return Vector<T, kCount>::load(cell(index, k));
-    } else {
-      static_assert(!OperandTile::kSwizzled);
-      return Vector<T, kCount>::gather(cell(index, k), OperandTile::kPitch);
-    }
+    static_assert(kKMajor);
+    return Vector<T, kCount>::load(cell(index, k));
   }
 };
 
-// A 16-bit operand whose pitch is known only at run time. If `aligned`, its lines start at aligned
-// vectors and hold zeros from K index `depth` on. Otherwise, whatever they hold from there on is
-// masked.
+// A 16-bit operand that an asynchronous copy has left with a pitch that is known only at run time.
+// If `aligned`, its lines start at aligned vectors and hold zeros from K index `depth` on.
+// Otherwise, whatever they hold from there on is masked.
 template <class T>
 struct PitchedOperand {
   const T* data;
@@ -78,18 +82,28 @@ struct PitchedOperand {
     depth -= k;
   }
 
-  template <int kCount>
-  HIPGRAD_DEVICE Vector<T, kCount> along_k(int index, int k) const {
+  // Elements (index, k) and (index, k + 1) in one word. Byte 2 of a loaded element is a zero.
+  HIPGRAD_DEVICE uint32_t pair(int index, int k) const {
     const T* first = cell(index, k);
-    if (k_major && aligned) return Vector<T, kCount>::load(first);
-    const int stride = k_major ? 1 : pitch;
-    Vector<T, kCount> vector;
-#pragma unroll
-    for (int e = 0; e < kCount; e += 2) {
-      vector.word[e / 2] =
-          join_halves(first[e * stride].bits, first[(e + 1) * stride].bits, depth - k - e);
+    const int count = depth - k;
+    return select_bytes(first->bits, first[k_major ? 1 : pitch].bits,
+                        count > 1   ? 0x5410
+                        : count > 0 ? 0x2210
+                                    : 0x2222);
+  }
+
+  // Calls `f` with the operand. Each layout gets its own copy of the code of `f`, in which the
+  // layout is a constant.
+  template <class F>
+  HIPGRAD_DEVICE void with_layout(F f) const {
+    const auto as = [&](bool by_k, bool in_vectors) {
+      return PitchedOperand{data, pitch, depth, by_k, in_vectors};
+    };
+    if (aligned) {
+      k_major ? f(as(true, true)) : f(as(false, true));
+    } else {
+      k_major ? f(as(true, false)) : f(as(false, false));
     }
-    return vector;
   }
 };
 

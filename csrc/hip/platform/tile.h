@@ -32,22 +32,12 @@ struct FmaTile {
   static HIPGRAD_DEVICE int row(int e) { return lane_id() / 4 * kRows + e / kColumns; }
   static HIPGRAD_DEVICE int column(int e) { return lane_id() % 4 * kColumns + e % kColumns; }
 
-  // 16-bit elements stay in pairs along K, so they are always read that way.
-  template <class F>
-  static constexpr bool reads_along_k() {
-    if constexpr (sizeof(T) == 2) {
-      return true;
-    } else {
-      return F::kKMajor;
-    }
-  }
-
   template <int kCount, class F>
   static HIPGRAD_DEVICE Fragment<kCount> load(const F& operand, int first, int k) {
     // With 64 lanes there are too few registers for the reads of a whole unrolled step.
     if (kWave == 64) limit_scheduling();
     Fragment<kCount> fragment;
-    if constexpr (reads_along_k<F>()) {
+    if constexpr (F::kKMajor) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) fragment[i] = operand.template along_k<kDepth>(first + i, k);
     } else {

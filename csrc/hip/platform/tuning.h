@@ -27,7 +27,7 @@ struct DistanceTuning {
   int splittable_features = 1024;  // From here on, splits fill the card better than small tiles.
 
   // The least problem for which matrix cores pay.
-  int gram_points = 192, gram_features = 32, gram_gradient_features = 64;
+  int gram_points = 192, gram_features = 32;
   double gram_terms_per_cycle = 800;  // for each cycle of a launch and each compute unit
 };
 
@@ -83,7 +83,7 @@ struct ElementwiseTuning {
   int vectors_per_thread = 16;  // A thread of kSum needs this many to pay for the final reduction.
   // A few rounds of blocks even out their finishing times.
   int sum_rounds = 4, two_sums_rounds = 2, box_rounds = 3;
-  int run_bytes = 128;  // what adjacent lanes of kTwoSums should read together
+  int run_bytes = 128;  // what adjacent lanes should read together
   int least_terms = 8;  // A thread of kTwoSums needs this many rounds to pay for its setup.
 
   int box_threads = 128;
@@ -113,16 +113,35 @@ struct Tuning {
 };
 
 inline constexpr Tuning kNvidiaTuning{};
-// Nothing has been measured on an AMD card yet. These boxes leave room for three blocks in 64 KiB.
-inline constexpr Tuning kCdnaTuning{.softmax = {.box_bytes = 20 << 10},
-                                    .elementwise = {.box_bytes = 20 << 10},
-                                    .reorder = {.box_bytes = 20 << 10, .byte_box_bytes = 20 << 10}};
+
+// Nothing has been measured on an AMD card yet, so these follow from an MI300X's figures. A compute
+// unit has 64 KiB of LDS, and needs 10 KiB of loads in flight and 8 waves to hide their latency. So
+// a box leaves room for three blocks of four waves, and a block of kColumns for two. The plans
+// themselves scale their grids and splits with the 304 compute units.
+inline constexpr Tuning kCdnaTuning{
+    .softmax = {.usual_parked_vectors = 6,
+                .most_parked_vectors = 8,
+                .box_bytes = 20 << 10,
+                .box_bytes_per_thread = 96},
+    .elementwise = {.box_threads = 256, .box_bytes = 20 << 10, .blocks_per_unit = 3},
+    .reorder = {.box_bytes = 20 << 10, .blocks_per_unit = 3, .byte_box_bytes = 20 << 10},
+    .gemm = {
+        .small_block_bytes = 20 << 10, .small_blocks_per_unit = 3, .persistent_enough_waves = 8}};
+// gfx950's 160 KiB of LDS hold NVIDIA's boxes, and its waves are as wide as before.
+inline constexpr Tuning kLargeLdsTuning{.softmax = {.box_bytes_per_thread = 96},
+                                        .elementwise = {.box_threads = 256, .blocks_per_unit = 6},
+                                        .gemm = {.persistent_enough_waves = 8}};
 inline constexpr Tuning kRdnaTuning = kCdnaTuning;
 
 constexpr const Tuning& tuning_for(const Limits& limits) {
-  return limits.architecture == Architecture::kCdna   ? kCdnaTuning
-         : limits.architecture == Architecture::kRdna ? kRdnaTuning
-                                                      : kNvidiaTuning;
+  switch (limits.architecture) {
+    case Architecture::kCdna:
+      return limits.shared_bytes > 64 << 10 ? kLargeLdsTuning : kCdnaTuning;
+    case Architecture::kRdna:
+      return kRdnaTuning;
+    default:
+      return kNvidiaTuning;
+  }
 }
 
 }  // namespace hipgrad::hip

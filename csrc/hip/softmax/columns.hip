@@ -3,6 +3,9 @@
 // A thread takes one vector of neighbouring rows, at every few positions along them, and parks
 // what it reads in shared memory. A block's threads lie first across the rows, so that it reads
 // whole cache lines, and then along them. Longer rows take a cluster. It is bound by memory.
+//
+// With 64 KiB, a block that holds whole rows may leave a compute unit fewer than 8 waves. That
+// costs less than reading the rows twice.
 #include "hip/softmax/ops.h"
 
 namespace hipgrad::hip::softmax {

@@ -10,7 +10,8 @@
 #include <utility>
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __device__
+#define __launch_bounds__(threads, waves)
 
 struct dim3 {
   uint32_t x;
@@ -18,7 +19,7 @@ struct dim3 {
 };
 
 // Launches take turns, and a launch's threads are fibers of one host thread.
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -74,6 +75,27 @@ inline int __syncthreads_or(int vote, const char* file = __builtin_FILE(),
 inline uint32_t __shfl_xor(uint32_t bits, int mask, int /*width*/) {
   const void* const* lanes = emulator::exchange(&bits, sizeof(bits));
   return *static_cast<const uint32_t*>(lanes[emulator::lane() ^ mask]);
+}
+
+// The DPP controls that amd.h uses, with all rows and banks enabled. A row is 16 lanes.
+inline int __builtin_amdgcn_update_dpp(int /*old*/, int value, int control, int /*rows*/,
+                                       int /*banks*/, bool /*bound*/) {
+  const int lane = emulator::lane(), row = lane / 16 * 16;
+  int source = 0;
+  if (control <= 0xff) {  // quad_perm
+    source = lane / 4 * 4 + (control >> lane % 4 * 2 & 3);
+  } else if (control > 0x120 && control <= 0x12f) {  // row_ror
+    source = row + (lane - row + 16 - control % 16) % 16;
+  } else if (control == 0x141) {  // row_half_mirror
+    source = lane / 8 * 8 + 7 - lane % 8;
+  } else {
+    __builtin_trap();
+  }
+  return *static_cast<const int*>(emulator::exchange(&value, sizeof(value))[source]);
+}
+
+inline uint32_t __builtin_amdgcn_readfirstlane(uint32_t value) {
+  return *static_cast<const uint32_t*>(emulator::exchange(&value, sizeof(value))[0]);
 }
 
 inline void __builtin_amdgcn_sched_barrier(int /*mask*/) {}

@@ -49,7 +49,7 @@ Sums product(Operand a, Operand b, Sums c, HolderOf holder, RowOf row) {
       sum += double{of(row(group, e), 0)} * of(column, 1);
     }
     c[e] = static_cast<Real>(sum);
-    if (kDepth == 16 && fabs(c[e]) > fabs(sum) && isfinite(c[e])) c[e] = nextafter(c[e], Real{0});
+    if (kDepth >= 16 && fabs(c[e]) > fabs(sum) && isfinite(c[e])) c[e] = nextafter(c[e], Real{0});
   }
   return c;
 }
@@ -59,6 +59,11 @@ inline int mfma_row(int group, int e) { return 4 * group + e; }
 template <class Operand>
 Lanes<float, 4> mfma_half(Operand a, Operand b, Lanes<float, 4> c, int, int, int) {
   return product<16>(a, b, c, [](int k, int) { return Holder{k / 4, k % 4}; }, mfma_row);
+}
+
+template <class Operand>
+Lanes<float, 4> mfma_half_gfx950(Operand a, Operand b, Lanes<float, 4> c, int, int, int) {
+  return product<32>(a, b, c, [](int k, int) { return Holder{k / 8, k % 8}; }, mfma_row);
 }
 
 template <class Real>
@@ -88,6 +93,9 @@ Lanes<float, 8> wmma_gfx12(Operand a, Operand b, Lanes<float, 8> c) {
 
 #define __builtin_amdgcn_mfma_f32_16x16x16f16 emulator::mfma_half
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k emulator::mfma_half
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16 emulator::mfma_half_gfx950
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16 emulator::mfma_half_gfx950
+#define __bf16 short
 #define __builtin_amdgcn_mfma_f32_16x16x4f32 emulator::mfma_wide<float>
 #define __builtin_amdgcn_mfma_f64_16x16x4f64 emulator::mfma_wide<double>
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 emulator::wmma_gfx11

@@ -1,0 +1,29 @@
+"""Prints the launches of every named row as JSON. It runs nothing, so the emulator serves."""
+
+import importlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import torch
+
+import hipgrad
+from hipgrad._explain import Launch
+from workload import FAMILIES, Workload
+
+
+def _launches(workload: Workload) -> Iterator[Launch]:
+    with torch.device("meta"):
+        described = workload.inputs()
+    inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in described]
+    found = hipgrad.explain(
+        workload.ours, *(x.requires_grad_(bool(workload.backward)) for x in inputs)
+    )
+    yield from found.launches
+    yield from found.backward.launches if found.backward else ()
+
+
+if __name__ == "__main__":
+    families = [importlib.import_module(f"families.{name}").FAMILY for name in FAMILIES]
+    rows = [workload for family in families for workload in family.workloads]
+    print(json.dumps({row.name: list(map(asdict, _launches(row))) for row in rows}))

@@ -1,0 +1,233 @@
+// Copies a window of a matrix from global memory to a tile in shared memory, as one stage of a
+// software pipeline:
+//
+//   loader.issue(tile, window);  // starts all of the stage's loads
+//   ...                          // computes on the stage before
+//   loader.commit();             // needs a barrier before it, if that stage is in the same tile
+//   await_copies();
+//   __syncthreads();
+//
+// With kCopiesAsync, issue() starts the whole copy, and so needs a tile that nobody is reading.
+// Otherwise the vectors wait in registers, and commit() masks, converts and transposes them on
+// their way into the tile. Whatever lies outside the window becomes zeros.
+#pragma once
+
+#include "hip/common/integer.h"
+#include "hip/platform/shared_tile.h"
+
+namespace hipgrad::hip {
+
+// Whether tiles must be sized so that several blocks fit in 64 KiB. That holds for the cards that
+// have no asynchronous copies.
+inline constexpr bool kSharedMemoryIsScarce = !kCopiesAsync;
+
+// The widest way in which a window's lines can be read. A line's last vector must be readable
+// whole.
+enum class Way : uint8_t { kAlignedVectors, kUnalignedVectors, kElements };
+
+// The part of a matrix that one tile gets: `lines` lines of `length` elements, at least one of
+// each.
+template <class T>
+struct Window {
+  const T* first;
+  int64_t line_stride;
+  int lines, length;
+  bool transposed = false;  // whether its lines run across those of the tile
+  Way way = Way::kAlignedVectors;
+  int64_t step = 1;  // along a line, for Way::kElements
+};
+
+// What is loaded in place of a vector that does not exist, so that no branch separates the loads.
+[[maybe_unused]] static __device__ Vector<float, 4> zero_vector;
+
+// How many stages a block keeps in shared memory. Copies through registers have a stage there, and
+// a second one in shared memory only saves a barrier. So they take it only where it costs no block.
+constexpr int pipeline_stages(int if_async, int stage_bytes, int blocks, const Limits& limits) {
+  return kCopiesAsync ? if_async : 2 * stage_bytes * blocks <= limits.shared_bytes ? 2 : 1;
+}
+
+// kThreads threads share a copy of T to a Target, which has the members of a SharedTile. Only
+// 16-bit elements may be converted, and their vectors must be aligned and whole. With kCopiesAsync,
+// only Way::kElements can transpose.
+template <class Target, int kThreads, class T = typename Target::Element>
+class TileLoader {
+ public:
+  // `thread` is this thread's index among the kThreads.
+  HIPGRAD_DEVICE explicit TileLoader(uint32_t thread = threadIdx.x) : thread_(thread) {}
+
+  // Unless `wanted`, the window may be invalid, and neither this nor commit() does anything.
+  HIPGRAD_DEVICE void issue(const Target& tile, const Window<T>& window, bool wanted = true) {
+    tile_ = tile;
+    window_ = window;
+    wanted_ = wanted;
+    if (!wanted) return;
+    if (window.way == Way::kElements) {
+      if (kCopiesAsync) copy_elements();
+    } else if constexpr (!kCopiesAsync) {
+      load_vectors();
+    } else if (kConverts || (sizeof(T) == 2 && window.way == Way::kUnalignedVectors)) {
+      load_vectors();
+      store_vectors();
+    } else {
+      window.way == Way::kAlignedVectors ? copy_vectors_async() : copy_elements();
+    }
+  }
+
+  HIPGRAD_DEVICE void commit() {
+    if constexpr (!kCopiesAsync && !kConverts) {
+#pragma unroll
+      for (UnalignedLoad& load : loaded_) await_load(load);
+    }
+    if (kCopiesAsync || !wanted_) return;
+    window_.way == Way::kElements ? copy_elements() : store_vectors();
+  }
+
+ private:
+  using Element = typename Target::Element;
+  static constexpr bool kConverts = !std::is_same_v<T, Element>;
+  static constexpr int kWidth = kVectorWidth<Element>;
+  static constexpr int kLines = Target::kLines, kLength = Target::kLength;
+  // A thread takes the same vector of kRounds lines, which are kDown apart.
+  static constexpr int kAcross = kLength / kWidth, kDown = kThreads / kAcross;
+  static constexpr int kRounds = ceil_div(kLines, kDown);
+  static constexpr bool kHasIdleThreads = kDown > kLines;
+  static_assert(kThreads % kAcross == 0 && (kHasIdleThreads || kLines % kDown == 0));
+  // To transpose, it takes kRounds consecutive lines, which give it that many neighbours in each of
+  // kWidth lines of the tile. Adjacent threads then read 64 bytes, and write without bank
+  // conflicts.
+  static constexpr bool kTransposes =
+      !kCopiesAsync && !kConverts && !kHasIdleThreads && kRounds * sizeof(T) >= 4;
+  static constexpr int kStrip = 4, kGroups = kLength / kRounds;
+
+  using Loaded = Vector<T, kWidth>;
+
+  // Where a thread's vectors are in the window, and how many of their elements exist.
+  struct Share {
+    int line, line_step, along, present;
+  };
+
+  HIPGRAD_DEVICE bool is_transposed() const { return kTransposes && window_.transposed; }
+
+  HIPGRAD_DEVICE Share share() const {
+    const uint32_t strip = thread_ / (kStrip * kGroups);
+    const int line = is_transposed() ? thread_ / kStrip % kGroups * kRounds : thread_ / kAcross;
+    const int along =
+        (is_transposed() ? strip * kStrip + thread_ % kStrip : thread_ % kAcross) * kWidth;
+    return {line, is_transposed() ? 1 : kDown, along, count_below(along, window_.length, kWidth)};
+  }
+
+  HIPGRAD_DEVICE void copy_vectors_async() const {
+    const auto [line, line_step, along, present] = share();
+    if (kHasIdleThreads && line >= kLines) return;
+    const T* source = window_.first + (line * window_.line_stride + along);
+#pragma unroll
+    for (int down = 0; down < kLines; down += kDown, source += kDown * window_.line_stride) {
+      copy_async(tile_.below(line, along, down), source,
+                 line + down < window_.lines ? present * sizeof(T) : 0);
+    }
+  }
+
+  HIPGRAD_DEVICE void load_vectors() {
+    const auto [line, line_step, along, present] = share();
+    const int lines = present > 0 ? window_.lines - line : 0;
+    const T* next = window_.first + (line * window_.line_stride + along);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round, next += line_step * window_.line_stride) {
+      const T* source = round * line_step < lines ? next : reinterpret_cast<const T*>(&zero_vector);
+      if constexpr (kConverts) {
+        loaded_[round] = Loaded::load(source);
+      } else {
+        loaded_[round].start(source, present * sizeof(T));
+      }
+    }
+  }
+
+  HIPGRAD_DEVICE void store_vectors() const {
+    const auto [line, line_step, along, present] = share();
+    if (kHasIdleThreads && line >= kLines) return;
+    Array<Loaded, kRounds> vectors;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if constexpr (kConverts) {
+        vectors[round] = loaded_[round];
+      } else {
+        auto words = bit_cast<Array<uint32_t, 4>>(loaded_[round].bytes());
+#pragma unroll
+        for (int w = 0; w < 4; ++w) words[w] &= low_bytes_mask(present * int{sizeof(T)} - 4 * w);
+        vectors[round] = bit_cast<Loaded>(words);
+      }
+    }
+    if constexpr (kTransposes) {
+      if (window_.transposed) return store_transposed(vectors, along, line);
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      converted<Element>(vectors[round]).store(tile_.below(line, along, round * kDown));
+  }
+
+  // Element e of every vector goes to line `line + e` of the tile.
+  HIPGRAD_DEVICE void store_transposed(const Array<Loaded, kRounds>& vectors, int line,
+                                       int along) const {
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      Vector<T, kRounds> column;
+#pragma unroll
+      for (int w = 0; w < column.kWords; ++w) {
+        if constexpr (sizeof(T) == 2) {
+          column.word[w] = select_bytes(vectors[2 * w].word[e / 2], vectors[2 * w + 1].word[e / 2],
+                                        e % 2 == 0 ? 0x5410 : 0x7632);
+        } else {
+          column.word[w] = vectors[w].word[e];
+        }
+      }
+      column.store(tile_.at(line + e, along));
+    }
+  }
+
+  // Adjacent threads take adjacent elements of a line of the window, and then walk down its lines.
+  HIPGRAD_DEVICE void copy_elements() const {
+    constexpr int kBatch = kLines * kLength / kThreads < 8 ? 1 : 8;  // loads in flight
+    constexpr int kOfLines = std::min(kLines, kThreads), kOfLength = std::min(kLength, kThreads);
+    const bool transposed = window_.transposed;
+    const int first_line = transposed ? thread_ / kOfLines : thread_ / kOfLength;
+    const int line_step = transposed ? kThreads / kOfLines : kThreads / kOfLength;
+    const int end = transposed ? Target::filled(window_.lines) : kLines;
+    int along = transposed ? thread_ % kOfLines : thread_ % kOfLength;
+#pragma unroll 1
+    do {
+      const int lines = along < window_.length ? window_.lines : 0;
+      const T* source = window_.first + (first_line * window_.line_stride + along * window_.step);
+      const auto target = [&](int line) {
+        return tile_.at(transposed ? along : line, transposed ? line : along);
+      };
+#pragma unroll 1
+      for (int first = first_line; first < end; first += kBatch * line_step) {
+        T loaded[kBatch] = {};
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b, source += line_step * window_.line_stride) {
+          const int line = first + b * line_step;
+          if constexpr (kCopiesAsync && sizeof(T) >= 4) {
+            if (line < end)
+              copy_async<sizeof(T)>(target(line), source, line < lines ? sizeof(T) : 0);
+          } else if (line < lines) {
+            loaded[b] = *source;
+          }
+        }
+#pragma unroll
+        for (int b = 0; b < kBatch && !(kCopiesAsync && sizeof(T) >= 4); ++b) {
+          const int line = first + b * line_step;
+          if (line < end) *target(line) = converted<Element>(Vector<T, 1>{loaded[b]}).word[0];
+        }
+      }
+      along += kThreads;
+    } while (std::max(kLines, kLength) > kThreads && along < (transposed ? kLines : kLength));
+  }
+
+  uint32_t thread_;
+  bool wanted_;
+  Target tile_;
+  Window<T> window_;
+  std::conditional_t<kConverts, Loaded, UnalignedLoad> loaded_[kRounds];
+};
+
+}  // namespace hipgrad::hip

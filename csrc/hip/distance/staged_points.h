@@ -1,0 +1,76 @@
+// Copies a tile of points, of any layout and element type, into shared memory.
+#pragma once
+
+#include "hip/common/element.h"
+#include "hip/common/tile_loader.h"
+#include "hip/distance/strategies.h"
+
+namespace hipgrad::hip::distance {
+
+// Whether the features consist of aligned vectors, in every batch entry.
+template <class... Batches>
+bool is_vectorized(const Points& points, int64_t features, DType dtype, size_t operand,
+                   const Batches&... batches) {
+  const int width = kVectorBytes / size_of(real_of(dtype));
+  const int bytes = width * size_of(dtype);
+  return points.feature_stride == 1 && features % width == 0 && points.row_stride % width == 0 &&
+         is_aligned(points.data, bytes) && is_aligned(points.direction, bytes) &&
+         is_aligned(points.second_direction, bytes) && (steps_by(batches, operand, width) && ...);
+}
+
+// The part of a Points that a tile covers.
+struct Patch {
+  int64_t offset;      // the offset of its first element
+  int rows, features;  // how many of them exist
+  bool vectorized;
+};
+
+// Rows are a vector longer than their data, so that neighbouring rows start in different banks.
+template <class Real, int kRows, int kFeatures>
+struct alignas(kVectorBytes) StagedPoints {
+  static constexpr int kWidth = kVectorWidth<Real>;
+  static constexpr int kPitch = kFeatures + kWidth;
+  using Features = Vector<Real, kWidth>;
+
+  Real cell[kRows * kPitch];
+
+  HIPGRAD_DEVICE Features vector(int row, int feature) const {
+    return Features::load(&cell[row * kPitch + feature]);
+  }
+
+  // Missing rows become zeros, and so do missing features up to the end of their vector. Later
+  // features may be left as they were. All threads of the block call it, and call await_copies()
+  // before the barrier.
+  HIPGRAD_DEVICE void stage(const void* data, DType dtype, const Points& points, Patch patch) {
+    with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
+      const auto load = [&](const Window<T>& window) {
+        TileLoader<Target, kThreads, T> loader(thread_in_loop() % kThreads);
+        loader.issue({cell}, window);
+        loader.commit();
+      };
+      const T* first = static_cast<const T*>(data) + patch.offset;
+      if (patch.vectorized) return load({first, points.row_stride, patch.rows, patch.features});
+      // Adjacent threads take adjacent rows if those are closer in memory or the features are few.
+      const bool down = points.row_stride < points.feature_stride || patch.features <= kWidth;
+      load({first, down ? points.feature_stride : points.row_stride,
+            down ? patch.features : patch.rows, down ? patch.rows : patch.features, down,
+            Way::kElements, down ? points.row_stride : points.feature_stride});
+    });
+  }
+
+ private:
+  struct Target {
+    using Element = Real;
+    static constexpr int kLines = kRows, kLength = kFeatures;
+
+    Real* data;
+
+    HIPGRAD_DEVICE Real* at(int row, int feature) const { return data + row * kPitch + feature; }
+    HIPGRAD_DEVICE Real* below(int row, int feature, int down) const {
+      return at(row + down, feature);
+    }
+    static constexpr int filled(int features) { return round_up(features, kWidth); }
+  };
+};
+
+}  // namespace hipgrad::hip::distance

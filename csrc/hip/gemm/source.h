@@ -1,0 +1,50 @@
+// An operand in global memory, as the tile loader reads it.
+#pragma once
+
+#include "hip/common/tile_loader.h"
+#include "hip/gemm/strategies.h"
+
+namespace hipgrad::hip::gemm {
+
+// Its lines run along K if it is K-major.
+template <class T>
+struct Source {
+  const T* data;
+  uintptr_t readable_begin, readable_end;  // its storage, from the first aligned address on
+  int64_t batch_stride, line_stride, step;
+  bool k_major, vectorized;
+
+  Source(const Problem& problem, const Matrix& matrix, int64_t rows)
+      : data(static_cast<const T*>(matrix.data)),
+        readable_begin(round_up(reinterpret_cast<uintptr_t>(matrix.readable_begin), kVectorBytes)),
+        readable_end(reinterpret_cast<uintptr_t>(matrix.readable_end)),
+        batch_stride(matrix.batch_stride),
+        line_stride(is_k_major(matrix) ? matrix.row_stride : matrix.column_stride),
+        step(is_k_major(matrix) ? matrix.column_stride : matrix.row_stride),
+        k_major(is_k_major(matrix)),
+        vectorized(is_vectorized_operand(problem, matrix, rows)) {}
+
+  constexpr int64_t offset(int64_t entry, int64_t row, int64_t column) const {
+    return entry * batch_stride + (k_major ? row : column) * line_stride +
+           (k_major ? column : row) * step;
+  }
+
+  // The window of `extent` rows by `depth` elements of K, for an OperandTile. If kVectorized, the
+  // caller knows that `vectorized` holds.
+  template <class Target, bool kVectorized = false>
+  HIPGRAD_DEVICE Window<T> window(const T* first, int extent, int depth) const {
+    const bool along_k = kCopiesAsync ? Target::kKMajor : k_major;
+    Window<T> window{first, line_stride, along_k ? extent : depth, along_k ? depth : extent,
+                     along_k != Target::kKMajor};
+    if (kVectorized || vectorized) return window;
+    const T* end = first + ((window.lines - 1) * line_stride + window.length);
+    const bool readable =
+        reinterpret_cast<uintptr_t>(first) >= readable_begin &&
+        UnalignedLoad::end_of_read(reinterpret_cast<uintptr_t>(end)) <= readable_end;
+    window.way = step == 1 && readable ? Way::kUnalignedVectors : Way::kElements;
+    window.step = step;
+    return window;
+  }
+};
+
+}  // namespace hipgrad::hip::gemm
