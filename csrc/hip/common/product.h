@@ -67,7 +67,8 @@ struct BlockProduct {
 #pragma unroll
         for (int j = 0; j < kAcross; ++j) columns[j] = Unit::load_b(b, first_column(j), k);
         // With 64 lanes few waves share a SIMD, so each reads all its fragments before it waits.
-        constexpr int kHeld = kWave == 64 ? kDown : 1;
+        // The FMA twin has no registers to spare for that.
+        constexpr int kHeld = kWave == 64 && !std::is_same_v<Unit, FmaTile<T>> ? kDown : 1;
 #pragma unroll
         for (int first = 0; first < kDown; first += kHeld) {
           typename Unit::A rows[kHeld];
