@@ -112,8 +112,9 @@ def test_batches_with_every_kind_of_cell(dtype):
     check(torch.stack([DATA[name]() for name in ("clusters", "repeated")]).to(dtype))
 
 
-def test_several_tiles_of_features():
-    a, b = randn(ROWS - 4, 141), randn(ROWS, 141)
+@pytest.mark.parametrize(("times", "features"), [(1, 141), (4, 35)])
+def test_several_tiles_of_features_or_part_of_one(times, features):
+    a, b = randn(ROWS - 4, features), randn(times * ROWS, features)
     assert "gram_points" in kernels_of(lambda: step(ours, [a, b], ours(a, b)))
     check(a, b)
 

@@ -59,6 +59,7 @@ STRATEGIES = {
     "same": ((37, 200), (37, 200), ["elementwise_map"]),
     "ragged": ((37, 201), (37, 201), ["elementwise_map"]),
     "columns": ((301, 328), (328,), ["elementwise_sum", "sum_partials"]),
+    "short-columns": ((3, 301, 24), (3, 1, 24), ["elementwise_sum"]),
     "odd-columns": ((67, 301), (301,), ["elementwise_boxes"]),
     "narrow": ((5003, 3), (3,), ["elementwise_boxes", "sum_partials"]),
     "short-rows": ((301, 24), (301, 1), ["elementwise_sum"]),
