@@ -185,14 +185,21 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
     }
     return total <= budget;
   };
-  box.grow(goals, fits);
-  if (summed[own].empty()) return plan;
-
   const auto boxes_along = [&](int side) {
     int64_t count = 1;
     for (const int dim : summed[side]) count *= box.boxes_along(dim);
     return count;
   };
+  box.grow(goals, fits);
+  if (summed[own].empty()) return plan;
+
+  // A small box may leave the other sum too many partial sums. It then trades segments for terms.
+  const int64_t allowed = affordable_splits(problem, 1 - own);
+  for (int& weight = goals.back().weight; weight > 1 && boxes_along(1 - own) > allowed;) {
+    weight /= 2;
+    box = empty_box(problem);
+    box.grow(goals, fits);
+  }
   const int64_t loop = boxes_along(own);
   const int64_t splits = wanted_splits(problem, own, box.boxes() / loop, loop,
                                        tuning.blocks_per_unit, tuning.box_rounds, limits);
