@@ -50,6 +50,8 @@ CALLS = {
     "div-number": Call(partial(hipgrad.div, 2.0), lambda x: 2.0 / x, [(4, 5)]),
     "baddbmm": Call(*both("baddbmm", beta=0.5, alpha=2), [(5,), (2, 3, 4), (2, 4, 5)]),
     "bmm": Call(*both("bmm"), [(2, 3, 4), (2, 4, 5)]),
+    "matmul": Call(*both("matmul"), [(2, 1, 3, 4), (2, 4, 3)]),
+    "matmul-vector": Call(*both("matmul"), [(4,), (2, 4, 3)]),
     "reorder": Call(
         partial(hipgrad.reorder, order=(-1, 0, 1)), lambda x: x.permute(2, 0, 1), [(2, 3, 4)]
     ),

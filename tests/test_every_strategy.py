@@ -13,6 +13,7 @@ import test_distance
 import test_distance_gram
 import test_elementwise
 import test_gemm
+import test_matmul
 import test_reorder
 import test_softmax
 from hipgrad._measure import step
@@ -40,6 +41,10 @@ CASES = {
     **{f"gemm-{name}": product(*c[0]) for name, c in test_gemm.STRATEGIES.items()},
     "gemm-column-sums": (partial(hipgrad.baddbmm, algo="hip"), [(72,), (2, 200, 40), (2, 40, 72)]),
     "gemm-small-sums": (partial(hipgrad.baddbmm, algo="hip"), [(5,), (19, 3, 7), (19, 7, 5)]),
+    **{
+        f"matmul-{name}": (partial(hipgrad.matmul, algo="hip"), [(2, 1, m, k), (3, k, n)])
+        for name, (m, n, k) in test_matmul.SIZES.items()
+    },
     **{
         f"convert-{name}": (partial(hipgrad.reorder, order=order, dtype=torch.bfloat16), [shape])
         for name, (shape, order, _) in test_reorder.CONVERSIONS.items()

@@ -338,6 +338,22 @@ def test_empty(sizes, algo):
     check(*operands(*sizes), algo=algo)
 
 
+@every_route
+@pytest.mark.parametrize("m", [1, 4])
+def test_shared_operand(m, algo):
+    _, a, b = operands(9, m, 40, 24)
+    for shape in [(), (40,), (m, 1), (9, 1, 1), (9, m, 40)]:
+        check(randn(*shape), a, b[:1].expand_as(b), algo=algo)
+    check(randn(40), transposed(a), b[:1].expand_as(b), algo=algo)
+
+
+@pytest.mark.kernels
+def test_shared_operand_makes_one_product():
+    _, a, b = operands(64, 4, 128, 128)
+    folded = hipgrad.explain(bmm, a, b[:1].expand_as(b))
+    assert folded == hipgrad.explain(bmm, a.view(1, -1, 128), b[:1]) != hipgrad.explain(bmm, a, b)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_operands_interleaved_across_the_batch(dtype):
     bias, a, b = operands(3, 40, 48, 32, dtype)
@@ -369,7 +385,7 @@ def test_long_sums_do_not_drift(sizes, dtype):
     )
     bias = randn(m, n, dtype=dtype)
     with emulating(tiny=True):
-        result = baddbmm(bias, a, b.expand(batch, k, n), alpha=2)
+        result = baddbmm(bias, a, b.repeat(batch, 1, 1), alpha=2)
     assert_accurate(result, (bias.double() + 2 * k * b[0, 0].item()).expand(result.shape))
 
 
@@ -428,6 +444,7 @@ def backward(grad, bias_shape=None):
 
 BAD_CALLS = {
     "batch1 must have 3 dimensions, but has shape [3, 5]": lambda: baddbmm(BIAS, A[0], B),
+    "input must have 3 dimensions, but has shape [1, 2, 3, 5]": lambda: bmm(A[None], B[None]),
     "but have shapes [2, 3, 5] and [2, 3, 5]": lambda: baddbmm(BIAS, A, A),
     "input and mat2 must be (b, m, k) and (b, k, n)": lambda: bmm(A, B[:1]),
     "result's shape, [2, 3, 4], but has shape [4, 3]": lambda: baddbmm(BIAS.T, A, B),

@@ -135,7 +135,7 @@ def test_strict_deterministic_mode():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
-    "name", ["cdist", "log_softmax", "add", "div", "baddbmm", "bmm", "reorder"]
+    "name", ["cdist", "log_softmax", "add", "div", "baddbmm", "bmm", "matmul", "reorder"]
 )
 def test_autocast_gives_torchs_dtype(name, dtype):
     call = CALLS[name]

@@ -77,16 +77,11 @@ Tensors gradients(const Tensor& grad, const Tensor& batch1, const Tensor& batch2
   return call_below_autograd(backward_op(), grad, batch1, batch2, input_shape, beta, alpha, algo);
 }
 
-// The mapped dimension is merged with the batch of products.
+// The mapped dimension becomes a batch dimension.
 Tensor batched_product(const Batch& batch, const Bias& input, const Tensor& batch1,
                        const Tensor& batch2, double beta, double alpha, std::string_view algo) {
-  const c10::SymInt count = batch1.sym_size(0);
-  const auto merged = [&](const Tensor& x) {
-    return batch.first(x, 3).expand_symint({batch.size(), count, -1, -1}).flatten(0, 1);
-  };
-  const Bias bias = input ? Bias(merged(*input)) : std::nullopt;
-  const Tensor result = product_op().call(bias, merged(batch1), merged(batch2), beta, alpha, algo);
-  return batch.unflatten(result, count);
+  const Bias bias = input ? Bias(batch.first(*input, batch1.dim())) : std::nullopt;
+  return product_op().call(bias, batch.first(batch1), batch.first(batch2), beta, alpha, algo);
 }
 
 // Autocast computes products in its lower precision.
@@ -105,9 +100,14 @@ struct Autocast {
     return gemm::bmm(lower(input), lower(mat2), algo);
   }
 
+  static Tensor matmul(const Tensor& input, const Tensor& other, std::string_view algo) {
+    return gemm::matmul(lower(input), lower(other), algo);
+  }
+
   static void add_to(torch::Library& m) {
     m.impl("baddbmm", TORCH_FN(baddbmm));
     m.impl("bmm", TORCH_FN(bmm));
+    m.impl("matmul", TORCH_FN(matmul));
   }
 };
 

@@ -20,20 +20,47 @@ hip::gemm::Matrix describe(const Tensor& tensor, int64_t row_dim, int64_t column
           storage + tensor.storage().nbytes()};
 }
 
-hip::gemm::Problem problem_of(const Bias& input, const Tensor& batch1, const Tensor& batch2,
-                              double beta, double alpha) {
-  const bool biased = input && beta != 0;
-  return {.dtype = dtype_of(batch1),
-          .batch = batch1.size(0),
-          .m = batch1.size(1),
-          .n = batch2.size(2),
-          .k = alpha == 0 ? 0 : batch1.size(2),
-          .a = describe(batch1, -2, -1),
-          .b = describe(batch2, -1, -2),
-          .bias = biased ? describe(*input, -2, -1) : hip::gemm::Matrix{},
-          .alpha = batch1.size(2) == 0 ? 0 : alpha,
-          .beta = biased ? beta : 0,
-          .result = nullptr};
+// Merges the batch dimensions where both operands allow it. Fails if too many remain.
+bool describe_batch(hip::gemm::Problem& problem, const Tensor& a, const Tensor& b) {
+  int outer = 0;
+  int64_t end_of_a = 0, end_of_b = 0;  // the strides with which the next dimension would merge
+  for (int64_t dim = a.dim() - 3; dim >= 0; --dim) {
+    if (a.size(dim) == 1) continue;
+    if (problem.batch <= 1) {
+      problem.a.batch_stride = a.stride(dim);
+      problem.b.batch_stride = b.stride(dim);
+    } else if (a.stride(dim) != end_of_a || b.stride(dim) != end_of_b) {
+      if (outer == hip::gemm::kOuterDims) return false;
+      problem.a.jumps.at(outer) = a.stride(dim) - end_of_a;
+      problem.b.jumps.at(outer) = b.stride(dim) - end_of_b;
+      problem.periods.at(outer++) = problem.batch;
+    }
+    problem.batch *= a.size(dim);
+    end_of_a = a.size(dim) * a.stride(dim);
+    end_of_b = a.size(dim) * b.stride(dim);
+  }
+  return true;
+}
+
+// The product without a bias, if the kernels can address its operands.
+std::optional<hip::gemm::Problem> problem_of(const Tensor& batch1, const Tensor& batch2,
+                                             double alpha) {
+  hip::gemm::Problem problem{.dtype = dtype_of(batch1),
+                             .batch = 1,
+                             .m = batch1.size(-2),
+                             .n = batch2.size(-1),
+                             .k = alpha == 0 ? 0 : batch1.size(-1),
+                             .a = describe(batch1, -2, -1),
+                             .b = describe(batch2, -1, -2),
+                             .alpha = batch1.size(-1) == 0 ? 0 : alpha};
+  return describe_batch(problem, batch1, batch2) ? std::optional(problem) : std::nullopt;
+}
+
+// Whether all entries share the second operand, and the rows of `rows` go on evenly from one entry
+// to the next. Such a batch is one tall product.
+bool folds(const Tensor& rows, const Tensor& batch2, int64_t m) {
+  return batch2.dim() == 3 && batch2.size(0) > 1 && batch2.stride(0) == 0 &&
+         (m == 1 || broadcast_stride(rows, -3) == m * broadcast_stride(rows, -2));
 }
 
 bool goes_to_blas(const hip::gemm::Problem& problem, std::string_view algo, const Gpu& gpu) {
@@ -50,13 +77,32 @@ Tensor allocate(void*& data, at::IntArrayRef shape, const at::TensorOptions& opt
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                double alpha, std::string_view algo) {
   check_product(input, batch1, batch2, algo);
-  auto problem = problem_of(input, batch1, batch2, beta, alpha);
+  const bool biased = input && beta != 0;
+  const int64_t m = batch1.size(-2);
+  if (folds(batch1, batch2, m) && (!biased || folds(*input, batch2, m))) {
+    const int64_t batch = batch1.size(0);
+    const auto tall = [&](const Tensor& x) {
+      return x.expand({batch, m, x.dim() > 0 ? -1 : 1}).flatten(0, 1).unsqueeze(0);
+    };
+    const Bias bias = biased ? Bias(tall(*input)) : std::nullopt;
+    return product(bias, tall(batch1), batch2.narrow(0, 0, 1), beta, alpha, algo)
+        .resize_({batch, m, batch2.size(2)});
+  }
+
+  auto problem = problem_of(batch1, batch2, alpha);
+  if (!problem) return product(input, copy_of(batch1), copy_of(batch2), beta, alpha, algo);
   const Gpu gpu(batch1.device());
-  const bool blas = goes_to_blas(problem, algo, gpu);
+  const bool blas = goes_to_blas(*problem, algo, gpu);
   if (blas && !DryRun::skips("blas")) return aten_product(input, batch1, batch2, beta, alpha);
   Tensor result = empty_product(batch1, batch2);
-  problem.result = result.mutable_data_ptr();
-  if (!blas && result.numel() > 0) gpu.solve(problem);
+  if (blas || result.numel() == 0) return result;
+  const Tensor bias = biased ? flat_bias(*input, batch1) : Tensor();
+  if (biased) {
+    problem->bias = describe(bias, -2, -1);
+    problem->beta = beta;
+  }
+  problem->result = result.mutable_data_ptr();
+  gpu.solve(*problem);
   return result;
 }
 
@@ -65,12 +111,14 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
                               at::OptionalSymIntArrayRef input_shape, double beta, double alpha,
                               std::string_view algo) {
   check_backward(grad, batch1, batch2, input_shape, algo);
-  hip::gemm::Gradients problem{problem_of({}, grad, batch2.mT(), 0, alpha),
-                               problem_of({}, batch1.mT(), grad, 0, alpha), beta};
+  const auto left = problem_of(grad, batch2.mT(), alpha);
+  const auto right = problem_of(batch1.mT(), grad, alpha);
   const Gpu gpu(grad.device());
-  if (goes_to_blas(problem.left, algo, gpu) || grad.numel() == 0 || batch1.numel() == 0) {
+  if (!left || !right || folds(grad, batch2, grad.size(-2)) || goes_to_blas(*left, algo, gpu) ||
+      grad.numel() == 0 || batch1.numel() == 0) {
     return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
   }
+  hip::gemm::Gradients problem{*left, *right, beta};
   std::vector results{allocate(problem.left.result, batch1.sizes(), grad.options()),
                       allocate(problem.right.result, batch2.sizes(), grad.options())};
   Tensor scaled, column_sums;
@@ -80,7 +128,9 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
     if (offers.scaled && c10::multiply_integers(shape) == grad.numel()) {
       scaled = allocate(problem.scaled, shape, grad.options());
     } else if (offers.column_sums && (shape.size() < 2 || shape.end()[-2] == 1)) {
-      column_sums = allocate(problem.right.column_sums, {grad.size(0), 1, grad.size(2)},
+      at::DimVector one_row(grad.sizes());
+      one_row.end()[-2] = 1;
+      column_sums = allocate(problem.right.column_sums, one_row,
                              grad.options().dtype(real_type(grad.scalar_type())));
     }
   }

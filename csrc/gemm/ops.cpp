@@ -5,31 +5,38 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include <numeric>
+
 #include "common/layout.h"
 #include "elementwise/ops.h"
+#include "reorder/ops.h"
 
 namespace hipgrad::gemm {
 namespace {
 
 using at::Tensor;
 
-void check_operands(const Checks& checks, Argument a, Argument b, std::string_view algo) {
-  checks.one_of("algo", algo, {"auto", "hip", "blas"});
-  for (const Argument& operand : {a, b}) {
-    checks.floating(operand);
-    checks.that(operand.tensor.dim() == 3, operand.name, " must have 3 dimensions, but has shape ",
-                operand.tensor.sym_sizes());
-  }
-  checks.same_device(b, a);
-  checks.has_dtype(b, a.tensor.scalar_type());
-  checks.that(
-      b.tensor.sym_size(0) == a.tensor.sym_size(0) && b.tensor.sym_size(1) == a.tensor.sym_size(2),
-      a.name, " and ", b.name, " must be (b, m, k) and (b, k, n), but have shapes ",
-      a.tensor.sym_sizes(), " and ", b.tensor.sym_sizes());
+void check_rank(const Checks& checks, Argument operand, bool is_right) {
+  checks.that(is_right, operand.name, " must have 3 dimensions, but has shape ",
+              operand.tensor.sym_sizes());
 }
 
-std::array<c10::SymInt, 3> result_shape(const Tensor& batch1, const Tensor& batch2) {
-  return {batch1.sym_size(0), batch1.sym_size(1), batch2.sym_size(2)};
+void check_operands(const Checks& checks, Argument a, Argument b, std::string_view algo) {
+  check_types(checks, a, b, algo);
+  const int64_t rank = a.tensor.dim();
+  check_rank(checks, a, rank >= 3);
+  check_rank(checks, b, b.tensor.dim() == rank);
+  const c10::SymIntArrayRef left = a.tensor.sym_sizes(), right = b.tensor.sym_sizes();
+  checks.that(
+      left.slice(0, rank - 2) == right.slice(0, rank - 2) && left[rank - 1] == right[rank - 2],
+      a.name, " and ", b.name, " must be (b, m, k) and (b, k, n), but have shapes ", left, " and ",
+      right);
+}
+
+c10::SymDimVector result_shape(const Tensor& batch1, const Tensor& batch2) {
+  c10::SymDimVector shape(batch1.sym_sizes());
+  shape.back() = batch2.sym_size(-1);
+  return shape;
 }
 
 void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, c10::SymIntArrayRef shape) {
@@ -37,8 +44,11 @@ void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, c10::SymI
               ", but has shape ", given);
 }
 
+// The public operators take one batch dimension.
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                double alpha, std::string_view algo) {
+  check_rank(Checks(input ? "baddbmm" : "bmm"), {input ? "batch1" : "input", batch1},
+             batch1.dim() <= 3);
   check_product(input, batch1, batch2, algo);
   return product_op().call(input, batch1, batch2, beta, alpha, algo);
 }
@@ -64,6 +74,29 @@ Tensor product_on_meta(const Bias& input, const Tensor& batch1, const Tensor& ba
 
 Tensor empty_product(const Tensor& batch1, const Tensor& batch2) {
   return at::empty_symint(result_shape(batch1, batch2), batch1.options());
+}
+
+Tensor copy_of(const Tensor& x) {
+  at::DimVector order(x.dim());
+  std::iota(order.begin(), order.end(), 0);
+  return reorder::reorder_op().call(x, order, std::nullopt);
+}
+
+Tensor flat_bias(const Tensor& input, const Tensor& batch1) {
+  if (batch1.dim() == 3) return input;
+  at::DimVector shape(batch1.sizes());
+  shape.end()[-2] = shape.end()[-1] = -1;
+  Tensor padded = input;
+  while (padded.dim() < 2) padded = padded.unsqueeze(0);
+  return padded.expand(shape).flatten(0, -3);
+}
+
+void check_types(const Checks& checks, Argument a, Argument b, std::string_view algo) {
+  checks.one_of("algo", algo, {"auto", "hip", "blas"});
+  checks.floating(a);
+  checks.floating(b);
+  checks.same_device(b, a);
+  checks.has_dtype(b, a.tensor.scalar_type());
 }
 
 Checks check_product(const Bias& input, const Tensor& batch1, const Tensor& batch2,
@@ -124,10 +157,12 @@ Tensor aten_product(const Bias& input, const Tensor& batch1, const Tensor& batch
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensor result = empty_product(batch1, batch2);
   const bool biased = input && beta != 0;
-  if (alpha == 0 || batch1.size(2) == 0)
+  if (alpha == 0 || batch1.size(-1) == 0)
     return biased ? result.copy_(input->mul(beta)) : result.zero_();
-  return at::baddbmm_out(result, biased ? *input : result, batch1, batch2, biased ? beta : 0,
-                         alpha);
+  Tensor flat = result.flatten(0, -3);
+  at::baddbmm_out(flat, biased ? flat_bias(*input, batch1) : flat, batch1.flatten(0, -3),
+                  batch2.flatten(0, -3), biased ? beta : 0, alpha);
+  return result;
 }
 
 Tensor baddbmm(const Tensor& input, const Tensor& batch1, const Tensor& batch2,

@@ -2,6 +2,8 @@
 //
 //   _baddbmm           beta * input + alpha * batch1 @ batch2; `input` may be None
 //   _baddbmm_backward  the gradients of batch1 and batch2, and of an `input` if it has a shape
+//
+// The two operands have the same batch dimensions, of which there may be several.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -36,6 +38,10 @@ inline const auto& product_op() {
 at::Tensor baddbmm(const at::Tensor& input, const at::Tensor& batch1, const at::Tensor& batch2,
                    const at::Scalar& beta, const at::Scalar& alpha, std::string_view algo);
 at::Tensor bmm(const at::Tensor& input, const at::Tensor& mat2, std::string_view algo);
+at::Tensor matmul(const at::Tensor& input, const at::Tensor& other, std::string_view algo);
+
+// What every product checks, apart from shapes.
+void check_types(const Checks& checks, Argument a, Argument b, std::string_view algo);
 
 // Returns the checks under the name of the public operator.
 Checks check_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
@@ -54,6 +60,12 @@ BackwardOp separate_gradients;
 
 // The result of a checked product, not yet written.
 at::Tensor empty_product(const at::Tensor& batch1, const at::Tensor& batch2);
+
+// A contiguous copy, which is differentiable.
+at::Tensor copy_of(const at::Tensor& x);
+
+// The bias of a product with `batch1`, with at most one batch dimension.
+at::Tensor flat_bias(const at::Tensor& input, const at::Tensor& batch1);
 
 // The product by ATen, in the type of its arguments. It reads no operand that is multiplied by 0.
 at::Tensor aten_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,

@@ -4,7 +4,7 @@ from hipgrad._distance import cdist, pdist
 from hipgrad._elementwise import add, div, mul, sub
 from hipgrad._explain import explain
 from hipgrad._extension import build_info
-from hipgrad._gemm import baddbmm, bmm
+from hipgrad._gemm import baddbmm, bmm, matmul
 from hipgrad._reorder import from_blocked, reorder, to_blocked
 from hipgrad._routing import disable, enable, is_enabled
 from hipgrad._softmax import log_softmax, softmax, softmax_backward
@@ -23,6 +23,7 @@ __all__ = [
     "from_blocked",
     "is_enabled",
     "log_softmax",
+    "matmul",
     "mul",
     "pdist",
     "reorder",

@@ -17,6 +17,14 @@ def _splits(*biases: Tensor) -> list[Split]:
     ]
 
 
+def _matmul_splits(input: Tensor, other: Tensor, *_: object) -> list[Split]:
+    """A vector adds no dimension to the result."""
+    sides = [{0: -2}] * (input.dim() > 1) + [{1: -1}] * (other.dim() > 1)
+    batches = [split.arguments for split in broadcast_splits([input, other], skipped=2)]
+    return [Split(dim, each) for dim, each in enumerate(batches + sides, -len(batches + sides))]
+
+
+_matmul = Operator("matmul", _matmul_splits)
 _baddbmm = Operator("baddbmm", lambda input, *_: _splits(input))
 _bmm = Operator("bmm", lambda *_: _splits())
 
@@ -68,3 +76,23 @@ def bmm(input: Tensor, mat2: Tensor, *, algo: str = "auto") -> Tensor:
         tensor([[[3., 3.]]])
     """
     return _bmm.call(input, mat2, algo)
+
+
+def matmul(input: Tensor, other: Tensor, *, algo: str = "auto") -> Tensor:
+    """Computes `input @ other`, with the ranks and broadcasting of `torch.matmul`.
+
+    Args:
+        input: Matrices of shape (..., m, k), or a vector of length k.
+        other: Matrices of shape (..., k, n), or a vector of length k. The batches broadcast.
+        algo: "hip" always runs hipgrad's kernels, and "blas" the vendor's library. "auto" takes the
+            library only for large products.
+
+    Returns:
+        A contiguous tensor of shape (..., m, n), without the m or the n of a vector.
+
+    Example:
+        >>> heads = torch.ones(2, 5, 3, 4).transpose(1, 2)  # a view, which is read in place
+        >>> hipgrad.matmul(heads, heads.mT).shape
+        torch.Size([2, 3, 5, 5])
+    """
+    return _matmul.call(input, other, algo)

@@ -2,6 +2,7 @@
 // Plain C++.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "hip/common/dtype.h"
@@ -9,12 +10,18 @@
 
 namespace hipgrad::hip::gemm {
 
+// The batch dimensions beyond the innermost that the kernels can address.
+inline constexpr int kOuterDims = 2;
+
 // A batch of matrices. For both operands, "row" is the index that the result keeps, and "column"
 // the one that is summed over.
 struct Matrix {
   const void* data;
   int64_t batch_stride, row_stride, column_stride;
   const void *readable_begin, *readable_end;  // the bounds of its storage
+  // Each time that one of Problem::periods has passed, its offset moves this much further than the
+  // strides within that period say. A bias has no jumps.
+  std::array<int64_t, kOuterDims> jumps{};
 };
 
 struct Problem {
@@ -25,6 +32,9 @@ struct Problem {
   void* result;  // contiguous
   // If not null, gets the sums of b over k: [batch][n], in real_of(dtype). See Extras.
   void* column_sums = nullptr;
+  // For each outer batch dimension that does not merge with those inside it, the entries from one
+  // of its indices to the next, as the heads of a (batch, head) view. The rest are 0.
+  std::array<int64_t, kOuterDims> periods{};
 };
 
 // The tiles of a block: 64 x 64, 128 x 128 and 128 x 256.

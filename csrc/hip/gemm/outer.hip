@@ -5,6 +5,7 @@
 #include "hip/common/constants.h"
 #include "hip/common/indexer.h"
 #include "hip/gemm/epilogue.h"
+#include "hip/gemm/outer_batch.h"
 
 namespace hipgrad::hip::gemm {
 namespace {
@@ -18,6 +19,7 @@ struct Args {
   Divider by_across, by_down;
   Matrix a, b;
   Epilogue<T> epilogue;
+  OuterBatch outer;
 };
 
 template <class T, int kWidth, int kDepth>
@@ -30,6 +32,7 @@ gemm_outer_kernel(Slice<kThreads> slice, Args<T> args) {
   const Divider::Result down = args.by_down(across.quotient);
   const int64_t entry = down.quotient, row = down.remainder * kRows,
                 column = across.remainder * kWidth;
+  const OuterBatch::Offsets outer = args.outer.offsets(entry);
   const auto first = [&](const Matrix& operand, int64_t index) {
     return static_cast<const T*>(operand.data) + entry * operand.batch_stride +
            index * operand.row_stride;
@@ -39,11 +42,11 @@ gemm_outer_kernel(Slice<kThreads> slice, Args<T> args) {
 #pragma unroll
   for (int d = 0; d < kDepth; ++d) {
     if (d >= args.k) break;
-    right[d] = Vector<T, kWidth>::gather(first(args.b, column) + d * args.b.column_stride,
+    right[d] = Vector<T, kWidth>::gather(first(args.b, column) + outer.b + d * args.b.column_stride,
                                          args.b.row_stride)
                    .values();
   }
-  const T* left = first(args.a, row);
+  const T* left = first(args.a, row) + outer.a;
   args.epilogue.template write_column<kWidth>(
       args.epilogue.at(0, entry, row, column), count_below(row, args.epilogue.m, kRows), 1, [&] {
         Array<Real, kWidth> accumulators{};
@@ -66,10 +69,14 @@ void launch_outer(const Problem& problem, const Plan& plan, void* workspace, con
       constexpr int kWidth = wide ? kVectorWidth<T> : 1;
       const int64_t across = problem.n / kWidth, down = ceil_div(problem.m, kRows);
       const int64_t threads = problem.batch * down * across;
-      const Args<T> args{
-          static_cast<int>(problem.k),       threads,   {across, threads, queue.limits},
-          {down, threads, queue.limits},     problem.a, problem.b,
-          {problem, plan, workspace, kWidth}};
+      const Args<T> args{static_cast<int>(problem.k),
+                         threads,
+                         {across, threads, queue.limits},
+                         {down, threads, queue.limits},
+                         problem.a,
+                         problem.b,
+                         {problem, plan, workspace, kWidth},
+                         {problem, queue.limits}};
       const Grid grid{ceil_div(threads, kThreads), kThreads};
       if (problem.k <= 1) return launch<gemm_outer_kernel<T, kWidth, 1>>(queue, grid, args);
       launch<gemm_outer_kernel<T, kWidth, kThreadSide>>(queue, grid, args);

@@ -10,6 +10,7 @@
 // memory busy, because each has up to two panels of 4 KiB in flight while it computes.
 #include "hip/common/constants.h"
 #include "hip/gemm/lines.h"
+#include "hip/gemm/outer_batch.h"
 #include "hip/gemm/source.h"
 #include "hip/platform/tile.h"
 
@@ -60,17 +61,15 @@ struct Operand {
   HIPGRAD_DEVICE Panel<T> panel(int index) const { return {{slot(0) + index * kPanelDepth}}; }
 
   // Starts the loads of a step. An asynchronous copy cannot realign, so the block then copies
-  // skewed lines. Otherwise this wave loads the panel from row or column `index` on, if there is
-  // one.
-  HIPGRAD_DEVICE void issue(TileLoader<Panel<T>, kWave>& loader, int index, const Step& step,
-                            int64_t offset, int extent, int depth) const {
+  // skewed lines. Otherwise this wave loads its panel, which begins at row or column `index` and at
+  // `offset`, if there is one.
+  HIPGRAD_DEVICE void issue(TileLoader<Panel<T>, kWave>& loader, const Step& step, int64_t offset,
+                            int extent, int index, int depth) const {
     const T* window = source.data + offset;
     if constexpr (!kCopiesAsync) {
       const int rows = std::min(extent - index, +kPersistentWaveSide);
-      loader.issue(
-          panel(index),
-          source.template window<Panel<T>>(window + source.offset(0, index, 0), rows, depth),
-          moves(step.tile) && rows > 0);
+      loader.issue(panel(index), source.template window<Panel<T>>(window, rows, depth),
+                   moves(step.tile) && rows > 0);
     } else if (moves(step.tile)) {
       lines.load(slot(step.slot), window,
                  k_major ? extent : (depth + kPersistentDepthStep - 1) & -kPersistentDepthStep,
@@ -92,6 +91,7 @@ struct Args {
   Lines epilogue_buffer;
   float alpha, beta;
   T* result;
+  OuterBatch outer;
 };
 
 // Calls f(i, j, e, row, column) for the first of each kAdjacent of this lane's accumulators.
@@ -137,8 +137,9 @@ class Walk {
     tiles_ = count_below(entry, args.batch, args.entry_span) * ceil_div(all_rows_, args.rows);
     wave_row_ = args.by_waves(wave_) * kRows;
     wave_column_ = wave_ * kPersistentWaveSide - args.by_waves(wave_) * args.columns;
-    a_ = args.a.source.offset(entry, row, 0);
-    b_ = args.b.source.offset(entry, column_, 0);
+    const OuterBatch::Offsets outer = args.outer.offsets(entry);
+    a_ = outer.a + args.a.source.offset(entry, row + panel_of_a(), 0);
+    b_ = outer.b + args.b.source.offset(entry, column_ + panel_of_b(args), 0);
     bias_ = args.bias.source.offset(entry, row, column_);
     starts_ = {address_in(args.a.source.data + a_), address_in(args.b.source.data + b_),
                address_in(args.bias.source.data + bias_)};
@@ -147,13 +148,10 @@ class Walk {
 
   HIPGRAD_DEVICE bool has(const Step& step) const { return step.tile < tiles_; }
 
-  // The first waves take the panels of a, and the last ones those of b.
   HIPGRAD_DEVICE void issue(const Args<T>& args, const Step& step, Loader& of_a, Loader& of_b) {
     const int depth = std::min(step.left, args.depth);
-    args.a.issue(of_a, wave_ * kPersistentWaveSide, step, a_, has(step) ? rows_of(args, step) : 0,
-                 depth);
-    args.b.issue(of_b, (args.waves - 1 - wave_) * kPersistentWaveSide, step, b_,
-                 has(step) ? columns_of(args) : 0, depth);
+    args.a.issue(of_a, step, a_, has(step) ? rows_of(args, step) : 0, panel_of_a(), depth);
+    args.b.issue(of_b, step, b_, has(step) ? columns_of(args) : 0, panel_of_b(args), depth);
     const bool last = step.left <= args.depth;
     a_ += last ? args.a.tile_stride : args.a.step_stride;
     b_ += last ? args.b.tile_stride : args.b.step_stride;
@@ -223,6 +221,12 @@ class Walk {
   using Unit = Tile<T>;
   static constexpr int kDown = kRows / kTileSide;
 
+  // The first row, and the first column, that this wave loads. Through registers, the first waves
+  // take the panels of a, and the last ones those of b.
+  HIPGRAD_DEVICE int panel_of_a() const { return kCopiesAsync ? 0 : wave_ * kPersistentWaveSide; }
+  HIPGRAD_DEVICE int panel_of_b(const Args<T>& args) const {
+    return kCopiesAsync ? 0 : (args.waves - 1 - wave_) * kPersistentWaveSide;
+  }
   HIPGRAD_DEVICE int rows_of(const Args<T>& args, const Step& step) const {
     return std::min(all_rows_ - step.tile * args.row_step, args.rows);
   }
@@ -343,7 +347,8 @@ void launch_type(const Problem& problem, const Schedule& schedule, const Queue& 
                           threads},
       .alpha = static_cast<float>(problem.alpha),
       .beta = static_cast<float>(problem.beta),
-      .result = static_cast<T*>(problem.result)};
+      .result = static_cast<T*>(problem.result),
+      .outer = {problem, queue.limits}};
   const Grid grid{ceil_div(problem.batch, entry_span) * down * across, threads, layout.bytes};
   if (problem.bias.data != nullptr) {
     return launch<gemm_persistent_kernel<T, kPersistentWaveSide, true>>(queue, grid, args);

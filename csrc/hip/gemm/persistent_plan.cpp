@@ -119,6 +119,9 @@ Schedule plan_schedule(const Problem& problem, const Limits& limits) {
     if (blocks.waves() > best.waves()) best = blocks;
   }
   best.schedule.tiles = tiles_per_block(best, ceil_div(problem.k, best.schedule.depth), limits);
+  // A walk through the batch has one stride, so it must not cross into the next period.
+  while (!best.schedule.go_down && problem.periods[0] % best.schedule.tiles != 0)
+    --best.schedule.tiles;
   return best.schedule;
 }
 

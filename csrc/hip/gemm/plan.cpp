@@ -97,7 +97,7 @@ int small_entries(const Problem& problem, const Limits& limits, int64_t others) 
   constexpr int kGranule = 8;
   constexpr int64_t kMostBytes = 48 << 10;
   const int64_t bytes = ((problem.m + problem.n) * problem.k + others) * size_of(problem.dtype);
-  if (problem.m * problem.n > tuning.small_result || problem.k == 0 ||
+  if (problem.m * problem.n > tuning.small_result || problem.k == 0 || problem.periods[0] != 0 ||
       problem.batch < int64_t{2} * kGranule || kGranule * bytes > kMostBytes ||
       !is_flat(problem.a, problem.m, problem.k) || !is_flat(problem.b, problem.n, problem.k)) {
     return 0;
@@ -160,9 +160,11 @@ void run(const Problem& given, const Plan& plan, void* workspace, const Queue& q
 bool suits_blas(const Problem& problem, const Limits& limits) {
   const auto& tuning = tuning_for(limits).gemm;
   const auto inverse = [](int64_t size) { return 1 / static_cast<double>(size); };
-  return problem.k > 0 && 1 / (inverse(problem.m) + inverse(problem.n) + inverse(problem.k)) >=
-                              (size_of(problem.dtype) == 2 ? tuning.blas_half_intensity
-                                                           : tuning.blas_wide_intensity);
+  const double least =
+      (size_of(problem.dtype) == 2 ? tuning.blas_half_intensity : tuning.blas_wide_intensity) *
+      (problem.periods[0] != 0 ? tuning.blas_copy_factor : 1);
+  return problem.k > 0 &&
+         1 / (inverse(problem.m) + inverse(problem.n) + inverse(problem.k)) >= least;
 }
 
 }  // namespace hipgrad::hip::gemm

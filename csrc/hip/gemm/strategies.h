@@ -1,6 +1,8 @@
 // What the plan and the kernels agree on.
 #pragma once
 
+#include <algorithm>
+
 #include "hip/common/integer.h"
 #include "hip/gemm/gemm.h"
 
@@ -58,6 +60,7 @@ inline bool is_vectorized(const Matrix& matrix, Extents extents, bool along_rows
   const auto steps = [&](int64_t size, int64_t stride) { return size == 1 || stride % width == 0; };
   return is_aligned(matrix.data, int64_t{width} * size_of(dtype)) &&
          steps(extents.batch, matrix.batch_stride) &&
+         std::ranges::all_of(matrix.jumps, [&](int64_t jump) { return jump % width == 0; }) &&
          (along_rows ? matrix.column_stride == 1 && steps(extents.rows, matrix.row_stride)
                      : matrix.row_stride == 1 && steps(extents.columns, matrix.column_stride));
 }
@@ -71,8 +74,10 @@ inline bool is_k_major(const Matrix& operand) {
 // Whether the aligned vector around an operand's last element lies within its storage. It need not,
 // if the rows are padded and the storage ends with that element.
 inline bool last_vector_is_readable(const Problem& problem, const Matrix& operand, int64_t rows) {
-  const int64_t last = (problem.batch - 1) * operand.batch_stride +
-                       (rows - 1) * operand.row_stride + (problem.k - 1) * operand.column_stride;
+  int64_t last = (problem.batch - 1) * operand.batch_stride + (rows - 1) * operand.row_stride +
+                 (problem.k - 1) * operand.column_stride;
+  for (int dim = 0; dim < kOuterDims && problem.periods[dim] != 0; ++dim)
+    last += (problem.batch - 1) / problem.periods[dim] * operand.jumps[dim];
   const auto end = reinterpret_cast<uintptr_t>(operand.data) + (last + 1) * size_of(problem.dtype);
   return round_up(end, kVectorBytes) <= reinterpret_cast<uintptr_t>(operand.readable_end);
 }

@@ -9,6 +9,7 @@
 #include "hip/common/indexer.h"
 #include "hip/common/reduce.h"
 #include "hip/gemm/epilogue.h"
+#include "hip/gemm/outer_batch.h"
 
 namespace hipgrad::hip::gemm {
 namespace {
@@ -80,6 +81,7 @@ struct Args {
   Divider by_across, by_down, by_splits;
   Source<T> a, b;
   Epilogue<T> epilogue;
+  OuterBatch outer;
 };
 
 template <class T, int kRows>
@@ -106,9 +108,10 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
   const int length = active ? count_below(begin, args.k, args.k_per_split - lane * kSide) : 0;
 
   const auto cursor = epilogue.at(split.remainder, entry, row, column);
-  const T* a = args.a.data + entry * args.a.batch_stride + row * args.a.row_stride +
+  const OuterBatch::Offsets outer = args.outer.offsets(entry);
+  const T* a = args.a.data + outer.a + entry * args.a.batch_stride + row * args.a.row_stride +
                begin * args.a.column_stride;
-  const T* b = args.b.data + entry * args.b.batch_stride + column * args.b.row_stride +
+  const T* b = args.b.data + outer.b + entry * args.b.batch_stride + column * args.b.row_stride +
                begin * args.b.column_stride;
   Array<Real, kSide> accumulators[kRows] = {};
   const auto sweep = [&]<bool kTurnedA, bool kTurnedB>() {
@@ -199,7 +202,8 @@ void launch_threads(const Problem& problem, const Plan& plan, void* workspace, c
                        {plan.splits, groups, queue.limits},
                        {problem, problem.a, problem.m},
                        {problem, problem.b, problem.n},
-                       {problem, plan, workspace, kSide}};
+                       {problem, plan, workspace, kSide},
+                       {problem, queue.limits}};
     with_flag(problem.m == 1, [&](auto single) {
       launch<gemm_threads_kernel<T, (single ? 1 : kSide)>>(
           queue, {ceil_div(groups * plan.lanes, kThreads), kThreads}, args);

@@ -7,6 +7,7 @@
 #include "hip/common/indexer.h"
 #include "hip/common/product.h"
 #include "hip/gemm/epilogue.h"
+#include "hip/gemm/outer_batch.h"
 #include "hip/gemm/source.h"
 
 namespace hipgrad::hip::gemm {
@@ -58,6 +59,7 @@ struct Args {
   Source<T> a, b;
   Epilogue<T> epilogue;
   float* column_sums;
+  OuterBatch outer;
 };
 
 struct OutputTile {
@@ -102,8 +104,9 @@ template <class S, bool kAKMajor, bool kBKMajor, class T, class Product>
 HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const OutputTile& tile,
                              int64_t begin, int length) {
   constexpr int kDepth = S::kDepth;
-  const T* a = args.a.data + args.a.offset(tile.entry, tile.row, begin);
-  const T* b = args.b.data + args.b.offset(tile.entry, tile.column, begin);
+  const OuterBatch::Offsets outer = args_in_loop(args).outer.offsets(tile.entry);
+  const T* a = args.a.data + (outer.a + args.a.offset(tile.entry, tile.row, begin));
+  const T* b = args.b.data + (outer.b + args.b.offset(tile.entry, tile.column, begin));
   const int stages = kCopiesAsync ? S::kAsyncStages : args.stages;
   using A = typename S::template A<kAKMajor>;
   using B = typename S::template B<kBKMajor>;
@@ -258,7 +261,8 @@ void launch_size(const Problem& problem, const Plan& plan, void* workspace, cons
                      {problem, problem.a, problem.m},
                      {problem, problem.b, problem.n},
                      {problem, plan, workspace, kVectorWidth<T>},
-                     static_cast<float*>(problem.column_sums)};
+                     static_cast<float*>(problem.column_sums),
+                     {problem, queue.limits}};
   // A shallow product does not use the whole ring, and leaves room for more blocks.
   const int used = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), stages);
   const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,

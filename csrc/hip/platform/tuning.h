@@ -34,6 +34,8 @@ struct DistanceTuning {
 struct GemmTuning {
   // From this many multiply-adds for each element moved, algo="auto" calls BLAS.
   double blas_half_intensity = 160, blas_wide_intensity = 32;
+  // BLAS takes one batch stride. Where it would need copies, a product must be this much larger.
+  double blas_copy_factor = 4;
 
   // A larger tile must be at least this full, relative to the smallest tile.
   double least_filled = 0.8;
