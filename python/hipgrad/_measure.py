@@ -36,9 +36,10 @@ def peak_bytes(call: Callable[[], object], device: str) -> int:
     """The most tensor memory that `call` holds at once, its results included."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # The allocator may hand out a larger block than was requested.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
