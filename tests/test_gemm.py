@@ -242,11 +242,32 @@ def test_other_routes(sizes, algo):
 
 
 @pytest.mark.kernels
-def test_auto_gives_only_large_products_to_blas():
-    small, large = operands(2, 197, 197, 16), operands(1, 512, 512, 512)
-    assert "gemm_tiles_kernel" in kernels_of(lambda: hipgrad.baddbmm(*small))
-    assert "gemm_tiles_kernel" not in kernels_of(lambda: hipgrad.baddbmm(*large))
-    assert "gemm_tiles_kernel" not in kernels_of(lambda: hipgrad.baddbmm(*small, algo="blas"))
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "plain", "biased"),
+    [
+        ((2, 197, 197, 16), torch.float32, "gemm", "gemm"),
+        ((1, 512, 512, 512), torch.float32, "blas", "blas"),
+        ((8, 256, 256, 64), torch.float32, "blas", "gemm"),
+        ((8, 256, 256, 64), torch.bfloat16, "blas", "gemm"),
+        ((16, 197, 197, 33), torch.bfloat16, "gemm", "gemm"),
+        ((8, 65, 65, 999), torch.bfloat16, "blas", "blas"),
+        ((8192, 16, 16, 16), torch.float32, "gemm", "gemm"),
+    ],
+)
+def test_auto_chooses_by_depth_and_bias(sizes, dtype, plain, biased):
+    bias, a, b = operands(*sizes, dtype)
+    assert hipgrad.explain(hipgrad.bmm, a, b).strategy.startswith(plain)
+    assert hipgrad.explain(hipgrad.baddbmm, bias, a, b).strategy.startswith(biased)
+    assert hipgrad.explain(hipgrad.baddbmm, bias, a, b, algo="blas").strategy == "blas"
+
+
+@pytest.mark.matrix_cores
+@pytest.mark.parametrize("layout", [lambda x: x, transposed, LAYOUTS["stepped"]])
+def test_large_misaligned_operands_are_padded(layout):
+    bias, a, b = operands(2, 323, 321, 131, torch.bfloat16)
+    a, b = layout(a), layout(b)
+    assert re.fullmatch("(reorder.*\n){2}gemm_tiles_kernel.*true.*", kernels_of(lambda: bmm(a, b)))
+    check(bias, a, b)
 
 
 @pytest.mark.parametrize("place", [0, -2, -1])

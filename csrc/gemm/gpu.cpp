@@ -3,7 +3,9 @@
 
 #include "elementwise/ops.h"
 #include "gemm/ops.h"
+#include "hip/common/integer.h"
 #include "hip/gemm/gemm.h"
+#include "reorder/ops.h"
 
 namespace hipgrad::gemm {
 namespace {
@@ -63,8 +65,13 @@ bool folds(const Tensor& rows, const Tensor& batch2, int64_t m) {
          (m == 1 || broadcast_stride(rows, -3) == m * broadcast_stride(rows, -2));
 }
 
-bool goes_to_blas(const hip::gemm::Problem& problem, std::string_view algo, const Gpu& gpu) {
-  return algo == "blas" || (algo == "auto" && suits_blas(problem, gpu.limits()));
+// A view like `x` of a copy whose rows, or columns if those are closer, are aligned vectors.
+Tensor padded(const Tensor& x) {
+  if (x.stride(-1) > x.stride(-2)) return padded(x.mT()).mT();
+  const int64_t length = x.size(-1);
+  const int64_t pitch = hip::round_up(length, hip::kVectorBytes / x.element_size());
+  const Tensor blocked = reorder::blocking_op<true>().call(x.movedim(-1, 1), pitch);
+  return blocked.squeeze(1).narrow(-1, 0, length);
 }
 
 // A new contiguous tensor, which `data` then points to.
@@ -89,20 +96,27 @@ Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, do
         .resize_({batch, m, batch2.size(2)});
   }
 
-  auto problem = problem_of(batch1, batch2, alpha);
+  const auto problem = problem_of(batch1, batch2, alpha);
   if (!problem) return product(input, copy_of(batch1), copy_of(batch2), beta, alpha, algo);
-  const Gpu gpu(batch1.device());
-  const bool blas = goes_to_blas(*problem, algo, gpu);
-  if (blas && !DryRun::skips("blas")) return aten_product(input, batch1, batch2, beta, alpha);
   Tensor result = empty_product(batch1, batch2);
-  if (blas || result.numel() == 0) return result;
+  if (result.numel() == 0) return result;
   const Tensor bias = biased ? flat_bias(*input, batch1) : Tensor();
-  if (biased) {
-    problem->bias = describe(bias, -2, -1);
-    problem->beta = beta;
+  const auto completed = [&](hip::gemm::Problem plain) {
+    if (biased) plain.bias = describe(bias, -2, -1);
+    plain.beta = biased ? beta : 0;
+    plain.result = result.mutable_data_ptr();
+    return plain;
+  };
+
+  const Gpu gpu(batch1.device());
+  if (algo == "blas" || (algo == "auto" && suits_blas(completed(*problem), gpu.limits()))) {
+    if (!DryRun::skips("blas")) aten_product(result, input, batch1, batch2, beta, alpha);
+  } else if (const auto pads = padding_for(*problem, gpu.limits()); pads.any()) {
+    const Tensor a = pads.a ? padded(batch1) : batch1, b = pads.b ? padded(batch2) : batch2;
+    gpu.solve(completed(problem_of(a, b, alpha).value()));
+  } else {
+    gpu.solve(completed(*problem));
   }
-  problem->result = result.mutable_data_ptr();
-  gpu.solve(*problem);
   return result;
 }
 
@@ -111,28 +125,36 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
                               at::OptionalSymIntArrayRef input_shape, double beta, double alpha,
                               std::string_view algo) {
   check_backward(grad, batch1, batch2, input_shape, algo);
+  const auto separately = [&] {
+    return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
+  };
   const auto left = problem_of(grad, batch2.mT(), alpha);
   const auto right = problem_of(batch1.mT(), grad, alpha);
-  const Gpu gpu(grad.device());
-  if (!left || !right || folds(grad, batch2, grad.size(-2)) || goes_to_blas(*left, algo, gpu) ||
-      grad.numel() == 0 || batch1.numel() == 0) {
-    return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
+  if (algo == "blas" || !left || !right || grad.numel() == 0 || batch1.numel() == 0 ||
+      folds(grad, batch2, grad.size(-2))) {
+    return separately();
   }
+  const Gpu gpu(grad.device());
   hip::gemm::Gradients problem{*left, *right, beta};
+  const at::IntArrayRef shape =
+      input_shape ? C10_AS_INTARRAYREF_SLOW(*input_shape) : at::IntArrayRef();
+  auto extras = input_shape && beta != 0 ? extras_of(problem, gpu.limits()) : hip::gemm::Extras{};
+  extras.scaled &= c10::multiply_integers(shape) == grad.numel();
+  extras.column_sums &= !extras.scaled && (shape.size() < 2 || shape.end()[-2] == 1);
+  if ((algo == "auto" && suits_blas(problem, extras.column_sums, gpu.limits())) ||
+      padding_for(*left, gpu.limits()).any() || padding_for(*right, gpu.limits()).any()) {
+    return separately();
+  }
+
   std::vector results{allocate(problem.left.result, batch1.sizes(), grad.options()),
                       allocate(problem.right.result, batch2.sizes(), grad.options())};
   Tensor scaled, column_sums;
-  if (input_shape && beta != 0) {
-    const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(*input_shape);
-    const auto offers = extras_of(problem, gpu.limits());
-    if (offers.scaled && c10::multiply_integers(shape) == grad.numel()) {
-      scaled = allocate(problem.scaled, shape, grad.options());
-    } else if (offers.column_sums && (shape.size() < 2 || shape.end()[-2] == 1)) {
-      at::DimVector one_row(grad.sizes());
-      one_row.end()[-2] = 1;
-      column_sums = allocate(problem.right.column_sums, one_row,
-                             grad.options().dtype(real_type(grad.scalar_type())));
-    }
+  if (extras.scaled) scaled = allocate(problem.scaled, shape, grad.options());
+  if (extras.column_sums) {
+    at::DimVector one_row(grad.sizes());
+    one_row.end()[-2] = 1;
+    column_sums = allocate(problem.right.column_sums, one_row,
+                           grad.options().dtype(real_type(grad.scalar_type())));
   }
   gpu.solve(problem);
   if (scaled.defined()) {

@@ -59,9 +59,10 @@ Tensor product_on_cpu(const Bias& input, const Tensor& batch1, const Tensor& bat
     return empty_product(batch1, batch2);
   }
   const at::ScalarType real = real_type(batch1.scalar_type());
-  return aten_product(input ? Bias(input->to(real)) : std::nullopt, batch1.to(real),
-                      batch2.to(real), beta, alpha)
-      .to(batch1.scalar_type());
+  const Tensor a = batch1.to(real), result = empty_product(a, batch2);
+  aten_product(result, input ? Bias(input->to(real)) : std::nullopt, a, batch2.to(real), beta,
+               alpha);
+  return result.to(batch1.scalar_type());
 }
 
 Tensor product_on_meta(const Bias& input, const Tensor& batch1, const Tensor& batch2,
@@ -152,17 +153,17 @@ std::vector<Tensor> separate_gradients(const Tensor& grad, const Tensor& batch1,
   return gradients;
 }
 
-Tensor aten_product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
-                    double alpha) {
+void aten_product(const Tensor& result, const Bias& input, const Tensor& batch1,
+                  const Tensor& batch2, double beta, double alpha) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  Tensor result = empty_product(batch1, batch2);
   const bool biased = input && beta != 0;
-  if (alpha == 0 || batch1.size(-1) == 0)
-    return biased ? result.copy_(input->mul(beta)) : result.zero_();
+  if (alpha == 0 || batch1.size(-1) == 0) {
+    biased ? result.copy_(input->mul(beta)) : result.zero_();
+    return;
+  }
   Tensor flat = result.flatten(0, -3);
   at::baddbmm_out(flat, biased ? flat_bias(*input, batch1) : flat, batch1.flatten(0, -3),
                   batch2.flatten(0, -3), biased ? beta : 0, alpha);
-  return result;
 }
 
 Tensor baddbmm(const Tensor& input, const Tensor& batch1, const Tensor& batch2,

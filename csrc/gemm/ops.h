@@ -67,8 +67,9 @@ at::Tensor copy_of(const at::Tensor& x);
 // The bias of a product with `batch1`, with at most one batch dimension.
 at::Tensor flat_bias(const at::Tensor& input, const at::Tensor& batch1);
 
-// The product by ATen, in the type of its arguments. It reads no operand that is multiplied by 0.
-at::Tensor aten_product(const Bias& input, const at::Tensor& batch1, const at::Tensor& batch2,
-                        double beta, double alpha);
+// Writes the product by ATen, in the type of its arguments. It reads no operand that is multiplied
+// by 0.
+void aten_product(const at::Tensor& result, const Bias& input, const at::Tensor& batch1,
+                  const at::Tensor& batch2, double beta, double alpha);
 
 }  // namespace hipgrad::gemm

@@ -47,7 +47,7 @@ def baddbmm(
         beta: A factor for `input`, which is not read if it is 0.
         alpha: A factor for the product, whose operands are not read if it is 0.
         algo: "hip" always runs hipgrad's kernels, and "blas" the vendor's library. "auto" takes the
-            library only for large products.
+            library where that may be faster.
 
     Returns:
         A contiguous tensor of shape (b, m, n).
@@ -66,7 +66,7 @@ def bmm(input: Tensor, mat2: Tensor, *, algo: str = "auto") -> Tensor:
         input: Matrices of shape (b, m, k).
         mat2: Matrices of shape (b, k, n).
         algo: "hip" always runs hipgrad's kernels, and "blas" the vendor's library. "auto" takes the
-            library only for large products.
+            library where that may be faster.
 
     Returns:
         A contiguous tensor of shape (b, m, n).
@@ -85,7 +85,7 @@ def matmul(input: Tensor, other: Tensor, *, algo: str = "auto") -> Tensor:
         input: Matrices of shape (..., m, k), or a vector of length k.
         other: Matrices of shape (..., k, n), or a vector of length k. The batches broadcast.
         algo: "hip" always runs hipgrad's kernels, and "blas" the vendor's library. "auto" takes the
-            library only for large products.
+            library where that may be faster.
 
     Returns:
         A contiguous tensor of shape (..., m, n), without the m or the n of a vector.

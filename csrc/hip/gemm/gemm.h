@@ -89,7 +89,18 @@ GradientsPlan plan(const Gradients& gradients, const Limits& limits);
 void run(const Gradients& gradients, const GradientsPlan& plan, void* workspace,
          const Queue& queue);
 
-// Whether a product is so large in every direction that the vendor's library is the faster one.
+// The operands that are worth copying to rows of aligned vectors, which allow the larger tiles.
+struct Padding {
+  bool a, b;
+
+  bool any() const { return a || b; }
+};
+
+Padding padding_for(const Problem& problem, const Limits& limits);
+
+// Whether the vendor's library may be the faster one: for a product, or for either gradient.
+// `column_sums` says that our kernels would also compute those.
 bool suits_blas(const Problem& problem, const Limits& limits);
+bool suits_blas(const Gradients& gradients, bool column_sums, const Limits& limits);
 
 }  // namespace hipgrad::hip::gemm

@@ -157,14 +157,4 @@ void run(const Problem& given, const Plan& plan, void* workspace, const Queue& q
                queue);
 }
 
-bool suits_blas(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
-  const auto inverse = [](int64_t size) { return 1 / static_cast<double>(size); };
-  const double least =
-      (size_of(problem.dtype) == 2 ? tuning.blas_half_intensity : tuning.blas_wide_intensity) *
-      (problem.periods[0] != 0 ? tuning.blas_copy_factor : 1);
-  return problem.k > 0 &&
-         1 / (inverse(problem.m) + inverse(problem.n) + inverse(problem.k)) >= least;
-}
-
 }  // namespace hipgrad::hip::gemm

@@ -32,10 +32,23 @@ struct DistanceTuning {
 };
 
 struct GemmTuning {
-  // From this many multiply-adds for each element moved, algo="auto" calls BLAS.
-  double blas_half_intensity = 160, blas_wide_intensity = 32;
-  // BLAS takes one batch stride. Where it would need copies, a product must be this much larger.
-  double blas_copy_factor = 4;
+  // algo="auto" keeps a product up to this K, and gives a longer one to BLAS. A bias raises the
+  // limit, because ATen passes over the result once more for it. These are fitted to two thousand
+  // random products on an H200.
+  struct LongestK {
+    int plain, biased;
+  };
+  LongestK half_aligned{0, 512}, half_misaligned{64, 256}, half_skinny{64, 128};
+  // Aligned or padded operands, where cuBLAS meets rows that are not aligned and is slow.
+  LongestK half_realigned{INT32_MAX, INT32_MAX};
+  LongestK float_aligned{0, 128}, wide_other{0, 16};
+  // Up to this K of the forward, a read that the bias's gradient saves outweighs faster products.
+  int column_sums_longest_k = 128;
+  // A product with fewer multiply-adds is bound by its launch, and ours is the cheaper one.
+  double blas_least_terms = 1 << 24;
+  // The multiply-adds for each element that pay for a copy: to aligned rows, and to the single
+  // batch stride that BLAS takes.
+  double terms_per_padded_element = 160, blas_terms_per_copied_element = 128;
 
   // A larger tile must be at least this full, relative to the smallest tile.
   double least_filled = 0.8;
@@ -119,7 +132,8 @@ inline constexpr Tuning kNvidiaTuning{};
 // Nothing has been measured on an AMD card yet, so these follow from an MI300X's figures. A compute
 // unit has 64 KiB of LDS, and needs 10 KiB of loads in flight and 8 waves to hide their latency. So
 // a box leaves room for three blocks of four waves, and a block of kColumns for two. The plans
-// themselves scale their grids and splits with the 304 compute units.
+// themselves scale their grids and splits with the 304 compute units. Long products go to AMD's
+// BLAS, whatever their alignment.
 inline constexpr Tuning kCdnaTuning{
     .softmax = {.usual_parked_vectors = 6,
                 .most_parked_vectors = 8,
@@ -127,12 +141,15 @@ inline constexpr Tuning kCdnaTuning{
                 .box_bytes_per_thread = 96},
     .elementwise = {.box_threads = 256, .box_bytes = 20 << 10, .blocks_per_unit = 3},
     .reorder = {.box_bytes = 20 << 10, .blocks_per_unit = 3, .byte_box_bytes = 20 << 10},
-    .gemm = {
-        .small_block_bytes = 20 << 10, .small_blocks_per_unit = 3, .persistent_enough_waves = 8}};
+    .gemm = {.half_realigned = {64, 256},
+             .small_block_bytes = 20 << 10,
+             .small_blocks_per_unit = 3,
+             .persistent_enough_waves = 8}};
 // gfx950's 160 KiB of LDS hold NVIDIA's boxes, and its waves are as wide as before.
-inline constexpr Tuning kLargeLdsTuning{.softmax = {.box_bytes_per_thread = 96},
-                                        .elementwise = {.box_threads = 256, .blocks_per_unit = 6},
-                                        .gemm = {.persistent_enough_waves = 8}};
+inline constexpr Tuning kLargeLdsTuning{
+    .softmax = {.box_bytes_per_thread = 96},
+    .elementwise = {.box_threads = 256, .blocks_per_unit = 6},
+    .gemm = {.half_realigned = {64, 256}, .persistent_enough_waves = 8}};
 inline constexpr Tuning kRdnaTuning = kCdnaTuning;
 
 constexpr const Tuning& tuning_for(const Limits& limits) {
