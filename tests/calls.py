@@ -15,6 +15,8 @@ class Call(NamedTuple):
     aten: object
     shapes: list
     formula: object = None  # where `aten` has no tangent or second derivative
+    # From the result and the input's tangent, where the reference is the one on the saved result.
+    tangent: object = None
 
     def inputs(self, *batch, dtype=torch.float32):
         return [randn(*batch, *shape, dtype=dtype).abs() + 0.5 for shape in self.shapes]
@@ -35,9 +37,14 @@ CALLS = {
         lambda a, b: (a[:, :, None] - b).abs().pow(3).sum(3) ** (1 / 3),
     ),
     "softmax": Call(
-        partial(hipgrad.softmax, dim=0, alpha=2), lambda x: 2 * x.softmax(0), [(4, 5, 3)]
+        partial(hipgrad.softmax, dim=0, alpha=2),
+        lambda x: 2 * x.softmax(0),
+        [(4, 5, 3)],
+        tangent=lambda y, t: y * (t - (t * y / 2).sum(0, True)),
     ),
-    "log_softmax": Call(*both("log_softmax", dim=-1), [(4, 5)]),
+    "log_softmax": Call(
+        *both("log_softmax", dim=-1), [(4, 5)], tangent=lambda y, t: t - (t * y.exp()).sum(1, True)
+    ),
     "softmax_backward": Call(
         partial(hipgrad.softmax_backward, dim=1),
         lambda g, y: y * (g - (g * y).sum(1, True)),

@@ -128,7 +128,9 @@ def test_tangent_of_each_input_alone(dtype, call):
         tangent = torch.randn_like(x)
         reference = partial(of_one, call.formula or call.aten)
         expected = func.jvp(reference, (x.double(),), (tangent.double(),))[1]
-        found = func.jvp(partial(of_one, call.ours), (x,), (tangent,))[1]
+        result, found = func.jvp(partial(of_one, call.ours), (x,), (tangent,))
+        if call.tangent:
+            expected = call.tangent(result.double(), tangent.double())
         assert found.dtype == dtype
         assert_accurate(found.flatten(), expected.flatten())
         with forward_ad.dual_level():
