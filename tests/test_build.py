@@ -12,14 +12,14 @@ ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT), str(ROOT / "benchmarks")]
 
 from timing import flush_bytes  # noqa: E402
-from tools import toolchain  # noqa: E402
+from tools import build, toolchain  # noqa: E402
 
 pytestmark = pytest.mark.no_build
 
 
-def script(path):
+def script(path, command=""):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("#!/bin/sh\n")
+    path.write_text(f"#!/bin/sh\n{command}\n")
     path.chmod(0o755)
 
 
@@ -92,6 +92,16 @@ def test_old_nvidia_cards_are_left_out_with_a_warning(machine, monkeypatch, caps
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
     with pytest.raises(SystemExit, match=r"8\.0 or newer"):
         toolchain.toolchain("cuda")
+
+
+def test_finds_ninja_in_pips_isolated_environment(machine, monkeypatch, capfd):
+    script(machine / "overlay/bin/ninja", "echo the isolated ninja")
+    monkeypatch.setenv("PATH", str(machine / "overlay/bin"))
+    monkeypatch.setattr(build.ninja, "BIN_DIR", "")
+    monkeypatch.setattr(build, "ROOT", machine)
+    monkeypatch.setattr(build, "_write_graph", lambda *arguments: None)
+    build.build("cpu")
+    assert "the isolated ninja" in capfd.readouterr().out
 
 
 def test_requirements():

@@ -109,7 +109,8 @@ def build(target: str, *, sanitize: bool = False) -> Path:
     # With a base folder, ccache shares objects between checkouts.
     environment = {"CCACHE_BASEDIR": str(ROOT), **os.environ}
     jobs = f"-j{len(os.sched_getaffinity(0))}"
-    command = [f"{ninja.BIN_DIR}/ninja", f"-C{home}", f"-f{graph}", jobs]
+    # BIN_DIR is empty in pip's isolated environment, which has ninja on the PATH.
+    command = [os.path.join(ninja.BIN_DIR, "ninja"), f"-C{home}", f"-f{graph}", jobs]
     if subprocess.call(command, env=environment):
         raise SystemExit("hipgrad: the build failed")
     return home / folder / LIBRARY
