@@ -97,15 +97,20 @@ STRATEGIES = {
     "tiles": ([(131, 23)], ["pair_tiles", "point_tiles.*(Width.1|kMedium)"]),
     "wide": ([(61, 119), (125, 119)], ["pair_tiles", "point_tiles.*(Width.2|kWide)"]),
     "vectorized": ([(2, 63, 120)], ["pair_tiles", "point_tiles"]),
-    "narrow": ([(251, 2)], ["pair_tiles", "point_tiles.*(Width.0|kNarrow)"]),
-    "strips": ([(531, 3)], ["pair_strips"]),
-    "batched-strips": ([(2, 35, 4), (601, 4)], ["pair_strips"]),
+    "narrow": ([(251, 2)], ["pair_strips", "point_strips.* 4>"]),
+    "strips": ([(531, 7)], ["pair_strips", "point_strips.* 8>"]),
+    "batched-strips": ([(2, 35, 13), (301, 13)], ["pair_strips", "point_strips.* 16>"]),
+    "short-strips": ([(3, 700, 3), (3, 9, 3)], ["pair_skinny", "point_strips"]),
+    "skinny": ([(2, 301, 22), (2, 7, 22)], ["pair_skinny", "point_skinny"]),
+    "few-queries": ([(13, 331), (70, 331)], ["pair_skinny", "join_norms", "point_skinny"]),
+    "shared-centres": ([(3, 150, 6), (11, 6)], ["pair_skinny", "point_skinny", "sum_partials"]),
     "split-features": ([(61, 1203)], ["pair_tiles", "join_norms"]),
-    "split-points": ([(30, 7), (1500, 7)], ["point_tiles", "sum_partials"]),
+    "split-points": ([(35, 19), (900, 19)], ["point_tiles", "sum_partials"]),
     "lanes": ([(1, 150), (37, 150)], ["pair_lanes"]),
     "split-lanes": ([(3, 9001)], ["pair_lanes", "join_norms"]),
     "threads": ([(41, 3, 5)], ["pair_lanes", "point_threads"]),
-    "broadcast": ([(3, 1, 35, 9), (2, 70, 9)], ["point_tiles"]),
+    "broadcast": ([(3, 1, 35, 19), (2, 70, 19)], ["point_tiles"]),
+    "broadcast-strips": ([(3, 1, 35, 9), (2, 70, 9)], ["point_strips"]),
     "broadcast-threads": ([(3, 1, 2, 5), (4, 3, 5)], ["point_threads"]),
 }
 
@@ -145,7 +150,10 @@ def test_second_derivatives_over_several_windows():
 
 
 @pairwise(
-    strategy=["vectorized", "wide", "narrow", "batched-strips", "lanes", "broadcast-threads"],
+    strategy=[
+        *("vectorized", "wide", "narrow", "batched-strips", "skinny", "few-queries", "lanes"),
+        "broadcast-threads",
+    ],
     layout=LAYOUTS,
     dtype=[torch.float16, torch.float32],
 )
@@ -259,14 +267,32 @@ def test_first_and_second_tangents(strategy, metric, dtype):
 
 
 @pytest.mark.parametrize("side", [0, 1])
-def test_one_gradient_alone(side):
-    points = points_of("broadcast")
-    grad = randn(3, 2, 35, 70)
+@pytest.mark.parametrize("strategy", ["broadcast", "broadcast-strips", "skinny", "shared-centres"])
+def test_one_gradient_alone(strategy, side):
+    points = points_of(strategy)
+    grad = torch.randn_like(hipgrad.cdist(*points))
     expected = step(hipgrad.cdist, points, grad)[1 + side]
     points[side].requires_grad_()
     hipgrad.cdist(*points).backward(grad)
     assert_same_bits(points[side].grad, expected)
     assert points[1 - side].grad is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_few_features_save_nothing_for_a_pair(dtype):
+    saved = []
+    x = randn(40, 16, dtype=dtype).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        hipgrad.pdist(x)
+    assert [tensor.shape for tensor in saved] == [x.shape]
+
+
+@pytest.mark.parametrize("scale", [1e-18, 1e-14, 1e9, 1e18])
+def test_few_features_at_any_scale(scale):
+    x = scale * torch.arange(150.0, device=DEVICE).view(50, 3).sin()
+    x[7] = x[3]
+    check(2, x)
+    check(2, x[:40], x, grad_layout=lambda grad: 1e12 * grad)
 
 
 def test_result_of_a_plain_sum_may_be_changed_in_place():
@@ -361,7 +387,7 @@ def test_gradient_over_distance_may_leave_the_range(distance, grad):
     assert [first.item(), -second.item()] == pytest.approx([grad, grad], rel=1e-6, abs=0)
 
 
-@pytest.mark.parametrize("strategy", ["tiles", "wide", "narrow", "broadcast", "threads"])
+@pytest.mark.parametrize("strategy", ["tiles", "wide", "narrow", "broadcast", "broadcast-strips", "skinny", "threads"])
 @pytest.mark.parametrize(
     ("p", "scale", "grad"),
     [*((2, *case) for case in OUT_OF_RANGE), (3, 1e30, 1e-30), (3, 1e-30, 1e30)],
@@ -401,12 +427,12 @@ def test_nan_stays_in_its_row(metric, strategy):
     assert torch.equal(ours(metric, x).isnan(), upper(spoiled[:, None] | spoiled))
 
 
-@pytest.mark.parametrize("strategy", ["tiles", "strips", "split-lanes"])
+@pytest.mark.parametrize("strategy", ["tiles", "strips", "split-lanes", "shared-centres"])
 @pytest.mark.parametrize("metric", METRICS[1:])
 def test_infinite_coordinate(metric, strategy):
-    (x,) = points_of(strategy)
-    x[1, 2] = INF
-    assert_accurate(ours(metric, x), formula(metric, x.double()))
+    points = points_of(strategy)
+    points[0][..., 1, 2] = INF
+    assert_accurate(ours(metric, *points), formula(metric, *(x.double() for x in points)))
 
 
 @pytest.mark.parametrize(

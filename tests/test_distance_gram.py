@@ -11,6 +11,7 @@ import test_distance
 from hipgrad._measure import step
 from support import (
     DEVICE,
+    DTYPES,
     HALVES,
     LAYOUTS,
     ON_GPU,
@@ -58,6 +59,11 @@ DATA = {
     "clusters": lambda: clusters(3, 1e-3, shuffled=False),
     "shuffled-clusters": lambda: clusters(5, 1e-3, shuffled=True),
     "loose-clusters": lambda: clusters(2, 50, shuffled=True),
+    "mixture": lambda: clusters(10, 20, shuffled=True) / 20,
+    "tight-mixture": lambda: clusters(10, 3, shuffled=True) / 3,
+    "shifted": lambda: 30 + randn(ROWS, FEATURES),
+    "outlying-feature": lambda: randn(ROWS, FEATURES) + 300 * torch.eye(FEATURES, device=DEVICE)[5],
+    "equal-features": lambda: randn(ROWS, 1).expand(ROWS, FEATURES) + 0,
     "one-ulp": one_ulp_apart,
     "repeated": lambda: randn(ROWS - 40, FEATURES).repeat(2, 1)[:ROWS],
     "unit-norm": lambda: torch.nn.functional.normalize(randn(ROWS, FEATURES).abs()),
@@ -85,13 +91,23 @@ def check(*points, grad_layout=lambda grad: grad):
         assert_same_bits(*pair)
 
 
-def test_matrix_cores_are_reached_only_where_they_pay():
-    def launched(x):
-        return kernels_of(lambda: step(ours, [x], ours(x.double())))
+def kernels_of_step(*points, metric=2):
+    function = partial(test_distance.ours, metric)
+    return kernels_of(lambda: step(function, points, torch.empty_like(function(*points))))
 
-    x = randn(ROWS, FEATURES)
-    assert all(name in launched(x) for name in ("gram_split", "gram_pairs", "gram_points"))
-    assert "gram" not in launched(x.double()) + launched(x[:, :8])
+
+def assert_on_matrix_cores(*points, metric=2):
+    launched = kernels_of_step(*points, metric=metric)
+    assert "gram_pairs" in launched
+    assert "gram_points" in launched
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matrix_cores_are_reached_only_where_they_pay(dtype):
+    x = randn(ROWS, FEATURES, dtype=dtype)
+    assert_on_matrix_cores(x)
+    assert_on_matrix_cores(x, metric="squared")
+    assert "gram" not in kernels_of_step(x[:, :8]) + kernels_of_step(x, x[:8])
 
 
 @pytest.mark.parametrize("name", DATA)
@@ -102,9 +118,45 @@ def test_hard_data(name):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", ["normal", "loose-clusters", "repeated", "unit-norm"])
+@pytest.mark.parametrize(
+    "name", ["normal", "loose-clusters", "mixture", "repeated", "unit-norm", "shifted", "outlying-feature"]
+)
 def test_half_types(name, dtype):
     check(DATA[name]().to(dtype))
+
+
+@pytest.mark.parametrize("name", ["normal", "offset", "shuffled-clusters", "mixture", "repeated"])
+def test_float64(name):
+    x = DATA[name]().double()
+    check(x * (1 + 1e-9 * torch.randn_like(x) * (name != "repeated")))
+    check(x, x[3:].flip(0))
+
+
+@pytest.mark.parametrize("name", ["normal", "offset", "mixture", "shuffled-clusters"])
+def test_tf32_keeps_its_looser_bound(name, monkeypatch):
+    x = DATA[name]()
+    plain = kernels_of_step(x)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert kernels_of_step(x) != plain
+    grad = torch.randn_like(ours(x))
+    for pair in zip(step(ours, [x], grad), step(aten, [x.double()], grad), strict=True):
+        assert_accurate(*pair, slack=1e-3 / 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("batches", [[(3,), ()], [(), (2,)], [(2, 1), (2,)]], ids=str)
+def test_batches_that_broadcast(batches, dtype):
+    a, b = (randn(*batch, ROWS // 2 + len(batch), FEATURES, dtype=dtype) for batch in batches)
+    a[..., 5:45, :] = b.flatten(0, -2)[0] + 1e-3 * a[..., 5:45, :]
+    assert_on_matrix_cores(a, b)
+    check(a, b)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_few_queries_against_a_gallery(dtype):
+    queries, gallery = randn(37, FEATURES + 5, dtype=dtype), randn(12 * ROWS * (8 if ON_GPU else 1) // 3, FEATURES + 5, dtype=dtype)
+    assert_on_matrix_cores(queries, gallery)
+    check(queries, gallery)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -121,12 +173,11 @@ def test_several_tiles_of_features_or_part_of_one(times, features):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_few_points_with_many_features(dtype):
-    """Only their gradient is on matrix cores."""
-    x = randn(193, 12001 if ON_GPU else 2051, dtype=dtype)
+    x = randn(*((193, 12001) if ON_GPU else (110, 1051)), dtype=dtype)
     x[70] = 1.01 * x[3]
-    launched = kernels_of(lambda: step(ours, [x], ours(x)))
-    assert "gram_points" in launched
-    assert "gram_pairs" not in launched
+    x[80:100, :700] = x[0, :700]  # close in one split of the features only
+    assert_on_matrix_cores(x)
+    assert "join_norms" in kernels_of_step(x)
     check(x)
 
 
@@ -154,6 +205,25 @@ def test_squared():
     x = DATA["clusters"]()
     actual = hipgrad.pdist(x, squared=True).double()
     torch.testing.assert_close(actual, aten(x.double()).square(), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("spread", [1, 0.01])
+@pytest.mark.parametrize("metric", [2, "squared"])
+def test_gradient_of_the_nearest_pairs_alone(metric, spread, dtype):
+    """In a k-means loss, only the pairs that cancel most have a weight."""
+    centres = randn(ROWS, FEATURES)
+    x = (centres.flip(0) + spread * randn(ROWS, FEATURES)).to(dtype)
+    nearest = torch.eye(ROWS, dtype=dtype, device=DEVICE).flip(0)
+    test_distance.check(metric, x, centres.to(dtype), grad_layout=lambda _: nearest)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gradient_of_a_mean(dtype):
+    def constant(grad):
+        return grad.new_tensor(0.1).expand(grad.shape)
+
+    check(DATA["shifted"]().to(dtype), DATA["mixture"]().to(dtype), grad_layout=constant)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

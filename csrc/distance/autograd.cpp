@@ -24,21 +24,35 @@ bool any_defined(TensorList tensors) { return std::ranges::any_of(tensors, &Tens
 struct Derivatives {
   Metric metric;
   TensorList points;
-  Tensor distance;
+  Tensor cache;
+
+  // Our forward does not save distances that the gradient can do without, and ATen saves the
+  // rounded ones of a half type. Those are computed again.
+  bool is_cached() const {
+    return cache.defined() && cache.scalar_type() == real_type(cache.scalar_type());
+  }
+  Tensor distance() const {
+    if (metric.is_sum()) return {};
+    if (is_cached()) return cache.detach();
+    Tensors constants;
+    for (const Tensor& side : points) constants.push_back(side.detach());
+    return forward_op().call(constants, metric.p, false, /*save=*/true).back();
+  }
 
   // J directions.
   Tensor tangent(TensorList directions) const {
     if (!any_defined(directions)) return {};
-    return tangent_op().call(points, filled(directions), if_defined(distance), metric.p,
+    return tangent_op().call(points, filled(directions), if_defined(distance()), metric.p,
                              metric.squared);
   }
 
   // J^T grad.
   Tensors gradient(const Tensor& grad, Mask mask) const {
     if (!grad.defined() || mask == Mask{}) return Tensors(points.size());
-    return by_side(
-        backward_op().call(grad, points, if_defined(distance), metric.p, metric.squared, mask),
-        mask);
+    const bool needed = is_cached() || !recomputes_distances(points, metric.p);
+    return by_side(backward_op().call(grad, points, needed ? if_defined(distance()) : std::nullopt,
+                                      metric.p, metric.squared, mask),
+                   mask);
   }
 
   // The Hessian of sum(grad * distances), times `directions`.
@@ -49,14 +63,14 @@ struct Derivatives {
     // The gradient of a squared distance is linear in the points.
     if (metric.squared) return Derivatives{metric, along}.gradient(grad, mask);
     if (metric.is_piecewise_linear()) return filled(Tensors(points.size()));
-    return by_side(curvature_op().call(grad, points, along, distance, metric.p, mask), mask);
+    return by_side(curvature_op().call(grad, points, along, distance(), metric.p, mask), mask);
   }
 
   // Each distance's second derivative along two directions.
   Tensor second_tangent(TensorList first, TensorList second) const {
     if (!any_defined(second) || metric.is_piecewise_linear()) return {};
     if (metric.squared) return Derivatives{metric, first}.tangent(second);
-    return tangent_op().call(points, joined({first, filled(second)}), distance, metric.p, false);
+    return tangent_op().call(points, joined({first, filled(second)}), distance(), metric.p, false);
   }
 
   // From a tensor for each side in `mask` to a list with a place for every side.
@@ -98,7 +112,7 @@ struct Rule {
   }
 
   Derivatives at(TensorList inputs, const Tensor& cache) const {
-    return {metric, group(inputs, 0), metric.is_sum() ? Tensor() : cache.detach()};
+    return {metric, group(inputs, 0), cache};
   }
 
   // The sums of two lists, for the sides in `mask`.
@@ -117,21 +131,12 @@ struct Rule {
 };
 
 struct Distance : Rule {
-  // ATen saves the rounded distances of a half type, so those are computed again.
-  Derivatives unrounded(TensorList points, const Tensor& cache) const {
-    if (metric.is_sum() || cache.scalar_type() == real_type(cache.scalar_type()))
-      return at(points, cache);
-    Tensors constants;
-    for (const Tensor& side : group(points, 0)) constants.push_back(side.detach());
-    return at(points, forward_op().call(constants, metric.p, false, /*save=*/true).back());
-  }
-
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
-    return unrounded(saved, saved.back()).gradient(grads[0], group(needs, 0));
+    return at(saved, saved.back()).gradient(grads[0], group(needs, 0));
   }
 
   Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
-    return {unrounded(inputs, distance).tangent(tangents)};
+    return {at(inputs, distance).tangent(tangents)};
   }
 };
 
@@ -190,8 +195,10 @@ struct DistanceCurvature : Rule {
 Tensors forward(TensorList points, double p, bool squared, bool save) {
   if (!is_tracked(points)) return call_below_autograd(forward_op(), points, p, squared, save);
   const Metric metric{p, squared};
-  Tensors results = call_below_autograd(forward_op(), points, p, squared, /*save=*/true);
-  const Tensor cache = metric.is_sum() ? Tensor() : results.back();
+  check_points(points, metric);
+  const bool caches = !metric.is_sum() && !recomputes_distances(points, p);
+  Tensors results = call_below_autograd(forward_op(), points, p, squared, save || caches);
+  const Tensor cache = caches ? results.back() : Tensor();
   differentiate(Distance{{metric, std::ssize(points), {}, cache}}, points, results[0]);
   if (!save) results.resize(1);
   return results;

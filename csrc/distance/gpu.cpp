@@ -1,6 +1,7 @@
 // The GPU entry: describes each problem to the kernels.
 #include "common/gpu.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "distance/window.h"
@@ -10,10 +11,18 @@ namespace {
 
 using at::Tensor;
 using hip::distance::PairLayout;
-using hip::distance::Side;
 
 // A window's tangents, and at worst a copy of its distances, beside 32 MiB of partial sums.
 constexpr int64_t kWindowBytes = int64_t{12} << 20;
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
+void* mutable_or_null(const Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
 
 // One side of the pairs.
 struct Operand {
@@ -67,55 +76,51 @@ struct Pairs {
                        {broadcast_stride(rows.points, -2 - back),
                         broadcast_stride(columns.points, -2 - back)}});
     }
-    gpu.solve(hip::distance::PairProblem{
+    gpu.solve(hip::distance::PairProblem{.metric = metric,
+                                         .dtype = dtype_of(rows.points),
+                                         .features = rows.points.size(-1),
+                                         .rows = rows.describe(),
+                                         .columns = columns.describe(),
+                                         .condensed = condensed,
+                                         .batch = hip::merged(std::move(batch)),
+                                         .distance = data_or_null(distance),
+                                         .result = result.mutable_data_ptr(),
+                                         .result_dtype = dtype_of(result),
+                                         .unrounded = mutable_or_null(unrounded),
+                                         .allows_tf32 = allows_tf32()});
+  }
+
+  // The gradient of each side whose result is defined, or its curvature if the operands have
+  // directions. For pdist the first is that of the columns, of which the rows are a leading part.
+  void for_each_point(const Gpu& gpu, const Tensor& grad, const Tensor& distance,
+                      const Tensor& tangent, const std::array<Tensor, 2>& results) const {
+    hip::Dims<6> batch;
+    for (int64_t back = 1; back <= grad.dim() - pair_dims(); ++back) {
+      const int64_t dim = -2 - back, pair_dim = -pair_dims() - back;
+      const auto has = [&](const Tensor& points) {
+        return -dim <= points.dim() && points.size(dim) != 1;
+      };
+      if (grad.size(pair_dim) == 1) continue;
+      batch.push_back({grad.size(pair_dim),
+                       {broadcast_stride(rows.points, dim), broadcast_stride(columns.points, dim),
+                        broadcast_stride(grad, pair_dim), broadcast_stride(distance, pair_dim),
+                        has(rows.points), has(columns.points)}});
+    }
+    gpu.solve(hip::distance::GradientProblem{
         .metric = metric,
         .dtype = dtype_of(rows.points),
         .features = rows.points.size(-1),
-        .rows = rows.describe(),
-        .columns = columns.describe(),
+        .points = {rows.describe(), columns.describe()},
         .condensed = condensed,
-        .batch = hip::merged(std::move(batch)),
+        .batch = std::move(batch),
+        .grad = grad.const_data_ptr(),
         .distance = data_or_null(distance),
-        .result = result.mutable_data_ptr(),
-        .result_dtype = dtype_of(result),
-        .unrounded = unrounded.defined() ? unrounded.mutable_data_ptr() : nullptr});
-  }
-
-  // The gradient of one side, or its curvature if the operands have directions. For pdist that side
-  // is the columns, of which the rows are a leading part.
-  void for_each_point(const Gpu& gpu, size_t side, const Tensor& grad, const Tensor& distance,
-                      const Tensor& tangent, const Tensor& result) const {
-    const Operand& own = side == 0 && !condensed ? rows : columns;
-    const Operand& other = side == 0 ? columns : rows;
-    hip::Dims<4> kept;
-    hip::Dims<4> summed;
-    for (int64_t back = 1; back <= grad.dim() - pair_dims(); ++back) {
-      const int64_t dim = -2 - back;
-      const int64_t pair_dim = -pair_dims() - back;
-      const bool has = -dim <= own.points.dim() && own.points.size(dim) != 1;
-      (has ? kept : summed)
-          .push_back({grad.size(pair_dim),
-                      {broadcast_stride(own.points, dim), broadcast_stride(other.points, dim),
-                       broadcast_stride(grad, pair_dim), broadcast_stride(distance, pair_dim)}});
-    }
-    gpu.solve(hip::distance::PointProblem{.metric = metric,
-                                          .dtype = dtype_of(own.points),
-                                          .features = own.points.size(-1),
-                                          .own = own.describe(),
-                                          .other = other.describe(),
-                                          .side = condensed   ? Side::kBoth
-                                                  : side == 0 ? Side::kRow
-                                                              : Side::kColumn,
-                                          .pair_rows = rows.points.size(-2),
-                                          .kept = hip::merged(std::move(kept)),
-                                          .summed = hip::merged(std::move(summed)),
-                                          .grad = grad.const_data_ptr(),
-                                          .distance = data_or_null(distance),
-                                          .tangent = data_or_null(tangent),
-                                          .grad_layout = layout_of(grad),
-                                          .saved_layout = layout_of(distance),
-                                          .result = result.mutable_data_ptr(),
-                                          .result_dtype = dtype_of(result)});
+        .tangent = data_or_null(tangent),
+        .grad_layout = layout_of(grad),
+        .saved_layout = layout_of(distance),
+        .results = {mutable_or_null(results[0]), mutable_or_null(results[1])},
+        .result_dtype = dtype_of(results[results[0].defined() ? 0 : 1]),
+        .allows_tf32 = allows_tf32()});
   }
 
   Pairs within(const Window& window) const {
@@ -151,19 +156,19 @@ void curvature(const Gpu& gpu, const Call& call, const Pairs& all) {
     const Tensor& result = call.results[side];
     if (result.defined()) sums[side] = at::zeros_like(result, call.distance.scalar_type());
   }
-  for_each_window(
-      call, all, kWindowBytes,
-      [&](const Window& window, const Pairs& pairs, const Tensor& distance) {
-        const Tensor tangent = pairs.values(gpu, distance);
-        for (const size_t side : {0, 1}) {
-          if (!sums[side].defined()) continue;
-          const Tensor sum =
-              side == 0 && !all.condensed ? window.rows(sums[0]) : window.columns(sums[side]);
-          const Tensor part = at::empty(sum.sizes(), sum.options());
-          pairs.for_each_point(gpu, side, window.pairs(call.grad), distance, tangent, part);
-          sum.add_(part);
-        }
-      });
+  for_each_window(call, all, kWindowBytes,
+                  [&](const Window& window, const Pairs& pairs, const Tensor& distance) {
+                    const Tensor tangent = pairs.values(gpu, distance);
+                    for (const size_t side : {0, 1}) {
+                      if (!sums[side].defined()) continue;
+                      const Tensor sum = side == 0 && !all.condensed ? window.rows(sums[0])
+                                                                     : window.columns(sums[side]);
+                      std::array<Tensor, 2> parts;
+                      parts[side] = at::empty(sum.sizes(), sum.options());
+                      pairs.for_each_point(gpu, window.pairs(call.grad), distance, tangent, parts);
+                      sum.add_(parts[side]);
+                    }
+                  });
   for (const size_t side : {0, 1}) {
     if (sums[side].defined()) call.results[side].copy_(sums[side]);
   }
@@ -191,10 +196,7 @@ void solve(const Call& call) {
   if (!call.grad.defined())
     return pairs.for_each_pair(gpu, call.distance, call.results[0], call.results[1]);
   if (call.order() == 1) return curvature(gpu, call, pairs);
-  for (const size_t side : {0, 1}) {
-    if (!call.results[side].defined()) continue;
-    pairs.for_each_point(gpu, side, call.grad, call.distance, {}, call.results[side]);
-  }
+  pairs.for_each_point(gpu, call.grad, call.distance, {}, call.results);
 }
 
 }  // namespace

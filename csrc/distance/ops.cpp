@@ -17,25 +17,6 @@ Argument argument(at::TensorList points, size_t side) {
   return {points.size() == 1 ? "input" : side == 0 ? "x1" : "x2", points[side]};
 }
 
-void check_points(at::TensorList points, Metric metric) {
-  const Checks checks = checks_for(points);
-  checks.that(points.size() == 1 || points.size() == 2,
-              "points must hold one or two tensors, but holds ", points.size());
-  checks.that(metric.p >= 0, "p must be non-negative, but is ", metric.p);
-  checks.that(!metric.squared || metric.p == 2, "squared=True needs p=2, but p is ", metric.p);
-  for (size_t side = 0; side < points.size(); ++side) {
-    checks.floating(argument(points, side));
-    checks.that(points[side].dim() >= 2, argument(points, side).name,
-                " must have at least 2 dimensions, but has shape ", points[side].sym_sizes());
-  }
-  if (points.size() == 1) return;
-  checks.same_device(argument(points, 1), argument(points, 0));
-  checks.has_dtype(argument(points, 1), points[0].scalar_type());
-  checks.that(points[0].sym_size(-1) == points[1].sym_size(-1),
-              "x1 and x2 must have the same number of features, but have shapes ",
-              points[0].sym_sizes(), " and ", points[1].sym_sizes());
-}
-
 // Checked points. Its functions check a derivative's other arguments against them.
 class Checked {
  public:
@@ -136,6 +117,35 @@ at::Tensor distances(at::TensorList points, double p, bool squared) {
 
 }  // namespace
 
+void check_points(at::TensorList points, Metric metric) {
+  const Checks checks = checks_for(points);
+  checks.that(points.size() == 1 || points.size() == 2,
+              "points must hold one or two tensors, but holds ", points.size());
+  checks.that(metric.p >= 0, "p must be non-negative, but is ", metric.p);
+  checks.that(!metric.squared || metric.p == 2, "squared=True needs p=2, but p is ", metric.p);
+  for (size_t side = 0; side < points.size(); ++side) {
+    checks.floating(argument(points, side));
+    checks.that(points[side].dim() >= 2, argument(points, side).name,
+                " must have at least 2 dimensions, but has shape ", points[side].sym_sizes());
+  }
+  if (points.size() == 1) return;
+  checks.same_device(argument(points, 1), argument(points, 0));
+  checks.has_dtype(argument(points, 1), points[0].scalar_type());
+  checks.that(points[0].sym_size(-1) == points[1].sym_size(-1),
+              "x1 and x2 must have the same number of features, but have shapes ",
+              points[0].sym_sizes(), " and ", points[1].sym_sizes());
+}
+
+// A symbolic size counts as one that needs the distances, so that this adds no guard.
+bool recomputes_distances(at::TensorList points, double p) {
+  const auto count = [](const at::Tensor& side) {
+    return side.sym_size(-2).maybe_as_int().value_or(0);
+  };
+  return hip::distance::recomputes_distances(
+      {p, false}, points[0].sym_size(-1).maybe_as_int().value_or(INT64_MAX),
+      std::min(count(points.front()), count(points.back())));
+}
+
 at::Tensor pdist(const at::Tensor& input, double p, bool squared) {
   return distances({input}, p, squared);
 }
@@ -167,7 +177,7 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
                      bool squared, Mask mask) {
                Checked checked(points, {p, squared});
                checked.take_grad(grad, mask);
-               checked.take_distance(distance);
+               if (distance || !recomputes_distances(points, p)) checked.take_distance(distance);
                return checked.finish(solve);
              });
   add_kernel(library, "_distance_tangent", key,

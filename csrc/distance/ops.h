@@ -57,6 +57,10 @@ at::Tensor pdist(const at::Tensor& input, double p, bool squared);
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
                  std::optional<std::string_view> compute_mode, bool squared);
 
+void check_points(at::TensorList points, Metric metric);
+// Whether _distance_backward does without the distances of these checked points.
+bool recomputes_distances(at::TensorList points, double p);
+
 // The distances, with a backward that saves what ATen's operators save: the points and the result.
 at::Tensor distances_saving_as_aten(at::TensorList points, double p);
 
@@ -64,7 +68,7 @@ at::Tensor distances_saving_as_aten(at::TensorList points, double p);
 struct Call {
   at::TensorList points, directions;
   Metric metric;
-  at::Tensor grad, distance;  // `distance` is contiguous, and undefined if the metric is a sum
+  at::Tensor grad, distance;  // `distance` is contiguous, and undefined if it is not needed
   // With `grad`, the result for each side that is wanted. Without it, the result and perhaps its
   // float32 form.
   std::array<at::Tensor, 2> results;

@@ -72,9 +72,6 @@ template <bool kAtAutograd>
 Tensor route_euclidean(Arguments args) {
   const Tensor& x1 = args[0].toTensor();
   if (!are_alike(args, 2) || x1.dim() < 2) return {};
-  // Our matrix cores do not take these, and differences would be slower than ATen's product.
-  const int64_t features = x1.size(-1);
-  if (features >= 32 && (x1.scalar_type() == at::kDouble || features > 2048)) return {};
   return distances<kAtAutograd>({x1, args[1].toTensor()}, 2);
 }
 

@@ -69,6 +69,17 @@ struct SmallDivider {
   HIPGRAD_DEVICE int operator()(int numerator) const { return __umulhi(2 * numerator, magic); }
 };
 
+// Takes a block's number apart, from its least digit up.
+struct Digits {
+  uint32_t rest;
+
+  HIPGRAD_DEVICE uint32_t take(uint32_t base) {
+    const uint32_t digit = rest % base;
+    rest /= base;
+    return digit;
+  }
+};
+
 // As many dimensions that cannot be merged as PyTorch's own GPU kernels take.
 inline constexpr int kMaxRank = 25;
 

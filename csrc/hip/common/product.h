@@ -6,10 +6,11 @@
 
 namespace hipgrad::hip {
 
-template <class T, int kRows, int kColumns, int kThreads, bool kWantsWgmma = false>
+template <class T, int kRows, int kColumns, int kThreads, bool kWantsWgmma = false,
+          class MatrixUnit = Tile<T>>
 struct BlockProduct {
   using Real = RealOf<T>;
-  using Unit = Tile<T>;
+  using Unit = MatrixUnit;
   static constexpr int kWaves = kThreads / kWave;
   // Whether warpgroups multiply asynchronously with WGMMA.
   static constexpr bool kWgmma = kHasWgmma && kWantsWgmma;
@@ -34,10 +35,10 @@ struct BlockProduct {
     return (wave_column() * kAcross + j) * kTileSide;
   }
 
-  // Whether all of this wave's tiles lie past the rows or the columns that exist.
+  // Whether all tiles of this wave, or of its warpgroup, lie past the rows or columns that exist.
   static HIPGRAD_DEVICE bool lies_past(int rows, int columns) {
     const int wave = wave_id();
-    return wave_row(wave) * kDown * kTileSide >= rows ||
+    return (wave_row(wave) & (kWgmma ? -4 : -1)) * kDown * kTileSide >= rows ||
            wave_column(wave) * kAcross * kTileSide >= columns;
   }
 
@@ -56,7 +57,7 @@ struct BlockProduct {
       wgmma_batch([&] {
 #pragma unroll
         for (int k = 0; k < kDepth; k += Unit::kDepth)
-          wgmma_multiply<A, B, true>(accumulators[0], rows.descriptor(k), columns.descriptor(k));
+          wgmma_multiply<A, B>(accumulators[0], rows.descriptor(k), columns.descriptor(k));
       });
       await_wgmma<1>(accumulators[0]);
     } else {

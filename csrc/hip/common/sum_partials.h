@@ -12,9 +12,6 @@ struct Partials {
   void* result;  // [count]
   DType dtype;
   DType real = real_of(dtype);  // the type of the partial sums
-  // An optional flag on the device. If it is 0, only the first `fewer_splits` were written.
-  const int* has_all = nullptr;
-  int64_t fewer_splits = 0;
 };
 
 void sum_partials(const Partials& partials, const Queue& queue);

@@ -12,10 +12,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBatch = 8;  // loads that a thread has in flight
 
-HIPGRAD_DEVICE int64_t splits_of(const Partials& partials) {
-  return partials.has_all == nullptr || *partials.has_all ? partials.splits : partials.fewer_splits;
-}
-
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
 sum_partials_kernel(Slice<kThreads> slice, Partials partials, int columns) {
@@ -24,7 +20,7 @@ sum_partials_kernel(Slice<kThreads> slice, Partials partials, int columns) {
   const int thread = threadIdx.x;
   const int64_t index = int64_t{block.index} * columns + thread % columns;
   const auto* data = static_cast<const Real*>(partials.data);
-  const int64_t splits = splits_of(partials);
+  const int64_t splits = partials.splits;
 
   Real total = 0;
   Real recent = 0;
@@ -58,7 +54,7 @@ sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
   const int64_t index = block.thread() * kWidth;
   if (index >= partials.count) return;
   const Real* data = static_cast<const Real*>(partials.data) + index;
-  const int64_t splits = splits_of(partials);
+  const int64_t splits = partials.splits;
   Array<Real, kWidth> sums{};
 #pragma unroll 4
   for (int split = 0; split < splits; ++split, data += partials.count) {
@@ -77,7 +73,8 @@ void sum_partials(const Partials& partials, const Queue& queue) {
   constexpr int kFewSplits = 24;
   const int width = kVectorBytes / size_of(partials.real);
   if (partials.splits <= kFewSplits && partials.count % width == 0 &&
-      partials.real == real_of(partials.dtype) && is_aligned(partials.data, kVectorBytes)) {
+      partials.real == real_of(partials.dtype) && is_aligned(partials.data, kVectorBytes) &&
+      is_aligned(partials.result, width * size_of(partials.dtype))) {
     return with_real(partials.real, [&]<class Real>(Tag<Real>) {
       launch<sum_partials_wide_kernel<Real>>(
           queue, {ceil_div(partials.count / width, kThreads), kThreads}, partials);

@@ -5,6 +5,7 @@
 // over pairs: the gradient, or the Hessian's product with a direction (the "curvature").
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 
@@ -18,7 +19,7 @@ struct Metric {
   double p;
   bool squared;
 
-  bool is_max() const { return p == std::numeric_limits<double>::infinity(); }
+  constexpr bool is_max() const { return p == std::numeric_limits<double>::infinity(); }
   // Whether it is a plain sum over features, with no root. Only the other metrics need the distance
   // in a derivative.
   bool is_sum() const { return p == 0 || p == 1 || squared; }
@@ -39,6 +40,11 @@ struct Points {
   }
   bool operator==(const Points&) const = default;
 };
+
+inline bool are_same(const Points& a, const Points& b, const Dims<2>& batch) {
+  const auto alike = [](const Dim<2>& dim) { return dim.stride[0] == dim.stride[1]; };
+  return a == b && std::ranges::all_of(batch, alike);
+}
 
 // Where an array keeps pair (row, column). A condensed array holds only column > row, row by row.
 struct PairLayout {
@@ -71,62 +77,89 @@ struct PairProblem {
   void* result;
   DType result_dtype;
   void* unrounded;  // if not null, gets the result too, in real_of(dtype)
+  bool allows_tf32;
 
   // Whether both sides are the same points, as in pdist and in cdist(x, x).
-  bool is_symmetric() const {
-    const auto alike = [](const Dim<2>& dim) { return dim.stride[0] == dim.stride[1]; };
-    return condensed || (rows == columns && std::ranges::all_of(batch, alike));
+  bool is_symmetric() const { return condensed || are_same(rows, columns, batch); }
+  int64_t result_count() const {
+    return count_of(batch) * pair_count(rows.count, columns.count, condensed);
   }
 };
 
 struct PairPlan {
-  enum class Strategy : uint8_t { kTiles, kLanes, kStrips } strategy;
-  int lanes;  // for kLanes, how many lanes share a pair
-  int64_t splits, features_per_split;
-  int64_t workspace_bytes;
+  enum class Strategy : uint8_t { kTiles, kLanes, kStrips, kSkinny, kGram } strategy;
+  int lanes = 1;  // for kLanes, how many lanes share a pair
+  int64_t splits = 1, features_per_split = 0;
+  int64_t workspace_bytes = 0;
   // The Euclidean distance in float32 has two tile sizes, and this picks the smaller.
   bool small_tiles = false;
-  // If not 0, matrix cores go first with tiles of this side, and the strategy does what they leave.
-  int gram_side = 0;
+  int gram_side = 0;  // for kGram, the side of a tile
 };
 
 PairPlan plan(const PairProblem& problem, const Limits& limits);
 void run(const PairProblem& problem, const PairPlan& plan, void* workspace, const Queue& queue);
 
-// Which index of the pair arrays a point has. In a condensed array it is the row of some pairs and
-// the column of others.
-enum class Side : uint8_t { kRow, kColumn, kBoth };
-
-struct PointProblem {
-  enum Operand : uint8_t { kOwn, kOther, kGrad, kSaved };
+struct GradientProblem {
+  enum Operand : uint8_t { kRows, kColumns, kGrad, kSaved, kRowsResult, kColumnsResult };
 
   Metric metric;
   DType dtype;
   int64_t features;
-  Points own, other;
-  Side side;
-  int64_t pair_rows;  // rows of the pair arrays
-  // The batch dimensions that `own` has, and those that it was broadcast over.
-  Dims<4> kept, summed;
+  std::array<Points, 2> points;  // the rows and the columns
+  bool condensed;
+  // A result's stride is 1, or 0 where its side was broadcast and its terms are summed.
+  Dims<6> batch;
   const void* grad;
-  const void* distance;  // in real_of(dtype); null if the metric is a sum
-  const void* tangent;   // in real_of(dtype), for the curvature
+  // In real_of(dtype). It is null if the metric is a sum, and may be if recomputes_distances().
+  const void* distance;
+  const void* tangent;  // in real_of(dtype), for the curvature
   PairLayout grad_layout, saved_layout;
-  void* result;  // dense: [kept][own.count][features]
+  // Each is dense, or null if it is not wanted. If condensed, the first has all the columns.
+  std::array<void*, 2> results;
   DType result_dtype;
+  bool allows_tf32;
+
+  int sides() const { return condensed ? 1 : 2; }
 };
+
+// Up to this many features, a point fits in a thread's registers.
+inline constexpr int kMostStripFeatures = 16;
+// Up to this many points on one side, a block keeps them all while the other side streams past.
+inline constexpr int kMostSkinnyPoints = 32;
+
+// Whether the gradient finds the distances again, which is then cheaper than reading them.
+inline bool recomputes_distances(Metric metric, int64_t features, int64_t fewest_points) {
+  return metric.p == 2 && features <= kMostStripFeatures && fewest_points > kMostSkinnyPoints;
+}
 
 enum class Width : uint8_t { kNarrow, kMedium, kWide };
 
-struct PointPlan {
-  enum class Strategy : uint8_t { kTiles, kThreads } strategy;
-  Width width;  // how many features a tile has
-  int64_t splits, steps_per_split;
-  int64_t workspace_bytes;
-  int64_t gram_splits = 0, gram_steps_per_split = 0;  // not 0 if matrix cores go first
+// A sum over other points and over summed batch entries, split both ways.
+struct StripSplit {
+  int64_t splits, others_per_split, summed_splits, entries_per_split;
 };
 
-PointPlan plan(const PointProblem& problem, const Limits& limits);
-void run(const PointProblem& problem, const PointPlan& plan, void* workspace, const Queue& queue);
+// The plan for one side.
+struct PointPlan {
+  enum class Strategy : uint8_t { kTiles, kThreads, kStrips, kSkinny, kGram } strategy;
+  int64_t splits = 1, steps_per_split = 0;
+  int64_t partial_bytes = 0;
+  Width width = Width::kWide;  // for kTiles, how many features a tile has
+  // For kStrips, of the pairs in which the own point is the column, and the row.
+  std::array<StripSplit, 2> strips{};
+  // For kGram, the features of a tile, and how many leading rows of tiles are not split.
+  int gram_features = 0;
+  int64_t whole_tiles = 0;
+};
+
+// kSkinny does both sides in one pass, and with kGram they share the points' parts.
+struct GradientPlan {
+  std::array<PointPlan, 2> sides;
+  int64_t workspace_bytes;
+};
+
+GradientPlan plan(const GradientProblem& problem, const Limits& limits);
+void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
+         const Queue& queue);
 
 }  // namespace hipgrad::hip::distance

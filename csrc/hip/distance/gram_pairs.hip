@@ -1,8 +1,9 @@
 // Euclidean distances as |a|^2 + |b|^2 - 2ab, with the products on matrix cores.
 //
-// A block takes a square tile of pairs. A pair whose result has cancelled is done again from
-// differences, by a wave. If a cell of the tile has many such pairs, the block only marks it, and
-// pair_tiles.hip then computes the marked cells. It is bound by the matrix cores and the L2 cache.
+// A block takes a square tile of pairs and one split of the features. A pair whose result has
+// cancelled is done again from differences, by a wave. If a cell of the tile has many such pairs,
+// the block only marks it, and pair_tiles.hip then computes the marked cells. It is bound by the
+// stores, or from a few hundred features on by the matrix cores and the L2 cache.
 //
 // The products of parts are added in an order that is not symmetric in a and b. So for cdist(x, x)
 // only the upper triangle is computed, and each distance is stored on both sides of the diagonal.
@@ -13,200 +14,267 @@
 namespace hipgrad::hip::distance {
 namespace {
 
-constexpr int kCell = Gram::kPairCell;
+constexpr int kCell = kGramCell;
 // A wave redoes up to this many pairs of a cell. That covers its diagonal, as in cdist(x, x).
 constexpr int kMostRedone = kCell;
+constexpr int kAhead = kCopiesAsync ? 2 : 1;  // steps whose loads are under way
 
-// Shared memory allows few blocks on a compute unit. With 64 KiB they need more threads to fill it.
-template <int kSide>
-constexpr int kBlockOf = (kSharedMemoryIsScarce ? 4 : 2) * kSide;
-constexpr int kThreadsPerUnit = 512;
-
-struct Tiling {
-  uint32_t tiles, across;
-  int stages;
-  bool triangular;  // whether only the upper triangle is computed
-  bool mirrored;    // whether the lower triangle gets a copy of it
-  // A squared distance is kept only if it is at least this share of |a|^2 + |b|^2.
-  float least_share;
-  SplitPoints rows, columns;
-  Cells cells;
+template <class Part, int kParts, int kTileSide>
+struct Shape {
+  using Real = RealOf<Part>;
+  static constexpr int kSide = kTileSide, kDepth = 128 / sizeof(Part) / kParts;
+  // Shared memory allows few blocks on a compute unit. With 64 KiB they need more threads to fill
+  // it.
+  static constexpr int kThreads = (kSharedMemoryIsScarce ? 4 : 2) * kSide;
+  // The accumulators of two large products leave registers for one block only.
+  static constexpr int kBlocks = kParts == 2 && kSide > kCell ? 1
+                                 : sizeof(Part) == 8          ? 384 / kThreads
+                                                              : 512 / kThreads;
+  using Operand = SplitOperand<Part, kParts, kSide, kDepth, true>;
+  using Product =
+      BlockProduct<Part, kSide, kSide, kThreads, sizeof(Part) == 2, TileOfNormals<Part>>;
+  static constexpr int kStageBytes = 2 * Operand::kBytes;
 };
 
-// What a block keeps while it writes one row of cells.
-template <int kSide>
+struct Tiling {
+  uint32_t tiles, splits, down, across;
+  int stages, pitch;
+  bool triangular;  // whether only the upper triangle is computed
+  bool mirrored;    // whether the lower triangle gets a copy of it
+  Array<const void*, 2> parts, norms;
+  Indexer<2> points;  // from a batch entry to each side's first point there
+  uint8_t* marks;
+  uint32_t cells_down, cells_across;
+};
+
+// What a block keeps while it writes its tile. It takes the place of the stages.
+template <class Real, int kSide>
 struct EpilogueBuffer {
   static constexpr int kPitch = kSide + 8, kCells = kSide / kCell;
-  // Where there is room for all products at once, they take no registers during the writing.
-  static constexpr int kRows = kHasLargeTiles ? kSide : kCell;
+  // Where there is room for all squares at once, they take no registers during the writing.
+  static constexpr int kRows = kSharedMemoryIsScarce ? kCell : kSide;
 
-  float products[kRows * kPitch];
-  float row_norms[kCell];
+  Real squares[kRows * kPitch];
+  PointNorm<Real> norms[2][kSide];
   int close_count[kCells];
   int close[kCells][kMostRedone];  // as row * kSide + column
 };
 
+// Tiles go down a band of rows before they go across, so that those in flight share their operands.
+HIPGRAD_DEVICE Position banded_position(uint32_t tile, uint32_t down, uint32_t across) {
+  constexpr uint32_t kBand = 16;
+  const uint32_t first = tile / (kBand * across) * kBand, height = std::min(down - first, +kBand);
+  const uint32_t within = tile - first * across;
+  return {first + within % height, within / height};
+}
+
+// Adds the products of the first parts to `high`, and those with a second part to `low`.
+template <class S, class Part>
+HIPGRAD_DEVICE void multiply(typename S::Product& high, typename S::Product& low,
+                             const Tiling& tiling, Array<Window<Part>, 2> sides, int length) {
+  using Operand = typename S::Operand;
+  constexpr int kParts = Operand::kCount;
+  const int stages = kCopiesAsync ? kAhead + 1 : tiling.stages;
+  const auto staged = [](int slot, int side) {
+    return Operand{dynamic_shared() + slot * S::kStageBytes + side * Operand::kBytes};
+  };
+  const auto next = [&](int slot) { return slot + 1 == stages ? 0 : slot + 1; };
+
+  // The first rounds only copy.
+  int filling = 0, draining = 0;
+#pragma unroll 1
+  for (int k = -kAhead * S::kDepth; k < length; k += S::kDepth) {
+    await_copies<kAhead - 1>();
+    high.publish();
+    if (k >= 0) __syncthreads();
+    const auto add = [&] {
+      const Operand a = staged(draining, 0), b = staged(draining, 1);
+      start_products<0, 0>(high, a, b, length - k);
+      if constexpr (kParts == 2) start_products<1, 2>(low, a, b, length - k);
+      draining = next(draining);
+    };
+    if (S::Product::kWgmma && k >= 0) add();
+    Array<TileLoader<typename Operand::PartTile, S::kThreads>, 2 * kParts> loaders;
+    const int depth = std::min(length - k - kAhead * S::kDepth, +S::kDepth);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const Window<Part>& all = sides[side];
+        loaders[side * kParts + part].issue(
+            staged(filling, side)[part],
+            {all.first + part * tiling.pitch, all.line_stride, all.lines, depth}, depth > 0);
+      }
+      sides[side].first += S::kDepth;
+    }
+    filling = next(filling);
+    if (!S::Product::kWgmma && k >= 0) add();
+    if (stages == 1 && k >= 0 && depth > 0) __syncthreads();
+#pragma unroll
+    for (auto& loader : loaders.item) loader.commit();
+    high.finish();
+    if constexpr (kParts == 2) low.finish();
+  }
+}
+
+// Turns the products in `high` into squared distances. A pair that is too close for its error
+// bound, or is NaN, gets -1.
+template <int kParts, class Product, class Real, int kSide>
+HIPGRAD_DEVICE void square_distances(Product& high, const Product& low,
+                                     const PointNorm<Real> (&norms)[2][kSide]) {
+#pragma unroll
+  for (int j = 0; j < Product::kAcross; ++j) {
+#pragma unroll
+    for (int i = 0; i < Product::kDown; ++i) {
+      limit_scheduling();
+#pragma unroll
+      for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
+        const PointNorm<Real> a = norms[0][Product::first_row(i) + Product::Unit::row(e)];
+        const PointNorm<Real> b = norms[1][Product::first_column(j) + Product::Unit::column(e)];
+        Real& value = high.accumulators[i][j][e];
+        const Real scale = -a.scale * b.scale;
+        // Each half cancels within one rounding of its own, small, result.
+        Real square = fma(scale, value, a.high) + fma(scale, value, b.high);
+        if (kParts == 2) square += fma(2 * scale, low.accumulators[i][j][e], a.low + b.low);
+        value = square > a.least + b.least ? square : -1;
+      }
+    }
+  }
+}
+
 // One distance from differences, by a whole wave.
-HIPGRAD_DEVICE float redo_by_wave(const PairArgs& args, int64_t row, int64_t column) {
-  float sum = 0;
-  with_stored<float>(args.dtype, [&]<class T>(Tag<T>) {
-#pragma unroll 8
-    for (int k = lane_id(); k < args.features; k += kWave) {
-      const float delta =
+template <class Real>
+HIPGRAD_DEVICE Real redo_by_wave(const Euclidean<Real>& norm, const PairArgs& args, int64_t row,
+                                 int64_t column, int64_t begin, int64_t end) {
+  Real sum = 0;
+  with_stored<Real>(args.dtype, [&]<class T>(Tag<T>) {
+#pragma unroll 4
+    for (int64_t k = begin + lane_id(); k < end; k += kWave) {
+      const Real delta =
           widen(static_cast<const T*>(args.rows.data)[row + k * args.rows.feature_stride]) -
           widen(static_cast<const T*>(args.columns.data)[column + k * args.columns.feature_stride]);
       sum += delta * delta;
     }
   });
-  return reduce_lanes(sum, kWave, Plus{});
+  sum = reduce_lanes(sum, kWave, Plus{});
+  return norm.trusts(sum, {}) ? norm.finish(sum, {}) : args.redo(row, column, begin, end, norm.p);
 }
 
-template <int kParts, int kSide>
-HIPGRAD_KERNEL(kBlockOf<kSide>, kThreadsPerUnit / kBlockOf<kSide>)
-gram_pairs_kernel(Slice<kBlockOf<kSide>> slice, Euclidean<float> norm, Tiling tiling,
+template <class Part, int kParts, int kSide, class S = Shape<Part, kParts, kSide>>
+HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
+gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling tiling,
                   PairArgs args) {
   const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
-  constexpr int kBlock = kBlockOf<kSide>, kRowStride = kBlock / kSide;
-  using Side = SplitOperand<kParts, kSide, true>;
+  using Real = typename S::Real;
+  using Buffer = EpilogueBuffer<Real, kSide>;
+  constexpr int kBlock = S::kThreads, kRowStride = kBlock / kSide;
   const int thread = threadIdx.x;
-  const uint32_t tile = block.index % tiling.tiles, entry = block.index / tiling.tiles;
+  Digits digits{block.index};
+  const uint32_t tile = digits.take(tiling.tiles), layer = digits.rest;
+  const uint32_t split = digits.take(tiling.splits), entry = digits.rest;
   const Position corner = tiling.triangular ? triangle_position(tile, tiling.across)
-                                            : Position{tile / tiling.across, tile % tiling.across};
+                                            : banded_position(tile, tiling.down, tiling.across);
   const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
+  const int64_t begin = split * args.features_per_split;
 
-  // A step's loads overlap the arithmetic of the step before.
-  const int padded = tiling.rows.padded;
-  const auto staged = [&](int k, int side) {
-    return Side{dynamic_shared() +
-                ((k / Gram::kDepth & (tiling.stages - 1)) * 2 + side) * Side::kBytes};
+  const auto first_points = tiling.points(entry);
+  const int64_t row_point = first_points[0] + first_row,
+                column_point = first_points[1] + first_column;
+  const bool of_column = thread / kSide == 1;
+  const int my_point = std::min(thread % kSide, (of_column ? columns : rows) - 1);
+  const PointNorm<Real> my_norm = static_cast<const PointNorm<Real>*>(
+      of_column
+          ? tiling.norms[1]
+          : tiling.norms[0])[((of_column ? column_point : row_point) + my_point) * tiling.splits +
+                             split];
+  const auto window = [&](int side, int64_t point, int count) {
+    const int64_t stride = kParts * tiling.pitch;
+    return Window<Part>{static_cast<const Part*>(tiling.parts[side]) + point * stride + begin,
+                        stride, count};
   };
-  const BFloat16* next_rows = tiling.rows.at(entry, first_row);
-  const BFloat16* next_columns = tiling.columns.at(entry, first_column);
-  using Product = BlockProduct<BFloat16, kSide, kSide, kBlock, true>;
-  Product product;
-  using Loaders = Array<TileLoader<typename Side::Part, kBlock>, 2 * kParts>;
-  const auto issue = [&](Loaders& loaders, int k) {
-    const int stride = tiling.rows.stride;
-#pragma unroll
-    for (int p = 0; p < kParts; ++p, next_rows += Gram::kDepth, next_columns += Gram::kDepth) {
-      loaders[2 * p].issue(staged(k, 0)[p], {next_rows, stride, rows, Gram::kDepth}, k < padded);
-      loaders[2 * p + 1].issue(staged(k, 1)[p], {next_columns, stride, columns, Gram::kDepth},
-                               k < padded);
-    }
-  };
-  const auto commit = [](Loaders& loaders) {
-#pragma unroll
-    for (auto& loader : loaders.item) loader.commit();
-  };
-  Loaders of_first_step;
-  issue(of_first_step, 0);
-  commit(of_first_step);
-#pragma unroll 1
-  for (int k = 0; k < padded; k += Gram::kDepth) {
-    await_copies();
-    product.publish();
-    __syncthreads();
-    Loaders loaders;
-    issue(loaders, k + Gram::kDepth);
-    if constexpr (Product::kWgmma) {
-      WgmmaStep<Product> step;
-#pragma unroll
-      for (int first = 0; first < Product::kAcross; first += WgmmaStep<Product>::kTiles) {
-        step.start(staged(k, 0), staged(k, 1), first);
-        step.finish(product, true, first);
-      }
-    } else {
-      add_split_products(
-          product, staged(k, 0), staged(k, 1), [](int) { return true; }, [](int, const auto&) {});
-    }
-    if (!kCopiesAsync && tiling.stages == 1) __syncthreads();
-    commit(loaders);
-  }
+  typename S::Product high, low;
+  multiply<S, Part>(high, low, tiling,
+                    {window(0, row_point, rows), window(1, column_point, columns)},
+                    count_below(begin, tiling.pitch, static_cast<int>(args.features_per_split)));
 
-  auto& buffer = *reinterpret_cast<EpilogueBuffer<kSide>*>(dynamic_shared());
+  auto& buffer = *reinterpret_cast<Buffer*>(dynamic_shared());
+  __syncthreads();
+  if (thread < 2 * kSide) buffer.norms[thread / kSide][thread % kSide] = my_norm;
+  __syncthreads();
+  square_distances<kParts>(high, low, buffer.norms);
+  high.template spill<Buffer::kRows, Buffer::kPitch>(buffer.squares, 0);
+
   const int column = thread % kSide;
-  const float column_norm = tiling.columns.norm(entry, first_column + column);
   // Pair (r, c) of the tile is computed if r + diagonal < c.
   const bool on_diagonal = tiling.triangular && corner.row == corner.column;
   const int diagonal = !on_diagonal ? -kSide : tiling.mirrored ? -1 : 0;
+  const int64_t first_pair = split * args.sink.split_stride + entry * args.pairs;
   const auto index_of = [&](int r, int c) {
-    return entry * args.pairs + args.layout(first_row + r, first_column + c);
+    return first_pair + args.layout(first_row + r, first_column + c);
   };
   const auto mirror_of = [&](int r, int c) {
-    return entry * args.pairs + (first_column + c) * args.layout.row_stride + first_row + r;
+    return first_pair + (first_column + c) * args.layout.row_stride + first_row + r;
   };
-  constexpr int kBufferRows = EpilogueBuffer<kSide>::kRows, kPitch = EpilogueBuffer<kSide>::kPitch;
-  __syncthreads();
-  product.template spill<kBufferRows, kPitch>(buffer.products, 0);
 #pragma unroll 1
   for (int first = 0; first < rows; first += kCell) {
     if (first > 0) __syncthreads();
-    if (kBufferRows < kSide && first > 0)
-      product.template spill<kBufferRows, kPitch>(buffer.products, first);
-    if (thread < kCell)
-      buffer.row_norms[thread] = tiling.rows.norm(entry, first_row + first + thread);
-    if (thread < EpilogueBuffer<kSide>::kCells) buffer.close_count[thread] = 0;
+    if (Buffer::kRows < kSide && first > 0)
+      high.template spill<Buffer::kRows, Buffer::kPitch>(buffer.squares, first);
+    if (thread < Buffer::kCells) buffer.close_count[thread] = 0;
     __syncthreads();
+    Real* const squares = buffer.squares + first % Buffer::kRows * Buffer::kPitch;
 
-    // A thread walks down its column, kRowStride rows at a time. A comparison with NaN counts as
-    // close.
+    // A thread walks down its column, kRowStride rows at a time.
     const int end = column < columns
                         ? count_below(first, rows, count_below(first + diagonal, column, kCell))
                         : 0;
     const int start = thread / kSide;
     ColumnWalk<int64_t> walk(args.layout, first_row + first + start, kRowStride);
     walk.offset = index_of(first + start, column);
-    uint32_t close = 0;
-    with_stored<float>(args.sink.dtype, [&]<class T>(Tag<T>) {
+    Real least = 0;
+    with_stored<Real>(args.sink.dtype, [&]<class T>(Tag<T>) {
 #pragma unroll 4
       for (int r = start; r < end; r += kRowStride, walk.advance()) {
-        const float norms = buffer.row_norms[r] + column_norm;
-        float& product = buffer.products[(first % kBufferRows + r) * kPitch + column];
-        const float square = norms - 2 * product;
-        if (!(square > tiling.least_share * norms + Gram::kLeastSquare &&
-              norms < Gram::kMostSquare)) {
-          close |= 1U << (r / kRowStride);
-        }
-        const float distance = norm.finish(square, {});
-        if (tiling.mirrored) product = distance;
+        const Real square = squares[r * Buffer::kPitch + column];
+        least = fmin(least, square);
+        const Real distance = norm.finish(square, {});
         static_cast<T*>(args.sink.data)[walk.offset] = narrow<T>(distance);
-        if (sizeof(T) == 2 && args.sink.unrounded != nullptr) {
-          static_cast<float*>(args.sink.unrounded)[walk.offset] = distance;
-        }
+        if (sizeof(T) == 2 && args.sink.unrounded != nullptr)
+          static_cast<Real*>(args.sink.unrounded)[walk.offset] = distance;
       }
     });
     const int cell = column / kCell;
-    int slot = close == 0 ? kMostRedone : atomicAdd(&buffer.close_count[cell], __popc(close));
-    for (int r = start; close != 0 && slot < kMostRedone; r += kRowStride, close >>= 1) {
-      if (close & 1) buffer.close[cell][slot++] = (first + r) * kSide + column;
-    }
-    __syncthreads();
-
-    if (tiling.mirrored) {
-      // Eight neighbouring threads write a sector of one mirrored row.
 #pragma unroll 1
-      for (int c = thread / 8; c < columns; c += kBlock / 8) {
-        const int stop = count_below(first, rows, count_below(first + diagonal, c, kCell));
-#pragma unroll 4
-        for (int r = thread % 8; r < stop; r += 8) {
-          store(args.sink, mirror_of(first + r, c),
-                buffer.products[(first % kBufferRows + r) * kPitch + c]);
-        }
-      }
-      __syncthreads();  // Close pairs are written again below, by other threads.
+    for (int r = start; least < 0 && r < end; r += kRowStride) {
+      if (squares[r * Buffer::kPitch + column] >= 0) continue;
+      const int slot = atomicAdd(&buffer.close_count[cell], 1);
+      if (slot >= kMostRedone) break;
+      buffer.close[cell][slot] = (first + r) * kSide + column;
     }
+
+    // Eight neighbouring threads write a sector of one mirrored row.
+#pragma unroll 1
+    for (int c = thread / 8; tiling.mirrored && c < columns; c += kBlock / 8) {
+      const int stop = count_below(first, rows, count_below(first + diagonal, c, kCell));
+#pragma unroll 4
+      for (int r = thread % 8; r < stop; r += 8)
+        store(args.sink, mirror_of(first + r, c), norm.finish(squares[r * Buffer::kPitch + c], {}));
+    }
+    __syncthreads();  // Close pairs are written again below, by other threads.
 
 #pragma unroll 1
     for (int c = on_diagonal ? first / kCell : 0; c * kCell < columns; ++c) {
       const int count = buffer.close_count[c];
       if (thread == 0) {
-        const int64_t cell_row = (first_row + first) / kCell,
-                      cell_column = first_column / kCell + c;
-        tiling.cells(entry, cell_row, cell_column) = count > kMostRedone;
-        if (tiling.mirrored) tiling.cells(entry, cell_column, cell_row) = count > kMostRedone;
+        const Tiling& fresh = args_in_loop(tiling);
+        const int64_t down = (first_row + first) / kCell, across = first_column / kCell + c;
+        uint8_t* marks = fresh.marks + int64_t{layer} * fresh.cells_down * fresh.cells_across;
+        if (fresh.triangular)
+          marks[across * fresh.cells_across + down] = fresh.mirrored && count > kMostRedone;
+        marks[down * fresh.cells_across + across] = count > kMostRedone;
       }
 #pragma unroll 1
       for (int next = thread / kWave; next < count && count <= kMostRedone;
@@ -214,12 +282,11 @@ gram_pairs_kernel(Slice<kBlockOf<kSide>> slice, Euclidean<float> norm, Tiling ti
         const int r = buffer.close[c][next] / kSide, at = buffer.close[c][next] % kSide;
         const PairArgs& fresh = args_in_loop(args);
         const auto base = fresh.batch(entry);
-        const int64_t a = base[0] + (first_row + r) * fresh.rows.row_stride;
-        const int64_t b = base[1] + (first_column + at) * fresh.columns.row_stride;
-        const float sum = redo_by_wave(fresh, a, b);
+        const Real distance =
+            redo_by_wave(norm, fresh, base[0] + (first_row + r) * fresh.rows.row_stride,
+                         base[1] + (first_column + at) * fresh.columns.row_stride, begin,
+                         fresh.split_end(begin));
         if (lane_id() > 0) continue;
-        const float distance = norm.trusts(sum, {}) ? norm.finish(sum, {})
-                                                    : fresh.redo(a, b, 0, fresh.features, norm.p);
         store(args.sink, index_of(r, at), distance);
         if (tiling.mirrored) store(args.sink, mirror_of(r, at), distance);
       }
@@ -229,32 +296,41 @@ gram_pairs_kernel(Slice<kBlockOf<kSide>> slice, Euclidean<float> norm, Tiling ti
 
 }  // namespace
 
-void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
-                       const Cells& cells, void* workspace, const Queue& queue) {
-  const auto [rows, columns] =
-      split_points({problem.rows, problem.columns}, problem.is_symmetric(), problem.batch,
-                   problem.features, problem.dtype, cells, workspace, queue);
-  const int64_t tiles =
-      PairTile{plan.gram_side, 0}.count(rows.count, columns.count, problem.is_symmetric());
+void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const PartsLayout& layout,
+                       const Sink& sink, const Marks& marks, void* workspace, const Queue& queue) {
+  const int64_t rows = problem.rows.count, columns = problem.columns.count;
+  const int64_t tiles = PairTile{plan.gram_side, 0}.count(rows, columns, layout.same);
+  const char* base = static_cast<const char*>(workspace);
   Tiling tiling{static_cast<uint32_t>(tiles),
-                static_cast<uint32_t>(ceil_div(columns.count, plan.gram_side)),
+                static_cast<uint32_t>(plan.splits),
+                static_cast<uint32_t>(ceil_div(rows, plan.gram_side)),
+                static_cast<uint32_t>(ceil_div(columns, plan.gram_side)),
                 1,
-                problem.is_symmetric(),
-                problem.is_symmetric() && !problem.condensed,
-                Gram::least_share(problem.features, problem.dtype),
-                rows,
-                columns,
-                cells};
-  const PairArgs args = PairArgs::of(problem, plan, sink, queue.limits);
-  with_constant<2, 3>(Gram::parts(problem.dtype), [&]<int kParts>() {
+                static_cast<int>(layout.pitch),
+                layout.same,
+                layout.same && !problem.condensed,
+                {base + layout.parts_at[0], base + layout.parts_at[1]},
+                {base + layout.norms_at[0], base + layout.norms_at[1]},
+                Indexer<2>(layout.point_strides(), queue.limits),
+                marks.data,
+                static_cast<uint32_t>(ceil_div(rows, kCell)),
+                static_cast<uint32_t>(ceil_div(columns, kCell))};
+  const auto launch_shape = [&]<class Part, int kParts, int kSide>() {
+    using S = Shape<Part, kParts, kSide>;
+    using Real = typename S::Real;
+    tiling.stages = pipeline_stages(kAhead + 1, S::kStageBytes, S::kBlocks, queue.limits);
+    // A shallow product does not use the whole ring, and leaves room for more blocks.
+    const int used = std::min<int64_t>(ceil_div(layout.pitch, S::kDepth), tiling.stages);
+    const Grid grid{count_of(problem.batch) * plan.splits * tiles, S::kThreads,
+                    std::max<int>(used * S::kStageBytes, sizeof(EpilogueBuffer<Real, kSide>))};
+    launch<gram_pairs_kernel<Part, kParts, kSide>>(
+        queue, grid, Euclidean<Real>{{2}, problem.metric.squared}, tiling,
+        PairArgs::of(problem, plan, sink, queue.limits));
+  };
+  if (problem.dtype == DType::kFloat64) return launch_shape.operator()<double, 1, kCell>();
+  with_constant<1, 2>(layout.format.count, [&]<int kParts>() {
     with_constant<kCell, 2 * kCell>(plan.gram_side, [&]<int kSide>() {
-      constexpr int kStageBytes = 2 * SplitOperand<kParts, kSide, true>::kBytes;
-      tiling.stages =
-          pipeline_stages(2, kStageBytes, kThreadsPerUnit / kBlockOf<kSide>, queue.limits);
-      const Grid grid{count_of(problem.batch) * tiles, kBlockOf<kSide>,
-                      std::max<int>(tiling.stages * kStageBytes, sizeof(EpilogueBuffer<kSide>))};
-      launch<gram_pairs_kernel<kParts, kSide>>(
-          queue, grid, Euclidean<float>{{2}, problem.metric.squared}, tiling, args);
+      launch_shape.template operator()<Half, kParts, kSide>();
     });
   });
 }

@@ -2,213 +2,352 @@
 //
 // A block owns a tile of points and features, and walks over one split of the other points. Three
 // steps are under way at once: one is multiplied, the next has its piece of W formed in shared
-// memory, and the third's pairs are on their way to registers. A cell of W with a close pair is
-// left out and marked, and point_tiles.hip then sums the marked cells from differences. It is bound
-// by the instructions that form W, and without WGMMA by the matrix cores too.
-#include "hip/common/constants.h"
-#include "hip/distance/gram_accumulators.h"
+// memory, and the third's pairs are on their way to registers. At the end it compares each point's
+// result with an estimate of its error. Where the two terms have cancelled too far, it sets a mark,
+// and point_tiles.hip then does that strip of points again from differences. It is bound by reading
+// the pair arrays, or from a few hundred features on by the matrix cores and shared memory.
 #include "hip/distance/gram_weights.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
-constexpr int kSide = Gram::kPointSide, kCell = Gram::kPointCell;
-constexpr int kCells = kSide / kCell, kEveryCell = (1 << kCells) - 1;
-constexpr int kBlock = GramWeights<float, 3>::kThreads;
-constexpr int kBufferRows = 64, kBufferPitch = kSide + 8;
-// After a step with a close pair in every cell, this many more are marked without being read.
-constexpr int kBlindSteps = 7;
+constexpr int kOwn = GramTiling::kOwn, kBlock = kGramThreads;
 
-struct Tiling {
-  uint32_t across, down, splits;
-  int steps, steps_per_split;
-  int stages;  // With two stages, W is formed during the products.
-  SplitPoints own, other;
-  Cells cells;
+template <class T, int kPointParts, int kTileFeatures>
+struct Shape {
+  using Grad = T;
+  using Real = RealOf<T>;
+  using Part = std::conditional_t<sizeof(T) == 8, double, BFloat16>;
+  static constexpr int kFeatures = kTileFeatures, kDepth = GramTiling::step(sizeof(Real));
+  // One part of a weight would be within the tolerance in the mean, but not for every element.
+  static constexpr int kWeightParts = sizeof(T) == 8 ? 1 : std::max(kPointParts, 2);
+  // Whether each step's sums leave the matrix cores, which truncate, for a compensated sum.
+  static constexpr bool kFolds = kPointParts == 3;
+  using Weights = SplitOperand<Part, kWeightParts, kOwn, kDepth, true>;
+  using Others = SplitOperand<Part, kPointParts, kFeatures, kDepth, false>;
+  using Product = BlockProduct<Part, kOwn, kFeatures, kBlock, sizeof(Part) == 2>;
+  static constexpr int kStageBytes = Weights::kBytes + Others::kBytes;
+  static constexpr int kBufferRows = 64, kBufferPitch = kFeatures + 8;
+  static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(Real);
+  // The threads that load one part of the other points. Fewer of them transpose in wider pieces.
+  static constexpr int kLoading = kCopiesAsync ? kBlock / power_of_two_for(kPointParts, 4) : 128;
+};
+
+// The error of an element is about `of_terms` times its coordinate and the norm of the weights,
+// plus `of_sum` times its W b. Both are in units of the tolerance, with a margin for the worst
+// element.
+struct ErrorEstimate {
+  float of_terms, of_sum;
+};
+
+struct Args {
+  GramTiling tiling;
+  int stages, steps_per_entry;
+  int readable;     // the features of a point, with their padding to a whole vector
+  int part_stride;  // from one part of a point to the next
+  ErrorEstimate error;
 };
 
 // This is at the start of shared memory. The stages follow it, aligned for WGMMA, and at the end
 // the epilogue buffer takes their place.
+template <class Real>
 struct alignas(1024) Notes {
-  float least_distance[kSide], row_sums[kSide];
-  // Each word has a bit for each cell with a close pair. Three consecutive steps use different
-  // words.
-  int marked[3];
+  WeightSums<Real> sums;
+  int marked[GramTiling::kStrips];
 };
 
-template <class T, int kParts>
-HIPGRAD_KERNEL(kBlock, 1)
-gram_points_kernel(Slice<kBlock> slice, Tiling tiling, PointArgs args) {
-  const Block block = slice.wait_and_group_by_chiplet();
-  require_matrix_cores();
-  using Weights = GramWeights<T, kParts>;
-  using Product = typename GramAccumulators<Weights, kParts>::Product;
-  Notes& notes = *reinterpret_cast<Notes*>(dynamic_shared());
-  char* const room = dynamic_shared() + sizeof(Notes);
-  const int thread = threadIdx.x;
-  Digits digits{block.index};
-  const int first_feature = digits.take(tiling.across) * kSide;
-  const int first_own = digits.take(tiling.down) * kSide;
-  const uint32_t split = digits.take(tiling.splits), entry = digits.rest;
-  const int rows = count_below(first_own, args.own.count, kSide);
+template <class S>
+struct Sums {
+  typename S::Product recent, total;
 
-  // A norm out of range gives NaN, with which every pair counts as close.
-  if (thread < kSide) {
-    const float norm = tiling.own.norm(entry, first_own + thread);
-    notes.least_distance[thread] =
-        norm < Gram::kMostSquare ? sqrt(norm * Gram::kLeastPointShare + Gram::kLeastSquare) : NAN;
+  // Call this after each step.
+  HIPGRAD_DEVICE void finish_step() {
+    recent.finish();
+    if constexpr (S::kFolds) {
+      for_each([](float& so_far, float& step) {
+        const float sum = so_far + step;
+        step -= sum - so_far;
+        so_far = sum;
+      });
+    }
   }
-  if (thread < 3) notes.marked[thread] = 0;
 
-  const int past_end = kEveryCell & -(1 << ceil_div(rows, kCell));
-  const auto mark = [&](int step, int count, int cells) {
-    const int cell = thread_in_loop() % kCells, ahead = thread_in_loop() / kCells;
-    if (ahead >= count || first_feature != 0 || cell * kCell >= rows) return;
-    const Cells& marks = args_in_loop(tiling).cells;
-    marks(entry, first_own / kCell + cell, step + ahead) = cells >> cell & 1;
-    if (cells != past_end) *marks.any = 1;
-  };
-  const BFloat16* const others = tiling.other.at(entry, 0) + first_feature * kParts;
-  constexpr int kLoading = OtherPoints<kParts>::kExtent;  // the threads that load the other points
-  const bool loads = wave_id() * kWave < kLoading;
-  const auto window_of = [&](int first) {
-    const SplitPoints& other = args_in_loop(tiling).other;
-    return Window<BFloat16>{others + int64_t{first} * other.stride, other.stride,
-                            std::min(static_cast<int>(other.count) - first, +kCell),
-                            std::min(other.stride - first_feature * kParts, +kLoading),
-                            OtherPoints<kParts>::kKMajor};
-  };
-  GramAccumulators<Weights, kParts> accumulators;
-  constexpr int kNone = -1;
-  int formed = kNone, fetched = kNone, next = split * tiling.steps_per_split;
-  const int end = next + count_below(next, tiling.steps, tiling.steps_per_split);
-  Weights weights(args, entry, first_own);
-  int turn = 0, slot = 0;
+  // Leaves the whole sums in `recent`.
+  HIPGRAD_DEVICE void finish() {
+    if constexpr (S::kFolds) for_each([](float& so_far, float& step) { step += so_far; });
+  }
+
+ private:
+  template <class F>
+  HIPGRAD_DEVICE void for_each(F f) {
+    constexpr int kAcross = S::Product::kAcross, kEach = kTileSide * kTileSide / kWave;
+#pragma unroll
+    for (int tile = 0; tile < S::Product::kDown * kAcross; ++tile) {
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) {
+        f(total.accumulators[tile / kAcross][tile % kAcross][e],
+          recent.accumulators[tile / kAcross][tile % kAcross][e]);
+      }
+    }
+  }
+};
+
+// The own points and the features of a block.
+struct OwnTile {
+  int first_own, rows, first_feature, features;
+};
+
+// Adds steps [begin, end) of one batch entry, for the pairs in which the own point is the row, or
+// for those in which it is the column.
+template <class S, bool kOwnIsRow>
+HIPGRAD_DEVICE void add_steps(Sums<S>& sums, const Args& gram, const PointArgs& args,
+                              const OwnTile& tile, const Array<int64_t, 4>& offsets, int begin,
+                              int end) {
+  using Part = typename S::Part;
+  using Others = typename S::Others;
+  if (begin >= end) return;
+  auto& notes = *reinterpret_cast<Notes<typename S::Real>*>(dynamic_shared());
+  char* const room = dynamic_shared() + sizeof(notes);
+  const int stages = kCopiesAsync ? 2 : gram.stages;
+  const bool idle = uniform(S::Product::lies_past(tile.rows, tile.features)) != 0;
+  const int part = threadIdx.x / S::kLoading;
+  const Part* others = static_cast<const Part*>(args.other.data) + offsets[PointProblem::kOther] +
+                       int64_t{begin} * S::kDepth * args.other.row_stride +
+                       part * gram.part_stride + tile.first_feature;
+  GramWeights<typename S::Grad, typename S::Weights, kOwnIsRow> weights(
+      args, offsets, tile.first_own, begin * S::kDepth);
+  weights.fetch(args);
+
+  // Each round multiplies the step before its own, so the first only forms and the last only
+  // multiplies.
+  int slot = 0;
 #pragma unroll 1
-  while (next < end || fetched != kNone || formed != kNone) {
+  for (int step = begin; step <= end; ++step) {
     await_copies();
-    accumulators.product.publish();
+    sums.recent.publish();
     __syncthreads();
-    const int marked = formed == kNone ? kEveryCell : uniform(notes.marked[turn]) | past_end;
-    if (thread == 0) notes.marked[turn == 0 ? 2 : turn - 1] = 0;
-    turn = turn == 2 ? 0 : turn + 1;
-    if (formed != kNone) {
-      if (marked == kEveryCell) {
-        fetched = kNone;
-        next = std::min(formed + 1 + kBlindSteps, end);
-      }
-      mark(formed, marked == kEveryCell ? next - formed : 1, marked);
-    }
-
-    const GramStage<kParts> full{room + slot * GramStage<kParts>::kBytes};
-    slot ^= tiling.stages - 1;
-    const GramStage<kParts> empty{room + slot * GramStage<kParts>::kBytes};
-    const bool by_rows = weights.own_is_row(formed * kCell);
-    TileLoader<OtherPoints<kParts>, kLoading> loader;
-    loader.issue({empty.others()}, window_of(fetched * kCell), loads && fetched != kNone);
-    if (marked != kEveryCell) accumulators.start(full, by_rows, marked, tiling.stages == 2);
-    const Weights arrived = weights;
-    // publish() waits for loads, so with WGMMA they start a whole step before it.
-    if (Product::kWgmma && next < end) weights.fetch(args_in_loop(args), next * kCell);
-    if (!kCopiesAsync && tiling.stages == 1) __syncthreads();
+    char* const full = room + slot * S::kStageBytes;
+    slot ^= stages - 1;
+    char* const empty = room + slot * S::kStageBytes;
+    const auto multiply = [&] {
+      if (step == begin || idle) return;
+      start_products<0, S::kWeightParts - 1>(
+          sums.recent, typename S::Weights{full + Others::kBytes}, Others{full});
+    };
+    if (S::Product::kWgmma) multiply();
+    const PointArgs& fresh = args_in_loop(args);
+    TileLoader<typename Others::PartTile, S::kLoading> loader(threadIdx.x % S::kLoading);
+    loader.issue(Others{empty}[part],
+                 {others, fresh.other.row_stride,
+                  std::min(static_cast<int>(fresh.other.count) - step * S::kDepth, +S::kDepth),
+                  tile.features, Others::PartTile::kKMajor},
+                 step < end && wave_id() * kWave / S::kLoading < Others::kCount);
+    others += S::kDepth * fresh.other.row_stride;
+    if (!S::Product::kWgmma) multiply();
+    if (stages == 1) __syncthreads();
     loader.commit();
-    if (fetched != kNone) {
-      const int close = arrived.form(fetched * kCell, empty.weights(), notes.least_distance);
-      if (close != 0) atomicOr(&notes.marked[turn], close);
+    if (step < end) {
+      const auto formed = weights.weigh();
+      if (step + 1 < end) weights.fetch(args_in_loop(args));
+      weights.store(formed, {empty + Others::kBytes});
     }
-    if (!Product::kWgmma && next < end) weights.fetch(args_in_loop(args), next * kCell);
     // If this wait were conditional, the compiler would wait after each WGMMA instruction.
-    if (Product::kWgmma || marked != kEveryCell)
-      accumulators.finish(full, by_rows, marked, tiling.stages == 2);
-    formed = fetched;
-    fetched = next < end ? next++ : kNone;
+    sums.finish_step();
   }
+  weights.finish(notes.sums, room);
+}
 
+// Writes rows [first, first + kBufferRows) of the tile, from feature `skipped` on, and marks the
+// strips whose results are too inexact. 32 lanes take a row.
+template <class S>
+HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& gram,
+                               const PointArgs& args, const GramTiling::Share& share,
+                               const OwnTile& tile, int64_t own_offset, int first) {
+  using Real = typename S::Real;
+  using Part = typename S::Part;
+  constexpr int kLanes = kMinWave, kWidth = kVectorWidth<Real>, kRowStride = kBlock / kLanes;
+  constexpr int kRounds = S::kFeatures / (kLanes * kWidth), kCount = S::kBufferRows / kRowStride;
+  auto& notes = *reinterpret_cast<Notes<Real>*>(dynamic_shared());
+  auto* const buffer = reinterpret_cast<Real*>(dynamic_shared() + sizeof(notes));
+  const int row = thread_in_loop() / kLanes, lane = thread_in_loop() % kLanes;
+  const int rows = tile.rows - first - row, skipped = share.first_feature - tile.first_feature;
+  const int features = std::min<int64_t>(args.features - tile.first_feature, S::kFeatures);
+  const auto column_of = [&](int round) { return (round * kLanes + lane) * kWidth; };
+
+  // A coordinate that does not exist reads the tile's first one, so that no branch separates the
+  // loads.
+  const Part* corner = static_cast<const Part*>(args.own.data) + own_offset +
+                       tile.first_own * args.own.row_stride + tile.first_feature;
+  Vector<Part, kWidth> parts[kCount][kRounds][S::Others::kCount];
 #pragma unroll
-  for (int i = 0; i < Product::kDown; ++i) {
+  for (int n = 0; n < kCount; ++n) {
 #pragma unroll
-    for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
-      if (accumulators.sums_rows(i) && GramUnit::column(e) == 0)
-        notes.row_sums[Product::first_row(i) + GramUnit::row(e)] = accumulators.row_sums[e];
+    for (int round = 0; round < kRounds; ++round) {
+      const bool exists = n * kRowStride < rows && column_of(round) < features;
+      const Part* source =
+          corner +
+          (exists ? (first + row + n * kRowStride) * args.own.row_stride + column_of(round) : 0);
+#pragma unroll
+      for (int p = 0; p < S::Others::kCount; ++p)
+        parts[n][round][p] = Vector<Part, kWidth>::load(source + p * gram.part_stride);
     }
   }
-  auto* buffer = reinterpret_cast<float*>(room);
-#pragma unroll 1
-  for (int first = 0; first < rows; first += kBufferRows) {
-    constexpr int kWidth = kVectorWidth<float>, kAcross = kSide / kWidth;
-    constexpr int kRowStride = kBlock / kAcross, kCount = kBufferRows / kRowStride;
-    const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
-    const int feature = first_feature + column;
-    const int count = feature < args.features ? rows - first - row : 0;
-    const int64_t point = first_own + first + row;
-    // A coordinate that does not exist reads the first one again, so that no branch separates the
-    // loads.
-    const BFloat16* parts =
-        tiling.own.at(entry, 0) +
-        (count > 0 ? point * tiling.own.stride + SplitPoints::offset_of(feature, kParts) : 0);
-    Array<float, kWidth> own[kCount] = {};
+  __syncthreads();
+  product.template spill<S::kBufferRows, S::kBufferPitch>(buffer, first);
+  __syncthreads();
+
+  const Sink sink = share.is_split ? gram.tiling.partials : gram.tiling.result;
+  const int64_t offset =
+      share.sink_offset + tile.first_feature +
+      (share.entry * args.own.count + tile.first_own + first + row) * args.features;
+  const bool vectorized = args.features % kWidth == 0;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) {
-      const int at = n * kRowStride < count ? n * kRowStride * tiling.own.stride : 0;
+  for (int n = 0; n < kCount; ++n) {
+    const int r = row + n * kRowStride;
+    const Real row_sum = notes.sums.plain[first + r];
+    const Real of_terms = gram.error.of_terms * gram.error.of_terms * notes.sums.squares[first + r];
+    Real margin = 0;
 #pragma unroll
-      for (int p = kParts - 1; p >= 0; --p) {
-        const auto part = Vector<BFloat16, kWidth>::load(parts + at + p * Gram::kDepth);
-#pragma unroll
-        for (int e = 0; e < kWidth; ++e) own[n][e] += part[e];
-      }
-    }
-    __syncthreads();
-    accumulators.product.template spill<kBufferRows, kBufferPitch>(buffer, first);
-    __syncthreads();
-    float* target = static_cast<float*>(args.sink.data) + split * args.sink.split_stride +
-                    (entry * args.own.count + point) * args.features + feature;
-#pragma unroll
-    for (int n = 0; n < kCount && n * kRowStride < count;
-         ++n, target += kRowStride * args.features) {
-      const int r = row + n * kRowStride;
-      auto values = Vector<float, kWidth>::load(buffer + r * kBufferPitch + column);
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e)
-        values.word[e] =
-            fma(notes.row_sums[first + r], own[n][e], -values[e]) * (1 / Gram::kWeightScale);
-      if (args.features % kWidth == 0) {
-        values.store(target);
-        continue;
-      }
+    for (int round = 0; round < kRounds; ++round) {
+      const int column = column_of(round);
+      if (n * kRowStride >= rows || column >= features) continue;
+      Real* const cell = buffer + r * S::kBufferPitch + column;
+      auto values = Vector<Real, kWidth>::load(cell).values();
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) {
-        if (feature + e < args.features) target[e] = values[e];
+        Real own = 0;
+#pragma unroll
+        for (int p = S::Others::kCount - 1; p >= 0; --p) own += parts[n][round][p][e];
+        const Real result = fma(row_sum, own, -values[e]), of_sum = gram.error.of_sum * values[e];
+        margin += result * result - of_sum * of_sum - of_terms * own * own;
+        values[e] = result * (1 / kGramWeightScale);
+      }
+      if (!vectorized) {
+        Vector<Real, kWidth>::of(values).store(cell);
+      } else if (column >= skipped) {
+        with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
+          Vector<T, kWidth>::of(values).store(static_cast<T*>(sink.data) + offset +
+                                              n * kRowStride * args.features + column);
+        });
       }
     }
+    margin = reduce_lanes(margin, kLanes, Plus{});
+    if (lane == 0 && !(margin >= 0 && is_finite(margin)))
+      atomicOr(&notes.marked[(first + r) / GramTiling::kStrip], 1);
   }
+  if (vectorized) return;
+
+  // Misaligned rows go through the buffer once more, so that adjacent lanes write adjacent
+  // elements.
+  __syncthreads();
+  with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
+    T* target = static_cast<T*>(sink.data) + offset;
+#pragma unroll 1
+    for (int n = 0; n < kCount && n * kRowStride < rows;
+         ++n, target += kRowStride * args.features) {
+#pragma unroll 4
+      for (int column = skipped + lane; column < features; column += kLanes)
+        target[column] = narrow<T>(buffer[(row + n * kRowStride) * S::kBufferPitch + column]);
+    }
+  });
+}
+
+template <class T, int kPointParts, int kFeatures, class S = Shape<T, kPointParts, kFeatures>>
+HIPGRAD_KERNEL(kBlock, 1)
+gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
+  const Block block = slice.wait_and_group_by_chiplet();
+  require_matrix_cores();
+  auto& notes = *reinterpret_cast<Notes<typename S::Real>*>(dynamic_shared());
+  const int thread = threadIdx.x;
+  const GramTiling::Share share = gram.tiling.share(block.index);
+  // The last tile moves back over the one before it. With only a few features, a result could seem
+  // to have cancelled by chance.
+  const int first_feature = std::max(std::min(share.first_feature, gram.readable - kFeatures), 0);
+  const OwnTile tile{share.first_own, count_below(share.first_own, args.own.count, kOwn),
+                     first_feature, std::min(gram.readable, +kFeatures)};
+  if (thread < kOwn) notes.sums.plain[thread] = notes.sums.squares[thread] = 0;
+  if (thread < GramTiling::kStrips) notes.marked[thread] = 0;
+
+  Sums<S> sums;
+#pragma unroll 1
+  for (int summed = share.begin / gram.steps_per_entry; summed * gram.steps_per_entry < share.end;
+       ++summed) {
+    const PointArgs& fresh = args_in_loop(args);
+    const int first = summed * gram.steps_per_entry;
+    const int begin = std::max(share.begin - first, 0);
+    const int end = std::min(share.end - first, gram.steps_per_entry);
+    // The steps on the diagonal of a condensed array have pairs of both kinds.
+    const int diagonal = tile.first_own / S::kDepth;
+    const int columns_end = fresh.side == Side::kBoth     ? diagonal + kOwn / S::kDepth
+                            : fresh.side == Side::kColumn ? end
+                                                          : 0;
+    const int rows_begin = fresh.side == Side::kBoth  ? diagonal
+                           : fresh.side == Side::kRow ? 0
+                                                      : end;
+    const auto offsets = [&] {
+      const PointArgs& batch = args_in_loop(args);
+      return batch.offsets(batch.kept(share.entry), summed);
+    };
+    add_steps<S, false>(sums, gram, args, tile, offsets(), begin, std::min(end, columns_end));
+    add_steps<S, true>(sums, gram, args, tile, offsets(), std::max(begin, rows_begin), end);
+  }
+  sums.finish();
+
+  const int64_t own_offset = args_in_loop(args).kept(share.entry)[PointProblem::kOwn];
+#pragma unroll 1
+  for (int first = 0; first < tile.rows; first += S::kBufferRows)
+    write_rows<S>(sums.recent, args_in_loop(gram), args_in_loop(args), share, tile, own_offset,
+                  first);
+  __syncthreads();
+  if (thread < GramTiling::kStrips)
+    gram.tiling.marks.data[int64_t{block.index} * GramTiling::kStrips + thread] =
+        notes.marked[thread];
+}
+
+// docs/accuracy.md explains these.
+ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps) {
+  constexpr float kTermsMargin = 10, kSumMargin = 5, kTruncation = 3e-8F;
+  const auto length = static_cast<float>(steps);
+  const auto relative = [&](float tolerance, float of_term, float of_sum) {
+    return ErrorEstimate{kTermsMargin * of_term / tolerance, kSumMargin * of_sum / tolerance};
+  };
+  if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 2e-16F * std::sqrt(length));
+  if (format.count == 3) return relative(2e-5F, 5e-8F, 3 * kTruncation);
+  return format.count == 2 ? relative(1e-3F, 7e-6F, 6 * kTruncation * length)
+                           : relative(8e-3F, 5e-6F, 4 * kTruncation * length);
 }
 
 }  // namespace
 
-void launch_gram_points(const PointProblem& problem, const PointPlan& plan, const Sink& sink,
-                        const Cells& cells, void* workspace, const Queue& queue) {
-  const Dims<2> batch = strides_of<2>(problem.kept, {PointProblem::kOwn, PointProblem::kOther});
-  const auto [own, other] =
-      split_points({problem.own, problem.other}, problem.side == Side::kBoth, batch,
-                   problem.features, problem.dtype, cells, workspace, queue);
-  with_element(problem.dtype, [&]<class T>(Tag<T>) {
-    if constexpr (sizeof(T) <= 4) {
-      constexpr int kParts = Gram::parts(sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat16);
-      constexpr int kNotesBytes = sizeof(Notes), kStageBytes = GramStage<kParts>::kBytes;
-      constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(float);
-      const Tiling tiling{static_cast<uint32_t>(ceil_div(problem.features, kSide)),
-                          static_cast<uint32_t>(ceil_div(own.count, kSide)),
-                          static_cast<uint32_t>(plan.gram_splits),
-                          static_cast<int>(ceil_div(other.count, kCell)),
-                          static_cast<int>(plan.gram_steps_per_split),
-                          pipeline_stages(2, kNotesBytes + kStageBytes, 1, queue.limits),
-                          own,
-                          other,
-                          cells};
-      const Grid grid{count_of(batch) * plan.gram_splits * tiling.down * tiling.across, kBlock,
-                      kNotesBytes + std::max(tiling.stages * kStageBytes, kBufferBytes)};
-      launch<gram_points_kernel<T, kParts>>(queue, grid, tiling,
-                                            PointArgs::of(problem, sink, queue.limits));
+void launch_gram_points(const PointProblem& parts, PartFormat format, const GramTiling& tiling,
+                        const Queue& queue) {
+  const auto launch_shape = [&]<class T, int kPointParts, int kFeatures>() {
+    using S = Shape<T, kPointParts, kFeatures>;
+    constexpr int kNotesBytes = sizeof(Notes<typename S::Real>);
+    const Args gram{tiling,
+                    pipeline_stages(2, kNotesBytes + S::kStageBytes, 1, queue.limits),
+                    static_cast<int>(ceil_div(parts.other.count, S::kDepth)),
+                    static_cast<int>(round_up(parts.features, kVectorWidth<typename S::Part>)),
+                    static_cast<int>(parts.other.row_stride / kPointParts),
+                    error_estimate(parts.dtype, format,
+                                   tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split)};
+    const Grid grid{tiling.marks.count / GramTiling::kStrips, kBlock,
+                    kNotesBytes + std::max(gram.stages * S::kStageBytes, S::kBufferBytes)};
+    launch<gram_points_kernel<T, kPointParts, kFeatures>>(queue, grid, gram,
+                                                          PointArgs::of(parts, {}, queue.limits));
+  };
+  with_element(parts.dtype, [&]<class T>(Tag<T>) {
+    if constexpr (sizeof(T) == 8) {
+      launch_shape.template operator()<T, 1, 64>();
+    } else {
+      constexpr int kPointParts = std::is_same_v<T, BFloat16> ? 1 : 2;
+      if constexpr (sizeof(T) == 4) {
+        if (format.count == 3) return launch_shape.template operator()<T, 3, 128>();
+      }
+      if constexpr (kHasLargeTiles) {
+        if (tiling.features == 256) return launch_shape.template operator()<T, kPointParts, 256>();
+      }
+      launch_shape.template operator()<T, kPointParts, 128>();
     }
   });
 }

@@ -1,140 +1,167 @@
-// W = grad / distance for a tile of own points against a step of other points, in bfloat16 parts.
+// W = grad / distance, for a tile of own points against one step of other points after another.
 //
-// Neighbouring threads read along a row of the pair arrays, and each takes eight rows. Those are
-// then one vector of each part, so W's lines are the pair arrays' columns, whichever side is own.
-// Only where tiles must be K-major are eight own points written one by one.
+// Adjacent threads read along a row of the pair arrays, whichever side is own. A thread takes
+// adjacent other points, which are one vector of the K-major tile of each part.
 #pragma once
 
+#include "hip/common/reduce.h"
 #include "hip/distance/gram.h"
 #include "hip/distance/point_ops.h"
 
 namespace hipgrad::hip::distance {
 
-// A thread's pairs, which wait in registers between fetch() and form().
-template <class T, int kParts>
+inline constexpr int kGramThreads = 512;
+// Weights are scaled up, so that their smallest parts stay normal for any normal gradient. That
+// holds up to kGramMostDistance.
+inline constexpr float kGramWeightScale = 0x1p32F, kGramMostDistance = 0x1p24F;
+
+// Each own point's sums over the weights so far.
+template <class Real>
+struct WeightSums {
+  Real plain[GramTiling::kOwn], squares[GramTiling::kOwn];
+};
+
+// A thread's pairs, which wait in registers between fetch() and weigh(). T is the gradient's type.
+template <class T, class Operand, bool kOwnIsRow>
 class GramWeights {
+  using Real = RealOf<T>;
+  using Part = typename Operand::PartTile::Element;
+  static constexpr int kDepth = Operand::kDepth;
+  // The threads that share an own point, the other points of each, and a thread's own points.
+  static constexpr int kLanes = kOwnIsRow ? 16 : kGramThreads / GramTiling::kOwn;
+  static constexpr int kOthers = kDepth / kLanes, kOwnStride = kGramThreads / kLanes;
+  static constexpr int kOwns = GramTiling::kOwn / kOwnStride;
+  // The same pairs, in the pair arrays.
+  static constexpr int kRows = kOwnIsRow ? kOwns : kOthers, kColumns = kOwnIsRow ? kOthers : 1;
+  static constexpr int kRowStride = kOwnIsRow ? kOwnStride : 1;
+
  public:
-  static constexpr int kOwn = Gram::kPointSide, kOthers = Gram::kPointCell;
-  static constexpr int kAdjacent = kVectorWidth<BFloat16>, kThreads = kOwn * kOthers / kAdjacent;
-  template <bool kOwnIsRow>
-  using OperandTile = SplitOperand<kParts, kOwn, !kOwnIsRow>;
+  using Values = Array<Array<Real, kOthers>, kOwns>;
 
-  HIPGRAD_DEVICE GramWeights(const PointArgs& args, uint32_t entry, int first_own)
-      : first_own_(first_own),
-        rows_from_(args.side == Side::kBoth  ? first_own
-                   : args.side == Side::kRow ? 0
-                                             : INT32_MAX) {
-    const auto base = args.kept(entry);
-    grads_ = static_cast<const T*>(args.grad) + base[PointProblem::kGrad];
-    distances_ = static_cast<const float*>(args.distance) + base[PointProblem::kSaved];
+  HIPGRAD_DEVICE GramWeights(const PointArgs& args, const Array<int64_t, 4>& offsets, int first_own,
+                             int first_other)
+      : row_(kOwnIsRow ? first_own + my_own() : first_other + my_other()),
+        column_(kOwnIsRow ? first_other + my_other() : first_own + my_own()),
+        grads_(static_cast<const T*>(args.grad) + offsets[PointProblem::kGrad] +
+               args.grad_layout(row_, column_)),
+        distances_(static_cast<const Real*>(args.distance) + offsets[PointProblem::kSaved] +
+                   args.saved_layout(row_, column_)) {
+    // A squared distance is not saved, and its weight is 2 * grad.
+#pragma unroll
+    for (Real& distance : distance_.item) distance = 0.5;
   }
 
-  // A tile that straddles the diagonal is laid out as if the own points were the rows.
-  HIPGRAD_DEVICE bool own_is_row(int first_other) const { return first_other >= rows_from_; }
-
-  HIPGRAD_DEVICE void fetch(const PointArgs& args, int first_other) {
-    const bool by_rows = own_is_row(first_other);
-    const uint32_t row = (by_rows ? first_own_ : first_other) + my_row(by_rows);
-    const uint32_t column = (by_rows ? first_other : first_own_) + my_column(by_rows);
-    const auto rows = static_cast<uint32_t>(args.pair_rows);
-    const auto columns = static_cast<uint32_t>(by_rows ? args.other.count : args.own.count);
-    const bool mirrors = args.side == Side::kBoth && column < row + kAdjacent;
-    const PairLayout grad_layout = narrowed(args.grad_layout),
-                     saved_layout = narrowed(args.saved_layout);
-    if (!mirrors && row + kAdjacent <= rows && column < columns) {
-      const T* grad = grads_ + grad_layout(row, column);
-      const float* distance = distances_ + saved_layout(row, column);
-      ColumnWalk<uint32_t> to_grad(grad_layout, row, 1), to_distance(saved_layout, row, 1);
+  // Starts the loads of the next step. Missing pairs get zeros.
+  HIPGRAD_DEVICE void fetch(const PointArgs& args) {
+    const int rows = kOwnIsRow ? args.own.count : args.other.count;
+    const int columns = kOwnIsRow ? args.other.count : args.own.count;
+    int present[kColumns];
 #pragma unroll
-      for (int r = 0; r < kAdjacent; ++r, to_grad.advance(), to_distance.advance()) {
-        grad_[r] = grad[to_grad.offset];
-        distance_[r] = distance[to_distance.offset];
-      }
-      return;
+    for (int c = 0; c < kColumns; ++c) {
+      const int end = args.side == Side::kBoth ? std::min(column_ + c, rows) : rows;
+      present[c] = column_ + c < columns ? end - row_ : 0;
     }
-    distance_ = {};
-    if (column >= columns || row >= (mirrors ? columns : rows)) return;
+    const auto read = [&]<class S>(const S*& source, const PairLayout& layout, auto& targets) {
+      const auto step = static_cast<uint32_t>(layout.column_stride);
+      ColumnWalk<uint32_t> walk(layout, row_, kRowStride);
 #pragma unroll
-    for (int r = 0; r < kAdjacent; ++r) {
-      const uint32_t i = mirrors ? std::min(row + r, column) : row + r;
-      const uint32_t j = mirrors ? std::max(row + r, column) : column;
-      if ((mirrors && i == j) || i >= rows || j >= columns) continue;
-      grad_[r] = grads_[grad_layout(i, j)];
-      distance_[r] = distances_[saved_layout(i, j)];
+      for (int r = 0; r < kRows; ++r, walk.advance()) {
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) {
+          const S* at = source + walk.offset + c * step;
+          targets[r * kColumns + c] = r * kRowStride < present[c] ? *at : S{};
+        }
+      }
+      source += kOwnIsRow ? kDepth * step : ColumnWalk<uint32_t>(layout, row_, kDepth).stride;
+    };
+    read(grads_, args.grad_layout, grad_);
+    if (args.distance != nullptr)
+      read(distances_, {args.saved_layout.row_stride, 1, args.saved_layout.condensed}, distance_);
+    (kOwnIsRow ? column_ : row_) += kDepth;
+  }
+
+  // The weights of the step that was fetched last.
+  HIPGRAD_DEVICE Values weigh() {
+    Values weights;
+#pragma unroll
+    for (int index = 0; index < kOwns * kOthers; ++index) {
+      const Real distance = distance_[index];
+      const Real weight = widen(grad_[index]) * (fast_inverse(distance) * kGramWeightScale);
+      weights[index / kOthers][index % kOthers] = distance == 0 ? 0 : weight;
+      largest_distance_ = fmax(largest_distance_, distance);
+    }
+    return weights;
+  }
+
+  // Writes the weights' parts, and adds the weights to this thread's sums.
+  HIPGRAD_DEVICE void store(Values weights, Operand tiles) {
+#pragma unroll
+    for (int own = 0; own < kOwns; ++own) {
+      Array<Real, kOthers>& rest = weights[own];
+#pragma unroll
+      for (const Real weight : rest.item) {
+        recent_[own] += weight;
+        squares_[own] += weight * weight;
+      }
+      if constexpr (Operand::kCount == 3) fold(total_[own], recent_[own]);
+#pragma unroll
+      for (int part = 0; part < Operand::kCount; ++part) {
+        Part* target = tiles[part].below(my_own(), my_other(), own * kOwnStride);
+        if constexpr (sizeof(Part) == 8) {
+          Vector<Part, kOthers>::of(rest).store(target);
+        } else {
+          // Three truncated parts hold a weight exactly. The last of two is rounded.
+          auto bits = bit_cast<Array<uint32_t, kOthers>>(rest);
+          Vector<Part, kOthers> truncated;
+#pragma unroll
+          for (int e = 0; e < kOthers; ++e) {
+            rest[e] -= bit_cast<float>(bits[e] & 0xffff0000);
+            if (Operand::kCount == 2 && part == 1) bits[e] += 0x8000;
+            if (e % 2 == 1) truncated.word[e / 2] = select_bytes(bits[e - 1], bits[e], 0x7632);
+          }
+          truncated.store(target);
+        }
+      }
     }
   }
 
-  // Writes the weights to `tiles`. If a pair is too close, by each own point's least distance, or
-  // out of range, it returns the bit of its cell.
-  HIPGRAD_DEVICE int form(int first_other, char* shared_tiles, const float* least_distances) const {
-    const bool by_rows = own_is_row(first_other);
-    const int row = my_row(by_rows), column = my_column(by_rows);
-    const int own = by_rows ? row : column;
-    const auto least = by_rows ? Vector<float, kAdjacent>::load(least_distances + own)
-                               : Vector<float, kAdjacent>::gather(least_distances + own, 0);
-    Array<float, kAdjacent> rest;
-    float largest_distance = 0, largest_weight = 0;
-    bool far = true;
+  // Adds all threads' sums to `sums`, through `room`. A distance out of range gives NaN. It has
+  // barriers before it writes to `room`, and after it has read it.
+  HIPGRAD_DEVICE void finish(WeightSums<Real>& sums, char* room) const {
+    auto& of_lanes = *reinterpret_cast<Array<Real[GramTiling::kOwn][kLanes + 1], 2>*>(room);
+    __syncthreads();
 #pragma unroll
-    for (int r = 0; r < kAdjacent; ++r) {
-      const float distance = distance_[r];
-      rest[r] = distance == 0 ? 0 : widen(grad_[r]) * (fast_inverse(distance) * Gram::kWeightScale);
-      far &= (distance > least[r]) | (distance == 0);
-      largest_distance = fmax(largest_distance, distance);
-      largest_weight = max_magnitude(largest_weight, rest[r]);
+    for (int own = 0; own < kOwns; ++own) {
+      const int at = my_own() + own * kOwnStride, lane = my_other() / kOthers;
+      of_lanes[0][at][lane] = total_[own] + recent_[own];
+      of_lanes[1][at][lane] = largest_distance_ < kGramMostDistance ? squares_[own] : NAN;
     }
-    if (largest_distance > Gram::kPlainDistance) {
+    __syncthreads();
+    if (const uint32_t thread = thread_in_loop(); thread < 2 * GramTiling::kOwn) {
+      const int kind = thread / GramTiling::kOwn, own = thread % GramTiling::kOwn;
+      Real sum = 0;
 #pragma unroll
-      for (int r = 0; r < kAdjacent; ++r) {
-        far &= (fabs(rest[r]) > Gram::kLeastWeight) | (widen(grad_[r]) == 0) | (distance_[r] == 0);
-      }
+      for (int lane = 0; lane < kLanes; ++lane) sum += of_lanes[kind][own][lane];
+      (kind == 0 ? sums.plain : sums.squares)[own] += sum;
     }
-
-    // Three truncated parts hold a weight exactly.
-    const OperandTile<true> of_rows{shared_tiles};
-    const OperandTile<false> of_columns{shared_tiles};
-    const bool scatters = by_rows && OperandTile<true>::Part::kKMajor;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const auto bits = bit_cast<Array<uint32_t, kAdjacent>>(rest);
-#pragma unroll
-      for (int r = 0; r < kAdjacent; ++r) rest[r] -= bit_cast<float>(bits[r] & 0xffff0000);
-      if (scatters) {
-#pragma unroll
-        for (int r = 0; r < kAdjacent; ++r)
-          of_rows[part].cell(row + r, column)->bits = bits[r] >> 16;
-        continue;
-      }
-      Vector<BFloat16, kAdjacent> truncated;
-#pragma unroll
-      for (int w = 0; w < kAdjacent / 2; ++w)
-        truncated.word[w] = select_bytes(bits[2 * w], bits[2 * w + 1], 0x7632);
-      truncated.store(by_rows ? of_rows[part].cell(row, column)
-                              : of_columns[part].cell(column, row));
-    }
-    far &= largest_distance < Gram::kMostDistance &&
-           largest_weight * fmax(largest_distance, 1.0F) < Gram::kMostWeight;
-    return far ? 0 : 1 << own / Gram::kPointCell;
+    __syncthreads();
   }
 
  private:
-  static HIPGRAD_DEVICE int my_row(bool by_rows) {
-    return (thread_in_loop() >> (by_rows ? log2_of(kOthers) : log2_of(kOwn))) * kAdjacent;
+  static HIPGRAD_DEVICE int my_own() {
+    return kOwnIsRow ? threadIdx.x / kLanes : threadIdx.x % kOwnStride;
   }
-  static HIPGRAD_DEVICE int my_column(bool by_rows) {
-    return thread_in_loop() & ((by_rows ? kOthers : kOwn) - 1);
-  }
-  // Shows the compiler that the strides are within Gram::kMostStride.
-  static HIPGRAD_DEVICE PairLayout narrowed(const PairLayout& layout) {
-    return {static_cast<uint32_t>(layout.row_stride), static_cast<uint32_t>(layout.column_stride),
-            layout.condensed};
+  static HIPGRAD_DEVICE int my_other() {
+    return (kOwnIsRow ? threadIdx.x % kLanes : threadIdx.x / kOwnStride) * kOthers;
   }
 
-  int first_own_, rows_from_;
+  int row_, column_;
   const T* grads_;
-  const float* distances_;
-  Array<T, kAdjacent> grad_{};
-  Array<float, kAdjacent> distance_{};
+  const Real* distances_;
+  Array<T, kOwns * kOthers> grad_;
+  Array<Real, kOwns * kOthers> distance_;
+  Array<Real, kOwns> total_{}, recent_{}, squares_{};
+  Real largest_distance_ = 0;
 };
 
 }  // namespace hipgrad::hip::distance

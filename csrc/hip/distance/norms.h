@@ -264,7 +264,7 @@ struct WideRange : Norm {
 
 // The norm in a form that has weigh() and is right for any gradient and distance.
 template <class Norm>
-HIPGRAD_DEVICE auto in_wide_range(const Norm& norm) {
+constexpr auto in_wide_range(const Norm& norm) {
   if constexpr (Norm::kQuotient) {
     return WideRange<Norm>{norm};
   } else {

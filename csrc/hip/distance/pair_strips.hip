@@ -1,61 +1,58 @@
-// Distances of many points with at most four features.
+// Distances of many points with at most 16 features.
 //
-// A block takes a strip of pairs, a few rows by many columns. A thread keeps four column points in
-// registers and walks down the rows, which are in shared memory. It is bound by the stores.
-#include "hip/common/element.h"
+// A block takes a strip of pairs. A thread keeps up to four column points in registers and walks
+// down the rows, which are in shared memory. It is bound by the stores, or from about 8 features in
+// a half type by arithmetic.
 #include "hip/distance/pair_ops.h"
+#include "hip/distance/staged_strip.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
 struct Strips {
   uint32_t across, down;
+  int column_lanes, row_lanes;  // how the threads are arranged
+  int rows;                     // of a block
 };
 
-template <class Op>
-HIPGRAD_KERNEL(kThreads, 6)
+template <class Op, int kFeatures>
+HIPGRAD_KERNEL(kThreads, 4)
 pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
-  constexpr int kFeatures = PairStrip::kFeatures, kColumns = PairStrip::kThreadColumns;
-  static_assert(PairStrip::kRows * kFeatures == kThreads);
-
-  const int64_t first_column = int64_t{block.index % strips.across} * PairStrip::kColumns;
-  const int64_t first_row = int64_t{block.index / strips.across % strips.down} * PairStrip::kRows;
-  const uint32_t entry = block.index / strips.across / strips.down;
-  if (args.layout.condensed && first_column + PairStrip::kColumns <= first_row) return;
+  constexpr int kColumns = Strip::of(kFeatures, sizeof(Real)).pair_points;
+  const int lanes = strips.column_lanes, columns = lanes * kColumns;
+  Digits digits{block.index};
+  const int64_t first_column = int64_t{digits.take(strips.across)} * columns;
+  const int64_t first_row = int64_t{digits.take(strips.down)} * strips.rows;
+  const uint32_t entry = digits.rest;
+  if (args.layout.condensed && first_column + columns <= first_row) return;
   const auto base = args.batch(entry);
-  const auto coordinate = [&](const Points& points, int64_t offset, int64_t point, int feature) {
-    offset += point * points.row_stride + feature * points.feature_stride;
-    const bool present = point < points.count && feature < args.features;
-    return present ? load_as<Real>(points.data, args.dtype, offset) : 0;
-  };
 
-  auto& staged = shared<Array<Vector<Real, kFeatures>, PairStrip::kRows>>();
-  const int thread = threadIdx.x;
-  staged[thread / kFeatures].word[thread % kFeatures] =
-      coordinate(args.rows, base[0], first_row + thread / kFeatures, thread % kFeatures);
-  const int64_t column = first_column + thread;
-  Real b[kColumns][kFeatures];
+  auto& staged = shared<StagedStrip<Real, kFeatures>>();
+  const int my_row = threadIdx.x / lanes, my_column = threadIdx.x % lanes;
+  staged.stage(args.dtype, args.columns, args.features, base[1], first_column, columns);
+  Array<Real, kFeatures> b[kColumns];
+#pragma unroll
+  for (int c = 0; c < kColumns; ++c) b[c] = staged[my_column + c * lanes];
+  staged.stage(args.dtype, args.rows, args.features, base[0], first_row, strips.rows);
+  if (my_row >= strips.row_lanes) return;
+
+  // Column c of this thread has a pair in the rows before ends[c].
+  const int64_t column = first_column + my_column;
+  const int rows = count_below(first_row, args.rows.count, strips.rows);
+  int ends[kColumns];
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
-#pragma unroll
-    for (int f = 0; f < kFeatures; ++f) {
-      b[c][f] = coordinate(args.columns, base[1], column + c * kThreads, f);
-    }
+    const int64_t at = column + c * lanes;
+    ends[c] = at >= args.columns.count ? 0
+              : args.layout.condensed  ? count_below(first_row, at, rows)
+                                       : rows;
   }
-  __syncthreads();
-
-  // The end of the columns, and the diagonal in the first row, are counted from this thread's first
-  // column.
-  const int end = count_below(column, args.columns.count, PairStrip::kColumns);
-  const int64_t to_diagonal = args.layout.condensed ? first_row - column : -PairStrip::kRows;
-  const int diagonal = to_diagonal < -PairStrip::kRows ? -PairStrip::kRows : to_diagonal;
-  const int rows = count_below(first_row, args.rows.count, PairStrip::kRows);
-  int64_t index = entry * args.pairs + args.layout(first_row, column);
-  int64_t stride = args.layout(first_row + 1, column) - args.layout(first_row, column);
+  ColumnWalk<int64_t> walk(args.layout, first_row + my_row, strips.row_lanes);
+  walk.offset = entry * args.pairs + args.layout(first_row + my_row, column);
 #pragma unroll 1
-  for (int r = 0; r < rows; ++r, index += stride, stride -= args.layout.condensed ? 1 : 0) {
+  for (int r = my_row; r < rows; r += strips.row_lanes, walk.advance()) {
     const auto a = staged[r];
     const auto sweep = [&](auto /*combine*/, auto add) {
       Array<Real, kColumns> sums{};
@@ -66,14 +63,14 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
       }
       return sums;
     };
-    const auto result = op.template run<kColumns>(sweep, nullptr);
-    const auto exists = [&](int c) { return c * kThreads < end && c * kThreads > diagonal + r; };
     store_pairs(
-        args.sink, 0, result, exists, [&](int c) { return index + c * kThreads; },
+        args.sink, 0, op.template run<kColumns>(sweep, nullptr), [&](int c) { return r < ends[c]; },
+        [&](int c) { return walk.offset + c * lanes; },
         [&](int c) {
-          return args.redo(base[0] + (first_row + r) * args.rows.row_stride,
-                           base[1] + (column + c * kThreads) * args.columns.row_stride, 0,
-                           args.features, op.norm.p);
+          const PairArgs& fresh = args_in_loop(args);
+          return fresh.redo(base[0] + (first_row + r) * fresh.rows.row_stride,
+                            base[1] + (column + c * lanes) * fresh.columns.row_stride, 0,
+                            fresh.features, op.norm.p);
         });
   }
 }
@@ -82,13 +79,27 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
 
 void launch_pair_strips(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
                         const Queue& queue) {
-  const int64_t across = ceil_div(problem.columns.count, PairStrip::kColumns);
-  const int64_t down = ceil_div(problem.rows.count, PairStrip::kRows);
-  const Strips strips{static_cast<uint32_t>(across), static_cast<uint32_t>(down)};
+  constexpr int kBlocksPerUnit = 16, kLeastRowsPerThread = 16;
+  const Strip strip = Strip::of(problem.features, size_of(real_of(problem.dtype)));
+  const int64_t needed = ceil_div(problem.columns.count, strip.pair_points);
+  const int most_lanes = strip.staged / strip.pair_points;
+  const int64_t across = ceil_div(needed, most_lanes);
+  // A few strips share the columns evenly, and many have whole waves.
+  const int lanes = across > 2 ? most_lanes : static_cast<int>(ceil_div(needed, across));
+  const int row_lanes = kThreads / lanes;
+  const int64_t strips_of_rows = ceil_div(int64_t{kBlocksPerUnit} * queue.limits.compute_units,
+                                          count_of(problem.batch) * across);
+  const int64_t wanted = std::max<int64_t>(ceil_div(problem.rows.count, strips_of_rows),
+                                           int64_t{kLeastRowsPerThread} * row_lanes);
+  const int64_t down = ceil_div(problem.rows.count, std::min<int64_t>(wanted, strip.staged));
+  const Strips strips{static_cast<uint32_t>(across), static_cast<uint32_t>(down), lanes, row_lanes,
+                      static_cast<int>(ceil_div(problem.rows.count, down))};
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    launch<pair_strips_kernel<Distance<Norm>>>(
-        queue, {count_of(problem.batch) * down * across, kThreads}, Distance<Norm>{norm}, strips,
-        PairArgs::of(problem, plan, sink, queue.limits));
+    with_strip_features(strip, [&]<int kFeatures>() {
+      launch<pair_strips_kernel<Distance<Norm>, kFeatures>>(
+          queue, {count_of(problem.batch) * down * across, kThreads}, Distance<Norm>{norm}, strips,
+          PairArgs::of(problem, plan, sink, queue.limits));
+    });
   });
 }
 

@@ -5,26 +5,28 @@
 // twelve shared reads feed 128 terms. Its pairs are interleaved with its neighbours', which makes
 // both the shared reads and the stores contiguous. It is bound by arithmetic, or with very few
 // features by the stores.
+#include "hip/distance/marks.h"
 #include "hip/distance/pair_ops.h"
 #include "hip/distance/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
+constexpr int kBlocks = 4;  // on a compute unit
+
 struct Tiling {
   // `tiles` counts those of one batch entry, and `across` those in one row of them.
   uint32_t splits, tiles, across;
   bool rows_vectorized, columns_vectorized;
-  Cells cells;
 };
 
 template <class Op, bool kSmall>
 inline constexpr PairTile kTileOf = PairTile::of(sizeof(typename Op::Real), Op::kCostly || kSmall);
 
+// `corner` counts tiles.
 template <class Op, bool kSmall>
-HIPGRAD_KERNEL(kThreads, 4)
-pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
-  const Block block = slice.wait_for_previous_kernel();
+HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& args,
+                            uint32_t entry, uint32_t split, Position corner) {
   using Real = typename Op::Real;
   constexpr int kSide = kTileOf<Op, kSmall>.side;
   // Where shared memory is scarce, large tiles leave room for enough blocks only in half steps.
@@ -39,15 +41,6 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
   };
   Shared& staged = shared<Shared>();
 
-  // Which tile this is.
-  const uint32_t split = block.index % tiling.splits;
-  const uint32_t tile = block.index / tiling.splits % tiling.tiles;
-  const uint32_t entry = block.index / tiling.splits / tiling.tiles;
-  const Position corner = args.layout.condensed
-                              ? triangle_position(tile, tiling.across)
-                              : Position{tile / tiling.across, tile % tiling.across};
-  constexpr int kPerCell = Gram::kPairCell / kSide;
-  if (tiling.cells.skips(entry, corner.row / kPerCell, corner.column / kPerCell)) return;
   const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
@@ -135,29 +128,82 @@ pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
   });
 }
 
+template <class Op, bool kSmall>
+HIPGRAD_KERNEL(kThreads, kBlocks)
+pair_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PairArgs args) {
+  Digits digits{slice.wait_for_previous_kernel().index};
+  const uint32_t split = digits.take(tiling.splits), tile = digits.take(tiling.tiles);
+  do_tile<Op, kSmall>(op, tiling, args, digits.rest, split,
+                      args.layout.condensed ? triangle_position(tile, tiling.across)
+                                            : Position{tile / tiling.across, tile % tiling.across});
+}
+
+// The tiles along the side of a cell that the matrix cores marked.
+template <class Op>
+inline constexpr int kPerCell = kGramCell / kTileOf<Op, false>.side;
+
+template <class Op>
+HIPGRAD_KERNEL(kThreads, kBlocks)
+marked_pair_tiles_kernel(Slice<kThreads> slice, Op op, MarkedItems items, Divider by_cells,
+                         Tiling tiling, PairArgs args) {
+  items.for_each(slice.wait_for_previous_kernel(), [&](int64_t item) {
+    constexpr int kEach = kPerCell<Op>, kSide = kTileOf<Op, false>.side;
+    const Tiling& fresh = args_in_loop(tiling);
+    const PairArgs& pairs = args_in_loop(args);
+    const Divider::Result position = args_in_loop(by_cells)(item / (kEach * kEach));
+    Digits layer{static_cast<uint32_t>(position.quotient)};
+    const auto cell = static_cast<uint32_t>(position.remainder);
+    const Position corner{cell / fresh.across * kEach + item / kEach % kEach,
+                          cell % fresh.across * kEach + item % kEach};
+    if (corner.row * kSide >= pairs.rows.count || corner.column * kSide >= pairs.columns.count ||
+        (pairs.layout.condensed && corner.row > corner.column)) {
+      return;
+    }
+    const uint32_t split = layer.take(fresh.splits);
+    do_tile<Op, false>(op, fresh, pairs, layer.rest, split, corner);
+  });
+}
+
+Tiling tiling_of(const PairProblem& problem, const PairPlan& plan, int side) {
+  const auto vectorized = [&](const Points& points, size_t operand) {
+    return is_vectorized(points, problem.features, kVectorBytes / size_of(real_of(problem.dtype)),
+                         problem.dtype, operand, problem.batch);
+  };
+  return {static_cast<uint32_t>(plan.splits),
+          static_cast<uint32_t>(PairTile{side, 0}.count(problem.rows.count, problem.columns.count,
+                                                        problem.condensed)),
+          static_cast<uint32_t>(ceil_div(problem.columns.count, side)), vectorized(problem.rows, 0),
+          vectorized(problem.columns, 1)};
+}
+
 }  // namespace
 
 void launch_pair_tiles(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
-                       const Cells& cells, const Queue& queue) {
-  const PairArgs args = PairArgs::of(problem, plan, sink, queue.limits);
+                       const Queue& queue) {
   const auto launch_op = [&]<bool kSmall, class Op>(Op op) {
-    constexpr PairTile kTile = kTileOf<Op, kSmall>;
-    const int64_t tiles = kTile.count(problem.rows.count, problem.columns.count, problem.condensed);
-    const Tiling tiling{
-        static_cast<uint32_t>(plan.splits),
-        static_cast<uint32_t>(tiles),
-        static_cast<uint32_t>(ceil_div(problem.columns.count, kTile.side)),
-        is_vectorized(problem.rows, problem.features, problem.dtype, 0, problem.batch),
-        is_vectorized(problem.columns, problem.features, problem.dtype, 1, problem.batch),
-        cells};
+    const Tiling tiling = tiling_of(problem, plan, kTileOf<Op, kSmall>.side);
     launch<pair_tiles_kernel<Op, kSmall>>(
-        queue, {count_of(problem.batch) * tiles * plan.splits, kThreads}, op, tiling, args);
+        queue, {count_of(problem.batch) * tiling.tiles * plan.splits, kThreads}, op, tiling,
+        PairArgs::of(problem, plan, sink, queue.limits));
   };
   with_pair_op(problem, [&]<class Op>(Op op) {
     if constexpr (std::is_same_v<Op, Distance<Euclidean<float>>>) {
       if (plan.small_tiles) return launch_op.template operator()<true>(op);
     }
     launch_op.template operator()<false>(op);
+  });
+}
+
+void launch_marked_pair_tiles(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
+                              const Marks& marks, const Queue& queue) {
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    using Op = Distance<Euclidean<Real>>;
+    const MarkedItems items(marks, kPerCell<Op> * kPerCell<Op>, kBlocks, queue.limits);
+    const int64_t cells = marks.count / (count_of(problem.batch) * plan.splits);
+    launch<marked_pair_tiles_kernel<Op>>(
+        queue, {items.blocks, kThreads}, Op{{{2}, problem.metric.squared}}, items,
+        Divider(cells, marks.count, queue.limits), tiling_of(problem, plan, kGramCell),
+        PairArgs::of(problem, plan, sink, queue.limits));
   });
 }
 

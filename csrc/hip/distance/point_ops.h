@@ -25,7 +25,7 @@ struct Gradient {
 
   Norm norm;
 
-  HIPGRAD_DEVICE auto wide_range() const {
+  constexpr auto wide_range() const {
     return Gradient<decltype(in_wide_range(norm))>{in_wide_range(norm)};
   }
 
@@ -76,26 +76,19 @@ struct Curvature {
 };
 
 template <class F>
-void with_point_op(const PointProblem& problem, F&& f) {
+void with_gradient_op(const PointProblem& problem, F&& f) {
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    if (problem.own.direction == nullptr) {
-      if constexpr (Norm::kSloped) f(Gradient<Norm>{norm});
-    } else if constexpr (Norm::kCurved) {
-      f(Curvature<Norm>{norm});
-    }
+    if constexpr (Norm::kSloped) f(Gradient<Norm>{norm});
   });
 }
 
-// Takes a block's number apart, from its least digit up.
-struct Digits {
-  uint32_t rest;
-
-  HIPGRAD_DEVICE uint32_t take(uint32_t base) {
-    const uint32_t digit = rest % base;
-    rest /= base;
-    return digit;
-  }
-};
+template <class F>
+void with_point_op(const PointProblem& problem, F&& f) {
+  if (problem.own.direction == nullptr) return with_gradient_op(problem, f);
+  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+    if constexpr (Norm::kCurved) f(Curvature<Norm>{norm});
+  });
+}
 
 // Whether a tile has pairs in which the own point is the row, and the column.
 struct Sides {
@@ -134,6 +127,13 @@ struct PointArgs {
   HIPGRAD_DEVICE Array<int64_t, 4> offsets(const Array<int64_t, 4>& base, int64_t index) const {
     const auto within = summed(index);
     return {base[0], base[1] + within[1], base[2] + within[2], base[3] + within[3]};
+  }
+
+  template <class Real>
+  HIPGRAD_DEVICE Real coordinate(const Points& points, int64_t offset, int64_t point,
+                                 int64_t feature) const {
+    return load_as<Real>(points.data, dtype,
+                         offset + point * points.row_stride + feature * points.feature_stride);
   }
 
   // Reads one pair, which must exist, from the pair arrays at these offsets.

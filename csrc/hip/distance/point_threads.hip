@@ -51,7 +51,8 @@ point_threads_kernel(Slice<kThreads> slice, Op op, Coordinates coordinates, Poin
 
 }  // namespace
 
-void launch_point_threads(const PointProblem& problem, const Sink& sink, const Queue& queue) {
+void launch_point_threads(const PointProblem& problem, const PointPlan& /*plan*/, const Sink& sink,
+                          const Queue& queue) {
   const int64_t points = count_of(problem.kept) * problem.own.count;
   const int64_t count = points * problem.features;
   const Coordinates coordinates{count, static_cast<int>(count_of(problem.summed)),

@@ -5,18 +5,29 @@
 // coordinates and their sums in registers (up to 8 points x 4 features). Nothing is added across
 // blocks but the splits, so pdist visits each pair twice, once from each end, and needs no atomics.
 // Wide tiles are bound by arithmetic, narrow ones by reading the pair arrays.
+#include "hip/distance/marks.h"
 #include "hip/distance/pair_walk.h"
 #include "hip/distance/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
+constexpr int kBlocks = 3;  // on a compute unit
+
 struct Tiling {
   uint32_t across, down, splits;  // tiles over the features, and over the own points
   int64_t steps, steps_per_split;
   Divider by_entry;  // from a step to its summed batch entry
   bool own_vectorized, other_vectorized;
-  Cells cells;
+};
+
+// What a block does.
+struct Work {
+  int64_t entry, first_own, first_feature;
+  int64_t begin, end;  // steps
+  void* sink;
+  DType sink_dtype;
+  int64_t sink_offset;
 };
 
 // The weights of kOwn own points against kOthers other points, own points adjacent.
@@ -91,9 +102,8 @@ template <class Op, Width kTileWidth>
 inline constexpr int kPartsOf = kSharedMemoryIsScarce && kTileOf<Op, kTileWidth>.step == 32 ? 2 : 1;
 
 template <class Op, Width kTileWidth>
-HIPGRAD_KERNEL(kThreads, 3)
-point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) {
-  const Block block = slice.wait_for_previous_kernel();
+HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs& args,
+                            const Work& work) {
   using Real = typename Op::Real;
   constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
   constexpr int kRows = kTile.thread_rows, kWidth = kTile.thread_features;
@@ -115,13 +125,7 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   };
   Shared& staged = shared<Shared>();
 
-  // Which tile this is. Tiles of the same points are neighbours, so they share weights in the
-  // cache.
-  Digits digits{block.index};
-  const int64_t first_feature = int64_t{digits.take(tiling.across)} * kTile.features;
-  const int64_t first_own = int64_t{digits.take(tiling.down)} * kTile.rows;
-  const int64_t split = digits.take(tiling.splits);
-  const int64_t entry = digits.rest;
+  const int64_t first_own = work.first_own, first_feature = work.first_feature, entry = work.entry;
   const int rows = count_below(first_own, args.own.count, kTile.rows);
   const int features = count_below(first_feature, args.features, kTile.features);
   const auto base = args.kept(entry);
@@ -131,18 +135,6 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
                  features, vectorized};
   };
 
-  const int64_t begin = split * tiling.steps_per_split;
-  int64_t end =
-      begin + tiling.steps_per_split < tiling.steps ? begin + tiling.steps_per_split : tiling.steps;
-  if (kTileWidth == Width::kWide && tiling.cells.marks != nullptr) {
-    if (*tiling.cells.any == 0) return;
-    int marked = 0;  // If no cell is marked, the block only writes zeros.
-    for (int64_t step = begin + threadIdx.x % kWave; step < end; step += kWave) {
-      marked += tiling.cells(entry, first_own / kTile.rows, step / kParts);
-    }
-    if (reduce_lanes(marked, kWave, Plus{}) == 0) end = begin;
-  }
-
   // Threads past the last feature compute on whatever shared memory holds, and store nothing.
   const int my_row = threadIdx.x / kAcross * kRows, my_feature = threadIdx.x % kAcross * kWidth;
   Features own[Op::kPlanes][kRows];
@@ -150,7 +142,7 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   for (int plane = 0; plane < Op::kPlanes; ++plane) {
 #pragma unroll 1
     for (int first = 0; first < kTile.rows; first += kOwnRows) {
-      if (end == begin || (first > 0 && first >= rows)) break;
+      if (first > 0 && first >= rows) break;
       if (plane > 0 || first > 0) __syncthreads();
       staged.own.stage(args.own.plane(plane), args.dtype, args.own,
                        patch_of(args.own, base[PointProblem::kOwn], first_own + first,
@@ -166,10 +158,7 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
 
   typename Features::Values total[kRows] = {}, recent[kRows] = {};
   uint32_t done = 0;
-  for (int64_t step = begin; step < end; ++step) {
-    if (kTileWidth == Width::kWide &&
-        tiling.cells.skips(entry, first_own / kTile.rows, step / kParts))
-      continue;
+  for (int64_t step = work.begin; step < work.end; ++step) {
     const auto [summed, step_in_entry] = tiling.by_entry(step);
     const int64_t first_other = step_in_entry * kStep;
     const int others = count_below(first_other, args.partners(first_own), kStep);
@@ -226,11 +215,11 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   }
 
   if (my_feature >= features) return;
-  const int64_t offset = split * args.sink.split_stride +
+  const int64_t offset = work.sink_offset +
                          (entry * args.own.count + first_own + my_row) * args.features +
                          first_feature + my_feature;
-  with_stored<Real>(args.sink.dtype, [&]<class T>(Tag<T>) {
-    T* target = static_cast<T*>(args.sink.data) + offset;
+  with_stored<Real>(work.sink_dtype, [&]<class T>(Tag<T>) {
+    T* target = static_cast<T*>(work.sink) + offset;
 #pragma unroll
     for (int r = 0; r < kRows; ++r, target += args.features) {
       if (my_row + r >= rows) break;
@@ -248,46 +237,96 @@ point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) 
   });
 }
 
-template <Width kTileWidth, class Op>
-void launch_width(const Op& op, const PointProblem& problem, const PointPlan& plan,
-                  const Sink& sink, const Cells& cells, const Queue& queue) {
+// Tiles of the same points are neighbours, so they share weights in the cache.
+template <class Op, Width kTileWidth>
+HIPGRAD_KERNEL(kThreads, kBlocks)
+point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) {
   constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
-  const int64_t across = ceil_div(problem.features, kTile.features);
-  const int64_t down = ceil_div(problem.own.count, kTile.rows);
+  Digits digits{slice.wait_for_previous_kernel().index};
+  const int64_t first_feature = int64_t{digits.take(tiling.across)} * kTile.features;
+  const int64_t first_own = int64_t{digits.take(tiling.down)} * kTile.rows;
+  const int64_t split = digits.take(tiling.splits), begin = split * tiling.steps_per_split;
+  do_tile<Op, kTileWidth>(op, tiling, args,
+                          {digits.rest, first_own, first_feature, begin,
+                           std::min(begin + tiling.steps_per_split, tiling.steps), args.sink.data,
+                           args.sink.dtype, split * args.sink.split_stride});
+}
+
+// It overwrites what a block of gram_points.hip wrote for a marked strip.
+template <class Op>
+HIPGRAD_KERNEL(kThreads, kBlocks)
+marked_point_tiles_kernel(Slice<kThreads> slice, Op op, MarkedItems items, GramTiling gram,
+                          Tiling tiling, PointArgs args) {
+  constexpr PointTile kTile = kTileOf<Op, Width::kWide>;
+  constexpr int kParts = kPartsOf<Op, Width::kWide>;
+  static_assert(kTile.rows == GramTiling::kStrip &&
+                kTile.step == GramTiling::step(sizeof(typename Op::Real)));
+  items.for_each(slice.wait_for_previous_kernel(), [&](int64_t item) {
+    const GramTiling& fresh = args_in_loop(gram);
+    const PointArgs& points = args_in_loop(args);
+    const int64_t mark = item >> items.per_mark_log2;
+    const GramTiling::Share share = fresh.share(mark / GramTiling::kStrips);
+    const int64_t first_feature =
+        share.first_feature + (item - (mark << items.per_mark_log2)) * kTile.features;
+    if (first_feature >= points.features) return;
+    const Sink sink = share.is_split ? fresh.partials : fresh.result;
+    do_tile<Op, Width::kWide>(
+        op, args_in_loop(tiling), points,
+        {share.entry, share.first_own + mark % GramTiling::kStrips * kTile.rows, first_feature,
+         int64_t{share.begin} * kParts, int64_t{share.end} * kParts, sink.data, sink.dtype,
+         share.sink_offset});
+  });
+}
+
+template <class Op, Width kTileWidth>
+Tiling tiling_of(const PointProblem& problem, const PointPlan& plan, const Limits& limits) {
+  constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
   constexpr int kParts = kPartsOf<Op, kTileWidth>;
   const int64_t steps_per_entry = ceil_div(problem.other.count, kTile.step) * kParts;
   const int64_t steps = count_of(problem.summed) * steps_per_entry;
   const auto vectorized = [&](const Points& points, size_t operand) {
-    return is_vectorized(points, problem.features, problem.dtype, operand, problem.kept,
-                         problem.summed);
+    return is_vectorized(points, problem.features, kTile.thread_features, problem.dtype, operand,
+                         problem.kept, problem.summed);
   };
-  const Tiling tiling{static_cast<uint32_t>(across),
-                      static_cast<uint32_t>(down),
-                      static_cast<uint32_t>(plan.splits),
-                      steps,
-                      plan.steps_per_split * kParts,
-                      Divider(steps_per_entry, steps, queue.limits),
-                      vectorized(problem.own, PointProblem::kOwn),
-                      vectorized(problem.other, PointProblem::kOther),
-                      cells};
-  launch<point_tiles_kernel<Op, kTileWidth>>(
-      queue, {count_of(problem.kept) * plan.splits * down * across, kThreads}, op, tiling,
-      PointArgs::of(problem, sink, queue.limits));
+  return {static_cast<uint32_t>(ceil_div(problem.features, kTile.features)),
+          static_cast<uint32_t>(ceil_div(problem.own.count, kTile.rows)),
+          static_cast<uint32_t>(plan.splits),
+          steps,
+          plan.steps_per_split * kParts,
+          Divider(steps_per_entry, steps, limits),
+          vectorized(problem.own, PointProblem::kOwn),
+          vectorized(problem.other, PointProblem::kOther)};
 }
 
 }  // namespace
 
 void launch_point_tiles(const PointProblem& problem, const PointPlan& plan, const Sink& sink,
-                        const Cells& cells, const Queue& queue) {
-  with_point_op(problem, [&](const auto& op) {
-    switch (plan.width) {
-      case Width::kNarrow:
-        return launch_width<Width::kNarrow>(op, problem, plan, sink, cells, queue);
-      case Width::kMedium:
-        return launch_width<Width::kMedium>(op, problem, plan, sink, cells, queue);
-      case Width::kWide:
-        return launch_width<Width::kWide>(op, problem, plan, sink, cells, queue);
+                        const Queue& queue) {
+  with_point_op(problem, [&]<class Op>(const Op& op) {
+    const auto launch_width = [&]<Width kTileWidth>() {
+      const Tiling tiling = tiling_of<Op, kTileWidth>(problem, plan, queue.limits);
+      launch<point_tiles_kernel<Op, kTileWidth>>(
+          queue, {count_of(problem.kept) * plan.splits * tiling.down * tiling.across, kThreads}, op,
+          tiling, PointArgs::of(problem, sink, queue.limits));
+    };
+    if constexpr (Op::kPlanes > 1) {  // A gradient with so few features takes point_strips.hip.
+      if (plan.width == Width::kNarrow) return launch_width.template operator()<Width::kNarrow>();
     }
+    plan.width == Width::kWide ? launch_width.template operator()<Width::kWide>()
+                               : launch_width.template operator()<Width::kMedium>();
+  });
+}
+
+void launch_marked_point_tiles(const PointProblem& problem, const GramTiling& gram,
+                               const Queue& queue) {
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    using Op = Gradient<Euclidean<Real>>;
+    const MarkedItems items(gram.marks, gram.features / kTileOf<Op, Width::kWide>.features, kBlocks,
+                            queue.limits);
+    launch<marked_point_tiles_kernel<Op>>(queue, {items.blocks, kThreads},
+                                          Op{{{2}, problem.metric.squared}}, items, gram,
+                                          tiling_of<Op, Width::kWide>(problem, {}, queue.limits),
+                                          PointArgs::of(problem, {}, queue.limits));
   });
 }
 

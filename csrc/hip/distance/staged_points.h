@@ -7,17 +7,6 @@
 
 namespace hipgrad::hip::distance {
 
-// Whether the features consist of aligned vectors, in every batch entry.
-template <class... Batches>
-bool is_vectorized(const Points& points, int64_t features, DType dtype, size_t operand,
-                   const Batches&... batches) {
-  const int width = kVectorBytes / size_of(real_of(dtype));
-  const int bytes = width * size_of(dtype);
-  return points.feature_stride == 1 && features % width == 0 && points.row_stride % width == 0 &&
-         is_aligned(points.data, bytes) && is_aligned(points.direction, bytes) &&
-         is_aligned(points.second_direction, bytes) && (steps_by(batches, operand, width) && ...);
-}
-
 // The part of a Points that a tile covers.
 struct Patch {
   int64_t offset;      // the offset of its first element

@@ -16,6 +16,29 @@ inline constexpr int kThreads = 128;
 // promise.
 inline constexpr int kFoldTerms = 128;
 
+// Half of the 64 MiB of workspace that the manual allows: the second derivative needs the rest.
+inline constexpr int64_t kMostPartialBytes = int64_t{32} << 20;
+
+// How to split the `steps` that each of `blocks` blocks has to do; returns the steps of one split.
+int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes, const Limits& limits);
+// The time of this many of a direct kernel's instructions, over all lanes.
+double direct_cycles(double instructions, DType dtype, const Limits& limits);
+
+template <class... Factors>
+double product(Factors... factors) {
+  return (static_cast<double>(factors) * ...);
+}
+
+// Whether the first `features` consist of aligned vectors of `width`, in every batch entry.
+template <class... Batches>
+bool is_vectorized(const Points& points, int64_t features, int width, DType dtype, size_t operand,
+                   const Batches&... batches) {
+  const int bytes = width * size_of(dtype);
+  return points.feature_stride == 1 && features % width == 0 && points.row_stride % width == 0 &&
+         is_aligned(points.data, bytes) && is_aligned(points.direction, bytes) &&
+         is_aligned(points.second_direction, bytes) && (steps_by(batches, operand, width) && ...);
+}
+
 // "Costly" terms (a pow, or a second operand) gain little from reuse, and get small register tiles.
 // So does the Euclidean distance, where the others would be too few.
 struct PairTile {
@@ -35,10 +58,59 @@ struct PairTile {
   }
 };
 
-struct PairStrip {
-  static constexpr int kFeatures = 4;  // at most
-  static constexpr int kThreadColumns = 4;
-  static constexpr int kRows = 32, kColumns = kThreadColumns * kThreads;
+// Points with few features, which threads keep in registers.
+struct Strip {
+  int features;     // after padding
+  int staged;       // points in shared memory at once
+  int pair_points;  // a thread's columns, for the distances
+  int own_points;   // a thread's own points, for the gradient
+
+  static constexpr Strip of(int64_t features, int real_bytes) {
+    const int padded = std::max(power_of_two_for(features, kMostStripFeatures), 4);
+    const int bytes = padded * real_bytes;
+    return {padded, 1024 / real_bytes, std::min(256 / bytes, 4), std::min(128 / bytes, 4)};
+  }
+};
+
+// How the threads of a block of point_strips.hip are arranged. Adjacent threads read along a row of
+// the pair arrays.
+struct StripLanes {
+  static constexpr int kBatch = 4;  // other points for which a thread's loads are in flight
+
+  int own, other;
+
+  static constexpr StripLanes of(Strip strip, bool own_is_row, int64_t owns, int64_t others) {
+    constexpr int kRun = 16;  // adjacent elements, which fill a 32-byte sector in any type
+    const int most_other = strip.staged / kBatch;
+    const int along = power_of_two_for(ceil_div(others, 2 * kBatch), kRun);
+    const int most_own =
+        std::min(own_is_row ? kThreads / along : 2 * kRun, strip.staged / strip.own_points);
+    const int64_t needed = ceil_div(owns, strip.own_points);
+    const int own = static_cast<int>(ceil_div(needed, ceil_div(needed, most_own)));
+    return {own, std::min(kThreads / own, most_other)};
+  }
+};
+
+// A tile of pair_skinny.hip: kThreads of the many points against all of the few.
+constexpr int skinny_step(int real_bytes) { return 128 / real_bytes; }
+constexpr int most_skinny_points(int real_bytes) { return kMostSkinnyPoints * 4 / real_bytes; }
+
+// A block of point_skinny.hip. A thread has one feature of `rows` points.
+struct SkinnyBlock {
+  int across;         // blocks over the features
+  int width, groups;  // features, and groups of threads that each cover those
+  int rows;
+
+  static constexpr SkinnyBlock of(const Metric& metric, int real_bytes, int64_t features,
+                                  int64_t many, int64_t few) {
+    constexpr int kWeightRows = 128;  // of `rows` weights each, in shared memory
+    const int rows = skinny_step(real_bytes), weights = metric.is_max() ? 2 : 1;
+    const int64_t across = ceil_div(features, kThreads);
+    const auto width = static_cast<int>(across == 1 ? features : kThreads);
+    const auto groups = static_cast<int>(
+        std::min<int64_t>({kThreads / width, kWeightRows / (few * weights), ceil_div(many, rows)}));
+    return {static_cast<int>(across), width, groups, rows};
+  }
 };
 
 struct PointTile {
@@ -79,54 +151,30 @@ struct ColumnWalk {
   }
 };
 
-// Euclidean distances on matrix cores. docs/accuracy.md derives the limits.
-struct Gram {
-  static constexpr int kDepth = 32;  // features, or other points, in shared memory at once
-  // A cell is a square of pairs that can be left to a direct kernel, for which it is one tile.
-  static constexpr int kPairCell = PairTile::of(4, false).side;
-  static constexpr int kPointCell = PointTile::of(Width::kWide, 4, false).rows;
-  static constexpr int kPointSide = 128;
-  // These limits let the gradient use 32-bit arithmetic. The strides are those of the pair arrays.
-  static constexpr int64_t kMostStride = 1 << 23, kMostPoints = 1 << 30, kMostFeatures = 1 << 22;
-  static_assert(kPointCell == kDepth && kPointCell == PointTile::of(Width::kWide, 4, false).step);
+// Which index of the pair arrays a point has. In a condensed array it is the row of some pairs and
+// the column of others.
+enum class Side : uint8_t { kRow, kColumn, kBoth };
 
-  // Outside these, the smallest parts' products would underflow, or a norm overflow.
-  static constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F, kMostDistance = 1e18F;
-  // Weights are multiplied by kWeightScale, so that their smallest parts stay normal for any normal
-  // gradient, up to a distance of kPlainDistance. Beyond that distance they are checked.
-  static constexpr float kWeightScale = 0x1p40F, kPlainDistance = 0x1p24F, kLeastWeight = 0x1p-100F;
-  // A scaled weight, and its product with a distance, must stay below this for sums to be finite.
-  static constexpr float kMostWeight = 1e28F;
-  // The gradient needs a squared distance of at least this share of |a|^2.
-  static constexpr float kLeastPointShare = 1.0F / 64;
+// One side of a GradientProblem.
+struct PointProblem {
+  enum Operand : uint8_t { kOwn, kOther, kGrad, kSaved };
 
-  static constexpr int parts(DType dtype) { return dtype == DType::kFloat32 ? 3 : 2; }
+  Metric metric;
+  DType dtype;
+  int64_t features;
+  Points own, other;
+  Side side;
+  int64_t pair_rows;  // rows of the pair arrays
+  // The batch dimensions that `own` has, and those that it was broadcast over.
+  Dims<4> kept, summed;
+  const void *grad, *distance, *tangent;
+  PairLayout grad_layout, saved_layout;
+  void* result;  // dense: [kept][own.count][features]
+  DType result_dtype;
 
-  // A squared distance needs at least this share of |a|^2 + |b|^2. It is the formula's error bound
-  // divided by the error that is allowed.
-  static constexpr float least_share(int64_t features, DType dtype) {
-    if (dtype != DType::kFloat32) return 1.0F / 16;
-    return std::max(1.0F / 8, (12 + static_cast<float>(features) / 16) * 0x1p-24F / 1.8e-5F);
-  }
+  PointProblem(const GradientProblem& problem, int index);
 
-  static constexpr int64_t split_bytes(int64_t points, int64_t features, DType dtype) {
-    return round_up(points * (round_up(features, kDepth) * parts(dtype) * 2 + 4), 256);
-  }
-};
-
-// A mark for each cell of pairs that the matrix cores left to the direct kernels. With no marks at
-// all, those do every cell.
-struct Cells {
-  uint8_t* marks = nullptr;
-  int64_t down = 0, across = 0;
-  int* any = nullptr;  // whether the gradient has a marked cell at all
-
-  constexpr uint8_t& operator()(int64_t entry, int64_t row, int64_t column) const {
-    return marks[(entry * down + row) * across + column];
-  }
-  constexpr bool skips(int64_t entry, int64_t row, int64_t column) const {
-    return marks != nullptr && (*this)(entry, row, column) == 0;
-  }
+  int64_t result_count() const { return count_of(kept) * own.count * features; }
 };
 
 // Where a kernel writes: the problem's result, or one array of partial results for each split.
@@ -137,17 +185,16 @@ struct Sink {
   int64_t split_stride;
 };
 
-void launch_pair_tiles(const PairProblem&, const PairPlan&, const Sink&, const Cells&,
-                       const Queue&);
+void launch_pair_tiles(const PairProblem&, const PairPlan&, const Sink&, const Queue&);
 void launch_pair_lanes(const PairProblem&, const PairPlan&, const Sink&, const Queue&);
 void launch_pair_strips(const PairProblem&, const PairPlan&, const Sink&, const Queue&);
+void launch_pair_skinny(const PairProblem&, const PairPlan&, const Sink&, const Queue&);
 void launch_join_norms(const PairProblem&, const PairPlan&, const Sink& partials, const Queue&);
-void launch_point_tiles(const PointProblem&, const PointPlan&, const Sink&, const Cells&,
-                        const Queue&);
-void launch_gram_pairs(const PairProblem&, const PairPlan&, const Sink&, const Cells&,
-                       void* workspace, const Queue&);
-void launch_gram_points(const PointProblem&, const PointPlan&, const Sink&, const Cells&,
-                        void* workspace, const Queue&);
-void launch_point_threads(const PointProblem&, const Sink&, const Queue&);
+void launch_point_tiles(const PointProblem&, const PointPlan&, const Sink&, const Queue&);
+void launch_point_threads(const PointProblem&, const PointPlan&, const Sink&, const Queue&);
+void launch_point_strips(const PointProblem&, const PointPlan&, const Sink&, const Queue&);
+// `many` is the side with many points. Either sink's data may be null.
+void launch_point_skinny(const PointProblem& many, const PointPlan&, const Sink& of_many,
+                         const Sink& of_few, const Queue&);
 
 }  // namespace hipgrad::hip::distance

@@ -287,6 +287,8 @@ HIPGRAD_DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
 
 HIPGRAD_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 
+HIPGRAD_DEVICE double fast_rsqrt(double x) { return 1 / sqrt(x); }
+
 HIPGRAD_DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 HIPGRAD_DEVICE float fast_log2(float x) { return __builtin_log2f(x); }

@@ -57,7 +57,7 @@ inline constexpr bool kWidens =
 
 // A lane reads one vector along K, which feeds one or several instructions. Those would take its
 // elements in another order, which does not matter because both operands use the same one.
-template <class T, int kPiece = kVectorWidth<T>>
+template <class T, bool kWiden = kWidens<T>, int kPiece = kVectorWidth<T>>
 struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
   using Base = LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece>;
 
@@ -68,7 +68,7 @@ struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
   static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const typename Base::A& a,
                                       const typename Base::B& b) {
     auto c = bit_cast<NativeVector<RealOf<T>, 4>>(accumulators);
-    if constexpr (sizeof(T) > 2 || kWidens<T>) {
+    if constexpr (sizeof(T) > 2 || kWiden) {
 #pragma unroll
       for (int e = 0; e < kPiece; ++e) {
         if constexpr (sizeof(T) == 8) {
@@ -159,6 +159,14 @@ using Tile = FmaTile<T>;
 
 #endif
 
+#ifdef __gfx90a__
+template <class T>
+using TileOfNormals = MfmaTile<T, false>;
+#else
+template <class T>
+using TileOfNormals = Tile<T>;
+#endif
+
 inline constexpr bool kHasLargeTiles = false;
 
 // There is no WGMMA, so a block's product is always made of Tile<T>.
@@ -170,7 +178,7 @@ template <class F>
 class WgmmaOperand;
 template <class Multiply>
 void wgmma_batch(Multiply multiply) = delete;
-template <class A, class B, bool kAdds, class Tiles>
+template <class A, class B, class Tiles>
 void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) = delete;
 
 }  // namespace hipgrad::hip

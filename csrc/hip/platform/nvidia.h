@@ -281,7 +281,7 @@ HIPGRAD_DEVICE float flushing_exp2(float x) {
   return x;
 }
 
-// The next two need a normal argument and a normal result.
+// The next three need a normal argument and a normal result.
 HIPGRAD_DEVICE float fast_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -291,6 +291,8 @@ HIPGRAD_DEVICE float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+HIPGRAD_DEVICE double fast_rsqrt(double x) { return rsqrt(x); }
 
 // The next three are within about 2 ulp over the whole range, subnormals included.
 HIPGRAD_DEVICE float fast_exp2(float x) {

@@ -96,8 +96,64 @@ struct MmaTile {
   }
 };
 
+// The float64 matrix instructions. A lane reads four adjacent elements along K, which feed four
+// instructions. Those would take them in another order, which does not matter because both operands
+// use the same one.
+struct DmmaTile {
+  static constexpr int kDepth = 16, kAdjacent = 2;
+  using A = Array<Vector<double, 4>, 2>;  // for two rows or columns, which are eight apart
+  using B = A;
+
+  static HIPGRAD_DEVICE int row(int e) { return MmaTile<Half>::row(e); }
+  static HIPGRAD_DEVICE int column(int e) { return MmaTile<Half>::column(e); }
+
+  template <class F>
+  static HIPGRAD_DEVICE A load_a(const F& operand, int first, int k) {
+    A a;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const double* source = operand.cell(first + row(2 * h), k + lane_id() % 4 * 4);
+      a[h] = F::kKMajor ? Vector<double, 4>::load(source)
+                        : Vector<double, 4>::gather(source, F::kPitch);
+    }
+    return a;
+  }
+  template <class F>
+  static HIPGRAD_DEVICE B load_b(const F& operand, int first, int k) {
+    return load_a(operand, first, k);
+  }
+
+  static HIPGRAD_DEVICE void multiply(Accumulators<double>& sums, const A& a, const B& b) {
+#pragma unroll
+    for (int e = 0; e < 4; e += 2) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+#if __CUDA_ARCH__ >= 900
+        asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+            "{%8, %9}, {%0, %1, %2, %3};"
+            : "+d"(sums[4 * h]), "+d"(sums[4 * h + 1]), "+d"(sums[4 * h + 2]), "+d"(sums[4 * h + 3])
+            : "d"(a[0][e]), "d"(a[1][e]), "d"(a[0][e + 1]), "d"(a[1][e + 1]), "d"(b[h][e]),
+              "d"(b[h][e + 1]));
+#else
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+              : "+d"(sums[4 * h + n % 2 * 2]), "+d"(sums[4 * h + n % 2 * 2 + 1])
+              : "d"(a[n % 2][e + n / 2]), "d"(b[h][e + n / 2]));
+        }
+#endif
+      }
+    }
+  }
+};
+
 template <class T>
-using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>, FmaTile<T>>;
+using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>,
+                                std::conditional_t<sizeof(T) == 8, DmmaTile, FmaTile<T>>>;
+
+// The same for operands that hold no subnormal numbers, which is faster on some cards.
+template <class T>
+using TileOfNormals = Tile<T>;
 
 // For a kernel that plans choose only if Limits::has_matrix_cores. On an architecture without them,
 // it traps, and the compiler drops the rest of the kernel.
@@ -106,7 +162,7 @@ HIPGRAD_DEVICE void require_matrix_cores() {}
 // Whether the build has a card with the shared memory for the largest block tile.
 inline constexpr bool kHasLargeTiles = vendor::has_clusters();
 
-// WGMMA is Hopper's asynchronous product of 64 x 16 by 16 x 64 or 16 x 256. A warpgroup of four
+// WGMMA is Hopper's asynchronous product of 64 x 16 by 16 x 64, 128 or 256. A warpgroup of four
 // waves runs it straight from shared memory, and each wave gets 16 rows of accumulators in
 // MmaTile's layout.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -165,8 +221,8 @@ HIPGRAD_DEVICE void wgmma_batch(Multiply multiply) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Starts accumulators = a * b for 16 steps of K. If kAdds, it adds to the accumulators instead.
-template <class A, class B, bool kAdds, class Tiles>
+// Starts accumulators += a * b for 16 steps of K.
+template <class A, class B, class Tiles>
 HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) {
 #define HIPGRAD_TEN(n) \
   "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
@@ -176,27 +232,35 @@ HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) 
       "+f"(accumulators[t][6]), "+f"(accumulators[t][7])
 #define HIPGRAD_ROW(t) \
   HIPGRAD_SUMS(t), HIPGRAD_SUMS(t + 1), HIPGRAD_SUMS(t + 2), HIPGRAD_SUMS(t + 3)
-#define HIPGRAD_FACTORS "l"(a), "l"(b), "n"(+kAdds), "n"(+!A::kKMajor), "n"(+!B::kKMajor)
+#define HIPGRAD_FACTORS "l"(a), "l"(b), "n"(+!A::kKMajor), "n"(+!B::kKMajor)
   // clang-format off
-#define HIPGRAD_WIDE(type)                                                                       \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {"                 \
-               HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)         \
-               HIPGRAD_TEN(5) HIPGRAD_TEN(6) HIPGRAD_TEN(7) HIPGRAD_TEN(8) HIPGRAD_TEN(9)        \
-               HIPGRAD_TEN(10) HIPGRAD_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, "      \
-               "%128, %129, %130, 1, 1, %131, %132;"                                             \
-               : HIPGRAD_ROW(0), HIPGRAD_ROW(4), HIPGRAD_ROW(8), HIPGRAD_ROW(12) : HIPGRAD_FACTORS)
-  if constexpr (sizeof(accumulators) == 4 * sizeof(accumulators[0])) {
-    static_assert(std::is_same_v<typename A::Element, BFloat16>);
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) "%30,%31}, %32, %33, %34, 1, 1, %35, %36;"
-                 : HIPGRAD_ROW(0) : HIPGRAD_FACTORS);
-  } else if constexpr (std::is_same_v<typename A::Element, Half>) {
-    HIPGRAD_WIDE("f16");
-  } else {
-    HIPGRAD_WIDE("bf16");
+#define HIPGRAD_WGMMA(type)                                                                        \
+  if constexpr (kTiles == 4) {                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {"                  \
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) "%30,%31}, %32, %33, 1, 1, 1, %34, %35;" \
+                 : HIPGRAD_ROW(0) : HIPGRAD_FACTORS);                                              \
+  } else if constexpr (kTiles == 8) {                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {"                 \
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)         \
+                 HIPGRAD_TEN(5) "%60,%61,%62,%63}, %64, %65, 1, 1, 1, %66, %67;"                   \
+                 : HIPGRAD_ROW(0), HIPGRAD_ROW(4) : HIPGRAD_FACTORS);                              \
+  } else {                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {"                 \
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)         \
+                 HIPGRAD_TEN(5) HIPGRAD_TEN(6) HIPGRAD_TEN(7) HIPGRAD_TEN(8) HIPGRAD_TEN(9)        \
+                 HIPGRAD_TEN(10) HIPGRAD_TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, "      \
+                 "%128, %129, 1, 1, 1, %130, %131;"                                                \
+                 : HIPGRAD_ROW(0), HIPGRAD_ROW(4), HIPGRAD_ROW(8), HIPGRAD_ROW(12)                 \
+                 : HIPGRAD_FACTORS);                                                               \
   }
   // clang-format on
-#undef HIPGRAD_WIDE
+  constexpr int kTiles = sizeof(accumulators) / sizeof(accumulators[0]);
+  if constexpr (std::is_same_v<typename A::Element, Half>) {
+    HIPGRAD_WGMMA("f16")
+  } else {
+    HIPGRAD_WGMMA("bf16")
+  }
+#undef HIPGRAD_WGMMA
 #undef HIPGRAD_FACTORS
 #undef HIPGRAD_ROW
 #undef HIPGRAD_SUMS

@@ -17,7 +17,7 @@ struct DistanceTuning {
   // takes about a microsecond.
   int plenty_blocks_per_unit = 16;  // With this many, a partial last wave no longer matters.
   double exposed_blocks = 1;        // A compute unit waits for memory for this many blocks' time.
-  double block_overhead = 0.5, gram_block_overhead = 6, second_launch = 2;
+  double block_overhead = 0.5, second_launch = 2;
   double partial_bytes_per_step = 2e6;
 
   // Rough instruction counts, which choose between tiles and the strategies for few points.
@@ -26,9 +26,27 @@ struct DistanceTuning {
   int terms_per_lane = 16;         // A lane needs this many features to pay for its setup.
   int splittable_features = 1024;  // From here on, splits fill the card better than small tiles.
 
-  // The least problem for which matrix cores pay.
-  int gram_points = 192, gram_features = 32;
-  double gram_terms_per_cycle = 800;  // for each cycle of a launch and each compute unit
+  // What a compute unit does in a cycle, and how much slower the gradient's tiles are than counted.
+  double instructions_per_cycle = 80, bytes_per_cycle = 10, gradient_slowdown = 1.4;
+
+  // Strips need this many pairs in a batch entry. With fewer points on a side, kSkinny is faster.
+  int strip_pairs = 512, strip_points = 13;
+  int strip_setup = 1000;  // a thread's instructions for one batch entry of the gradient
+  // The gradient's sums are split for this many blocks, while each has this many pairs.
+  int strip_blocks_per_unit = 12, strip_block_pairs = 8192;
+  int skinny_points_per_feature = 2;  // With more, the gradient's weights outweigh its terms.
+
+  // Matrix cores take the distances if the direct kernels would need the time of this many
+  // launches.
+  double gram_launches = 4;
+  // Large tiles need this many for each compute unit. With two parts, a block has a unit to itself,
+  // and they also need more than this many features to hide its epilogue.
+  int gram_large_tiles_per_unit = 2, gram_small_tile_features = 128;
+  // The features are split for this many small tiles, while a point's parts have this many bytes.
+  int gram_small_tiles_per_unit = 3, gram_split_bytes = 1024;
+  // The gradient's cycles for a step, and for each product of 128 features in it. A block's start
+  // and end count as some more steps.
+  double gram_step_cycles = 1000, gram_product_cycles = 200, gram_block_steps = 4;
 };
 
 struct GemmTuning {

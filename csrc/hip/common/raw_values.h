@@ -1,0 +1,43 @@
+// Elements whose type is known only at run time, in registers as they were loaded. A kernel can
+// start their loads long before it needs them, because nothing waits until they are widened.
+#pragma once
+
+#include "hip/common/element.h"
+
+namespace hipgrad::hip {
+
+template <class Real, int kCount>
+class RawValues {
+ public:
+  // Calls `visit(first, read)` with `data` as a typed pointer. `read(index, source, present)` loads
+  // one element, or sets it to zero if it is not present.
+  template <class Visit>
+  HIPGRAD_DEVICE void load(const void* data, DType dtype, Visit visit) {
+    if (sizeof(Real) == 8 || dtype == DType::kFloat32) {
+      visit(static_cast<const Real*>(data), [&](int index, const Real* source, bool present) {
+        bits_[index] = present ? *source : 0;
+      });
+    } else if constexpr (sizeof(Real) == 4) {
+      visit(static_cast<const Half*>(data), [&](int index, const Half* source, bool present) {
+        bits_[index] = bit_cast<float>(present ? uint32_t{source->bits} : 0);
+      });
+    }
+  }
+
+  HIPGRAD_DEVICE Array<Real, kCount> widened(DType dtype) const {
+    Array<Real, kCount> values = bits_;
+    with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
+      if constexpr (sizeof(T) == 2) {
+#pragma unroll
+        for (Real& value : values.item)
+          value = widen(T{static_cast<uint16_t>(bit_cast<uint32_t>(value))});
+      }
+    });
+    return values;
+  }
+
+ private:
+  Array<Real, kCount> bits_{};
+};
+
+}  // namespace hipgrad::hip

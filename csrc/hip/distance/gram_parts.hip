@@ -1,0 +1,311 @@
+// Prepares points for the matrix cores: moves them to a common centre, and writes them as parts in
+// aligned rows. For the distances it also finds each point's norm and its error bound.
+//
+// A group of lanes takes one split of one point's features. It is bound by memory.
+#include "hip/common/indexer.h"
+#include "hip/common/reduce.h"
+#include "hip/distance/gram_plan.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+constexpr int kBlock = 256;
+
+// A lane's adjacent features.
+template <class Real>
+constexpr int kWidthOf = 2 * kVectorWidth<Real>;
+
+struct Source {
+  Points points;
+  Indexer<1> batch;
+  Divider by_points;
+  bool vectorized;
+  int64_t items;  // the splits of the points of all entries
+  void *parts, *norms;
+};
+
+struct Args {
+  DType dtype;
+  int features, pitch, parts;
+  int features_per_split, lanes_log2;
+  Divider by_splits;
+  uint32_t first_blocks;  // those of the first side
+  Array<Source, 2> sides;
+  const void* centres;  // null if the points stay where they are
+  int64_t centre_stride;
+};
+
+// What a distance may lose, relatively, and what the matrix cores' sums lose for each instruction.
+struct ErrorBudget {
+  float allowed, of_first_parts;
+};
+
+template <class Real>
+HIPGRAD_DEVICE Real median(Real a, Real b, Real c) {
+  return fmax(fmin(a, b), fmin(fmax(a, b), c));
+}
+
+// Any centre gives right results, and a median of medians of nine points is also near the data,
+// despite an outlier. If `only_exact`, a feature gets one only if all nine are within a factor of
+// two of it, so that their differences from it are exact in the points' own type.
+template <class Real>
+HIPGRAD_KERNEL(kBlock, 1)
+gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int features, Divider by_pitch,
+                   int64_t count, bool only_exact, Real* centres) {
+  const int64_t index = slice.wait_for_previous_kernel().thread();
+  if (index >= count) return;
+  const auto [entry, feature] = by_pitch(index);
+  const Points& points = sampled.points;
+  const int64_t first =
+      sampled.batch(entry)[0] + (feature < features ? feature : 0) * points.feature_stride;
+  const int64_t spacing = (points.count - 1) / 8 * points.row_stride;
+  Real nine[9];
+  with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
+#pragma unroll
+    for (int n = 0; n < 9; ++n)
+      nine[n] = widen(static_cast<const T*>(points.data)[first + n * spacing]);
+  });
+  const auto of_three = [&](int n) { return median(nine[n], nine[n + 3], nine[n + 6]); };
+  const Real centre = median(of_three(0), of_three(1), of_three(2));
+  bool usable = feature < features && is_finite(centre);
+#pragma unroll
+  for (const Real x : nine)
+    usable &= !only_exact || fabs(x - centre) <= fmin(fabs(x), fabs(centre));
+  centres[index] = usable ? centre : 0;
+}
+
+// A lane's share of one split of one point.
+template <class Real>
+struct LaneShare {
+  static constexpr int kWidth = kWidthOf<Real>;
+  using Values = Array<Real, kWidth>;
+
+  const Args& args;
+  const Source& side;
+  int64_t item, point, offset;
+  const Real* centre;
+  int begin, end;
+
+  // Spare groups repeat the last one's work, since the whole wave has to reach the shuffles.
+  HIPGRAD_DEVICE LaneShare(const Args& all, Block block)
+      : args(all), side(all.sides[block.index < all.first_blocks ? 0 : 1]) {
+    if (block.index >= args.first_blocks) block.index -= args.first_blocks;
+    item = std::min(block.thread() >> args.lanes_log2, side.items - 1);
+    const Divider::Result of_split = args.by_splits(item),
+                          of_point = side.by_points(of_split.quotient);
+    point = of_split.quotient;
+    offset = side.batch(of_point.quotient)[0] + of_point.remainder * side.points.row_stride;
+    centre = static_cast<const Real*>(args.centres) + of_point.quotient * args.centre_stride;
+    begin = static_cast<int>(of_split.remainder) * args.features_per_split;
+    end = std::min(begin + args.features_per_split, args.pitch);
+    begin += (threadIdx.x & (lanes() - 1)) * kWidth;
+  }
+
+  HIPGRAD_DEVICE int lanes() const { return 1 << args.lanes_log2; }
+
+  // Calls `f(first, values)` with the centred coordinates from each of its features `first` on.
+  template <class F>
+  HIPGRAD_DEVICE void for_each(F f) const {
+    with_stored<Real>(args.dtype, [&]<class T>(Tag<T>) {
+      const T* source = static_cast<const T*>(side.points.data) + offset;
+#pragma unroll 1
+      for (int first = begin; first < end; first += kWidth << args.lanes_log2) {
+        Vector<Real, kWidth> shift{};
+        if (args.centres != nullptr) shift = Vector<Real, kWidth>::load(centre + first);
+        const int present = args.features - first;
+        Values values{};
+        if (side.vectorized && present >= kWidth) {
+          values = Vector<T, kWidth>::load(source + first).values();
+        } else if (present > 0) {
+          // Past the end, the last coordinate is read again, so that no branch separates the loads.
+          const T* next = source + first * side.points.feature_stride;
+#pragma unroll
+          for (int e = 0; e < kWidth; ++e) {
+            values[e] = widen(*next);
+            if (e + 1 < present) next += side.points.feature_stride;
+          }
+        }
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) values[e] = e < present ? values[e] - shift[e] : 0;
+        f(first, values);
+      }
+    });
+  }
+
+  template <class Part>
+  HIPGRAD_DEVICE void store(int part, int first, const Vector<Part, kWidth>& vector) const {
+    vector.store(static_cast<Part*>(side.parts) + (point * args.parts + part) * args.pitch + first);
+  }
+
+  HIPGRAD_DEVICE void store(const PointNorm<Real>& norm) const {
+    if ((threadIdx.x & (lanes() - 1)) == 0) static_cast<PointNorm<Real>*>(side.norms)[item] = norm;
+  }
+};
+
+// Each part is what the parts before it left, rounded.
+HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args args) {
+  const LaneShare<float> share(args, slice.wait_for_previous_kernel());
+  share.for_each([&](int first, auto rest) {
+#pragma unroll 1
+    for (int part = 0; part < args.parts; ++part) {
+      const auto rounded = Vector<BFloat16, kWidthOf<float>>::of(rest);
+      share.store(part, first, rounded);
+#pragma unroll
+      for (int e = 0; e < kWidthOf<float>; ++e) rest[e] -= rounded[e];
+    }
+  });
+}
+
+HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
+  constexpr double kLeastSquare = 1e-280, kMostSquare = 1e300;
+  const LaneShare<double> share(args, slice.wait_for_previous_kernel());
+  double norm = 0;
+  share.for_each([&](int first, const auto& values) {
+    share.store(0, first, Vector<double, kWidthOf<double>>::of(values));
+#pragma unroll
+    for (const double value : values.item) norm += value * value;
+  });
+  if (share.side.norms == nullptr) return;
+  norm = reduce_lanes(norm, share.lanes(), Plus{});
+  // These sums round to nearest, so their error grows as the root of their length.
+  const double least_share =
+      (8 + sqrtf(static_cast<float>(args.features_per_split))) * 0x1p-53 / 1e-12;
+  share.store(
+      {norm, 0, 1, norm < kMostSquare ? least_share * norm + kLeastSquare : kInfinity<double>});
+}
+
+// A point is scaled by a power of two, to a norm just under 2^12. The first of two parts is then
+// rounded to integers, whose products the matrix cores sum exactly.
+template <int kParts>
+HIPGRAD_KERNEL(kBlock, 5)
+gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
+  constexpr int kWidth = kWidthOf<float>;
+  // Outside these, a product of two scales would underflow, or a sum of two norms overflow.
+  constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F;
+  constexpr float kLeastNormalHalf = 0x1p-14F, kRoundoff = 0x1p-24F;
+  const LaneShare<float> share(args, slice.wait_for_previous_kernel());
+  float norm = kLeastSquare, largest = 0;
+  share.for_each([&](int /*first*/, const auto& values) {
+#pragma unroll
+    for (const float value : values.item) {
+      norm += value * value;
+      largest = fmax(largest, fabs(value));
+    }
+  });
+  norm = reduce_lanes(norm, share.lanes(), Plus{});
+  largest = reduce_lanes(largest, share.lanes(), Max{});
+  // The margin is for the rounding to integers.
+  const float bound = fmax(0.515F * norm * fast_rsqrt(norm), largest);
+  const float scale = bit_cast<float>(bit_cast<uint32_t>(bound) & 0x7f800000) * 0x1p-10F;
+  const auto inverse = bit_cast<float>(0x7f000000 - bit_cast<uint32_t>(scale));
+
+  enum : uint8_t { kHigh, kLow, kLastPart, kLost };
+  Array<float, 4> sums{};
+  share.for_each([&](int first, auto rest) {
+    Array<float, kWidth> whole{}, normal;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      rest[e] *= inverse;
+      if (kParts == 2) whole[e] = rintf(rest[e]);
+      rest[e] -= whole[e];
+      normal[e] = fabs(rest[e]) < kLeastNormalHalf ? 0 : rest[e];  // Some matrix cores flush these.
+    }
+    const auto last = Vector<Half, kWidth>::of(normal);
+    if (kParts == 2) share.store(0, first, Vector<Half, kWidth>::of(whole));
+    share.store(kParts - 1, first, last);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      const float lost = rest[e] - last[e];
+      sums[kHigh] += kParts == 2 ? whole[e] * whole[e] : last[e] * last[e];
+      sums[kLost] += lost * lost;
+      if (kParts == 1) continue;
+      sums[kLow] += last[e] * fma(2.0F, whole[e], last[e]);
+      sums[kLastPart] += last[e] * last[e];
+    }
+  });
+  sums = reduce_lanes(sums, share.lanes(), Plus{});
+
+  // `moved` is how far the parts are from the centred point. `truncated` is this point's share of
+  // what the sums of a squared distance can lose.
+  const float moved = (sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh])) / budget.allowed;
+  const float instructions =
+      static_cast<float>(std::min(args.features_per_split, args.pitch) / 16 + 4);
+  const float truncated = instructions * (budget.of_first_parts * sums[kHigh] +
+                                          12 * kRoundoff * sqrt(sums[kHigh] * sums[kLastPart]));
+  const float least =
+      (2 * moved * moved + truncated / budget.allowed) * scale * scale + kLeastSquare;
+  share.store({sums[kHigh] * scale * scale, sums[kLow] * scale * scale, scale,
+               norm < kMostSquare ? least : kInfinity<float>});
+}
+
+// Launches the centres' kernel if `centred`, and returns the arguments and the grid for the parts.
+std::pair<Args, Grid> begin_parts(const PartsLayout& layout, int64_t features_per_split,
+                                  bool centred, bool only_exact, void* workspace,
+                                  const Queue& queue) {
+  char* const base = static_cast<char*>(workspace);
+  const int64_t splits = ceil_div(layout.features, features_per_split);
+  const int width = 2 * kVectorBytes / size_of(real_of(layout.dtype));
+  const int lanes =
+      power_of_two_for(ceil_div(std::min(features_per_split, layout.pitch), width), kMinWave);
+  const auto source = [&](int side) {
+    Dims<1> distinct = strides_of<1>(layout.batch, {side});
+    std::erase_if(distinct, [](const Dim<1>& dim) { return dim.stride[0] == 0; });
+    const Points& points = layout.points[side];
+    const int64_t count = layout.entries[side] * points.count;
+    return Source{
+        points,
+        Indexer<1>(distinct, queue.limits),
+        Divider(points.count, count, queue.limits),
+        is_vectorized(points, 0, kVectorBytes / size_of(layout.dtype), layout.dtype, 0, distinct),
+        layout.same && side == 1 ? 0 : count * splits,
+        base + layout.parts_at[side],
+        base + layout.norms_at[side]};
+  };
+  const Array<Source, 2> sides{source(0), source(1)};
+  const auto blocks = [&](int side) { return ceil_div(sides[side].items * lanes, kBlock); };
+  if (centred) {
+    with_real(layout.dtype, [&]<class Real>(Tag<Real>) {
+      const int64_t count = layout.centres * layout.pitch;
+      launch<gram_centre_kernel<Real>>(
+          queue, {ceil_div(count, kBlock), kBlock},
+          sides[layout.points[0].count > layout.points[1].count ? 0 : 1], layout.dtype,
+          static_cast<int>(layout.features), Divider(layout.pitch, count, queue.limits), count,
+          only_exact, reinterpret_cast<Real*>(base + layout.centres_at));
+    });
+  }
+  return {Args{layout.dtype, static_cast<int>(layout.features), static_cast<int>(layout.pitch),
+               layout.format.count, static_cast<int>(features_per_split), log2_of(lanes),
+               Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
+               static_cast<uint32_t>(blocks(0)), sides,
+               centred ? base + layout.centres_at : nullptr, layout.centres > 1 ? layout.pitch : 0},
+          Grid{blocks(0) + blocks(1), kBlock}};
+}
+
+}  // namespace
+
+void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, bool allows_tf32,
+                                void* workspace, const Queue& queue) {
+  const auto [args, grid] = begin_parts(layout, plan.features_per_split, true,
+                                        size_of(layout.dtype) == 2, workspace, queue);
+  if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
+  const bool exact = layout.format.count == 2 && queue.limits.architecture != Architecture::kRdna;
+  const ErrorBudget budget{.allowed = layout.dtype == DType::kFloat16    ? 4e-4F
+                                      : layout.dtype == DType::kBFloat16 ? 1e-3F
+                                      : allows_tf32                      ? 4e-3F
+                                                                         : 9e-6F,
+                           .of_first_parts = exact ? 0 : 0x1p-23F};
+  layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, budget)
+                           : launch<gram_float16_parts_kernel<1>>(queue, grid, args, budget);
+}
+
+// bfloat16 needs no centre, because its single part is exact and its tolerance wide.
+void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue) {
+  constexpr int kFeaturesPerSplit = 256;  // one round of a group's loads, or two of float64
+  auto [args, grid] = begin_parts(layout, kFeaturesPerSplit, layout.dtype != DType::kBFloat16,
+                                  false, workspace, queue);
+  for (Source& side : args.sides.item) side.norms = nullptr;
+  layout.dtype == DType::kFloat64 ? launch<gram_float64_parts_kernel>(queue, grid, args)
+                                  : launch<gram_bfloat16_parts_kernel>(queue, grid, args);
+}
+
+}  // namespace hipgrad::hip::distance

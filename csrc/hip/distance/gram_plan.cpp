@@ -1,0 +1,322 @@
+// Plans and runs Euclidean distances and their gradients on matrix cores.
+#include "hip/distance/gram_plan.h"
+
+#include <cmath>
+#include <utility>
+
+#include "hip/common/sum_partials.h"
+#include "hip/platform/tuning.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+constexpr int64_t kAlignment = 256;  // of each array in the workspace
+
+bool suits_gram(const Metric& metric, DType dtype, int64_t features,
+                const std::array<Points, 2>& points, const Limits& limits) {
+  return limits.has_matrix_cores && metric.p == 2 && points[0].direction == nullptr &&
+         features > kMostStripFeatures && features <= GramTiling::kMostStride &&
+         std::min(points[0].count, points[1].count) > most_skinny_points(size_of(real_of(dtype)));
+}
+
+int64_t coordinate_bytes(const PartsLayout& layout) {
+  const auto of_side = [&](int side) { return layout.entries[side] * layout.points[side].count; };
+  return (of_side(0) + (layout.same ? 0 : of_side(1))) * layout.features * size_of(layout.dtype);
+}
+
+// The parts take under four times the bytes of the points, of the eight that the manual allows.
+int64_t most_partial_bytes(const PartsLayout& layout) {
+  return kMostPartialBytes + 3 * coordinate_bytes(layout);
+}
+
+PartsLayout layout_of(const PairProblem& problem, int64_t splits) {
+  return {problem.dtype,
+          PartFormat::for_distances(problem.dtype, problem.allows_tf32),
+          problem.features,
+          {problem.rows, problem.columns},
+          problem.batch,
+          problem.is_symmetric(),
+          splits};
+}
+
+int64_t cell_count(const PairProblem& problem, int64_t splits) {
+  return count_of(problem.batch) * splits * ceil_div(problem.rows.count, kGramCell) *
+         ceil_div(problem.columns.count, kGramCell);
+}
+
+PartsLayout layout_of(const GradientProblem& problem) {
+  const auto batch =
+      merged(strides_of<2>(problem.batch, {GradientProblem::kRows, GradientProblem::kColumns}));
+  return {problem.dtype,
+          PartFormat::for_gradient(problem.dtype, problem.allows_tf32),
+          problem.features,
+          problem.points,
+          batch,
+          are_same(problem.points[0], problem.points[1], batch),
+          0};
+}
+
+// bfloat16 points are their own single part.
+bool reads_in_place(const PartsLayout& layout) {
+  return layout.dtype == DType::kBFloat16 && std::ranges::all_of(std::array{0, 1}, [&](int side) {
+           return is_vectorized(layout.points[side], layout.features, kVectorBytes / 2,
+                                layout.dtype, side, layout.batch);
+         });
+}
+
+// The same problem, with the parts in `workspace` for its points.
+GradientProblem on_parts(GradientProblem problem, const PartsLayout& layout, void* workspace) {
+  const int64_t stride = layout.format.count * layout.pitch;
+  for (const int side : {0, 1}) {
+    Points& points = problem.points[side];
+    points = {static_cast<char*>(workspace) + layout.parts_at[side], nullptr, points.count, stride,
+              1};
+    int64_t entry_stride = points.count * stride;
+    for (auto& dim : problem.batch) {
+      if (dim.stride[side] == 0) continue;
+      dim.stride[side] = entry_stride;
+      entry_stride *= dim.size;
+    }
+  }
+  return problem;
+}
+
+// One side's tiles, for a plan that may have no splits yet.
+GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
+  const int step = GramTiling::step(size_of(real_of(problem.dtype)));
+  const int64_t across = ceil_div(problem.features, plan.gram_features);
+  const int64_t down = ceil_div(problem.own.count, GramTiling::kOwn);
+  const int64_t whole = plan.whole_tiles, split = count_of(problem.kept) * down - whole;
+  const int64_t first_point = whole / down * problem.own.count + whole % down * GramTiling::kOwn;
+  const int64_t first_split = first_point * problem.features;
+  return {
+      .features = plan.gram_features,
+      .across = static_cast<uint32_t>(across),
+      .down = static_cast<uint32_t>(down),
+      .whole_tiles = static_cast<uint32_t>(whole),
+      .split_tiles = static_cast<uint32_t>(split),
+      .steps = static_cast<int>(count_of(problem.summed) * ceil_div(problem.other.count, step)),
+      .steps_per_split = static_cast<int>(plan.steps_per_split),
+      .first_split = first_split,
+      .result = {problem.result, problem.result_dtype, nullptr, 0},
+      .partials = {nullptr, real_of(problem.dtype), nullptr, problem.result_count() - first_split},
+      .marks = {nullptr, (whole + split * plan.splits) * across * GramTiling::kStrips}};
+}
+
+// Matrix cores truncate, so a sum in their accumulators shrinks a little with every step. Three
+// parts are summed outside of them.
+int64_t most_steps(DType dtype, PartFormat format) {
+  return dtype == DType::kBFloat16 ? 2048 : format.count == 2 ? 256 : GramTiling::kMostCount;
+}
+
+struct TimedPlan {
+  PointPlan plan;
+  double cycles = INFINITY;
+};
+
+// Tries each width of a tile and each number of splits. A block has a compute unit to itself.
+TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, const Limits& limits) {
+  constexpr int kWideSharedBytes = 100 << 10;
+  const auto& tuning = tuning_for(limits).distance;
+  const int real_bytes = size_of(real_of(problem.dtype)), units = limits.compute_units;
+  const int narrow = real_bytes == 8 ? 64 : 128;
+  const bool has_wide = real_bytes == 4 && layout.format.count < 3 && limits.cluster_blocks > 1 &&
+                        limits.shared_bytes >= kWideSharedBytes;
+  TimedPlan best;
+  for (int features = narrow; features <= (has_wide ? 2 : 1) * narrow; features *= 2) {
+    PointPlan plan{.strategy = PointPlan::Strategy::kGram, .gram_features = features};
+    const GramTiling all = tiling_of(problem, plan);
+    const int64_t across = all.across, tiles = all.split_tiles, steps = all.steps;
+    const int64_t fewest = ceil_div(steps, most_steps(problem.dtype, layout.format));
+    const int products =
+        layout.format.count * (layout.format.count + 1) / 2 + (layout.format.count == 1);
+    const double step_cycles =
+        tuning.gram_step_cycles + tuning.gram_product_cycles * products * features / narrow;
+    const auto cycles_of = [&](int64_t blocks, int64_t each) {
+      return static_cast<double>(ceil_div(blocks * across, units)) *
+             (static_cast<double>(each) + tuning.gram_block_steps) * step_cycles;
+    };
+    const auto consider = [&](int64_t whole, int64_t wanted) {
+      plan.whole_tiles = whole;
+      plan.steps_per_split = ceil_div(steps, wanted);
+      plan.splits = ceil_div(steps, plan.steps_per_split);
+      plan.partial_bytes =
+          plan.splits * tiling_of(problem, plan).partials.split_stride * real_bytes;
+      double cycles = cycles_of(whole, steps);
+      if (whole < tiles) {
+        cycles += cycles_of((tiles - whole) * plan.splits, plan.steps_per_split) +
+                  limits.launch_cycles +
+                  static_cast<double>(plan.partial_bytes) / (tuning.bytes_per_cycle * units);
+      }
+      if (plan.partial_bytes <= most_partial_bytes(layout) && cycles < best.cycles)
+        best = {plan, cycles};
+    };
+    if (fewest == 1) consider(tiles, 1);
+    const int64_t in_full_rounds = fewest == 1 ? tiles * across / units * units / across : 0;
+    const int64_t most = std::min(steps, std::max<int64_t>(2 * fewest, 2 * units));
+    for (int64_t wanted = std::max<int64_t>(fewest, 2); wanted <= most; wanted += 1 + wanted / 32)
+      consider(in_full_rounds, wanted);
+  }
+  return best;
+}
+
+}  // namespace
+
+PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
+                         std::array<Points, 2> points, Dims<2> batch, bool same,
+                         int64_t norms_per_point)
+    : dtype(dtype),
+      format(format),
+      features(features),
+      pitch(round_up(features, 2 * kVectorBytes / size_of(format.part))),
+      points(points),
+      batch(std::move(batch)),
+      same(same),
+      entries{1, 1},
+      end(0) {
+  const auto reserve = [&](int64_t bytes) {
+    return std::exchange(end, end + round_up(bytes, kAlignment));
+  };
+  const int real_bytes = size_of(real_of(dtype));
+  bool broadcasts = false;
+  for (const auto& dim : this->batch) {
+    for (const int side : {0, 1}) entries[side] *= dim.stride[side] == 0 ? 1 : dim.size;
+    broadcasts |= (dim.stride[0] == 0) != (dim.stride[1] == 0);
+  }
+  for (const int side : {0, 1}) {
+    const int64_t count = entries[side] * points[side].count;
+    const bool repeats = same && side == 1;
+    parts_at[side] =
+        repeats ? parts_at[0] : reserve(count * format.count * pitch * size_of(format.part));
+    norms_at[side] = repeats ? norms_at[0] : reserve(count * norms_per_point * 4 * real_bytes);
+  }
+  // Points that meet must share their centre.
+  centres = broadcasts ? 1 : entries[0];
+  centres_at = reserve(centres * pitch * real_bytes);
+}
+
+Dims<2> PartsLayout::point_strides() const {
+  Dims<2> dims = batch;
+  for (const int side : {0, 1}) {
+    int64_t stride = points[side].count;
+    for (auto& dim : dims) {
+      if (dim.stride[side] != 0) dim.stride[side] = std::exchange(stride, stride * dim.size);
+    }
+  }
+  return dims;
+}
+
+std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycles,
+                                  const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  if (!suits_gram(problem.metric, problem.dtype, problem.features, {problem.rows, problem.columns},
+                  limits) ||
+      direct_cycles < tuning.gram_launches * limits.launch_cycles) {
+    return std::nullopt;
+  }
+  const auto format = PartFormat::for_distances(problem.dtype, problem.allows_tf32);
+  const auto tiles = [&](int side) {
+    return count_of(problem.batch) * PairTile{side, 0}.count(problem.rows.count,
+                                                             problem.columns.count,
+                                                             problem.is_symmetric());
+  };
+  const bool large =
+      problem.dtype != DType::kFloat64 &&
+      tiles(2 * kGramCell) >= int64_t{tuning.gram_large_tiles_per_unit} * limits.compute_units &&
+      3 * tiles(2 * kGramCell) <= tiles(kGramCell) &&
+      problem.features > tuning.gram_small_tile_features * (format.count - 1);
+
+  // The error bound grows with the features of a split, and would keep few pairs past this. RDNA's
+  // matrix cores do not sum integers exactly.
+  const int64_t longest =
+      format.count == 2 && limits.architecture == Architecture::kRdna ? 512 : 8192;
+  const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
+  const int64_t most = most_partial_bytes(layout_of(problem, 0)) / bytes;
+  const int64_t fewest = ceil_div(problem.features, longest);
+  if (fewest > std::max<int64_t>(most, 1)) return std::nullopt;
+  const int64_t filling =
+      int64_t{tuning.gram_small_tiles_per_unit} * limits.compute_units / tiles(kGramCell);
+  const int64_t wanted = std::max(fewest, std::min({most, filling,
+                                                    problem.features * size_of(format.part) *
+                                                        format.count / tuning.gram_split_bytes}));
+  const int64_t each = round_up(ceil_div(problem.features, wanted), kFoldTerms);
+  const int64_t splits = ceil_div(problem.features, each);
+  const int64_t partial_bytes = splits > 1 ? round_up(splits * bytes, kAlignment) : 0;
+  return PairPlan{.strategy = PairPlan::Strategy::kGram,
+                  .splits = splits,
+                  .features_per_split = each,
+                  .workspace_bytes =
+                      partial_bytes + layout_of(problem, splits).end + cell_count(problem, splits),
+                  .gram_side = (large ? 2 : 1) * kGramCell};
+}
+
+// The workspace holds any partial distances, then the parts, and then the marks.
+void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink, void* workspace,
+              const Queue& queue) {
+  const PartsLayout layout = layout_of(problem, plan.splits);
+  const int64_t cells = cell_count(problem, plan.splits);
+  const Marks marks{static_cast<uint8_t*>(workspace) + plan.workspace_bytes - cells, cells};
+  void* parts = marks.data - layout.end;
+  launch_parts_for_distances(layout, plan, problem.allows_tf32, parts, queue);
+  launch_gram_pairs(problem, plan, layout, sink, marks, parts, queue);
+  launch_marked_pair_tiles(problem, plan, sink, marks, queue);
+}
+
+std::optional<GradientPlan> plan_gram(const GradientProblem& problem, double direct_cycles,
+                                      const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  const int64_t stride =
+      std::max({problem.grad_layout.row_stride, problem.grad_layout.column_stride,
+                problem.saved_layout.row_stride});
+  const int64_t most_points = std::max(problem.points[0].count, problem.points[1].count);
+  if (!suits_gram(problem.metric, problem.dtype, problem.features, problem.points, limits) ||
+      stride > GramTiling::kMostStride ||
+      count_of(problem.batch) * most_points > GramTiling::kMostCount) {
+    return std::nullopt;
+  }
+  const PartsLayout layout = layout_of(problem);
+  const int64_t parts_bytes = reads_in_place(layout) ? 0 : layout.end;
+  double cycles = parts_bytes == 0
+                      ? 0
+                      : 2.0 * limits.launch_cycles +
+                            static_cast<double>(parts_bytes + coordinate_bytes(layout)) /
+                                (tuning.bytes_per_cycle * limits.compute_units);
+  GradientPlan chosen{.workspace_bytes = parts_bytes};
+  for (int index = 0; index < problem.sides(); ++index) {
+    const PointProblem side(problem, index);
+    const TimedPlan timed = plan_side(side, layout, limits);
+    if (!std::isfinite(timed.cycles)) return std::nullopt;
+    chosen.sides[index] = timed.plan;
+    cycles += timed.cycles + limits.launch_cycles;
+    chosen.workspace_bytes =
+        std::max(chosen.workspace_bytes,
+                 parts_bytes + timed.plan.partial_bytes + tiling_of(side, timed.plan).marks.count);
+  }
+  return cycles < direct_cycles ? std::optional(chosen) : std::nullopt;
+}
+
+// The workspace holds the parts, and then one side's partial sums and marks.
+void run_gram(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
+              const Queue& queue) {
+  const PartsLayout layout = layout_of(problem);
+  const bool in_place = reads_in_place(layout);
+  if (!in_place) launch_parts_for_gradient(layout, workspace, queue);
+  const GradientProblem parts = in_place ? problem : on_parts(problem, layout, workspace);
+  auto* const rest = static_cast<uint8_t*>(workspace) + (in_place ? 0 : layout.end);
+  for (const int index : {0, 1}) {
+    if (problem.results[index] == nullptr) continue;
+    const PointProblem side(problem, index);
+    GramTiling tiling = tiling_of(side, plan.sides[index]);
+    tiling.partials.data = rest;
+    tiling.marks.data = rest + plan.sides[index].partial_bytes;
+    launch_gram_points(PointProblem(parts, index), layout.format, tiling, queue);
+    launch_marked_point_tiles(side, tiling, queue);
+    if (tiling.split_tiles == 0) continue;
+    sum_partials({rest, plan.sides[index].splits, tiling.partials.split_stride,
+                  static_cast<char*>(side.result) + tiling.first_split * size_of(side.result_dtype),
+                  side.result_dtype},
+                 queue);
+  }
+}
+
+}  // namespace hipgrad::hip::distance

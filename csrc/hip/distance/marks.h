@@ -1,0 +1,43 @@
+// Runs a direct kernel on the work that the matrix cores left. Usually there is none, so the grid
+// is only as large as the card, and its blocks take turns at the marks.
+#pragma once
+
+#include "hip/distance/gram_plan.h"
+#include "hip/platform/device.h"
+
+namespace hipgrad::hip::distance {
+
+// Each mark stands for `per_mark` consecutive items.
+struct MarkedItems {
+  const uint8_t* marks;
+  int64_t count;
+  int per_mark_log2, blocks;
+
+  MarkedItems(const Marks& all, int per_mark, int blocks_per_unit, const Limits& limits)
+      : marks(all.data),
+        count(all.count * per_mark),
+        per_mark_log2(log2_of(per_mark)),
+        // An odd number spreads a run of marks with a period of a power of two over all blocks.
+        blocks(static_cast<int>(
+            std::min<int64_t>(count, int64_t{blocks_per_unit} * limits.compute_units - 1))) {}
+
+  // Calls `f` with each of this block's marked items. All kThreads threads call it.
+  template <class F>
+  HIPGRAD_DEVICE void for_each(Block block, F f) const {
+    int any = 0;
+#pragma unroll 4
+    for (int64_t item = block.index + int64_t{threadIdx.x} * blocks; item < count;
+         item += int64_t{kThreads} * blocks) {
+      any |= marks[item >> per_mark_log2];
+    }
+    if (__syncthreads_or(any) == 0) return;
+#pragma unroll 1
+    for (int64_t item = block.index; item < count; item += blocks) {
+      if (uniform(marks[item >> per_mark_log2]) == 0) continue;
+      __syncthreads();
+      f(item);
+    }
+  }
+};
+
+}  // namespace hipgrad::hip::distance

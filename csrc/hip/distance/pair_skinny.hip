@@ -1,0 +1,183 @@
+// Distances of many points to a few: queries against a gallery, or points against centres.
+//
+// A block takes tiles of 128 of the many points, and one split of the features. A thread has one of
+// those points against all of the few. Both sides pass through shared memory, and the next step's
+// coordinates are on their way to registers during the arithmetic. They are read one by one, so any
+// alignment is as fast. It is bound by reading the many points, or from about 12 of the few on by
+// the reads of shared memory.
+#include "hip/common/raw_values.h"
+#include "hip/distance/pair_ops.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+struct Skinny {
+  Points many, few;
+  bool few_are_columns;
+  uint32_t splits, down;
+  int tiles;       // that a block takes, one after the other
+  int lanes_log2;  // of the adjacent threads that read one point
+  SmallDivider by_few;
+};
+
+template <class Norm>
+HIPGRAD_KERNEL(kThreads, 3)
+pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
+  using Real = typename Norm::Real;
+  using Combine = typename Norm::Combine;
+  constexpr int kStep = skinny_step(sizeof(Real)), kFew = most_skinny_points(sizeof(Real));
+  constexpr int kWidth = kVectorWidth<Real>, kPitch = kStep + kWidth;
+  constexpr int kGroup = 4;  // Rounds of loads, and the few points, are skipped in groups of this.
+  using Features = Vector<Real, kWidth>;
+  struct alignas(kVectorBytes) Shared {
+    Real many[kThreads * kPitch], few[kFew * kPitch];
+  };
+  Shared& staged = shared<Shared>();
+
+  Digits digits{block.index};
+  const uint32_t split = digits.take(skinny.splits);
+  const int64_t first_point = int64_t{digits.take(skinny.down)} * skinny.tiles * kThreads;
+  const uint32_t entry = digits.rest;
+  const auto base = args.batch(entry);
+  const int64_t many_offset =
+      (skinny.few_are_columns ? base[0] : base[1]) + first_point * skinny.many.row_stride;
+  const int64_t few_offset = skinny.few_are_columns ? base[1] : base[0];
+  const int64_t begin = split * args.features_per_split;
+  const int features = static_cast<int>(args.split_end(begin) - begin), few = skinny.few.count;
+  const int points = count_below(first_point, skinny.many.count, skinny.tiles * kThreads);
+
+  const int thread = threadIdx.x, lanes = 1 << skinny.lanes_log2, down = kThreads / lanes;
+  const int my_feature = thread & (lanes - 1), my_row = thread >> skinny.lanes_log2;
+  RawValues<Real, kStep> next_many;
+  RawValues<Real, kFew * kStep / kThreads> next_few;
+  const auto fetch_side = [&]<int kRounds>(RawValues<Real, kRounds>& raw, const Points& side,
+                                           int64_t offset, int count, int k) {
+    const int present = k + my_feature < features ? count - my_row : 0;
+    raw.load(side.data, args.dtype, [&](auto* source, auto read) {
+      source += offset + my_row * side.row_stride + (begin + k + my_feature) * side.feature_stride;
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round, source += down * side.row_stride) {
+        if (round % kGroup == 0 && round * down >= std::min(count, +kThreads)) break;
+        read(round, source, round * down < std::min(present, kThreads - my_row));
+      }
+    });
+  };
+  const auto fetch = [&](int first, int k) {
+    const Skinny& fresh = args_in_loop(skinny);
+    fetch_side(next_many, fresh.many, many_offset + first * fresh.many.row_stride, points - first,
+               k);
+    fetch_side(next_few, fresh.few, few_offset, few, k);
+  };
+  const auto commit = [&]<int kRounds>(const RawValues<Real, kRounds>& raw, Real* cells, int rows) {
+    const auto values = raw.widened(args.dtype);
+    cells += my_row * kPitch + my_feature;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (round % kGroup == 0 && round * down >= rows) break;
+      if (my_row + round * down < rows) cells[round * down * kPitch] = values[round];
+    }
+  };
+
+  fetch(0, 0);
+#pragma unroll 1
+  for (int first = 0; first < points; first += kThreads) {
+    Array<Real, kFew> total{}, recent{};
+#pragma unroll 1
+    for (int k = 0; k < features; k += kStep) {
+      __syncthreads();
+      commit(next_many, staged.many, kThreads);
+      commit(next_few, staged.few, few);
+      __syncthreads();
+      const bool last = k + kStep >= features;
+      fetch(last ? first + kThreads : first, last ? 0 : k + kStep);
+#pragma unroll 1
+      for (int feature = 0; feature < std::min(features - k, +kStep); feature += kWidth) {
+        const auto a = Features::load(&staged.many[thread * kPitch + feature]);
+#pragma unroll
+        for (int j = 0; j < kFew; ++j) {
+          if (j % kGroup == 0 && j >= few) break;
+          const auto b = Features::load(&staged.few[j * kPitch + feature]);
+#pragma unroll
+          for (int e = 0; e < kWidth; ++e) recent[j] = norm.add(recent[j], a[e] - b[e], {});
+        }
+      }
+      if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
+#pragma unroll
+        for (int j = 0; j < kFew; ++j) {
+          if (j % kGroup == 0 && j >= few) break;
+          fold(total[j], recent[j]);
+        }
+      }
+    }
+
+    // The sums pass through this thread's row of the tile, so that the stores are contiguous.
+#pragma unroll
+    for (int j = 0; j < kFew; j += kWidth) {
+      if (j >= few) break;
+      Features sums;
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) sums.word[e] = Combine{}(total[j + e], recent[j + e]);
+      sums.store(&staged.many[thread * kPitch + j]);
+    }
+    __syncthreads();
+    const PairArgs& fresh = args_in_loop(args);
+    const int rows = std::min(points - first, +kThreads);
+    const int64_t point_stride = skinny.few_are_columns ? few : 1;
+    const int64_t index_stride = skinny.few_are_columns ? kThreads : skinny.many.count;
+    int64_t index = split * fresh.sink.split_stride + entry * fresh.pairs +
+                    (first_point + first) * point_stride + thread;
+#pragma unroll 1
+    for (int round = 0; round < few; ++round, index += index_stride) {
+      const int flat = round * kThreads + thread;
+      const int row = skinny.few_are_columns ? skinny.by_few(flat) : thread;
+      const int j = skinny.few_are_columns ? flat - row * few : round;
+      if (row >= rows) break;
+      const Real sum = staged.many[row * kPitch + j];
+      Real distance = norm.finish(sum, {});
+      if (!norm.trusts(sum, {})) {
+        const Skinny& sides = args_in_loop(skinny);
+        const int64_t of_many = many_offset + (first + row) * sides.many.row_stride;
+        const int64_t of_few = few_offset + j * sides.few.row_stride;
+        distance = args_in_loop(args).redo(sides.few_are_columns ? of_many : of_few,
+                                           sides.few_are_columns ? of_few : of_many, begin,
+                                           begin + features, norm.p);
+      }
+      store(fresh.sink, index, distance);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_pair_skinny(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
+                        const Queue& queue) {
+  // A block takes several tiles if they are short, so that its loads run ahead of its arithmetic.
+  constexpr int kWantedSteps = 8, kLeastBlocksPerUnit = 8;
+  const bool few_are_columns = problem.columns.count <= problem.rows.count;
+  const Points& many = few_are_columns ? problem.rows : problem.columns;
+  const Points& few = few_are_columns ? problem.columns : problem.rows;
+  const int real_bytes = size_of(real_of(problem.dtype)), step = skinny_step(real_bytes);
+  const int64_t tiles = ceil_div(many.count, kThreads), entries = count_of(problem.batch);
+  const int64_t each = std::max<int64_t>(
+      std::min(kWantedSteps / ceil_div(plan.features_per_split, step),
+               entries * tiles / (int64_t{kLeastBlocksPerUnit} * queue.limits.compute_units)),
+      1);
+  const int lanes = std::max(power_of_two_for(problem.features, step), kVectorBytes / real_bytes);
+  const Skinny skinny{many,
+                      few,
+                      few_are_columns,
+                      static_cast<uint32_t>(plan.splits),
+                      static_cast<uint32_t>(ceil_div(tiles, each)),
+                      static_cast<int>(each),
+                      log2_of(lanes),
+                      SmallDivider(static_cast<int>(few.count))};
+  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+    if constexpr (!Norm::kScaled) {
+      launch<pair_skinny_kernel<Norm>>(queue, {entries * skinny.down * plan.splits, kThreads}, norm,
+                                       skinny, PairArgs::of(problem, plan, sink, queue.limits));
+    }
+  });
+}
+
+}  // namespace hipgrad::hip::distance

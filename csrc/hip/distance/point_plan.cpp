@@ -1,0 +1,205 @@
+// Chooses a strategy and a number of splits for the gradients, and runs them. Costs are rough
+// instruction counts. A plan does not depend on which results are wanted, and so their bits do not.
+#include <algorithm>
+
+#include "hip/common/sum_partials.h"
+#include "hip/distance/gram_plan.h"
+#include "hip/platform/tuning.h"
+
+namespace hipgrad::hip::distance {
+namespace {
+
+using Strategy = PointPlan::Strategy;
+
+int real_bytes_of(const PointProblem& problem) { return size_of(real_of(problem.dtype)); }
+
+int side_with_many(const GradientProblem& problem) {
+  return problem.points[0].count >= problem.points[1].count ? 0 : 1;
+}
+
+// The few points may be shared by the whole batch, and then each entry is one more split of their
+// sums.
+std::optional<PointPlan> plan_skinny(const GradientProblem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  if (problem.condensed || problem.points[0].direction != nullptr || problem.metric.needs_pow() ||
+      (problem.distance == nullptr && !problem.metric.is_sum())) {
+    return std::nullopt;
+  }
+  const PointProblem many(problem, side_with_many(problem)),
+      few(problem, 1 - side_with_many(problem));
+  const int real_bytes = real_bytes_of(many);
+  if (few.own.count > std::min<int64_t>(most_skinny_points(real_bytes),
+                                        tuning.skinny_points_per_feature * many.features) ||
+      2 * many.own.count < skinny_step(real_bytes) || !many.summed.empty() ||
+      !(few.kept.empty() || few.summed.empty())) {
+    return std::nullopt;
+  }
+  const auto block =
+      SkinnyBlock::of(many.metric, real_bytes, many.features, many.own.count, few.own.count);
+  const int64_t entries = count_of(many.kept),
+                bytes = entries * few.own.count * many.features * real_bytes;
+  const int64_t steps = ceil_div(many.own.count, block.groups * block.rows);
+  const int64_t each = steps_per_split(entries * block.across, steps, bytes, limits);
+  const int64_t splits = ceil_div(steps, each);
+  return PointPlan{Strategy::kSkinny, splits, each,
+                   splits > 1 || !few.summed.empty() ? splits * bytes : 0};
+}
+
+void run_skinny(const GradientProblem& problem, const PointPlan& plan, void* workspace,
+                const Queue& queue) {
+  const PointProblem many(problem, side_with_many(problem)),
+      few(problem, 1 - side_with_many(problem));
+  const bool has_partials = plan.partial_bytes > 0 && few.result != nullptr;
+  launch_point_skinny(
+      many, plan, {many.result, many.result_dtype},
+      has_partials ? Sink{workspace, real_of(few.dtype)} : Sink{few.result, few.result_dtype},
+      queue);
+  if (!has_partials) return;
+  sum_partials({workspace, plan.splits * count_of(few.summed), few.result_count(), few.result,
+                few.result_dtype},
+               queue);
+}
+
+PointPlan plan_strips(const PointProblem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  constexpr int64_t kMostOthers = 1 << 30;
+  const Strip strip = Strip::of(problem.features, real_bytes_of(problem));
+  const int64_t bytes = problem.result_count() * real_bytes_of(problem);
+  const int64_t summed = count_of(problem.summed), others = problem.other.count;
+  const int launches = problem.side == Side::kBoth ? 2 : 1;  // Half of their blocks are empty.
+  PointPlan plan{.strategy = Strategy::kStrips, .splits = 0};
+  for (const bool own_is_row : {true, false}) {
+    if (problem.side == (own_is_row ? Side::kColumn : Side::kRow)) continue;
+    const auto lanes = StripLanes::of(strip, own_is_row, problem.own.count, others);
+    const int owns = lanes.own * strip.own_points, batch = lanes.other * StripLanes::kBatch;
+    const int64_t blocks = count_of(problem.kept) * ceil_div(problem.own.count, owns);
+    const int64_t wanted = std::max<int64_t>(
+        std::min({int64_t{tuning.strip_blocks_per_unit} * launches * limits.compute_units / blocks,
+                  summed * others * owns / tuning.strip_block_pairs,
+                  kMostPartialBytes / launches / bytes}),
+        1);
+    StripSplit& split = plan.strips[own_is_row];
+    split.entries_per_split = ceil_div(summed, std::min(wanted, summed));
+    split.summed_splits = ceil_div(summed, split.entries_per_split);
+    split.others_per_split =
+        std::min(round_up(ceil_div(others, wanted / split.summed_splits), batch), kMostOthers);
+    split.splits = ceil_div(others, split.others_per_split);
+    plan.splits += split.splits * split.summed_splits;
+  }
+  plan.partial_bytes = plan.splits > 1 ? plan.splits * bytes : 0;
+  return plan;
+}
+
+struct CostedPlan {
+  PointPlan plan;
+  double cost;
+};
+
+CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  const int real_bytes = real_bytes_of(problem);
+  const bool plain = problem.own.direction == nullptr,
+             costly = problem.metric.needs_pow() || !plain;
+  const int64_t summed = count_of(problem.summed), count = problem.result_count();
+  const auto tiles_of = [&](const PointTile& tile) {
+    return count_of(problem.kept) * ceil_div(problem.own.count, tile.rows) *
+           ceil_div(problem.features, tile.features);
+  };
+  const auto steps_of = [&](const PointTile& tile) {
+    return summed * ceil_div(problem.other.count, tile.step);
+  };
+  const auto cost_of = [&](Width width) {
+    const PointTile tile = PointTile::of(width, real_bytes, costly);
+    const double per_row =
+        product(steps_of(tile), tile.step, tile.features * tuning.tile_term + tuning.tile_weight) +
+        tile.features * tuning.tile_coordinate;
+    return product(tiles_of(tile), tile.rows, per_row);
+  };
+  const Width width = std::ranges::min(
+      {Width::kWide, Width::kMedium, plain ? Width::kMedium : Width::kNarrow}, {}, cost_of);
+
+  // A thread keeps one running sum, so it takes short ones only.
+  const int64_t terms = summed * problem.other.count;
+  const double of_threads = product(count, terms * tuning.thread_term + tuning.thread_setup);
+  const bool has_distances = problem.distance != nullptr || problem.metric.is_sum();
+  const bool suits_threads = terms <= kFoldTerms && has_distances;
+  if (plain && problem.features <= kMostStripFeatures) {
+    const double of_strips = product(count_of(problem.kept), summed, kThreads, tuning.strip_setup);
+    if (!suits_threads || of_strips < of_threads) return {plan_strips(problem, limits), of_strips};
+    return {{Strategy::kThreads}, of_threads};
+  }
+  if (suits_threads && of_threads < cost_of(width)) return {{Strategy::kThreads}, of_threads};
+  const PointTile tile = PointTile::of(width, real_bytes, costly);
+  const int64_t each = steps_per_split(tiles_of(tile), steps_of(tile), count * real_bytes, limits);
+  const int64_t splits = ceil_div(steps_of(tile), each);
+  return {{Strategy::kTiles, splits, each, splits > 1 ? splits * count * real_bytes : 0, width},
+          cost_of(width)};
+}
+
+void run_direct(const PointProblem& problem, const PointPlan& plan, void* workspace,
+                const Queue& queue) {
+  const int64_t count = problem.result_count();
+  const Sink sink = plan.splits > 1 ? Sink{workspace, real_of(problem.dtype), nullptr, count}
+                                    : Sink{problem.result, problem.result_dtype, nullptr, 0};
+  constexpr std::array kLaunchers{launch_point_tiles, launch_point_threads, launch_point_strips};
+  kLaunchers[static_cast<size_t>(plan.strategy)](problem, plan, sink, queue);
+  if (plan.splits > 1)
+    sum_partials({workspace, plan.splits, count, problem.result, problem.result_dtype}, queue);
+}
+
+}  // namespace
+
+PointProblem::PointProblem(const GradientProblem& problem, int index)
+    : metric(problem.metric),
+      dtype(problem.dtype),
+      features(problem.features),
+      own(problem.points[problem.condensed ? 1 : index]),
+      other(problem.points[1 - index]),
+      side(problem.condensed ? Side::kBoth
+           : index == 0      ? Side::kRow
+                             : Side::kColumn),
+      pair_rows(problem.points[0].count),
+      grad(problem.grad),
+      distance(problem.distance),
+      tangent(problem.tangent),
+      grad_layout(problem.grad_layout),
+      saved_layout(problem.saved_layout),
+      result(problem.results[index]),
+      result_dtype(problem.result_dtype) {
+  for (const auto& [size, stride] : problem.batch) {
+    (stride[GradientProblem::kRowsResult + index] != 0 ? kept : summed)
+        .push_back({size,
+                    {stride[index], stride[1 - index], stride[GradientProblem::kGrad],
+                     stride[GradientProblem::kSaved]}});
+  }
+  kept = merged(std::move(kept));
+  summed = merged(std::move(summed));
+}
+
+GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  if (const auto skinny = plan_skinny(problem, limits))
+    return {{*skinny, *skinny}, skinny->partial_bytes};
+  GradientPlan direct{};
+  double cycles = 0;
+  for (int index = 0; index < problem.sides(); ++index) {
+    const auto [chosen, cost] = plan_direct(PointProblem(problem, index), limits);
+    direct.sides[index] = chosen;
+    direct.workspace_bytes = std::max(direct.workspace_bytes, chosen.partial_bytes);
+    cycles += direct_cycles(cost * tuning.gradient_slowdown, problem.dtype, limits);
+  }
+  return plan_gram(problem, cycles, limits).value_or(direct);
+}
+
+void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
+         const Queue& queue) {
+  if (plan.sides[0].strategy == Strategy::kGram) return run_gram(problem, plan, workspace, queue);
+  if (plan.sides[0].strategy == Strategy::kSkinny)
+    return run_skinny(problem, plan.sides[0], workspace, queue);
+  for (const int index : {0, 1}) {
+    if (problem.results[index] != nullptr)
+      run_direct(PointProblem(problem, index), plan.sides[index], workspace, queue);
+  }
+}
+
+}  // namespace hipgrad::hip::distance
