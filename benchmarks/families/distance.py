@@ -111,10 +111,9 @@ def _draw_pdist(draws: Draws) -> Workload | None:
     return sampled if takes_enough(workload) else None
 
 
-def _draw_cdist(draws: Draws) -> Workload | None:
-    n, k, m = draws.size(8, 2**20), draws.size(4, 16384), draws.size(2, 4096)
-    batch = draws.size(2, 1024) if draws.chance(0.3) else 1
-    p, dtype = 2 if draws.chance(0.8) else 1, draws.dtype(torch.float64)
+def _cdist(  # noqa: PLR0913
+    n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2
+) -> Workload:
     by_product = p == 2 and max(n, k) > 25  # Only then does ATen take half types.
 
     def aten(a: Tensor, b: Tensor) -> Tensor:
@@ -127,7 +126,7 @@ def _draw_cdist(draws: Draws) -> Workload | None:
         of_b = _exact(b[:, _some(k)], a, grad.mT[:, _some(k)], p)[1]
         return *_exact(a[:, _some(n)], b, grad[:, _some(n)], p), of_b
 
-    workload = Workload(
+    return Workload(
         f"{batch} of {n} against {k} x{m} p={p} {type_name(dtype)}",
         lambda: [randn((batch, count, m), dtype) for count in (n, k)],
         functools.partial(hipgrad.cdist, p=p),
@@ -137,11 +136,46 @@ def _draw_cdist(draws: Draws) -> Workload | None:
         reference,
         sample=lambda found: [found[0][:, _some(n)], found[1][:, _some(n)], found[2][:, _some(k)]],
     )
+
+
+def _draw_cdist(draws: Draws) -> Workload | None:
+    n, k, m = draws.size(8, 2**20), draws.size(4, 16384), draws.size(2, 4096)
+    batch = draws.size(2, 1024) if draws.chance(0.3) else 1
+    p, dtype = 2 if draws.chance(0.8) else 1, draws.dtype(torch.float64)
+    workload = _cdist(n, k, m, dtype, batch=batch, p=p)
     return workload if takes_enough(workload) else None
 
 
+def _mixture(n: int, m: int, dtype: torch.dtype, apart: float) -> Workload:
+    """Ten shuffled clusters, whose centres are spread `apart` times as widely as their points."""
+    plain = _cdist(n, n, m, dtype)
+
+    def inputs() -> list[Tensor]:
+        centres = apart * randn((10, m), dtype)
+        return [x + centres[torch.randint(10, (n,), device=x.device)] for x in plain.inputs()]
+
+    return replace(plain, name=f"{plain.name} mixture, {apart} apart", inputs=inputs, in_mean=False)
+
+
+def _squared(plain: Workload) -> Workload:
+    """Its twin with squared=True."""
+
+    def reference(inputs: Sequence[Tensor], grad: Tensor, _: Tensor) -> Sequence[Tensor]:
+        exact = [x.double() for x in inputs]
+        return plain.sample(step(lambda a, b: torch.cdist(a, b).square(), exact, grad))
+
+    ours = functools.partial(hipgrad.cdist, squared=True)
+    name = f"{plain.name} squared"
+    return replace(
+        plain, name=name, ours=ours, peers={}, reference=reference, in_mean=False, twin_of=plain.name
+    )
+
+
+_EMBEDDINGS = _cdist(6000, 6000, 768, torch.bfloat16)
+
+
 def _clustered(n: int, m: int) -> Workload:
-    """Tight clusters in every tile: the matrix cores' work is wasted, and differences do it all."""
+    """Tight clusters in every tile, which leave the forward to differences."""
     plain = _workload(n, m, 2)
 
     def inputs() -> list[Tensor]:
@@ -167,6 +201,13 @@ FAMILY = Family(
         *_workload(4096, 128, 2).twins(),
         _clustered(4096, 128),
         _clustered(4096, 512),
+        _EMBEDDINGS,
+        _squared(_EMBEDDINGS),
+        _cdist(128, 100000, 512, torch.bfloat16),
+        _cdist(1024, 100000, 512, torch.float16),
+        _mixture(4096, 128, torch.float32, 10),
+        _mixture(4096, 512, torch.float32, 10),
+        _mixture(4096, 512, torch.bfloat16, 10),
     ],
     random={"pdist": _draw_pdist, "cdist": _draw_cdist},
     calls={

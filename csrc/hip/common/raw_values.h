@@ -24,6 +24,22 @@ class RawValues {
     }
   }
 
+  // Loads the first `count` elements from `offset` on, `stride` apart, and leaves the others as
+  // they were. `most` bounds `count` over the whole block.
+  HIPGRAD_DEVICE void load_strided(const void* data, DType dtype, int64_t offset, int64_t stride,
+                                   int count, int most = kCount) {
+    load(data, dtype, [&](auto* source, auto read) {
+      // In bytes, each address is one addition.
+      const auto* next = reinterpret_cast<const char*>(source + offset);
+      const int64_t bytes = stride * sizeof(*source);
+#pragma unroll
+      for (int index = 0; index < kCount; ++index, next += bytes) {
+        if (index % 8 == 0 && index >= most) break;
+        if (index < count) read(index, reinterpret_cast<decltype(source)>(next), true);
+      }
+    });
+  }
+
   HIPGRAD_DEVICE Array<Real, kCount> widened(DType dtype) const {
     Array<Real, kCount> values = bits_;
     with_stored<Real>(dtype, [&]<class T>(Tag<T>) {

@@ -72,7 +72,9 @@ sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
 void sum_partials(const Partials& partials, const Queue& queue) {
   constexpr int kFewSplits = 24;
   const int width = kVectorBytes / size_of(partials.real);
-  if (partials.splits <= kFewSplits && partials.count % width == 0 &&
+  // A thread of the wide kernel waits once for every four splits, which only a full card hides.
+  const bool fills = partials.count / width >= int64_t{kThreads} * queue.limits.compute_units;
+  if (partials.splits <= (fills ? kFewSplits : kBatch) && partials.count % width == 0 &&
       partials.real == real_of(partials.dtype) && is_aligned(partials.data, kVectorBytes) &&
       is_aligned(partials.result, width * size_of(partials.dtype))) {
     return with_real(partials.real, [&]<class Real>(Tag<Real>) {

@@ -117,13 +117,21 @@ class TileLoader {
   }
 
   HIPGRAD_DEVICE void copy_vectors_async() const {
-    const auto [line, line_step, along, present] = share();
+    const Share mine = share();
+    const int line = mine.line, along = mine.along, present = mine.present;
     if (kHasIdleThreads && line >= kLines) return;
     const T* source = window_.first + (line * window_.line_stride + along);
+    const auto copy_all = [&](auto bytes_of) {
 #pragma unroll
-    for (int down = 0; down < kLines; down += kDown, source += kDown * window_.line_stride) {
-      copy_async(tile_.below(line, along, down), source,
-                 line + down < window_.lines ? present * sizeof(T) : 0);
+      for (int down = 0; down < kLines; down += kDown, source += kDown * window_.line_stride)
+        copy_async(tile_.below(line, along, down), source, bytes_of(down));
+    };
+    // A copy whose size is a constant takes a third of the instructions.
+    if (window_.lines == kLines && window_.length == kLength) {
+      copy_all([](int /*down*/) { return kVectorBytes; });
+    } else {
+      copy_all(
+          [&](int down) -> int { return line + down < window_.lines ? present * sizeof(T) : 0; });
     }
   }
 

@@ -36,6 +36,16 @@ int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes,
   return best;
 }
 
+bool suits_skinny(const Metric& metric, DType dtype, int64_t features, int64_t points,
+                  const Limits& limits) {
+  const auto& tuning = tuning_for(limits).distance;
+  const bool has_cheap_products = limits.has_matrix_cores && metric.p == 2 && size_of(dtype) == 2 &&
+                                  features >= tuning.half_gram_features;
+  return !metric.needs_pow() &&
+         points <= (has_cheap_products ? tuning.half_skinny_points
+                                       : most_skinny_points(size_of(real_of(dtype))));
+}
+
 double direct_cycles(double instructions, DType dtype, const Limits& limits) {
   return instructions * (dtype == DType::kFloat64 ? 2 : 1) /
          (tuning_for(limits).distance.instructions_per_cycle * limits.compute_units);

@@ -20,12 +20,54 @@ struct SplitOperand {
   }
 };
 
-// Starts to add a[p] * b[q], for all parts with kLeast <= p + q <= kMost. Matrix cores truncate, so
-// the smallest products go first. The operands are zero from K index `depth` on, and may be read
-// until product.finish().
+// Adds a[p] * b[q], for all parts with kLeast <= p + q <= kMost. Matrix cores truncate, so the
+// smallest products go first. The operands may be read until product.finish().
 template <int kLeast, int kMost, class Product, class A, class B>
-HIPGRAD_DEVICE void start_products(Product& product, A a, B b, int depth = A::kDepth) {
-  const auto for_each_term = [](auto term) {
+class PartProducts {
+ public:
+  HIPGRAD_DEVICE PartProducts(Product& product, A a, B b)
+      : product_(product),
+        a_(a),
+        b_(b),
+        rows_(a[0], Product::warpgroup_row()),
+        columns_(b[0], Product::first_column(0)) {}
+
+  // Starts one of kSlices equal shares of the instructions. A wave waits at a WGMMA instruction
+  // while the matrix cores are busy, so other work overlaps them only if it comes between slices.
+  // The operands are zero from K index `depth` on.
+  template <int kSlice = 0, int kSlices = 1>
+  HIPGRAD_DEVICE void start(int depth = A::kDepth) const {
+    if constexpr (Product::kWgmma) {
+      constexpr int kSteps = A::kDepth / Product::Unit::kDepth, kAll = count_terms() * kSteps;
+      wgmma_batch([&] {
+        int index = 0;
+        for_each_term([&](int p, int q) {
+#pragma unroll
+          for (int k = 0; k < A::kDepth; k += Product::Unit::kDepth, ++index) {
+            if (index * kSlices / kAll != kSlice) continue;
+            wgmma_multiply<Left, Right>(product_.accumulators[0], rows_.descriptor(k, p),
+                                        columns_.descriptor(k, q));
+          }
+        });
+      });
+    } else {
+      static_assert(kSlices == 1);
+      for_each_term([&](int p, int q) { product_.template add<A::kDepth>(a_[p], b_[q], depth); });
+    }
+  }
+
+ private:
+  using Left = typename A::PartTile;
+  using Right = typename B::PartTile;
+  struct NoDescriptor {
+    template <class F>
+    HIPGRAD_DEVICE NoDescriptor(const F& /*operand*/, int /*first*/) {}
+  };
+  template <class F>
+  using Descriptor = std::conditional_t<Product::kWgmma, WgmmaOperand<F>, NoDescriptor>;
+
+  template <class Term>
+  static HIPGRAD_DEVICE void for_each_term(Term term) {
 #pragma unroll
     for (int order = kMost; order >= kLeast; --order) {
 #pragma unroll
@@ -33,24 +75,26 @@ HIPGRAD_DEVICE void start_products(Product& product, A a, B b, int depth = A::kD
         if (p <= order && order - p < B::kCount) term(p, order - p);
       }
     }
-  };
-  if constexpr (Product::kWgmma) {
-    using Left = typename A::PartTile;
-    using Right = typename B::PartTile;
-    const WgmmaOperand<Left> rows(a[0], Product::warpgroup_row());
-    const WgmmaOperand<Right> columns(b[0], Product::first_column(0));
-    wgmma_batch([&] {
-      for_each_term([&](int p, int q) {
-#pragma unroll
-        for (int k = 0; k < A::kDepth; k += Product::Unit::kDepth) {
-          wgmma_multiply<Left, Right>(product.accumulators[0], rows.descriptor(k, p),
-                                      columns.descriptor(k, q));
-        }
-      });
-    });
-  } else {
-    for_each_term([&](int p, int q) { product.template add<A::kDepth>(a[p], b[q], depth); });
   }
+  static constexpr int count_terms() {
+    int count = 0;
+    for (int term = 0; term < A::kCount * B::kCount; ++term) {
+      const int order = term / B::kCount + term % B::kCount;
+      count += order >= kLeast && order <= kMost ? 1 : 0;
+    }
+    return count;
+  }
+
+  Product& product_;
+  A a_;
+  B b_;
+  Descriptor<Left> rows_;
+  Descriptor<Right> columns_;
+};
+
+template <int kLeast, int kMost, class Product, class A, class B>
+HIPGRAD_DEVICE auto part_products(Product& product, A a, B b) {
+  return PartProducts<kLeast, kMost, Product, A, B>(product, a, b);
 }
 
 }  // namespace hipgrad::hip::distance

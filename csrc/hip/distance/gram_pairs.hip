@@ -89,8 +89,8 @@ HIPGRAD_DEVICE void multiply(typename S::Product& high, typename S::Product& low
     if (k >= 0) __syncthreads();
     const auto add = [&] {
       const Operand a = staged(draining, 0), b = staged(draining, 1);
-      start_products<0, 0>(high, a, b, length - k);
-      if constexpr (kParts == 2) start_products<1, 2>(low, a, b, length - k);
+      part_products<0, 0>(high, a, b).start(length - k);
+      if constexpr (kParts == 2) part_products<1, 2>(low, a, b).start(length - k);
       draining = next(draining);
     };
     if (S::Product::kWgmma && k >= 0) add();
@@ -185,11 +185,10 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
                 column_point = first_points[1] + first_column;
   const bool of_column = thread / kSide == 1;
   const int my_point = std::min(thread % kSide, (of_column ? columns : rows) - 1);
-  const PointNorm<Real> my_norm = static_cast<const PointNorm<Real>*>(
-      of_column
-          ? tiling.norms[1]
-          : tiling.norms[0])[((of_column ? column_point : row_point) + my_point) * tiling.splits +
-                             split];
+  const auto* norms = static_cast<const Real*>(of_column ? tiling.norms[1] : tiling.norms[0]);
+  const int64_t my_item =
+      ((of_column ? column_point : row_point) + my_point) * tiling.splits + split;
+  const auto my_norm = Vector<Real, 4>::load(norms + 4 * my_item).values();
   const auto window = [&](int side, int64_t point, int count) {
     const int64_t stride = kParts * tiling.pitch;
     return Window<Part>{static_cast<const Part*>(tiling.parts[side]) + point * stride + begin,
@@ -202,7 +201,8 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
 
   auto& buffer = *reinterpret_cast<Buffer*>(dynamic_shared());
   __syncthreads();
-  if (thread < 2 * kSide) buffer.norms[thread / kSide][thread % kSide] = my_norm;
+  if (thread < 2 * kSide)
+    buffer.norms[thread / kSide][thread % kSide] = {my_norm[0], my_norm[1], my_norm[2], my_norm[3]};
   __syncthreads();
   square_distances<kParts>(high, low, buffer.norms);
   high.template spill<Buffer::kRows, Buffer::kPitch>(buffer.squares, 0);
@@ -232,19 +232,26 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
                         ? count_below(first, rows, count_below(first + diagonal, column, kCell))
                         : 0;
     const int start = thread / kSide;
-    ColumnWalk<int64_t> walk(args.layout, first_row + first + start, kRowStride);
-    walk.offset = index_of(first + start, column);
     Real least = 0;
-    with_stored<Real>(args.sink.dtype, [&]<class T>(Tag<T>) {
-#pragma unroll 4
+    const auto store_column = [&]<class T, bool kUnrounded>() {
+      ColumnWalk<uint32_t> walk(args.layout, first_row + first + start, kRowStride);
+      const int64_t index = index_of(first + start, column);
+      T* const target = static_cast<T*>(args.sink.data) + index;
+      Real* const unrounded = static_cast<Real*>(args.sink.unrounded) + (kUnrounded ? index : 0);
+#pragma unroll 8
       for (int r = start; r < end; r += kRowStride, walk.advance()) {
         const Real square = squares[r * Buffer::kPitch + column];
         least = fmin(least, square);
         const Real distance = norm.finish(square, {});
-        static_cast<T*>(args.sink.data)[walk.offset] = narrow<T>(distance);
-        if (sizeof(T) == 2 && args.sink.unrounded != nullptr)
-          static_cast<Real*>(args.sink.unrounded)[walk.offset] = distance;
+        target[walk.offset] = narrow<T>(distance);
+        if (kUnrounded) unrounded[walk.offset] = distance;
       }
+    };
+    with_stored<Real>(args.sink.dtype, [&]<class T>(Tag<T>) {
+      if constexpr (sizeof(T) == 2) {
+        if (args.sink.unrounded != nullptr) return store_column.template operator()<T, true>();
+      }
+      store_column.template operator()<T, false>();
     });
     const int cell = column / kCell;
 #pragma unroll 1

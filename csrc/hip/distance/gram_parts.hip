@@ -283,17 +283,16 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, int64_t features_pe
 
 }  // namespace
 
-void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, bool allows_tf32,
-                                void* workspace, const Queue& queue) {
+void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, void* workspace,
+                                const Queue& queue) {
   const auto [args, grid] = begin_parts(layout, plan.features_per_split, true,
                                         size_of(layout.dtype) == 2, workspace, queue);
   if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
   const bool exact = layout.format.count == 2 && queue.limits.architecture != Architecture::kRdna;
-  const ErrorBudget budget{.allowed = layout.dtype == DType::kFloat16    ? 4e-4F
-                                      : layout.dtype == DType::kBFloat16 ? 1e-3F
-                                      : allows_tf32                      ? 4e-3F
-                                                                         : 9e-6F,
-                           .of_first_parts = exact ? 0 : 0x1p-23F};
+  const float allowed = layout.dtype == DType::kFloat16 ? 1e-3F
+                        : layout.format.count == 2      ? 9e-6F
+                                                        : 4e-3F;
+  const ErrorBudget budget{allowed, exact ? 0 : 0x1p-23F};
   layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, budget)
                            : launch<gram_float16_parts_kernel<1>>(queue, grid, args, budget);
 }

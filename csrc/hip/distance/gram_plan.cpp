@@ -16,7 +16,7 @@ bool suits_gram(const Metric& metric, DType dtype, int64_t features,
                 const std::array<Points, 2>& points, const Limits& limits) {
   return limits.has_matrix_cores && metric.p == 2 && points[0].direction == nullptr &&
          features > kMostStripFeatures && features <= GramTiling::kMostStride &&
-         std::min(points[0].count, points[1].count) > most_skinny_points(size_of(real_of(dtype)));
+         !suits_skinny(metric, dtype, features, std::min(points[0].count, points[1].count), limits);
 }
 
 int64_t coordinate_bytes(const PartsLayout& layout) {
@@ -98,8 +98,8 @@ GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
       .steps = static_cast<int>(count_of(problem.summed) * ceil_div(problem.other.count, step)),
       .steps_per_split = static_cast<int>(plan.steps_per_split),
       .first_split = first_split,
-      .result = {problem.result, problem.result_dtype, nullptr, 0},
-      .partials = {nullptr, real_of(problem.dtype), nullptr, problem.result_count() - first_split},
+      .sinks = {{{problem.result, problem.result_dtype, nullptr, 0},
+                 {nullptr, real_of(problem.dtype), nullptr, problem.result_count() - first_split}}},
       .marks = {nullptr, (whole + split * plan.splits) * across * GramTiling::kStrips}};
 }
 
@@ -120,7 +120,7 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
   const auto& tuning = tuning_for(limits).distance;
   const int real_bytes = size_of(real_of(problem.dtype)), units = limits.compute_units;
   const int narrow = real_bytes == 8 ? 64 : 128;
-  const bool has_wide = real_bytes == 4 && layout.format.count < 3 && limits.cluster_blocks > 1 &&
+  const bool has_wide = layout.format.count < 3 && limits.cluster_blocks > 1 &&
                         limits.shared_bytes >= kWideSharedBytes;
   TimedPlan best;
   for (int features = narrow; features <= (has_wide ? 2 : 1) * narrow; features *= 2) {
@@ -141,7 +141,7 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
       plan.steps_per_split = ceil_div(steps, wanted);
       plan.splits = ceil_div(steps, plan.steps_per_split);
       plan.partial_bytes =
-          plan.splits * tiling_of(problem, plan).partials.split_stride * real_bytes;
+          plan.splits * tiling_of(problem, plan).sinks[1].split_stride * real_bytes;
       double cycles = cycles_of(whole, steps);
       if (whole < tiles) {
         cycles += cycles_of((tiles - whole) * plan.splits, plan.steps_per_split) +
@@ -211,6 +211,7 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycl
   const auto& tuning = tuning_for(limits).distance;
   if (!suits_gram(problem.metric, problem.dtype, problem.features, {problem.rows, problem.columns},
                   limits) ||
+      problem.columns.count > UINT32_MAX / kGramCell ||
       direct_cycles < tuning.gram_launches * limits.launch_cycles) {
     return std::nullopt;
   }
@@ -257,7 +258,7 @@ void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink
   const int64_t cells = cell_count(problem, plan.splits);
   const Marks marks{static_cast<uint8_t*>(workspace) + plan.workspace_bytes - cells, cells};
   void* parts = marks.data - layout.end;
-  launch_parts_for_distances(layout, plan, problem.allows_tf32, parts, queue);
+  launch_parts_for_distances(layout, plan, parts, queue);
   launch_gram_pairs(problem, plan, layout, sink, marks, parts, queue);
   launch_marked_pair_tiles(problem, plan, sink, marks, queue);
 }
@@ -307,12 +308,12 @@ void run_gram(const GradientProblem& problem, const GradientPlan& plan, void* wo
     if (problem.results[index] == nullptr) continue;
     const PointProblem side(problem, index);
     GramTiling tiling = tiling_of(side, plan.sides[index]);
-    tiling.partials.data = rest;
+    tiling.sinks[1].data = rest;
     tiling.marks.data = rest + plan.sides[index].partial_bytes;
     launch_gram_points(PointProblem(parts, index), layout.format, tiling, queue);
     launch_marked_point_tiles(side, tiling, queue);
     if (tiling.split_tiles == 0) continue;
-    sum_partials({rest, plan.sides[index].splits, tiling.partials.split_stride,
+    sum_partials({rest, plan.sides[index].splits, tiling.sinks[1].split_stride,
                   static_cast<char*>(side.result) + tiling.first_split * size_of(side.result_dtype),
                   side.result_dtype},
                  queue);

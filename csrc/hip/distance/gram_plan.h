@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "hip/distance/strategies.h"
+#include "hip/platform/array.h"
 
 namespace hipgrad::hip::distance {
 
@@ -53,8 +54,8 @@ struct PartsLayout {
   Dims<2> point_strides() const;
 };
 
-void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, bool allows_tf32,
-                                void* workspace, const Queue& queue);
+void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, void* workspace,
+                                const Queue& queue);
 void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue);
 
 // A byte for each piece of work, which is set if the matrix cores left it to a direct kernel.
@@ -87,7 +88,7 @@ struct GramTiling {
   uint32_t whole_tiles, split_tiles;  // of own points, over all batch entries
   int steps, steps_per_split;         // over all summed batch entries
   int64_t first_split;                // the first element of the result that is in a split tile
-  Sink result, partials;
+  Array<Sink, 2> sinks;               // the result, and the partial sums
   Marks marks;
 
   struct Share {
@@ -107,8 +108,8 @@ struct GramTiling {
             static_cast<int>(tile % down) * kOwn,
             static_cast<int>(block % across) * features,
             begin,
-            is_split ? std::min(begin + steps_per_split, steps) : steps,
-            is_split ? split * partials.split_stride - first_split : 0,
+            std::min(is_split ? begin + steps_per_split : INT32_MAX, +steps),
+            is_split ? split * sinks[1].split_stride - first_split : 0,
             is_split};
   }
 };

@@ -99,13 +99,13 @@ struct OwnTile {
 
 // Adds steps [begin, end) of one batch entry, for the pairs in which the own point is the row, or
 // for those in which it is the column.
-template <class S, bool kOwnIsRow>
+template <class S, bool kOwnIsRow, class Offsets>
 HIPGRAD_DEVICE void add_steps(Sums<S>& sums, const Args& gram, const PointArgs& args,
-                              const OwnTile& tile, const Array<int64_t, 4>& offsets, int begin,
-                              int end) {
+                              const OwnTile& tile, Offsets find_offsets, int begin, int end) {
   using Part = typename S::Part;
   using Others = typename S::Others;
   if (begin >= end) return;
+  const Array<int64_t, 4> offsets = find_offsets();
   auto& notes = *reinterpret_cast<Notes<typename S::Real>*>(dynamic_shared());
   char* const room = dynamic_shared() + sizeof(notes);
   const int stages = kCopiesAsync ? 2 : gram.stages;
@@ -129,27 +129,52 @@ HIPGRAD_DEVICE void add_steps(Sums<S>& sums, const Args& gram, const PointArgs& 
     char* const full = room + slot * S::kStageBytes;
     slot ^= stages - 1;
     char* const empty = room + slot * S::kStageBytes;
-    const auto multiply = [&] {
-      if (step == begin || idle) return;
-      start_products<0, S::kWeightParts - 1>(
-          sums.recent, typename S::Weights{full + Others::kBytes}, Others{full});
-    };
-    if (S::Product::kWgmma) multiply();
-    const PointArgs& fresh = args_in_loop(args);
+    const auto products = part_products<0, S::kWeightParts - 1>(
+        sums.recent, typename S::Weights{full + Others::kBytes}, Others{full});
+    const bool multiplies = step > begin && !idle;
     TileLoader<typename Others::PartTile, S::kLoading> loader(threadIdx.x % S::kLoading);
-    loader.issue(Others{empty}[part],
-                 {others, fresh.other.row_stride,
-                  std::min(static_cast<int>(fresh.other.count) - step * S::kDepth, +S::kDepth),
-                  tile.features, Others::PartTile::kKMajor},
-                 step < end && wave_id() * kWave / S::kLoading < Others::kCount);
-    others += S::kDepth * fresh.other.row_stride;
-    if (!S::Product::kWgmma) multiply();
-    if (stages == 1) __syncthreads();
-    loader.commit();
-    if (step < end) {
+    const auto issue = [&] {
+      const PointArgs& fresh = args_in_loop(args);
+      loader.issue(Others{empty}[part],
+                   {others, fresh.other.row_stride,
+                    std::min(static_cast<int>(fresh.other.count) - step * S::kDepth, +S::kDepth),
+                    tile.features, Others::PartTile::kKMajor},
+                   step < end && wave_id() * kWave / S::kLoading < Others::kCount);
+      others += S::kDepth * fresh.other.row_stride;
+    };
+    // It calls `between` after the first and the second of its three stages.
+    const auto form = [&](auto between) {
       const auto formed = weights.weigh();
+      between.template operator()<1>();
       if (step + 1 < end) weights.fetch(args_in_loop(args));
-      weights.store(formed, {empty + Others::kBytes});
+      between.template operator()<2>();
+      if (step < end) weights.store(formed, {empty + Others::kBytes});
+    };
+    const auto nothing = []<int>() {};
+    if constexpr (S::Product::kWgmma) {
+      const auto multiply = [&]<int kSlice>() {
+        if (multiplies) products.template start<kSlice, 3>();
+      };
+      multiply.template operator()<0>();
+      issue();
+      form(multiply);
+    } else if constexpr (kCopiesAsync) {
+      // Half of the waves form first, so that the matrix cores always have work.
+      issue();
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn) {
+        if (turn != S::Product::wave_row() % 2) {
+          form(nothing);
+        } else if (multiplies) {
+          products.start();
+        }
+      }
+    } else {
+      issue();
+      if (multiplies) products.start();
+      if (stages == 1) __syncthreads();
+      loader.commit();
+      form(nothing);
     }
     // If this wait were conditional, the compiler would wait after each WGMMA instruction.
     sums.finish_step();
@@ -196,60 +221,64 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
   product.template spill<S::kBufferRows, S::kBufferPitch>(buffer, first);
   __syncthreads();
 
-  const Sink sink = share.is_split ? gram.tiling.partials : gram.tiling.result;
-  const int64_t offset =
-      share.sink_offset + tile.first_feature +
-      (share.entry * args.own.count + tile.first_own + first + row) * args.features;
   const bool vectorized = args.features % kWidth == 0;
+  const auto write = [&]<class T>(T* target) {
+    target += share.sink_offset + tile.first_feature +
+              (share.entry * args.own.count + tile.first_own + first + row) * args.features;
+    const uint32_t stride = kRowStride * args.features;
 #pragma unroll
-  for (int n = 0; n < kCount; ++n) {
-    const int r = row + n * kRowStride;
-    const Real row_sum = notes.sums.plain[first + r];
-    const Real of_terms = gram.error.of_terms * gram.error.of_terms * notes.sums.squares[first + r];
-    Real margin = 0;
+    for (int n = 0; n < kCount; ++n) {
+      const int r = row + n * kRowStride;
+      const Real row_sum = notes.sums.plain[first + r];
+      Real of_result = 0, of_sum = 0, of_point = 0;  // squared norms
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const int column = column_of(round);
-      if (n * kRowStride >= rows || column >= features) continue;
-      Real* const cell = buffer + r * S::kBufferPitch + column;
-      auto values = Vector<Real, kWidth>::load(cell).values();
+      for (int round = 0; round < kRounds; ++round) {
+        const int column = column_of(round);
+        if (n * kRowStride >= rows || column >= features) continue;
+        Real* const cell = buffer + r * S::kBufferPitch + column;
+        auto values = Vector<Real, kWidth>::load(cell).values();
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) {
-        Real own = 0;
+        for (int e = 0; e < kWidth; ++e) {
+          Real own = parts[n][round][S::Others::kCount - 1][e];
 #pragma unroll
-        for (int p = S::Others::kCount - 1; p >= 0; --p) own += parts[n][round][p][e];
-        const Real result = fma(row_sum, own, -values[e]), of_sum = gram.error.of_sum * values[e];
-        margin += result * result - of_sum * of_sum - of_terms * own * own;
-        values[e] = result * (1 / kGramWeightScale);
+          for (int p = S::Others::kCount - 2; p >= 0; --p) own += parts[n][round][p][e];
+          const Real result = fma(row_sum, own, -values[e]);
+          of_result += result * result;
+          of_sum += values[e] * values[e];
+          of_point += own * own;
+          values[e] = result * (1 / kGramWeightScale);
+        }
+        if (!vectorized) Vector<Real, kWidth>::of(values).store(cell);
+        if (vectorized && column >= skipped)
+          Vector<T, kWidth>::of(values).store(target + (n * stride + column));
       }
-      if (!vectorized) {
-        Vector<Real, kWidth>::of(values).store(cell);
-      } else if (column >= skipped) {
-        with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
-          Vector<T, kWidth>::of(values).store(static_cast<T*>(sink.data) + offset +
-                                              n * kRowStride * args.features + column);
-        });
-      }
+      const ErrorEstimate& error = gram.error;
+      const Real margin = reduce_lanes(
+          of_result - error.of_sum * error.of_sum * of_sum -
+              error.of_terms * error.of_terms * notes.sums.squares[first + r] * of_point,
+          kLanes, Plus{});
+      if (lane == 0 && !(margin >= 0 && is_finite(margin)))
+        atomicOr(&notes.marked[(first + r) / GramTiling::kStrip], 1);
     }
-    margin = reduce_lanes(margin, kLanes, Plus{});
-    if (lane == 0 && !(margin >= 0 && is_finite(margin)))
-      atomicOr(&notes.marked[(first + r) / GramTiling::kStrip], 1);
-  }
-  if (vectorized) return;
+    if (vectorized) return;
 
-  // Misaligned rows go through the buffer once more, so that adjacent lanes write adjacent
-  // elements.
-  __syncthreads();
-  with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
-    T* target = static_cast<T*>(sink.data) + offset;
+    // Misaligned rows go through the buffer once more, so that adjacent lanes write adjacent
+    // elements.
+    __syncthreads();
 #pragma unroll 1
-    for (int n = 0; n < kCount && n * kRowStride < rows;
-         ++n, target += kRowStride * args.features) {
-#pragma unroll 4
-      for (int column = skipped + lane; column < features; column += kLanes)
-        target[column] = narrow<T>(buffer[(row + n * kRowStride) * S::kBufferPitch + column]);
+    for (int n = 0; n < kCount && n * kRowStride < rows; ++n, target += stride) {
+      const Real* values = buffer + (row + n * kRowStride) * S::kBufferPitch;
+#pragma unroll
+      for (int column = 0; column < S::kFeatures; column += kLanes) {
+        const T rounded = narrow<T>(values[column + lane]);
+        if (column + lane >= skipped && column + lane < features) target[column + lane] = rounded;
+      }
     }
-  });
+  };
+  using T = typename S::Grad;
+  void* const sink = gram.tiling.sinks[share.is_split].data;
+  std::is_same_v<T, Real> || share.is_split ? write(static_cast<Real*>(sink))
+                                            : write(static_cast<T*>(sink));
 }
 
 template <class T, int kPointParts, int kFeatures, class S = Shape<T, kPointParts, kFeatures>>
@@ -264,7 +293,7 @@ gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
   // to have cancelled by chance.
   const int first_feature = std::max(std::min(share.first_feature, gram.readable - kFeatures), 0);
   const OwnTile tile{share.first_own, count_below(share.first_own, args.own.count, kOwn),
-                     first_feature, std::min(gram.readable, +kFeatures)};
+                     first_feature, std::min(+gram.readable, +kFeatures)};
   if (thread < kOwn) notes.sums.plain[thread] = notes.sums.squares[thread] = 0;
   if (thread < GramTiling::kStrips) notes.marked[thread] = 0;
 
@@ -275,7 +304,7 @@ gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
     const PointArgs& fresh = args_in_loop(args);
     const int first = summed * gram.steps_per_entry;
     const int begin = std::max(share.begin - first, 0);
-    const int end = std::min(share.end - first, gram.steps_per_entry);
+    const int end = std::min(share.end - first, +gram.steps_per_entry);
     // The steps on the diagonal of a condensed array have pairs of both kinds.
     const int diagonal = tile.first_own / S::kDepth;
     const int columns_end = fresh.side == Side::kBoth     ? diagonal + kOwn / S::kDepth
@@ -288,8 +317,8 @@ gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
       const PointArgs& batch = args_in_loop(args);
       return batch.offsets(batch.kept(share.entry), summed);
     };
-    add_steps<S, false>(sums, gram, args, tile, offsets(), begin, std::min(end, columns_end));
-    add_steps<S, true>(sums, gram, args, tile, offsets(), std::max(begin, rows_begin), end);
+    add_steps<S, false>(sums, gram, args, tile, offsets, begin, std::min(end, columns_end));
+    add_steps<S, true>(sums, gram, args, tile, offsets, std::max(begin, rows_begin), end);
   }
   sums.finish();
 
@@ -338,6 +367,9 @@ void launch_gram_points(const PointProblem& parts, PartFormat format, const Gram
   };
   with_element(parts.dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) == 8) {
+      if constexpr (kHasLargeTiles) {
+        if (tiling.features == 128) return launch_shape.template operator()<T, 1, 128>();
+      }
       launch_shape.template operator()<T, 1, 64>();
     } else {
       constexpr int kPointParts = std::is_same_v<T, BFloat16> ? 1 : 2;

@@ -6,13 +6,14 @@
 
 #include "hip/common/reduce.h"
 #include "hip/distance/gram.h"
+#include "hip/distance/pair_patch.h"
 #include "hip/distance/point_ops.h"
 
 namespace hipgrad::hip::distance {
 
 inline constexpr int kGramThreads = 512;
 // Weights are scaled up, so that their smallest parts stay normal for any normal gradient. That
-// holds up to kGramMostDistance.
+// holds up to kGramMostDistance. float64 has the range to spare.
 inline constexpr float kGramWeightScale = 0x1p32F, kGramMostDistance = 0x1p24F;
 
 // Each own point's sums over the weights so far.
@@ -26,14 +27,14 @@ template <class T, class Operand, bool kOwnIsRow>
 class GramWeights {
   using Real = RealOf<T>;
   using Part = typename Operand::PartTile::Element;
-  static constexpr int kDepth = Operand::kDepth;
+  static constexpr int kDepth = Operand::kDepth, kAhead = 2;
   // The threads that share an own point, the other points of each, and a thread's own points.
-  static constexpr int kLanes = kOwnIsRow ? 16 : kGramThreads / GramTiling::kOwn;
+  static constexpr int kLanes = kOwnIsRow ? 16 : 8;
   static constexpr int kOthers = kDepth / kLanes, kOwnStride = kGramThreads / kLanes;
   static constexpr int kOwns = GramTiling::kOwn / kOwnStride;
-  // The same pairs, in the pair arrays.
-  static constexpr int kRows = kOwnIsRow ? kOwns : kOthers, kColumns = kOwnIsRow ? kOthers : 1;
-  static constexpr int kRowStride = kOwnIsRow ? kOwnStride : 1;
+  using Patch = std::conditional_t<kOwnIsRow, PairPatch<kOwns, kOthers, kOwnStride, 1>,
+                                   PairPatch<kOthers, kOwns, 1, kOwnStride>>;
+  static constexpr int kRows = kOwnIsRow ? kOwns : kOthers, kRowStride = kOwnIsRow ? kOwnStride : 1;
 
  public:
   using Values = Array<Array<Real, kOthers>, kOwns>;
@@ -53,25 +54,23 @@ class GramWeights {
 
   // Starts the loads of the next step. Missing pairs get zeros.
   HIPGRAD_DEVICE void fetch(const PointArgs& args) {
-    const int rows = kOwnIsRow ? args.own.count : args.other.count;
-    const int columns = kOwnIsRow ? args.other.count : args.own.count;
-    int present[kColumns];
-#pragma unroll
-    for (int c = 0; c < kColumns; ++c) {
-      const int end = args.side == Side::kBoth ? std::min(column_ + c, rows) : rows;
-      present[c] = column_ + c < columns ? end - row_ : 0;
-    }
+    const int rows = (kOwnIsRow ? args.own.count : args.other.count) - row_;
+    const int columns = (kOwnIsRow ? args.other.count : args.own.count) - column_;
+    const uint32_t mask = Patch::present(
+        rows, columns, args.side == Side::kBoth ? column_ - row_ : Patch::kNoDiagonal);
+    // Each thread also asks for one later pair, so that all are in the L2 cache by their turn. The
+    // barrier before WGMMA waits for loads, and so would expose a longer latency.
+    const int down = threadIdx.x % kRows * kRowStride + (kOwnIsRow ? 0 : kAhead * kDepth);
+    const int across = kOwnIsRow ? kAhead * kDepth : threadIdx.x / kRows % kOwns * kOwnStride;
     const auto read = [&]<class S>(const S*& source, const PairLayout& layout, auto& targets) {
       const auto step = static_cast<uint32_t>(layout.column_stride);
-      ColumnWalk<uint32_t> walk(layout, row_, kRowStride);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r, walk.advance()) {
-#pragma unroll
-        for (int c = 0; c < kColumns; ++c) {
-          const S* at = source + walk.offset + c * step;
-          targets[r * kColumns + c] = r * kRowStride < present[c] ? *at : S{};
-        }
-      }
+      Patch::for_each(source, ColumnWalk<uint32_t>(layout, row_, kRowStride), step, mask,
+                      [&](int r, int c, const S* at, bool present) {
+                        targets[kOwnIsRow ? r * kOthers + c : c * kOthers + r] =
+                            present ? *at : S{};
+                      });
+      const S* later = source + (ColumnWalk<uint32_t>(layout, row_, down).stride + across * step);
+      if (kHasWgmma && down < rows && across < columns) prefetch(later);
       source += kOwnIsRow ? kDepth * step : ColumnWalk<uint32_t>(layout, row_, kDepth).stride;
     };
     read(grads_, args.grad_layout, grad_);
@@ -88,7 +87,7 @@ class GramWeights {
       const Real distance = distance_[index];
       const Real weight = widen(grad_[index]) * (fast_inverse(distance) * kGramWeightScale);
       weights[index / kOthers][index % kOthers] = distance == 0 ? 0 : weight;
-      largest_distance_ = fmax(largest_distance_, distance);
+      if (sizeof(Real) == 4) largest_distance_ = fmax(largest_distance_, distance);
     }
     return weights;
   }
@@ -134,7 +133,7 @@ class GramWeights {
     for (int own = 0; own < kOwns; ++own) {
       const int at = my_own() + own * kOwnStride, lane = my_other() / kOthers;
       of_lanes[0][at][lane] = total_[own] + recent_[own];
-      of_lanes[1][at][lane] = largest_distance_ < kGramMostDistance ? squares_[own] : NAN;
+      of_lanes[1][at][lane] = largest_distance_ > kGramMostDistance ? NAN : squares_[own];
     }
     __syncthreads();
     if (const uint32_t thread = thread_in_loop(); thread < 2 * GramTiling::kOwn) {

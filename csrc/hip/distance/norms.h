@@ -48,6 +48,13 @@ HIPGRAD_DEVICE Real power(Real base, Real exponent) {
   return fast_exp2(exponent * fast_log2(base));
 }
 
+// The same where subnormal numbers may count as zero, in a third of the instructions.
+HIPGRAD_DEVICE float flushing_power(float base, float exponent) {
+  return flushing_exp2(exponent * flushing_log2(base));
+}
+
+HIPGRAD_DEVICE double flushing_power(double base, double exponent) { return power(base, exponent); }
+
 // The square root of zero or of a normal number, without sqrt()'s branch for the others.
 HIPGRAD_DEVICE float normal_sqrt(float x) {
   const float inverse = fast_rsqrt(fmax(x, kSmallest<float>));
@@ -160,7 +167,9 @@ struct Euclidean : NormDefaults<Real> {
     return squared ? sum : normal_sqrt(sum);
   }
   HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
-    return squared || !(sum == kInfinity<Real> || (sum < kSmallest<Real> && sum > 0));
+    // Without short circuits, the test takes no branch.
+    const bool overflows = sum == kInfinity<Real>, tiny = sum < kSmallest<Real>, positive = sum > 0;
+    return squared | !(overflows | (tiny & positive));
   }
   // A squared distance is not saved, and its slope is 2 delta.
   HIPGRAD_DEVICE Real divisor(Real distance) const { return squared ? Real{0.5} : distance; }
@@ -225,7 +234,7 @@ struct Minkowski : NormDefaults<Real> {
   static constexpr bool kScaled = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> largest) const {
-    return sum + power(largest.divide(fabs(delta)), p);
+    return sum + flushing_power(largest.divide(fabs(delta)), p);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> largest) const {
     return unscale(sum, largest.divisor, p);
@@ -239,8 +248,9 @@ struct Minkowski : NormDefaults<Real> {
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
     const Real ratio = Scale<Real>{weights[1], weights[2]}.divide(fabs(delta));
-    const Real slope = copysign(power(ratio, p - 1), delta);  // Under the test, it would branch.
-    return sum + weights[0] * (ratio == 0 ? 0 : slope);
+    const Real slope =
+        copysign(flushing_power(ratio, p - 1), delta);  // Under the test, it would branch.
+    return sum + weights[0] * (ratio < kSmallest<Real> ? 0 : slope);
   }
   HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : power(fabs(ratio), p - 2); }
 };

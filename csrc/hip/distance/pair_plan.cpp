@@ -35,8 +35,10 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
   const auto [few, many] = std::minmax(problem.rows.count, problem.columns.count);
   const bool plain = problem.rows.direction == nullptr;
   const bool costly = problem.metric.needs_pow() || !plain;
-  const bool skinny = !costly && few <= most_skinny_points(real_bytes) && many >= kThreads / 2;
-  if (plain && problem.features <= kMostStripFeatures && product(few, many) >= tuning.strip_pairs &&
+  const bool skinny = plain && many >= kThreads / 2 &&
+                      suits_skinny(problem.metric, problem.dtype, problem.features, few, limits);
+  if (plain && Strip::suits(problem.metric, problem.features, problem.dtype) &&
+      product(few, many) >= tuning.strip_pairs && problem.columns.count <= Strip::kMostColumns &&
       (few >= tuning.strip_points || !skinny)) {
     return {.strategy = kStrips, .features_per_split = problem.features};
   }

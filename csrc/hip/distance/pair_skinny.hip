@@ -5,6 +5,7 @@
 // coordinates are on their way to registers during the arithmetic. They are read one by one, so any
 // alignment is as fast. It is bound by reading the many points, or from about 12 of the few on by
 // the reads of shared memory.
+#include "hip/common/constants.h"
 #include "hip/common/raw_values.h"
 #include "hip/distance/pair_ops.h"
 
@@ -20,15 +21,18 @@ struct Skinny {
   SmallDivider by_few;
 };
 
-template <class Norm>
-HIPGRAD_KERNEL(kThreads, 3)
+// The accumulators for up to this many of the few points leave room for more blocks.
+constexpr int kFewest = 8;
+
+template <class Norm, int kFew>
+HIPGRAD_KERNEL(kThreads, kFew == kFewest ? 4 : 3)
 pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Norm::Real;
   using Combine = typename Norm::Combine;
-  constexpr int kStep = skinny_step(sizeof(Real)), kFew = most_skinny_points(sizeof(Real));
+  constexpr int kStep = skinny_step(sizeof(Real));
   constexpr int kWidth = kVectorWidth<Real>, kPitch = kStep + kWidth;
-  constexpr int kGroup = 4;  // Rounds of loads, and the few points, are skipped in groups of this.
+  constexpr int kGroup = 4;  // Those of the few points that do not exist are skipped in groups.
   using Features = Vector<Real, kWidth>;
   struct alignas(kVectorBytes) Shared {
     Real many[kThreads * kPitch], few[kFew * kPitch];
@@ -51,31 +55,40 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
   const int my_feature = thread & (lanes - 1), my_row = thread >> skinny.lanes_log2;
   RawValues<Real, kStep> next_many;
   RawValues<Real, kFew * kStep / kThreads> next_few;
-  const auto fetch_side = [&]<int kRounds>(RawValues<Real, kRounds>& raw, const Points& side,
-                                           int64_t offset, int count, int k) {
-    const int present = k + my_feature < features ? count - my_row : 0;
-    raw.load(side.data, args.dtype, [&](auto* source, auto read) {
-      source += offset + my_row * side.row_stride + (begin + k + my_feature) * side.feature_stride;
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round, source += down * side.row_stride) {
-        if (round % kGroup == 0 && round * down >= std::min(count, +kThreads)) break;
-        read(round, source, round * down < std::min(present, kThreads - my_row));
-      }
-    });
+  // Missing features are zeros. Missing points may be anything, since their sums are not stored.
+  const auto fetch_side = [&](auto& raw, const Points& side, int64_t offset, int count, int k) {
+    if (k + my_feature >= features) return void(raw = {});
+    const int rounds =
+        (std::min(count, +kThreads) - my_row + down - 1) >> (log2_of(kThreads) - skinny.lanes_log2);
+    raw.load_strided(
+        side.data, args.dtype,
+        offset + my_row * side.row_stride + (begin + k + my_feature) * side.feature_stride,
+        down * side.row_stride, rounds, lanes);
   };
   const auto fetch = [&](int first, int k) {
+    if (first >= points) return;
     const Skinny& fresh = args_in_loop(skinny);
     fetch_side(next_many, fresh.many, many_offset + first * fresh.many.row_stride, points - first,
                k);
     fetch_side(next_few, fresh.few, few_offset, few, k);
   };
-  const auto commit = [&]<int kRounds>(const RawValues<Real, kRounds>& raw, Real* cells, int rows) {
-    const auto values = raw.widened(args.dtype);
-    cells += my_row * kPitch + my_feature;
+  const auto commit = [&] {
+    const auto of_many = next_many.widened(args.dtype);
+    const auto of_few = next_few.widened(args.dtype);
+    const int first = my_row * kPitch + my_feature;
+    const auto store_many = [&](int rounds, int stride) {
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (round % kGroup == 0 && round * down >= rows) break;
-      if (my_row + round * down < rows) cells[round * down * kPitch] = values[round];
+      for (int round = 0; round < kStep; ++round) {
+        if (round % kWidth == 0 && round >= rounds) break;
+        staged.many[first + round * stride] = of_many[round];
+      }
+    };
+    // In the usual case, the addresses are constants.
+    lanes == kStep ? store_many(kStep, kThreads / kStep * kPitch)
+                   : store_many(lanes, down * kPitch);
+#pragma unroll
+    for (int round = 0; round < kFew * kStep / kThreads; ++round) {
+      if (my_row + round * down < kFew) staged.few[first + round * down * kPitch] = of_few[round];
     }
   };
 
@@ -86,35 +99,34 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
 #pragma unroll 1
     for (int k = 0; k < features; k += kStep) {
       __syncthreads();
-      commit(next_many, staged.many, kThreads);
-      commit(next_few, staged.few, few);
+      commit();
       __syncthreads();
       const bool last = k + kStep >= features;
       fetch(last ? first + kThreads : first, last ? 0 : k + kStep);
 #pragma unroll 1
       for (int feature = 0; feature < std::min(features - k, +kStep); feature += kWidth) {
         const auto a = Features::load(&staged.many[thread * kPitch + feature]);
+        const int count = args_in_loop(skinny).few.count;
 #pragma unroll
-        for (int j = 0; j < kFew; ++j) {
-          if (j % kGroup == 0 && j >= few) break;
-          const auto b = Features::load(&staged.few[j * kPitch + feature]);
+        for (int group = 0; group < kFew; group += kGroup) {
+          if (group >= count) continue;
 #pragma unroll
-          for (int e = 0; e < kWidth; ++e) recent[j] = norm.add(recent[j], a[e] - b[e], {});
+          for (int j = group; j < group + kGroup; ++j) {
+            const auto b = Features::load(&staged.few[j * kPitch + feature]);
+#pragma unroll
+            for (int e = 0; e < kWidth; ++e) recent[j] = norm.add(recent[j], a[e] - b[e], {});
+          }
         }
       }
       if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
 #pragma unroll
-        for (int j = 0; j < kFew; ++j) {
-          if (j % kGroup == 0 && j >= few) break;
-          fold(total[j], recent[j]);
-        }
+        for (int j = 0; j < kFew; ++j) fold(total[j], recent[j]);
       }
     }
 
     // The sums pass through this thread's row of the tile, so that the stores are contiguous.
 #pragma unroll
     for (int j = 0; j < kFew; j += kWidth) {
-      if (j >= few) break;
       Features sums;
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) sums.word[e] = Combine{}(total[j + e], recent[j + e]);
@@ -174,8 +186,12 @@ void launch_pair_skinny(const PairProblem& problem, const PairPlan& plan, const 
                       SmallDivider(static_cast<int>(few.count))};
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if constexpr (!Norm::kScaled) {
-      launch<pair_skinny_kernel<Norm>>(queue, {entries * skinny.down * plan.splits, kThreads}, norm,
-                                       skinny, PairArgs::of(problem, plan, sink, queue.limits));
+      constexpr int kMost = most_skinny_points(sizeof(typename Norm::Real));
+      with_constant<kFewest, kMost>(few.count <= kFewest ? kFewest : kMost, [&]<int kFew>() {
+        launch<pair_skinny_kernel<Norm, kFew>>(
+            queue, {entries * skinny.down * plan.splits, kThreads}, norm, skinny,
+            PairArgs::of(problem, plan, sink, queue.limits));
+      });
     }
   });
 }

@@ -16,7 +16,7 @@ struct Strips {
 };
 
 template <class Op, int kFeatures>
-HIPGRAD_KERNEL(kThreads, 4)
+HIPGRAD_KERNEL(kThreads, kFeatures * sizeof(typename Op::Real) <= 32 ? 6 : 4)
 pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
@@ -34,7 +34,7 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
   staged.stage(args.dtype, args.columns, args.features, base[1], first_column, columns);
   Array<Real, kFeatures> b[kColumns];
 #pragma unroll
-  for (int c = 0; c < kColumns; ++c) b[c] = staged[my_column + c * lanes];
+  for (int c = 0; c < kColumns; ++c) b[c] = staged(my_column + c * lanes);
   staged.stage(args.dtype, args.rows, args.features, base[0], first_row, strips.rows);
   if (my_row >= strips.row_lanes) return;
 
@@ -49,11 +49,8 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
               : args.layout.condensed  ? count_below(first_row, at, rows)
                                        : rows;
   }
-  ColumnWalk<int64_t> walk(args.layout, first_row + my_row, strips.row_lanes);
-  walk.offset = entry * args.pairs + args.layout(first_row + my_row, column);
-#pragma unroll 1
-  for (int r = my_row; r < rows; r += strips.row_lanes, walk.advance()) {
-    const auto a = staged[r];
+  const auto pairs_of = [&](int r) {
+    const auto a = staged(r);
     const auto sweep = [&](auto /*combine*/, auto add) {
       Array<Real, kColumns> sums{};
 #pragma unroll
@@ -63,15 +60,53 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
       }
       return sums;
     };
-    store_pairs(
-        args.sink, 0, op.template run<kColumns>(sweep, nullptr), [&](int c) { return r < ends[c]; },
-        [&](int c) { return walk.offset + c * lanes; },
-        [&](int c) {
-          const PairArgs& fresh = args_in_loop(args);
-          return fresh.redo(base[0] + (first_row + r) * fresh.rows.row_stride,
-                            base[1] + (column + c * lanes) * fresh.columns.row_stride, 0,
-                            fresh.features, op.norm.p);
-        });
+    return op.template run<kColumns>(sweep, nullptr);
+  };
+  const auto index_of = [&](int r) {
+    return entry * args.pairs + args.layout(first_row + r, column);
+  };
+
+  uint32_t doubted = 0;
+  const auto store_rows = [&]<class T, bool kUnrounded>() {
+    ColumnWalk<uint32_t> walk(args.layout, first_row + my_row, strips.row_lanes);
+    T* target = static_cast<T*>(args.sink.data) + index_of(my_row);
+    Real* unrounded = static_cast<Real*>(args.sink.unrounded) + (kUnrounded ? index_of(my_row) : 0);
+#pragma unroll 1
+    for (int r = my_row; r < rows; r += strips.row_lanes, walk.stride -= walk.shrink) {
+      const auto pairs = pairs_of(r);
+      doubted |= pairs.doubted;
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        const T rounded = narrow<T>(pairs.value[c]);
+        const uint32_t across = c * lanes;
+        if (r < ends[c]) target[across] = rounded;
+        if (kUnrounded && r < ends[c]) unrounded[across] = pairs.value[c];
+      }
+      target += walk.stride;
+      if (kUnrounded) unrounded += walk.stride;
+    }
+  };
+  with_stored<Real>(args.sink.dtype, [&]<class T>(Tag<T>) {
+    if constexpr (sizeof(T) == 2) {
+      if (args.sink.unrounded != nullptr) return store_rows.template operator()<T, true>();
+    }
+    store_rows.template operator()<T, false>();
+  });
+
+#pragma unroll 1
+  for (int r = my_row; doubted != 0 && r < rows; r += strips.row_lanes) {
+    const uint32_t of_row = pairs_of(r).doubted;
+#pragma unroll 1
+    for (int c = 0; of_row >> c != 0; ++c) {
+      const PairArgs& fresh = args_in_loop(args);
+      const int64_t row = first_row + r, at = column + c * lanes;
+      if ((of_row >> c & 1) == 0 || at >= fresh.columns.count ||
+          (fresh.layout.condensed && at <= row))
+        continue;
+      store(fresh.sink, index_of(r) + c * lanes,
+            fresh.redo(base[0] + row * fresh.rows.row_stride,
+                       base[1] + at * fresh.columns.row_stride, 0, fresh.features, op.norm.p));
+    }
   }
 }
 
@@ -95,7 +130,7 @@ void launch_pair_strips(const PairProblem& problem, const PairPlan& plan, const 
   const Strips strips{static_cast<uint32_t>(across), static_cast<uint32_t>(down), lanes, row_lanes,
                       static_cast<int>(ceil_div(problem.rows.count, down))};
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    with_strip_features(strip, [&]<int kFeatures>() {
+    with_strip_features<Distance<Norm>>(strip, [&]<int kFeatures>() {
       launch<pair_strips_kernel<Distance<Norm>, kFeatures>>(
           queue, {count_of(problem.batch) * down * across, kThreads}, Distance<Norm>{norm}, strips,
           PairArgs::of(problem, plan, sink, queue.limits));

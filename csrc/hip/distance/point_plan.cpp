@@ -17,21 +17,33 @@ int side_with_many(const GradientProblem& problem) {
   return problem.points[0].count >= problem.points[1].count ? 0 : 1;
 }
 
+// Whether 32 bits reach across a step of point_skinny.hip in the pair arrays.
+bool has_short_strides(const PointProblem& many) {
+  constexpr int64_t kMostPoints = kThreads * skinny_step(4), kReach = INT32_MAX;
+  return std::ranges::all_of(std::array{many.grad_layout, many.saved_layout},
+                             [&](PairLayout layout) {
+                               if (many.side == Side::kColumn)
+                                 std::swap(layout.row_stride, layout.column_stride);
+                               return layout.row_stride <= kReach / kMostPoints &&
+                                      layout.column_stride <= kReach / kMostSkinnyPoints;
+                             });
+}
+
 // The few points may be shared by the whole batch, and then each entry is one more split of their
 // sums.
 std::optional<PointPlan> plan_skinny(const GradientProblem& problem, const Limits& limits) {
   const auto& tuning = tuning_for(limits).distance;
-  if (problem.condensed || problem.points[0].direction != nullptr || problem.metric.needs_pow() ||
+  if (problem.condensed || problem.points[0].direction != nullptr ||
       (problem.distance == nullptr && !problem.metric.is_sum())) {
     return std::nullopt;
   }
   const PointProblem many(problem, side_with_many(problem)),
       few(problem, 1 - side_with_many(problem));
   const int real_bytes = real_bytes_of(many);
-  if (few.own.count > std::min<int64_t>(most_skinny_points(real_bytes),
-                                        tuning.skinny_points_per_feature * many.features) ||
+  if (!suits_skinny(many.metric, many.dtype, many.features, few.own.count, limits) ||
+      few.own.count > tuning.skinny_points_per_feature * many.features ||
       2 * many.own.count < skinny_step(real_bytes) || !many.summed.empty() ||
-      !(few.kept.empty() || few.summed.empty())) {
+      !has_short_strides(many) || !(few.kept.empty() || few.summed.empty())) {
     return std::nullopt;
   }
   const auto block =
@@ -63,7 +75,7 @@ void run_skinny(const GradientProblem& problem, const PointPlan& plan, void* wor
 PointPlan plan_strips(const PointProblem& problem, const Limits& limits) {
   const auto& tuning = tuning_for(limits).distance;
   constexpr int64_t kMostOthers = 1 << 30;
-  const Strip strip = Strip::of(problem.features, real_bytes_of(problem));
+  const Strip strip = Strip::of_gradient(problem.metric, problem.features, problem.dtype);
   const int64_t bytes = problem.result_count() * real_bytes_of(problem);
   const int64_t summed = count_of(problem.summed), others = problem.other.count;
   const int launches = problem.side == Side::kBoth ? 2 : 1;  // Half of their blocks are empty.
@@ -116,14 +128,16 @@ CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
     return product(tiles_of(tile), tile.rows, per_row);
   };
   const Width width = std::ranges::min(
-      {Width::kWide, Width::kMedium, plain ? Width::kMedium : Width::kNarrow}, {}, cost_of);
+      {Width::kWide, Width::kMedium,
+       plain && Strip::takes(costly, real_bytes) ? Width::kMedium : Width::kNarrow},
+      {}, cost_of);
 
   // A thread keeps one running sum, so it takes short ones only.
   const int64_t terms = summed * problem.other.count;
   const double of_threads = product(count, terms * tuning.thread_term + tuning.thread_setup);
   const bool has_distances = problem.distance != nullptr || problem.metric.is_sum();
   const bool suits_threads = terms <= kFoldTerms && has_distances;
-  if (plain && problem.features <= kMostStripFeatures) {
+  if (plain && Strip::suits(problem.metric, problem.features, problem.dtype)) {
     const double of_strips = product(count_of(problem.kept), summed, kThreads, tuning.strip_setup);
     if (!suits_threads || of_strips < of_threads) return {plan_strips(problem, limits), of_strips};
     return {{Strategy::kThreads}, of_threads};

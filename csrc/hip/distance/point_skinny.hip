@@ -34,6 +34,65 @@ struct Room {
 template <class Op>
 inline constexpr int kWeightsOf = sizeof(typename Op::Weights) / sizeof(typename Op::Real);
 
+// Stages the weights of a step's `points` points from `first` on, with kBatch pairs' loads in
+// flight. Returns whether one of this thread's was out of range.
+template <int kBatch, class Op>
+HIPGRAD_DEVICE bool stage_weights(const Op& op, const Skinny& skinny, const PointArgs& args,
+                                  const Room& room, const Array<int64_t, 4>& base, int64_t first,
+                                  int points) {
+  using Real = typename Op::Real;
+  const int few = args.other.count, groups = skinny.shape.groups;
+  const int step = groups * skinny_step(sizeof(Real)), threads = blockDim.x;
+  const bool own_is_row = args.side == Side::kRow;
+  bool failed = false;
+#pragma unroll 1
+  for (int index = thread_in_loop(); index < step * few; index += kBatch * threads) {
+    const PointArgs& fresh = args_in_loop(args);
+    // Adjacent threads read along a row. Past the last pair, they do that one again.
+    int row[kBatch], column[kBatch];
+    const SmallDivider by_columns = own_is_row ? skinny.by_few : skinny.by_points;
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const int at = std::min(index + b * threads, step * few - 1);
+      row[b] = by_columns(at);
+      column[b] = at - row[b] * by_columns.divisor;
+    }
+    const auto read_pairs = [&](const void* array, DType dtype, const PairLayout& layout,
+                                int64_t offset) {
+      RawValues<Real, kBatch> raw;
+      if (array == nullptr) return raw;
+      raw.load(array, dtype, [&](auto* source, auto read) {
+        const uint32_t row_stride = layout.row_stride, column_stride = layout.column_stride;
+        source += offset + first * (own_is_row ? layout.row_stride : layout.column_stride);
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          read(b, source + (row[b] * row_stride + column[b] * column_stride),
+               (own_is_row ? row[b] : column[b]) < points);
+        }
+      });
+      return raw;
+    };
+    const auto raw_grads =
+        read_pairs(fresh.grad, fresh.dtype, fresh.grad_layout, base[PointProblem::kGrad]);
+    const auto distances =
+        read_pairs(fresh.distance, DType::kFloat32, fresh.saved_layout, base[PointProblem::kSaved])
+            .widened(DType::kFloat32);
+    const auto grads = raw_grads.widened(fresh.dtype);
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const int point = own_is_row ? row[b] : column[b], other = own_is_row ? column[b] : row[b];
+      const int r = skinny.by_groups(point), group = point - r * groups;
+      const auto weights = op.weigh({grads[b], distances[b]}, failed);
+      if (index + b * threads >= step * few) break;
+      Real* target =
+          reinterpret_cast<Real*>(dynamic_shared()) + (other * groups + group) * room.pitch;
+#pragma unroll
+      for (int w = 0; w < kWeightsOf<Op>; ++w) target[r * kWeightsOf<Op> + w] = weights[w];
+    }
+  }
+  return failed;
+}
+
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 4)
 point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args) {
@@ -41,7 +100,7 @@ point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args)
   using Real = typename Op::Real;
   using Weights = typename Op::Weights;
   constexpr int kRows = skinny_step(sizeof(Real)), kWidth = kVectorWidth<Real>;
-  constexpr int kWeights = kWeightsOf<Op>, kBatch = 4;
+  constexpr int kWeights = kWeightsOf<Op>;
   const int thread = threadIdx.x, threads = blockDim.x, few = args.other.count;
   const int width = skinny.shape.width, groups = skinny.shape.groups, step = groups * kRows;
   const Room room(skinny.shape, few, threads, kWeights, sizeof(Real));
@@ -69,84 +128,45 @@ point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args)
 #pragma unroll 1
   for (int64_t first = begin; first < end; first += step) {
     const PointArgs& fresh = args_in_loop(args);
-    const int points = count_below(first, end, step), present = active ? points - group : 0;
+    const int points = count_below(first, end, step);
+    const int rows = active ? skinny.by_groups(points - group + groups - 1) : 0;
     RawValues<Real, kRows> raw;
-    raw.load(fresh.own.data, fresh.dtype, [&](auto* source, auto read) {
-      source += base[PointProblem::kOwn] + (first + group) * fresh.own.row_stride +
-                (first_feature + feature) * fresh.own.feature_stride;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r, source += groups * fresh.own.row_stride)
-        read(r, source, r * groups < present);
-    });
+    raw.load_strided(fresh.own.data, fresh.dtype,
+                     base[PointProblem::kOwn] + (first + group) * fresh.own.row_stride +
+                         (first_feature + feature) * fresh.own.feature_stride,
+                     groups * fresh.own.row_stride, rows);
 
-    __syncthreads();
-    const bool own_is_row = fresh.side == Side::kRow;
-#pragma unroll 1
-    for (int index = thread; index < step * few; index += kBatch * threads) {
-      const PointArgs& arrays = args_in_loop(args);
-      int point[kBatch], other[kBatch];
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const int at = index + b * threads;
-        const int outer = own_is_row ? skinny.by_few(at) : skinny.by_points(at);
-        point[b] = own_is_row ? outer : at - outer * step;
-        other[b] = own_is_row ? at - outer * few : outer;
-      }
-      const auto pairs_of = [&](const PairLayout& layout, int64_t offset, bool wanted) {
-        const int64_t own_stride = own_is_row ? layout.row_stride : layout.column_stride;
-        const int64_t other_stride = own_is_row ? layout.column_stride : layout.row_stride;
-        return [=, &point, &other](auto* source, auto read) {
-          source += offset + first * own_stride;
-#pragma unroll
-          for (int b = 0; b < kBatch; ++b) {
-            read(b, source + point[b] * own_stride + other[b] * other_stride,
-                 wanted && point[b] < points && other[b] < few);
-          }
-        };
-      };
-      RawValues<Real, kBatch> raw_grads, raw_distances;
-      raw_grads.load(arrays.grad, arrays.dtype,
-                     pairs_of(arrays.grad_layout, base[PointProblem::kGrad], true));
-      raw_distances.load(
-          arrays.distance, DType::kFloat32,
-          pairs_of(arrays.saved_layout, base[PointProblem::kSaved], arrays.distance != nullptr));
-      const auto grads = raw_grads.widened(arrays.dtype);
-      const auto distances = raw_distances.widened(DType::kFloat32);
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        if (index + b * threads >= step * few) break;
-        const int r = skinny.by_groups(point[b]), of_group = point[b] - r * groups;
-        bool failed = false;
-        const Weights weights = op.weigh({grads[b], distances[b]}, failed);
-#pragma unroll
-        for (int w = 0; w < kWeights; ++w)
-          staged[(other[b] * groups + of_group) * room.pitch + r * kWeights + w] = weights[w];
-      }
-    }
-    __syncthreads();
-    if (!active) continue;
-
-    const auto own = raw.widened(fresh.dtype);
     Array<Real, kRows> sums{};
+    const auto accumulate = [&](const auto& chosen) {
+      if (!active) return;
+      const auto own = raw.widened(fresh.dtype);
 #pragma unroll 1
-    for (int j = 0; j < few; ++j) {
-      const Real other = staged[room.coordinates + j * width + feature];
-      const Real* all_weights = staged + (j * groups + group) * room.pitch;
-      Array<Real, kWidth> of_other{};
+      for (int j = 0; j < few; ++j) {
+        const Real other = staged[room.coordinates + j * width + feature];
+        const Real* all_weights = staged + (j * groups + group) * room.pitch;
+        Array<Real, 2> of_other{};
 #pragma unroll
-      for (int r = 0; r < kRows; r += kWidth) {
-        const auto weights = bit_cast<Array<Weights, kWidth>>(
-            Vector<Real, kWidth * kWeights>::load(all_weights + r * kWeights));
+        for (int r = 0; r < kRows; r += kWidth) {
+          const auto weights = bit_cast<Array<Weights, kWidth>>(
+              Vector<Real, kWidth * kWeights>::load(all_weights + r * kWeights));
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) {
-          const Real delta = own[r + e] - other;
-          sums[r + e] = op.pull(sums[r + e], weights[e], delta, 0);
-          of_other[e] = op.pull(of_other[e], weights[e], delta, 0);
+          for (int e = 0; e < kWidth; ++e) {
+            const Real delta = own[r + e] - other;
+            sums[r + e] = chosen.pull(sums[r + e], weights[e], delta, 0);
+            of_other[e % 2] = chosen.pull(of_other[e % 2], weights[e], delta, 0);
+          }
         }
+        staged[room.sums + j * threads + thread] -= of_other[0] + of_other[1];
       }
-#pragma unroll
-      for (int e = 1; e < kWidth; ++e) of_other[0] += of_other[e];
-      staged[room.sums + j * threads + thread] -= of_other[0];
+    };
+    __syncthreads();
+    const bool failed = stage_weights<4>(op, skinny, args, room, base, first, points);
+    if (__syncthreads_or(failed) == 0) {
+      accumulate(op);
+    } else if constexpr (Op::kMayFail) {
+      stage_weights<1>(op.wide_range(), skinny, args, room, base, first, points);
+      __syncthreads();
+      accumulate(op.wide_range());
     }
 
     const PointArgs& out = args_in_loop(args);
@@ -154,9 +174,12 @@ point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args)
     with_stored<Real>(out.sink.dtype, [&]<class T>(Tag<T>) {
       T* target = static_cast<T*>(out.sink.data) +
                   (entry * out.own.count + first + group) * out.features + first_feature + feature;
+      auto* next = reinterpret_cast<char*>(target);
+      const int64_t bytes = groups * out.features * sizeof(T);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r, target += groups * out.features) {
-        if (r * groups < present) *target = narrow<T>(sums[r]);
+      for (int r = 0; r < kRows; ++r, next += bytes) {
+        const T rounded = narrow<T>(sums[r]);
+        if (r < rows) *reinterpret_cast<T*>(next) = rounded;
       }
     });
   }
@@ -190,11 +213,8 @@ void launch_point_skinny(const PointProblem& many, const PointPlan& plan, const 
                       SmallDivider(shape.groups),
                       SmallDivider(step),
                       of_few};
-  with_gradient_op(many, [&]<class Plain>(Plain plain) {
-    if constexpr (!Plain::kCostly) {
-      // The weights are few beside the terms, so they always take the form that cannot fail.
-      const auto op = plain.wide_range();
-      using Op = std::remove_const_t<decltype(op)>;
+  with_gradient_op(many, [&]<class Op>(Op op) {
+    if constexpr (!Op::kCostly) {
       const Room room(shape, few, threads, kWeightsOf<Op>, real_bytes);
       launch<point_skinny_kernel<Op>>(
           queue, {entries * plan.splits * shape.across, threads, room.end * real_bytes}, op, skinny,

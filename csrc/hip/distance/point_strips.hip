@@ -6,6 +6,7 @@
 // that share an own point add their sums once, at the end. pdist is two launches, for the pairs on
 // each side of the diagonal. It is bound by reading the pair arrays, or by arithmetic from about 8
 // features on.
+#include "hip/distance/pair_patch.h"
 #include "hip/distance/point_ops.h"
 #include "hip/distance/staged_strip.h"
 
@@ -20,20 +21,46 @@ struct Strips {
   int64_t others_per_split, summed_entries, entries_per_split;
 };
 
-// A thread's way through a pair array: kOwn own points, against every `lanes.other`th other point.
-template <int kOwn>
-struct PairWalk {
-  Array<int64_t, kOwn> starts;
-  ColumnWalk<int64_t> walk;
+constexpr int kBatch = StripLanes::kBatch;
 
-  HIPGRAD_DEVICE PairWalk(const PairLayout& layout, const Strips& strips, int64_t offset,
-                          int64_t own, int64_t other)
-      : walk(strips.own_is_row ? PairLayout{layout.column_stride, 0, false} : layout, other,
-             strips.lanes.other) {
-#pragma unroll
-    for (int r = 0; r < kOwn; ++r, own += strips.lanes.own)
-      starts[r] = offset + (strips.own_is_row ? layout(own, other) : layout(other, own));
+// A thread's way through a pair array: kOwn adjacent own points, against one batch of adjacent
+// other points after another.
+template <class Real, int kOwn>
+class PairReader {
+ public:
+  using OfRows = PairPatch<kOwn, kBatch>;
+  using OfColumns = PairPatch<kBatch, kOwn>;
+
+  RawValues<Real, kBatch * kOwn> values;  // of the batch that was fetched last, as [other][own]
+
+  HIPGRAD_DEVICE PairReader(const void* array, int bytes, const PairLayout& layout, int64_t offset,
+                            int64_t row, int64_t column)
+      : walk_(layout, row, 1),
+        corner_(static_cast<const char*>(array) + bytes * (offset + layout(row, column))) {}
+
+  // Starts the loads of the pairs in `mask`, and moves on by `span` other points.
+  HIPGRAD_DEVICE void fetch(DType dtype, int64_t column_stride, bool own_is_row, uint32_t mask,
+                            int span) {
+    values.load(corner_, dtype, [&](auto* corner, auto read) {
+      if (own_is_row) {
+        OfRows::for_each(
+            corner, walk_, column_stride, mask,
+            [&](int r, int c, auto* at, bool present) { read(c * kOwn + r, at, present); });
+        corner_ += span * column_stride * sizeof(*corner);
+      } else {
+        OfColumns::for_each(
+            corner, walk_, column_stride, mask,
+            [&](int r, int c, auto* at, bool present) { read(r * kOwn + c, at, present); });
+        corner_ +=
+            (span * walk_.stride - (span * (span - 1) >> 1) * walk_.shrink) * sizeof(*corner);
+        walk_.stride -= span * walk_.shrink;
+      }
+    });
   }
+
+ private:
+  ColumnWalk<int64_t> walk_;
+  const char* corner_;
 };
 
 // The weight of a Euclidean pair, from its differences. It is scaled up, so that it stays normal
@@ -60,47 +87,38 @@ struct RecomputedWeight {
   }
 };
 
-// One point's gradient over others [begin, end) in steps of `stride`. It is slow, and right for any
-// gradient and distance.
-template <int kFeatures, class Op, class Real = typename Op::Real>
-HIPGRAD_DEVICE Array<Real, kFeatures> careful_gradient(const Op& op, const PointArgs& args,
-                                                       const Array<int64_t, 4>& offsets,
-                                                       int64_t own, int64_t begin, int64_t end,
-                                                       int stride) {
-  Array<Real, kFeatures> total{}, recent{};
+// Adds one pair's terms to `sums`, which are kPitch apart. It is slow, and right for any gradient
+// and distance.
+template <int kPitch, class Op, class Real>
+HIPGRAD_DEVICE void add_carefully(const Op& op, const PointArgs& args,
+                                  const Array<int64_t, 4>& offsets, int64_t own, int64_t other,
+                                  Real* sums) {
+  const auto delta = [&](int64_t feature) {
+    return args.coordinate<Real>(args.own, offsets[PointProblem::kOwn], own, feature) -
+           args.coordinate<Real>(args.other, offsets[PointProblem::kOther], other, feature);
+  };
+  auto pair = args.pair<Real, false>(offsets, own, other);
+  if constexpr (std::is_same_v<Op, Gradient<WideRange<Euclidean<Real>>>>)
+    pair.distance = careful_norm(0, args.features, 1, Real{2}, delta);
+  bool failed = false;
+  const auto weights = op.weigh(pair, failed);
 #pragma unroll 1
-  for (int64_t other = begin; other < end; other += stride) {
-    const PointArgs& fresh = args_in_loop(args);
-    const auto delta = [&](int64_t feature) {
-      return fresh.coordinate<Real>(fresh.own, offsets[PointProblem::kOwn], own, feature) -
-             fresh.coordinate<Real>(fresh.other, offsets[PointProblem::kOther], other, feature);
-    };
-    auto pair = fresh.pair<Real, false>(offsets, own, other);
-    if (fresh.distance == nullptr)
-      pair.distance = careful_norm(0, fresh.features, 1, op.norm.p, delta);
-    bool failed = false;
-    const auto weights = op.weigh(pair, failed);
-#pragma unroll
-    for (int f = 0; f < kFeatures; ++f) {
-      if (f < fresh.features) recent[f] = op.pull(recent[f], weights, delta(f), 0);
-      fold(total[f], recent[f]);
-    }
-  }
-  return Plus{}(total, recent);
+  for (int f = 0; f < args.features; ++f)
+    sums[f * kPitch] = op.pull(sums[f * kPitch], weights, delta(f), 0);
 }
 
 template <class Op, int kFeatures>
-HIPGRAD_KERNEL(kThreads, 3)
+HIPGRAD_KERNEL(kThreads, kFeatures * sizeof(typename Op::Real) == 16 ? 4 : 3)
 point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr bool kRecomputes = std::is_same_v<Op, Gradient<Euclidean<Real>>>;
   constexpr bool kReadsDistances = !kRecomputes && !std::is_same_v<Op, Gradient<Manhattan<Real>>>;
-  constexpr int kOwn = Strip::of(kFeatures, sizeof(Real)).own_points;
-  constexpr int kBatch = StripLanes::kBatch / (Op::kCostly ? 4 : kReadsDistances ? 2 : 1);
+  constexpr int kOwn = Strip::of(kFeatures, sizeof(Real), kReadsDistances).own_points;
+  using Reader = PairReader<Real, kOwn>;
   constexpr Real kUnscale = kRecomputes ? 1 / RecomputedWeight<Real>::kScale : 1;
   struct Shared {
-    StagedStrip<Real, kFeatures> points;
+    StagedStrip<Real, kFeatures, kBatch> points;
     Real totals[kOwn][kFeatures][kThreads + 1];  // Each thread has a column.
   };
   Shared& staged = shared<Shared>();
@@ -115,35 +133,28 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
   const int owns = count_below(first_own, args.own.count, lanes.own * kOwn);
   const bool condensed = args.side == Side::kBoth;
   int64_t begin = split * strips.others_per_split;
-  int64_t end = std::min(begin + strips.others_per_split, args.other.count);
+  int64_t end = std::min(begin + strips.others_per_split, +args.other.count);
   if (condensed && strips.own_is_row) begin = std::max(begin, first_own);
   if (condensed && !strips.own_is_row) end = std::min(end, first_own + owns);
   const int length = count_below(begin, end, INT32_MAX);
   const int64_t first_summed = summed_split * strips.entries_per_split;
   const int64_t summed_end =
-      std::min(first_summed + strips.entries_per_split, strips.summed_entries);
+      std::min(first_summed + strips.entries_per_split, +strips.summed_entries);
 
-  // Own point r of this thread is paired with `counts[r]` others, from `firsts[r]` on. Both are
-  // counted from its own first other.
   const int thread = threadIdx.x, across = strips.own_is_row ? lanes.other : lanes.own;
   const bool idle = thread >= lanes.own * lanes.other;
   const int outer = idle ? 0 : thread / across, inner = thread % across;
-  const int my_own = strips.own_is_row ? outer : inner,
-            my_other = strips.own_is_row ? inner : outer;
-  int firsts[kOwn];
-  uint32_t counts[kOwn];
+  const int my_own = (strips.own_is_row ? outer : inner) * kOwn;
+  const int my_other = (strips.own_is_row ? inner : outer) * kBatch, span = lanes.other * kBatch;
+  const int my_owns = idle ? 0 : owns - my_own;
+  // How far this thread's first other point lies past its first own point, in a condensed array.
+  const int past_diagonal = static_cast<int>(begin - first_own) + my_other - my_own;
   Array<Real, kFeatures> own[kOwn];
   staged.points.stage(args.dtype, args.own, args.features, base[PointProblem::kOwn], first_own,
                       length > 0 ? lanes.own * kOwn : 0);
 #pragma unroll
   for (int r = 0; r < kOwn; ++r) {
-    const int at = my_own + r * lanes.own;
-    const int before = count_below(begin, first_own + at + (strips.own_is_row ? 1 : 0), length);
-    const int low = condensed && strips.own_is_row ? before : 0;
-    const int high = condensed && !strips.own_is_row ? before : length;
-    firsts[r] = low - my_other;
-    counts[r] = idle || at >= owns ? 0 : high - low;
-    own[r] = staged.points[at];
+    own[r] = staged.points(my_own + r);
 #pragma unroll
     for (int f = 0; f < kFeatures; ++f) staged.totals[r][f][thread] = 0;
   }
@@ -152,44 +163,37 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
 #pragma unroll 1
   for (int64_t summed = first_summed; summed < summed_end && length > 0; ++summed) {
     const auto offsets = args_in_loop(args).offsets(base, summed);
-    PairWalk<kOwn> to_grad(args.grad_layout, strips, offsets[PointProblem::kGrad],
-                           first_own + my_own, begin + my_other);
-    PairWalk<kOwn> to_distance(args.saved_layout, strips, offsets[PointProblem::kSaved],
-                               first_own + my_own, begin + my_other);
-    RawValues<Real, kBatch * kOwn> next_grads, next_distances;
+    const int64_t row = strips.own_is_row ? first_own + my_own : begin + my_other;
+    const int64_t column = strips.own_is_row ? begin + my_other : first_own + my_own;
+    Reader next_grads(args.grad, size_of(args.dtype), args.grad_layout,
+                      offsets[PointProblem::kGrad], row, column);
+    Reader next_distances(args.distance, sizeof(Real), args.saved_layout,
+                          offsets[PointProblem::kSaved], row, column);
     const auto fetch = [&](int first) {
-      const auto along = [&](PairWalk<kOwn>& way) {
-        return [&](auto* source, auto read) {
-#pragma unroll
-          for (int b = 0; b < kBatch; ++b, way.walk.advance()) {
-#pragma unroll
-            for (int r = 0; r < kOwn; ++r) {
-              read(b * kOwn + r, source + way.walk.offset + way.starts[r],
-                   static_cast<uint32_t>(first + b * lanes.other - firsts[r]) < counts[r]);
-            }
-          }
-        };
-      };
-      next_grads.load(args.grad, args.dtype, along(to_grad));
-      if (kReadsDistances) next_distances.load(args.distance, DType::kFloat32, along(to_distance));
+      const int others = length - first - my_other, ahead = past_diagonal + first;
+      const int gap = !condensed ? Reader::OfRows::kNoDiagonal : strips.own_is_row ? ahead : -ahead;
+      const uint32_t mask = strips.own_is_row ? Reader::OfRows::present(my_owns, others, gap)
+                                              : Reader::OfColumns::present(others, my_owns, gap);
+      next_grads.fetch(args.dtype, args.grad_layout.column_stride, strips.own_is_row, mask, span);
+      if (kReadsDistances) next_distances.fetch(DType::kFloat32, 1, strips.own_is_row, mask, span);
     };
     fetch(0);
 #pragma unroll 1
     for (int first = 0; first < length; first += strips.chunk) {
-      const int count = std::min(length - first, strips.chunk);
+      const int count = std::min(length - first, +strips.chunk);
       const PointArgs& fresh = args_in_loop(args);
       staged.points.stage(fresh.dtype, fresh.other, fresh.features, offsets[PointProblem::kOther],
-                          begin + first, std::min(count + kBatch * lanes.other, strips.chunk));
+                          begin + first, std::min(count + span, +strips.chunk));
       Array<Real, kFeatures> sums[kOwn] = {};
 #pragma unroll 1
-      for (int at = 0; at < count; at += kBatch * lanes.other) {
-        const auto grads = next_grads.widened(args.dtype);
-        const auto distances = next_distances.widened(DType::kFloat32);
-        fetch(first + at + kBatch * lanes.other);
+      for (int at = 0; at < count; at += span) {
+        const auto grads = next_grads.values.widened(args.dtype);
+        const auto distances = next_distances.values.widened(DType::kFloat32);
+        fetch(first + at + span);
 #pragma unroll
         for (int b = 0; b < kBatch; ++b) {
           limit_scheduling();
-          const auto other = staged.points[at + b * lanes.other + my_other];
+          const auto other = staged.points(at + my_other, b);
 #pragma unroll
           for (int r = 0; r < kOwn; ++r) {
             Array<Real, kFeatures> delta;
@@ -205,6 +209,8 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
 #pragma unroll
             for (int f = 0; f < kFeatures; ++f)
               sums[r][f] = op.pull(sums[r][f], weights, delta[f], 0);
+#pragma unroll
+            for (Real& sum : sums[r].item) await_load(sum);  // ends the life of the differences
           }
         }
       }
@@ -219,25 +225,24 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
     }
   }
 
+  // A thread that met a weight out of range does all of its pairs again.
   if constexpr (Op::kMayFail) {
 #pragma unroll 1
-    for (int r = 0; r < kOwn && failed; ++r) {
-      const int64_t point = first_own + my_own + r * lanes.own;
-      const int64_t stop = idle || point >= args.own.count   ? begin
-                           : condensed && !strips.own_is_row ? std::min(end, point)
-                                                             : end;
-      const int64_t start = condensed && strips.own_is_row ? std::max(begin, point + 1) : begin;
-      // It must take the same others as above, because the other threads keep their sums.
-      const int64_t skipped = round_up(std::max<int64_t>(start - begin - my_other, 0), lanes.other);
-#pragma unroll 1
-      for (int64_t summed = first_summed; summed < summed_end; ++summed) {
-        const auto sums =
-            careful_gradient<kFeatures>(op.wide_range(), args, args.offsets(base, summed), point,
-                                        begin + my_other + skipped, stop, lanes.other);
+    for (int r = 0; failed && r < kOwn; ++r) {
 #pragma unroll
-        for (int f = 0; f < kFeatures; ++f) {
-          Real& total = staged.totals[r][f][thread];
-          total = (summed == first_summed ? 0 : total) + sums[f];
+      for (int f = 0; f < kFeatures; ++f) staged.totals[r][f][thread] = 0;
+      const int64_t point = first_own + my_own + r;
+#pragma unroll 1
+      for (int64_t summed = first_summed; r < my_owns && summed < summed_end; ++summed) {
+#pragma unroll 1
+        for (int at = my_other; at < length;
+             at += at % kBatch == kBatch - 1 ? span - kBatch + 1 : 1) {
+          const int64_t other = begin + at;
+          if (condensed && (strips.own_is_row ? other <= point : other >= point)) continue;
+          const PointArgs& fresh = args_in_loop(args);
+          add_carefully<kThreads + 1>(op.wide_range(), fresh,
+                                      fresh.offsets(fresh.kept(entry), summed), point, other,
+                                      &staged.totals[r][0][thread]);
         }
       }
     }
@@ -250,8 +255,8 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
 #pragma unroll 1
   for (int at = thread / kFeatures; at < owns && feature < args.features;
        at += kThreads / kFeatures) {
-    const Real* totals = staged.totals[at / lanes.own][feature] +
-                         at % lanes.own * (strips.own_is_row ? lanes.other : 1);
+    const Real* totals =
+        staged.totals[at % kOwn][feature] + at / kOwn * (strips.own_is_row ? lanes.other : 1);
     Real sum = 0;
 #pragma unroll 4
     for (int lane = 0; lane < lanes.other; ++lane) sum += totals[lane * stride];
@@ -264,7 +269,7 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
 void launch_point_strips(const PointProblem& problem, const PointPlan& plan, const Sink& sink,
                          const Queue& queue) {
   const int real_bytes = size_of(real_of(problem.dtype));
-  const Strip strip = Strip::of(problem.features, real_bytes);
+  const Strip strip = Strip::of_gradient(problem.metric, problem.features, problem.dtype);
   PointArgs args = PointArgs::of(problem, sink, queue.limits);
   for (const bool own_is_row : {true, false}) {
     if (problem.side == (own_is_row ? Side::kColumn : Side::kRow)) continue;
@@ -283,7 +288,7 @@ void launch_point_strips(const PointProblem& problem, const PointPlan& plan, con
                         count_of(problem.summed),
                         split.entries_per_split};
     with_gradient_op(problem, [&]<class Op>(Op op) {
-      with_strip_features(strip, [&]<int kFeatures>() {
+      with_strip_features<Op>(strip, [&]<int kFeatures>() {
         launch<point_strips_kernel<Op, kFeatures>>(
             queue, {count_of(problem.kept) * splits * down, kThreads}, op, strips, args);
       });

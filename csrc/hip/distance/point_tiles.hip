@@ -136,7 +136,8 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
   };
 
   // Threads past the last feature compute on whatever shared memory holds, and store nothing.
-  const int my_row = threadIdx.x / kAcross * kRows, my_feature = threadIdx.x % kAcross * kWidth;
+  const uint32_t thread = thread_in_loop();
+  const int my_row = thread / kAcross * kRows, my_feature = thread % kAcross * kWidth;
   Features own[Op::kPlanes][kRows];
 #pragma unroll
   for (int plane = 0; plane < Op::kPlanes; ++plane) {
@@ -269,7 +270,7 @@ marked_point_tiles_kernel(Slice<kThreads> slice, Op op, MarkedItems items, GramT
     const int64_t first_feature =
         share.first_feature + (item - (mark << items.per_mark_log2)) * kTile.features;
     if (first_feature >= points.features) return;
-    const Sink sink = share.is_split ? fresh.partials : fresh.result;
+    const Sink& sink = fresh.sinks[share.is_split];
     do_tile<Op, Width::kWide>(
         op, args_in_loop(tiling), points,
         {share.entry, share.first_own + mark % GramTiling::kStrips * kTile.rows, first_feature,
@@ -309,7 +310,8 @@ void launch_point_tiles(const PointProblem& problem, const PointPlan& plan, cons
           queue, {count_of(problem.kept) * plan.splits * tiling.down * tiling.across, kThreads}, op,
           tiling, PointArgs::of(problem, sink, queue.limits));
     };
-    if constexpr (Op::kPlanes > 1) {  // A gradient with so few features takes point_strips.hip.
+    // Other gradients with so few features take point_strips.hip.
+    if constexpr (Op::kPlanes > 1 || (Op::kCostly && sizeof(typename Op::Real) == 8)) {
       if (plan.width == Width::kNarrow) return launch_width.template operator()<Width::kNarrow>();
     }
     plan.width == Width::kWide ? launch_width.template operator()<Width::kWide>()

@@ -7,16 +7,25 @@
 
 namespace hipgrad::hip::distance {
 
-template <class Real, int kFeatures>
+// Threads that read at once may be up to kApart points apart.
+template <class Real, int kFeatures, int kApart = 1>
 struct alignas(kVectorBytes) StagedStrip {
   static constexpr int kPoints = Strip::of(kFeatures, sizeof(Real)).staged;
   // An odd number of vectors puts neighbouring points in different banks.
   static constexpr int kPitch = (kFeatures / kVectorWidth<Real> | 1) * kVectorWidth<Real>;
 
-  Real cell[kPoints * kPitch];
+  // For such threads, there is one more vector after every kApart points.
+  static constexpr int kGap = kApart > 1 ? kVectorWidth<Real> : 0;
 
-  HIPGRAD_DEVICE Array<Real, kFeatures> operator[](int point) const {
-    return Vector<Real, kFeatures>::load(&cell[point * kPitch]).values();
+  Real cell[kPoints * kPitch + kPoints / kApart * kGap];
+
+  static HIPGRAD_DEVICE uint32_t offset_of(uint32_t point) {
+    return point * kPitch + point / kApart * kGap;
+  }
+
+  // Reads point `first + later`. Unless `later` is 0, `first` must be a multiple of kApart.
+  HIPGRAD_DEVICE Array<Real, kFeatures> operator()(int first, int later = 0) const {
+    return Vector<Real, kFeatures>::load(&cell[offset_of(first) + offset_of(later)]).values();
   }
 
   // Stages `count` points from number `first` on, with zeros for missing points and features. All
@@ -31,23 +40,23 @@ struct alignas(kVectorBytes) StagedStrip {
 #pragma unroll 1
     for (int point = down; point < count; point += kBatch * kDown) {
       RawValues<Real, kBatch> raw;
-      raw.load(points.data, dtype, [&](auto* source, auto read) {
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b, offset += kDown * points.row_stride)
-          read(b, source + offset, point + b * kDown < present);
-      });
+      raw.load_strided(points.data, dtype, offset, kDown * points.row_stride,
+                       (present - point + kDown - 1) / kDown);
+      offset += kBatch * kDown * points.row_stride;
       const auto values = raw.widened(dtype);
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) cell[(point + b * kDown) * kPitch + feature] = values[b];
+      for (int b = 0; b < kBatch; ++b)
+        cell[offset_of(point) + offset_of(b * kDown) + feature] = values[b];
     }
     __syncthreads();
   }
 };
 
 // On the host: calls `f` with the strip's number of features.
-template <class F>
+template <class Op, class F>
 void with_strip_features(const Strip& strip, F&& f) {
-  with_constant<4, 8, kMostStripFeatures>(strip.features, f);
+  if constexpr (Strip::takes(Op::kCostly, sizeof(typename Op::Real)))
+    with_constant<4, 8, kMostStripFeatures>(strip.features, f);
 }
 
 }  // namespace hipgrad::hip::distance

@@ -24,6 +24,10 @@ int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes, co
 // The time of this many of a direct kernel's instructions, over all lanes.
 double direct_cycles(double instructions, DType dtype, const Limits& limits);
 
+// Whether a side with this many points is best kept whole while the other side streams past.
+bool suits_skinny(const Metric& metric, DType dtype, int64_t features, int64_t points,
+                  const Limits& limits);
+
 template <class... Factors>
 double product(Factors... factors) {
   return (static_cast<double>(factors) * ...);
@@ -60,38 +64,53 @@ struct PairTile {
 
 // Points with few features, which threads keep in registers.
 struct Strip {
+  static constexpr int64_t kMostColumns = 1 << 30;  // for 32-bit strides in the distances
+
   int features;     // after padding
   int staged;       // points in shared memory at once
   int pair_points;  // a thread's columns, for the distances
   int own_points;   // a thread's own points, for the gradient
 
-  static constexpr Strip of(int64_t features, int real_bytes) {
+  // A float64 pow takes so long that reading the pairs does not matter.
+  static constexpr bool takes(bool needs_pow, int real_bytes) {
+    return !needs_pow || real_bytes == 4;
+  }
+  static bool suits(const Metric& metric, int64_t features, DType dtype) {
+    return features <= kMostStripFeatures && takes(metric.needs_pow(), size_of(real_of(dtype)));
+  }
+
+  // A gradient is `heavy` if it reads the distances too.
+  static constexpr Strip of(int64_t features, int real_bytes, bool heavy = false) {
     const int padded = std::max(power_of_two_for(features, kMostStripFeatures), 4);
     const int bytes = padded * real_bytes;
-    return {padded, 1024 / real_bytes, std::min(256 / bytes, 4), std::min(128 / bytes, 4)};
+    return {padded, 1024 / real_bytes, std::min(256 / bytes, 4),
+            std::min(128 / bytes, heavy || real_bytes == 8 ? 2 : 4)};
+  }
+  static constexpr Strip of_gradient(const Metric& metric, int64_t features, DType dtype) {
+    return of(features, size_of(real_of(dtype)), metric.p != 1 && metric.p != 2);
   }
 };
 
 // How the threads of a block of point_strips.hip are arranged. Adjacent threads read along a row of
 // the pair arrays.
 struct StripLanes {
-  static constexpr int kBatch = 4;  // other points for which a thread's loads are in flight
+  static constexpr int kBatch = 4;  // adjacent other points, whose loads are in flight together
 
   int own, other;
 
   static constexpr StripLanes of(Strip strip, bool own_is_row, int64_t owns, int64_t others) {
-    constexpr int kRun = 16;  // adjacent elements, which fill a 32-byte sector in any type
+    constexpr int kRun = 8;  // Along a row, this many threads fill two sectors in any type.
     const int most_other = strip.staged / kBatch;
     const int along = power_of_two_for(ceil_div(others, 2 * kBatch), kRun);
     const int most_own =
-        std::min(own_is_row ? kThreads / along : 2 * kRun, strip.staged / strip.own_points);
+        std::min(own_is_row ? kThreads / along : 4 * kRun, strip.staged / strip.own_points);
     const int64_t needed = ceil_div(owns, strip.own_points);
     const int own = static_cast<int>(ceil_div(needed, ceil_div(needed, most_own)));
     return {own, std::min(kThreads / own, most_other)};
   }
 };
 
-// A tile of pair_skinny.hip: kThreads of the many points against all of the few.
+// The features in a step of pair_skinny.hip, and a thread's points in one of point_skinny.hip.
 constexpr int skinny_step(int real_bytes) { return 128 / real_bytes; }
 constexpr int most_skinny_points(int real_bytes) { return kMostSkinnyPoints * 4 / real_bytes; }
 
@@ -139,9 +158,8 @@ struct ColumnWalk {
 
   constexpr ColumnWalk(const PairLayout& layout, int64_t row, int rows)
       : stride(rows * static_cast<Offset>(layout.row_stride)), shrink(0) {
-    if (!layout.condensed) return;
-    const auto step = static_cast<Offset>(layout.column_stride);
-    stride -= (rows * static_cast<Offset>(row) + rows * (rows + 1) / 2) * step;
+    const auto step = layout.condensed ? static_cast<Offset>(layout.column_stride) : 0;
+    stride -= (rows * static_cast<Offset>(row) + (rows * (rows + 1) >> 1)) * step;
     shrink = rows * rows * step;
   }
 

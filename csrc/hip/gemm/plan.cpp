@@ -74,19 +74,57 @@ void split_k(Plan& plan, const Problem& problem, const Limits& limits, int64_t w
       plan.splits * problem.batch * problem.m * problem.n * size_of(real_of(problem.dtype));
 }
 
-// Aligned operands do better in kTiles once K is long enough to fill its pipeline. So do two
-// misaligned K-major operands with a long K, because kPersistent would gather their elements with
-// bank conflicts.
+bool has_persistent(const Problem& problem, const Limits& limits) {
+  return limits.has_matrix_cores && size_of(problem.dtype) == 2 && problem.n <= kLongestLine;
+}
+
+// Aligned operands do better in kTiles once K is long enough to fill its pipeline, unless a tile
+// would be mostly padding. So do two misaligned K-major operands with a long K, because kPersistent
+// would gather their elements with bank conflicts.
 bool suits_persistent(const Problem& problem, const Limits& limits) {
   const auto& tuning = tuning_for(limits).gemm;
-  if (!limits.has_matrix_cores || size_of(problem.dtype) != 2 || problem.n > kLongestLine)
-    return false;
+  if (!has_persistent(problem, limits)) return false;
+  if (problem.m * problem.n <= kPersistentWaveSide * kPersistentWaveSide) return true;
   if (!are_vectorized(problem)) {
     return problem.k < tuning.persistent_longest_k || !is_k_major(problem.a) ||
-           !is_k_major(problem.b);
+           !is_k_major(problem.b) || std::min(problem.m, problem.n) < kPersistentWaveSide;
   }
   return problem.k <= kPersistentKeptDepth &&
-         (problem.bias.data == nullptr || problem.bias.column_stride == 1);
+         (problem.bias.data == nullptr || problem.bias.column_stride == 1 ||
+          std::min(problem.m, problem.n) < kPersistentWaveSide);
+}
+
+// One of kSmall, kOuter and kThreads if a matrix unit's tile would be mostly padding, or else
+// kTiles. Half types have fewer instructions to spare for each byte, and so leave the FMA units
+// sooner.
+Plan::Strategy thin_strategy(const Problem& problem, const Limits& limits) {
+  using enum Plan::Strategy;
+  const auto& tuning = tuning_for(limits).gemm;
+  const int64_t area = problem.m * problem.n, side = std::min(problem.m, problem.n);
+  const bool cores = has_persistent(problem, limits), fits = small_entries(problem, limits) > 0;
+  const bool short_k = problem.k <= tuning.short_k;
+  if (problem.k <= kThreadSide) {
+    if (cores && problem.n % kThreadSide == 0 && problem.n <= tuning.outer_narrow_n &&
+        !(fits && problem.k == kThreadSide))
+      return kThreads;
+    if (fits && area <= tuning.tiny_result) return kSmall;
+    const bool by_elements = problem.n % (kVectorBytes / size_of(problem.dtype)) != 0;
+    return cores && by_elements && problem.k > 1 && side > kThreadSide &&
+                   area > tuning.outer_odd_result
+               ? kTiles
+               : kOuter;
+  }
+  if (!cores) {
+    if (fits &&
+        (short_k ? std::max(problem.m, problem.n) <= tuning.small_side : side <= kThreadSide))
+      return kSmall;
+    return side <= tuning.threads_side || area <= tuning.small_result ? kThreads : kTiles;
+  }
+  if (fits && (short_k ? area <= tuning.small_half_result : side <= kThreadSide)) return kSmall;
+  const bool thin = short_k
+                        ? side <= kThreadSide
+                        : side == 1 || (side <= kThreadSide && area > tuning.threads_half_result);
+  return thin || area <= tuning.tiny_result ? kThreads : kTiles;
 }
 
 }  // namespace
@@ -111,33 +149,28 @@ int small_entries(const Problem& problem, const Limits& limits, int64_t others) 
 Plan plan(const Problem& given, const Limits& limits, Size largest_tile) {
   const auto& tuning = tuning_for(limits).gemm;
   const Problem problem = oriented(given);
-  Plan chosen{Plan::Strategy::kThreads, Size::kSmall, 1, 1, 0, 0};
-  if ((chosen.entries = small_entries(problem, limits)) > 0) {
-    chosen.strategy = Plan::Strategy::kSmall;
-    return chosen;
-  }
-  if (problem.k <= kThreadSide && std::min(problem.m, problem.n) >= tuning.least_outer_side) {
-    chosen.strategy = Plan::Strategy::kOuter;
-    return chosen;
-  }
-  if (std::min({problem.m, problem.n, problem.k}) <= kThreadSide ||
-      problem.m * problem.n <= tuning.small_result) {
+  Plan chosen{thin_strategy(problem, limits), Size::kSmall, 1, 1, 0, 0};
+  if (chosen.strategy == Plan::Strategy::kSmall) chosen.entries = small_entries(problem, limits);
+  if (chosen.strategy == Plan::Strategy::kThreads) {
     const int64_t groups =
         problem.batch * ceil_div(problem.m, kThreadSide) * ceil_div(problem.n, kThreadSide);
     const int64_t wanted = tuning.threads_per_unit * limits.compute_units;
     if (is_k_major(problem.m > problem.n ? problem.a : problem.b) ||
         problem.m * problem.n <= kThreadSide) {
       chosen.lanes = power_of_two_for(problem.k / tuning.terms_per_lane, limits.wave_size);
+    } else if (problem.m * problem.n <= tuning.tiny_result && problem.k > tuning.short_k) {
+      chosen.lanes = kThreadSide;  // A few threads of one entry would not fill a sector.
     }
     split_k(chosen, problem, limits, groups * chosen.lanes, wanted,
             int64_t{kThreadSide} * chosen.lanes);
-    return chosen;
   }
-  chosen.strategy = Plan::Strategy::kTiles;
+  if (chosen.strategy != Plan::Strategy::kTiles) return chosen;
   chosen.size = tile_size(problem, limits, largest_tile);
   const BlockTile tile = BlockTile::of(chosen.size, size_of(problem.dtype));
-  const int64_t wanted =
-      chosen.size == Size::kSmall ? tuning.tiles_per_unit * limits.compute_units : 1;
+  // kPersistent has no split-K, and is worth a card that is less full.
+  const int per_unit =
+      suits_persistent(problem, limits) ? tuning.persistent_tiles_per_unit : tuning.tiles_per_unit;
+  const int64_t wanted = chosen.size == Size::kSmall ? int64_t{per_unit} * limits.compute_units : 1;
   split_k(chosen, problem, limits, tile_count(problem, tile), wanted, tile.depth);
   if (chosen.splits == 1 && suits_persistent(problem, limits)) {
     chosen.strategy = Plan::Strategy::kPersistent;

@@ -258,6 +258,8 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __builtin_amdgcn_perm(high, low, spread);
 }
 
+HIPGRAD_DEVICE void prefetch(const void* /*address*/) {}
+
 HIPGRAD_DEVICE void limit_scheduling() { __builtin_amdgcn_sched_barrier(0); }
 
 HIPGRAD_DEVICE uint32_t thread_in_loop() {
@@ -283,7 +285,11 @@ HIPGRAD_DEVICE const Args& args_in_loop(const Args& args) {
 
 HIPGRAD_DEVICE float flushing_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
+HIPGRAD_DEVICE float flushing_log2(float x) { return __builtin_amdgcn_logf(x); }
+
 HIPGRAD_DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
+
+HIPGRAD_DEVICE double fast_inverse(double x) { return 1 / x; }
 
 HIPGRAD_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 

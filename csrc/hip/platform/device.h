@@ -105,7 +105,6 @@ HIPGRAD_DEVICE T shuffle_xor(T value, Mask mask) {
 // float64 has no fast instructions.
 HIPGRAD_DEVICE double fast_exp2(double x) { return exp2(x); }
 HIPGRAD_DEVICE double fast_log2(double x) { return log2(x); }
-HIPGRAD_DEVICE double fast_inverse(double x) { return 1 / x; }
 HIPGRAD_DEVICE double fast_divide(double a, double b) { return a / b; }
 HIPGRAD_DEVICE double max_magnitude(double magnitude, double x) {
   return fabs(x) > magnitude || x != x ? fabs(x) : magnitude;

@@ -254,6 +254,12 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
+// Asks for the sector around an address in the L2 cache, if the card can do that without a
+// register.
+HIPGRAD_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Keeps a compiler that would run out of registers from moving instructions across this point.
 HIPGRAD_DEVICE void limit_scheduling() {}
 
@@ -281,10 +287,23 @@ HIPGRAD_DEVICE float flushing_exp2(float x) {
   return x;
 }
 
-// The next three need a normal argument and a normal result.
+// A subnormal argument may count as zero.
+HIPGRAD_DEVICE float flushing_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The next four need a normal argument and a normal result.
 HIPGRAD_DEVICE float fast_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+HIPGRAD_DEVICE double fast_inverse(double x) {
+  double inverse;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(x));
+  const double error = fma(-x, inverse, 1.0);
+  return fma(fma(error, error, error), inverse, inverse);
 }
 
 HIPGRAD_DEVICE float fast_rsqrt(float x) {

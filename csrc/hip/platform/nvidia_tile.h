@@ -96,25 +96,26 @@ struct MmaTile {
   }
 };
 
-// The float64 matrix instructions. A lane reads four adjacent elements along K, which feed four
-// instructions. Those would take them in another order, which does not matter because both operands
-// use the same one.
+// The float64 matrix instructions. A lane reads two adjacent elements along K. The instructions
+// would take them in another order, which does not matter because both operands use the same one.
 struct DmmaTile {
-  static constexpr int kDepth = 16, kAdjacent = 2;
-  using A = Array<Vector<double, 4>, 2>;  // for two rows or columns, which are eight apart
+  static constexpr int kDepth = 8, kAdjacent = 2;
+  using A = Array<Vector<double, 2>, 2>;  // for two rows or columns, which are eight apart
   using B = A;
 
   static HIPGRAD_DEVICE int row(int e) { return MmaTile<Half>::row(e); }
   static HIPGRAD_DEVICE int column(int e) { return MmaTile<Half>::column(e); }
 
+  // Two consecutive steps take turns at the vectors of 16 elements, which avoids bank conflicts.
   template <class F>
   static HIPGRAD_DEVICE A load_a(const F& operand, int first, int k) {
     A a;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const double* source = operand.cell(first + row(2 * h), k + lane_id() % 4 * 4);
-      a[h] = F::kKMajor ? Vector<double, 4>::load(source)
-                        : Vector<double, 4>::gather(source, F::kPitch);
+      const double* source =
+          operand.cell(first + row(2 * h), k / 16 * 16 + k % 16 / 4 + lane_id() % 4 * 4);
+      a[h] = F::kKMajor ? Vector<double, 2>::load(source)
+                        : Vector<double, 2>::gather(source, F::kPitch);
     }
     return a;
   }
@@ -125,24 +126,20 @@ struct DmmaTile {
 
   static HIPGRAD_DEVICE void multiply(Accumulators<double>& sums, const A& a, const B& b) {
 #pragma unroll
-    for (int e = 0; e < 4; e += 2) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
+    for (int h = 0; h < 2; ++h) {
 #if __CUDA_ARCH__ >= 900
-        asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-            "{%8, %9}, {%0, %1, %2, %3};"
-            : "+d"(sums[4 * h]), "+d"(sums[4 * h + 1]), "+d"(sums[4 * h + 2]), "+d"(sums[4 * h + 3])
-            : "d"(a[0][e]), "d"(a[1][e]), "d"(a[0][e + 1]), "d"(a[1][e + 1]), "d"(b[h][e]),
-              "d"(b[h][e + 1]));
+      asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+          "{%8, %9}, {%0, %1, %2, %3};"
+          : "+d"(sums[4 * h]), "+d"(sums[4 * h + 1]), "+d"(sums[4 * h + 2]), "+d"(sums[4 * h + 3])
+          : "d"(a[0][0]), "d"(a[1][0]), "d"(a[0][1]), "d"(a[1][1]), "d"(b[h][0]), "d"(b[h][1]));
 #else
 #pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-              : "+d"(sums[4 * h + n % 2 * 2]), "+d"(sums[4 * h + n % 2 * 2 + 1])
-              : "d"(a[n % 2][e + n / 2]), "d"(b[h][e + n / 2]));
-        }
-#endif
+      for (int n = 0; n < 4; ++n) {
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(sums[4 * h + n % 2 * 2]), "+d"(sums[4 * h + n % 2 * 2 + 1])
+            : "d"(a[n % 2][n / 2]), "d"(b[h][n / 2]));
       }
+#endif
     }
   }
 };

@@ -34,6 +34,9 @@ struct DistanceTuning {
   int strip_setup = 1000;  // a thread's instructions for one batch entry of the gradient
   // The gradient's sums are split for this many blocks, while each has this many pairs.
   int strip_blocks_per_unit = 12, strip_block_pairs = 8192;
+  // From this many features on, matrix cores take half types with more than this many points a
+  // side.
+  int half_gram_features = 128, half_skinny_points = 20;
   int skinny_points_per_feature = 2;  // With more, the gradient's weights outweigh its terms.
 
   // Matrix cores take the distances if the direct kernels would need the time of this many
@@ -71,14 +74,18 @@ struct GemmTuning {
   // A larger tile must be at least this full, relative to the smallest tile.
   double least_filled = 0.8;
   // The large tile is alone on its compute unit, so only a long K hides its prologue and epilogue.
-  int large_least_k = 512;
+  int large_least_k = 256;
   // A result of at most this many elements would fill under a sixth of the smallest tile.
   int small_result = 24 * 24;
-  int least_outer_side = 16;  // A smaller result does not suit kOuter.
+  // Where the strategies for thin products cross over, from timing each on 1400 random products.
+  int short_k = 24, tiny_result = 48;
+  int outer_narrow_n = 12, outer_odd_result = 16384;            // Half types leave kOuter at these.
+  int small_side = 32, threads_side = 16;                       // for the FMA units alone
+  int small_half_result = 384, threads_half_result = 1024;      // beside matrix cores
   int small_block_bytes = 24 << 10, small_blocks_per_unit = 4;  // what kSmall aims for
 
   // Split-K aims for this many threads or small tiles on a compute unit.
-  int threads_per_unit = 1024, tiles_per_unit = 2;
+  int threads_per_unit = 1024, tiles_per_unit = 6, persistent_tiles_per_unit = 2;
   int least_steps_per_split = 8;
   int terms_per_lane = 32;  // A lane needs this much of K to pay for the shuffles.
 

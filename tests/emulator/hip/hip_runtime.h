@@ -102,6 +102,8 @@ inline void __builtin_amdgcn_sched_barrier(int /*mask*/) {}
 
 inline float __builtin_amdgcn_exp2f(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline float __builtin_amdgcn_logf(float x) { return log2f(fabsf(x) < 0x1p-126F ? 0 : x); }
+
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 
 inline float __builtin_amdgcn_rsqf(float x) { return 1 / sqrtf(x); }
