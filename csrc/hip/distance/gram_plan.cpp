@@ -120,7 +120,7 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
   const auto& tuning = tuning_for(limits).distance;
   const int real_bytes = size_of(real_of(problem.dtype)), units = limits.compute_units;
   const int narrow = real_bytes == 8 ? 64 : 128;
-  const bool has_wide = layout.format.count < 3 && limits.cluster_blocks > 1 &&
+  const bool has_wide = real_bytes == 4 && layout.format.count < 3 && limits.cluster_blocks > 1 &&
                         limits.shared_bytes >= kWideSharedBytes;
   TimedPlan best;
   for (int features = narrow; features <= (has_wide ? 2 : 1) * narrow; features *= 2) {

@@ -145,17 +145,17 @@ HIPGRAD_DEVICE void add_steps(Sums<S>& sums, const Args& gram, const PointArgs& 
     // It calls `between` after the first and the second of its three stages.
     const auto form = [&](auto between) {
       const auto formed = weights.weigh();
-      between.template operator()<1>();
+      between(std::integral_constant<int, 1>{});
       if (step + 1 < end) weights.fetch(args_in_loop(args));
-      between.template operator()<2>();
+      between(std::integral_constant<int, 2>{});
       if (step < end) weights.store(formed, {empty + Others::kBytes});
     };
-    const auto nothing = []<int>() {};
+    const auto nothing = [](auto /*slice*/) {};
     if constexpr (S::Product::kWgmma) {
-      const auto multiply = [&]<int kSlice>() {
+      const auto multiply = [&]<int kSlice>(std::integral_constant<int, kSlice> /*slice*/) {
         if (multiplies) products.template start<kSlice, 3>();
       };
-      multiply.template operator()<0>();
+      multiply(std::integral_constant<int, 0>{});
       issue();
       form(multiply);
     } else if constexpr (kCopiesAsync) {
@@ -367,9 +367,6 @@ void launch_gram_points(const PointProblem& parts, PartFormat format, const Gram
   };
   with_element(parts.dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) == 8) {
-      if constexpr (kHasLargeTiles) {
-        if (tiling.features == 128) return launch_shape.template operator()<T, 1, 128>();
-      }
       launch_shape.template operator()<T, 1, 64>();
     } else {
       constexpr int kPointParts = std::is_same_v<T, BFloat16> ? 1 : 2;

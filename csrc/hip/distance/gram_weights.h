@@ -16,6 +16,17 @@ inline constexpr int kGramThreads = 512;
 // holds up to kGramMostDistance. float64 has the range to spare.
 inline constexpr float kGramWeightScale = 0x1p32F, kGramMostDistance = 0x1p24F;
 
+// A repeated point, at distance 0, has no weight. Comparisons run at half the rate of products, so
+// a factor that saturates at 1 does their work.
+HIPGRAD_DEVICE float weight_of(float grad, float distance) {
+  const float is_apart = fmin(fmax(distance * 0x1p126F, 0.0F), 1.0F);
+  return grad * is_apart * fast_inverse(fma(distance, 1 / kGramWeightScale, kSmallest<float>));
+}
+
+HIPGRAD_DEVICE double weight_of(double grad, double distance) {
+  return distance == 0 ? 0 : grad * (fast_inverse(distance) * kGramWeightScale);
+}
+
 // Each own point's sums over the weights so far.
 template <class Real>
 struct WeightSums {
@@ -85,8 +96,7 @@ class GramWeights {
 #pragma unroll
     for (int index = 0; index < kOwns * kOthers; ++index) {
       const Real distance = distance_[index];
-      const Real weight = widen(grad_[index]) * (fast_inverse(distance) * kGramWeightScale);
-      weights[index / kOthers][index % kOthers] = distance == 0 ? 0 : weight;
+      weights[index / kOthers][index % kOthers] = weight_of(widen(grad_[index]), distance);
       if (sizeof(Real) == 4) largest_distance_ = fmax(largest_distance_, distance);
     }
     return weights;
@@ -109,13 +119,15 @@ class GramWeights {
         if constexpr (sizeof(Part) == 8) {
           Vector<Part, kOthers>::of(rest).store(target);
         } else {
-          // Three truncated parts hold a weight exactly. The last of two is rounded.
-          auto bits = bit_cast<Array<uint32_t, kOthers>>(rest);
+          // Three truncated parts hold a weight exactly. The last of two is first raised by what
+          // truncation takes in the mean.
+          const float raise = Operand::kCount == 2 && part == 1 ? 1.0028F : 1;
+          Array<uint32_t, kOthers> bits;
           Vector<Part, kOthers> truncated;
 #pragma unroll
           for (int e = 0; e < kOthers; ++e) {
+            bits[e] = bit_cast<uint32_t>(rest[e] * raise);
             rest[e] -= bit_cast<float>(bits[e] & 0xffff0000);
-            if (Operand::kCount == 2 && part == 1) bits[e] += 0x8000;
             if (e % 2 == 1) truncated.word[e / 2] = select_bytes(bits[e - 1], bits[e], 0x7632);
           }
           truncated.store(target);

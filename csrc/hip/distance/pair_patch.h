@@ -11,19 +11,20 @@ struct PairPatch {
   // The `gap` of an array that is not condensed.
   static constexpr int kNoDiagonal = 1 << 30;
 
+  static constexpr uint32_t kAll = (1U << kRows * kColumns) - 1;
+
   // A bit for each pair that exists, row by row. From the patch's corner on, there are `rows` rows
   // and `columns` columns, and the corner's column is `gap` greater than its row.
   static HIPGRAD_DEVICE uint32_t present(int rows, int columns, int gap) {
     constexpr int kLastRow = (kRows - 1) * kDown, kLastColumn = (kColumns - 1) * kAcross;
-    if (kLastRow < std::min(rows, gap) && kLastColumn < columns)
-      return (1U << kRows * kColumns) - 1;
+    if (kLastRow < std::min(rows, gap) && kLastColumn < columns) return kAll;
     uint32_t mask = 0;
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
       const int end = c * kAcross < columns ? std::min(rows, gap + c * kAcross) : 0;
       const int count = std::min(std::max(end + kDown - 1, 0) / kDown, +kRows);
       // This has the first bit of each row.
-      constexpr uint32_t kFirstColumn = ((1U << kRows * kColumns) - 1) / ((1U << kColumns) - 1);
+      constexpr uint32_t kFirstColumn = kAll / ((1U << kColumns) - 1);
       mask |= (kFirstColumn & ((1U << count * kColumns) - 1)) << c;
     }
     return mask;
@@ -35,18 +36,21 @@ struct PairPatch {
                                       uint32_t mask, Read read) {
     const auto* corner = reinterpret_cast<const char*>(first);
     // In bytes, the compiler sees which addresses differ by constants.
-    const auto with_stride = [&](auto bytes) {
+    const auto read_all = [&](auto bytes, uint32_t bits) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r, walk.advance()) {
         const char* next = corner + int64_t{sizeof(T)} * walk.offset;
 #pragma unroll
         for (int c = 0; c < kColumns; ++c, next += bytes)
-          read(r, c, reinterpret_cast<const T*>(next), (mask >> (r * kColumns + c) & 1) != 0);
+          read(r, c, reinterpret_cast<const T*>(next), (bits >> (r * kColumns + c) & 1) != 0);
       }
     };
     constexpr int kBytes = kAcross * sizeof(T);
-    column_stride == 1 ? with_stride(std::integral_constant<int, kBytes>{})
-                       : with_stride(int64_t{kBytes} * column_stride);
+    if (mask == kAll && column_stride == 1) {
+      read_all(std::integral_constant<int, kBytes>{}, kAll);
+    } else {
+      read_all(int64_t{kBytes} * column_stride, mask);
+    }
   }
 };
 

@@ -15,8 +15,8 @@ GradientsPlan plan_with(const Gradients& gradients, bool column_sums, const Limi
   const Plan of_right = plan(right, limits, one_row ? Size::kMedium : Size::kLarge);
   // The scaled copy is written in the order of the incoming gradient, so that must be row-major.
   const bool is_small =
-      of_left.strategy == Plan::Strategy::kSmall || of_right.strategy == Plan::Strategy::kSmall;
-  if (is_small && is_k_major(left.a) && small_entries(right, limits) > 0) {
+      of_left.strategy == Plan::Strategy::kSmall && of_right.strategy == Plan::Strategy::kSmall;
+  if (is_small && is_k_major(left.a)) {
     if (const int entries = small_entries(left, limits, right.m * right.k)) return {entries};
   }
   return {0, of_left, of_right, std::max(of_left.workspace_bytes, of_right.workspace_bytes)};

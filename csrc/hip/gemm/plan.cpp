@@ -120,9 +120,14 @@ Plan::Strategy thin_strategy(const Problem& problem, const Limits& limits) {
       return kSmall;
     return side <= tuning.threads_side || area <= tuning.small_result ? kThreads : kTiles;
   }
-  if (fits && (short_k ? area <= tuning.small_half_result : side <= kThreadSide)) return kSmall;
+  if (fits &&
+      (short_k ? area <= tuning.small_half_result && area * problem.k <= tuning.small_half_terms
+               : side <= kThreadSide))
+    return kSmall;
+  // kPersistent stages a bias by rows, which is slow for one that is constant along them.
+  const bool has_column_bias = problem.bias.data != nullptr && problem.bias.column_stride != 1;
   const bool thin = short_k
-                        ? side <= kThreadSide
+                        ? side <= kThreadSide * (has_column_bias ? 2 : 1)
                         : side == 1 || (side <= kThreadSide && area > tuning.threads_half_result);
   return thin || area <= tuning.tiny_result ? kThreads : kTiles;
 }

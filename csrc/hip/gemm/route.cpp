@@ -40,12 +40,17 @@ bool suits_blas(const Problem& problem, const Limits& limits) {
   };
   const Plan::Strategy strategy = plan(problem, limits).strategy;
   if (strategy == Plan::Strategy::kSmall || strategy == Plan::Strategy::kOuter) return false;
-  if (strategy == Plan::Strategy::kThreads) return bytes == 2 && exceeds(tuning.half_skinny);
+  if (strategy == Plan::Strategy::kThreads) {
+    const GemmTuning::Skinny& skinny = bytes == 2 ? tuning.half_skinny : tuning.wide_skinny;
+    return problem.m * problem.n > skinny.any_k_result && exceeds(skinny.longest_k);
+  }
   const bool aligned = are_vectorized(problem);
   if (bytes > 2) return exceeds(aligned && bytes == 4 ? tuning.float_aligned : tuning.wide_other);
   if (aligned && problem.n % (kVectorBytes / bytes) == 0) return exceeds(tuning.half_aligned);
-  return exceeds(aligned || padding_for(problem, limits).any() ? tuning.half_realigned
-                                                               : tuning.half_misaligned);
+  if (aligned) return exceeds(tuning.half_realigned);
+  if (!padding_for(problem, limits).any()) return exceeds(tuning.half_misaligned);
+  return std::min(problem.m, problem.n) <= tuning.padded_blas_side ||
+         exceeds(tuning.half_realigned);
 }
 
 bool suits_blas(const Gradients& gradients, bool column_sums, const Limits& limits) {

@@ -33,7 +33,7 @@ struct DistanceTuning {
   int strip_pairs = 512, strip_points = 13;
   int strip_setup = 1000;  // a thread's instructions for one batch entry of the gradient
   // The gradient's sums are split for this many blocks, while each has this many pairs.
-  int strip_blocks_per_unit = 12, strip_block_pairs = 8192;
+  int strip_blocks_per_unit = 12, strip_block_pairs = 16384;
   // From this many features on, matrix cores take half types with more than this many points a
   // side.
   int half_gram_features = 128, half_skinny_points = 20;
@@ -46,7 +46,7 @@ struct DistanceTuning {
   // and they also need more than this many features to hide its epilogue.
   int gram_large_tiles_per_unit = 2, gram_small_tile_features = 128;
   // The features are split for this many small tiles, while a point's parts have this many bytes.
-  int gram_small_tiles_per_unit = 3, gram_split_bytes = 1024;
+  int gram_small_tiles_per_unit = 2, gram_split_bytes = 1024;
   // The gradient's cycles for a step, and for each product of 128 features in it. A block's start
   // and end count as some more steps.
   double gram_step_cycles = 1000, gram_product_cycles = 200, gram_block_steps = 4;
@@ -54,14 +54,21 @@ struct DistanceTuning {
 
 struct GemmTuning {
   // algo="auto" keeps a product up to this K, and gives a longer one to BLAS. A bias raises the
-  // limit, because ATen passes over the result once more for it. These are fitted to two thousand
-  // random products on an H200.
+  // limit, because ATen passes over the result once more for it. These are fitted to the steps of
+  // 1500 random products on an H100.
   struct LongestK {
     int plain, biased;
   };
-  LongestK half_aligned{0, 512}, half_misaligned{64, 256}, half_skinny{64, 128};
+  LongestK half_aligned{0, 512}, half_misaligned{256, 256};
+  // kThreads also keeps a result of up to this many elements, whatever its K.
+  struct Skinny {
+    LongestK longest_k;
+    int any_k_result;
+  } half_skinny{{16, 32}, 16}, wide_skinny{{4, 16}, 128};
   // Aligned or padded operands, where cuBLAS meets rows that are not aligned and is slow.
   LongestK half_realigned{INT32_MAX, INT32_MAX};
+  int padded_blas_side =
+      256;  // Up to this side of the result, the copies cost more than they gain.
   LongestK float_aligned{0, 128}, wide_other{0, 16};
   // Up to this K of the forward, a read that the bias's gradient saves outweighs faster products.
   int column_sums_longest_k = 128;
@@ -79,13 +86,14 @@ struct GemmTuning {
   int small_result = 24 * 24;
   // Where the strategies for thin products cross over, from timing each on 1400 random products.
   int short_k = 24, tiny_result = 48;
-  int outer_narrow_n = 12, outer_odd_result = 16384;            // Half types leave kOuter at these.
-  int small_side = 32, threads_side = 16;                       // for the FMA units alone
-  int small_half_result = 384, threads_half_result = 1024;      // beside matrix cores
+  int outer_narrow_n = 12, outer_odd_result = 16384;  // Half types leave kOuter at these.
+  int small_side = 32, threads_side = 12;             // for the FMA units alone
+  int small_half_result = 384, small_half_terms = 4096,
+      threads_half_result = 1024;                               // beside matrix cores
   int small_block_bytes = 24 << 10, small_blocks_per_unit = 4;  // what kSmall aims for
 
   // Split-K aims for this many threads or small tiles on a compute unit.
-  int threads_per_unit = 1024, tiles_per_unit = 6, persistent_tiles_per_unit = 2;
+  int threads_per_unit = 1024, tiles_per_unit = 5, persistent_tiles_per_unit = 2;
   int least_steps_per_split = 8;
   int terms_per_lane = 32;  // A lane needs this much of K to pay for the shuffles.
 
@@ -166,7 +174,8 @@ inline constexpr Tuning kCdnaTuning{
                 .box_bytes_per_thread = 96},
     .elementwise = {.box_threads = 256, .box_bytes = 20 << 10, .blocks_per_unit = 3},
     .reorder = {.box_bytes = 20 << 10, .blocks_per_unit = 3, .byte_box_bytes = 20 << 10},
-    .gemm = {.half_realigned = {64, 256},
+    .gemm = {.half_misaligned = {64, 256},
+             .half_realigned = {64, 256},
              .small_block_bytes = 20 << 10,
              .small_blocks_per_unit = 3,
              .persistent_enough_waves = 8}};
@@ -174,7 +183,8 @@ inline constexpr Tuning kCdnaTuning{
 inline constexpr Tuning kLargeLdsTuning{
     .softmax = {.box_bytes_per_thread = 96},
     .elementwise = {.box_threads = 256, .blocks_per_unit = 6},
-    .gemm = {.half_realigned = {64, 256}, .persistent_enough_waves = 8}};
+    .gemm = {
+        .half_misaligned = {64, 256}, .half_realigned = {64, 256}, .persistent_enough_waves = 8}};
 inline constexpr Tuning kRdnaTuning = kCdnaTuning;
 
 constexpr const Tuning& tuning_for(const Limits& limits) {
