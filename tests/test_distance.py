@@ -138,7 +138,7 @@ def test_metric(strategy, metric, dtype):
     check(metric, *points_of(strategy, dtype))
 
 
-@pytest.mark.parametrize("metric", [1, "squared", 3, 4, 7, INF])
+@pytest.mark.parametrize("metric", [1, 1.5, "squared", 3, 4, 7, INF])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_second_derivatives(strategy, metric):
     check_second(metric, *points_of(strategy))
@@ -367,7 +367,7 @@ def test_repeated_rows(metric, rows):
 @pytest.mark.parametrize("rows", [3, 70])
 @pytest.mark.parametrize(
     ("p", "scale"),
-    [(50, 30), (50, 1e-3), (3, 1e20), (3, 1e-20), (4, 1e12), (4, 1e-12), (2.5, 1e-30)],
+    [(50, 30), (50, 1e-3), (3, 1e20), (3, 1e-20), (4, 1e12), (4, 1e-12), (2.5, 1e-30), (1.5, 1e-30), (1.5, 1e30)],
 )
 def test_powers_stay_in_range(p, scale, rows):
     x = randn(rows, 11) * scale

@@ -62,8 +62,8 @@ DATA = {
     "mixture": lambda: clusters(10, 20, shuffled=True) / 20,
     "tight-mixture": lambda: clusters(10, 3, shuffled=True) / 3,
     "shifted": lambda: 30 + randn(ROWS, FEATURES),
+    "decaying": lambda: DATA["mixture"]() * torch.logspace(0, -3, FEATURES, device=DEVICE),
     "outlying-feature": lambda: randn(ROWS, FEATURES) + 300 * torch.eye(FEATURES, device=DEVICE)[5],
-    "equal-features": lambda: randn(ROWS, 1).expand(ROWS, FEATURES) + 0,
     "one-ulp": one_ulp_apart,
     "repeated": lambda: randn(ROWS - 40, FEATURES).repeat(2, 1)[:ROWS],
     "unit-norm": lambda: torch.nn.functional.normalize(randn(ROWS, FEATURES).abs()),
@@ -117,9 +117,15 @@ def test_hard_data(name):
     check(x, x[3:].flip(0))
 
 
+@pytest.mark.parametrize("times", [1, 8])
+def test_rounding_errors_that_all_have_one_sign(times):
+    x = randn(ROWS, 1).repeat(1, times * FEATURES)
+    torch.testing.assert_close(ours(x).double(), aten(x.double()), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    "name", ["normal", "loose-clusters", "mixture", "repeated", "unit-norm", "shifted", "outlying-feature"]
+    "name", ["normal", "loose-clusters", "mixture", "repeated", "unit-norm", "shifted", "outlying-feature", "decaying"]
 )
 def test_half_types(name, dtype):
     check(DATA[name]().to(dtype))

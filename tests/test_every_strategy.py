@@ -55,6 +55,10 @@ CASES = {
 # These need enough work to fill the device.
 FILLING = {
     "distance-gram": (distances, [(test_distance_gram.ROWS, test_distance_gram.FEATURES)]),
+    "distance-gram-odd": (
+        distances,
+        [(2, test_distance_gram.ROWS, 141), (test_distance_gram.ROWS - 60, 141)],
+    ),
     "distance-mirrored": (
         lambda x: distances(x, x),
         [(test_distance_gram.ROWS, test_distance_gram.FEATURES)],

@@ -227,7 +227,7 @@ def test_named_tensors(function):
 
 @pytest.mark.kernels
 def test_the_rest_stays_with_aten():
-    x, z = randn(2, 30, 40), randn(2, 3, 3).to(torch.complex64)
+    x, z = randn(2, 30, 300), randn(2, 3, 3).to(torch.complex64)
     with hipgrad.enable():
         for call in (
             lambda: torch.baddbmm(z, z, z),

@@ -111,7 +111,7 @@ def _draw_pdist(draws: Draws) -> Workload | None:
     return sampled if takes_enough(workload) else None
 
 
-def _cdist(  # noqa: PLR0913
+def _cdist(
     n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2
 ) -> Workload:
     by_product = p == 2 and max(n, k) > 25  # Only then does ATen take half types.

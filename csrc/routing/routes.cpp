@@ -72,6 +72,8 @@ template <bool kAtAutograd>
 Tensor route_euclidean(Arguments args) {
   const Tensor& x1 = args[0].toTensor();
   if (!are_alike(args, 2) || x1.dim() < 2) return {};
+  // With this many features, the vendor's float64 product is the faster one.
+  if (x1.scalar_type() == at::kDouble && x1.size(-1) > 256) return {};
   return distances<kAtAutograd>({x1, args[1].toTensor()}, 2);
 }
 

@@ -19,7 +19,7 @@ class RawValues {
       });
     } else if constexpr (sizeof(Real) == 4) {
       visit(static_cast<const Half*>(data), [&](int index, const Half* source, bool present) {
-        bits_[index] = bit_cast<float>(present ? uint32_t{source->bits} : 0);
+        bits_[index] = bit_cast<float>(present ? load_zero_extended(&source->bits) : 0);
       });
     }
   }

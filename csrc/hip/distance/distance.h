@@ -24,7 +24,9 @@ struct Metric {
   // in a derivative.
   bool is_sum() const { return p == 0 || p == 1 || squared; }
   bool is_piecewise_linear() const { return p == 0 || p == 1 || is_max(); }
-  bool needs_pow() const { return !(is_piecewise_linear() || p == 2 || p == 3 || p == 4); }
+  bool needs_pow() const {
+    return !(is_piecewise_linear() || p == 1.5 || p == 2 || p == 3 || p == 4);
+  }
 };
 
 struct Points {

@@ -199,8 +199,12 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
   const float scale = bit_cast<float>(bit_cast<uint32_t>(bound) & 0x7f800000) * 0x1p-10F;
   const auto inverse = bit_cast<float>(0x7f000000 - bit_cast<uint32_t>(scale));
 
-  enum : uint8_t { kHigh, kLow, kLastPart, kLost };
-  Array<float, 4> sums{};
+  // kCarried is the sum of the running sums of kHigh, over the matrix cores' instructions.
+  enum : uint8_t { kHigh, kLow, kLastPart, kLost, kCarried };
+  const auto instructions_from = [&](int first) {
+    return static_cast<float>((share.end - first) / 16 + 4);
+  };
+  Array<float, 5> sums{};
   share.for_each([&](int first, auto rest) {
     Array<float, kWidth> whole{}, normal;
 #pragma unroll
@@ -213,25 +217,27 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
     const auto last = Vector<Half, kWidth>::of(normal);
     if (kParts == 2) share.store(0, first, Vector<Half, kWidth>::of(whole));
     share.store(kParts - 1, first, last);
+    float high = 0;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
       const float lost = rest[e] - last[e];
-      sums[kHigh] += kParts == 2 ? whole[e] * whole[e] : last[e] * last[e];
+      high += kParts == 2 ? whole[e] * whole[e] : last[e] * last[e];
       sums[kLost] += lost * lost;
       if (kParts == 1) continue;
       sums[kLow] += last[e] * fma(2.0F, whole[e], last[e]);
       sums[kLastPart] += last[e] * last[e];
     }
+    sums[kHigh] += high;
+    sums[kCarried] += high * instructions_from(first);
   });
   sums = reduce_lanes(sums, share.lanes(), Plus{});
 
   // `moved` is how far the parts are from the centred point. `truncated` is this point's share of
   // what the sums of a squared distance can lose.
   const float moved = (sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh])) / budget.allowed;
-  const float instructions =
-      static_cast<float>(std::min(args.features_per_split, args.pitch) / 16 + 4);
-  const float truncated = instructions * (budget.of_first_parts * sums[kHigh] +
-                                          12 * kRoundoff * sqrt(sums[kHigh] * sums[kLastPart]));
+  const float truncated =
+      budget.of_first_parts * sums[kCarried] +
+      16 * kRoundoff * instructions_from(share.begin) * sqrt(sums[kHigh] * sums[kLastPart]);
   const float least =
       (2 * moved * moved + truncated / budget.allowed) * scale * scale + kLeastSquare;
   share.store({sums[kHigh] * scale * scale, sums[kLow] * scale * scale, scale,
@@ -289,9 +295,10 @@ void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan,
                                         size_of(layout.dtype) == 2, workspace, queue);
   if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
   const bool exact = layout.format.count == 2 && queue.limits.architecture != Architecture::kRdna;
-  const float allowed = layout.dtype == DType::kFloat16 ? 1e-3F
-                        : layout.format.count == 2      ? 9e-6F
-                                                        : 4e-3F;
+  const float allowed = layout.dtype == DType::kFloat16    ? 4e-4F
+                        : layout.dtype == DType::kBFloat16 ? 2e-3F
+                        : layout.format.count == 1         ? 4e-3F
+                                                           : 9e-6F;
   const ErrorBudget budget{allowed, exact ? 0 : 0x1p-23F};
   layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, budget)
                            : launch<gram_float16_parts_kernel<1>>(queue, grid, args, budget);

@@ -78,7 +78,7 @@ class GramWeights {
       Patch::for_each(source, ColumnWalk<uint32_t>(layout, row_, kRowStride), step, mask,
                       [&](int r, int c, const S* at, bool present) {
                         targets[kOwnIsRow ? r * kOthers + c : c * kOthers + r] =
-                            present ? *at : S{};
+                            present ? raw(at) : 0;
                       });
       const S* later = source + (ColumnWalk<uint32_t>(layout, row_, down).stride + across * step);
       if (kHasWgmma && down < rows && across < columns) prefetch(later);
@@ -96,7 +96,7 @@ class GramWeights {
 #pragma unroll
     for (int index = 0; index < kOwns * kOthers; ++index) {
       const Real distance = distance_[index];
-      weights[index / kOthers][index % kOthers] = weight_of(widen(grad_[index]), distance);
+      weights[index / kOthers][index % kOthers] = weight_of(widened(grad_[index]), distance);
       if (sizeof(Real) == 4) largest_distance_ = fmax(largest_distance_, distance);
     }
     return weights;
@@ -166,10 +166,24 @@ class GramWeights {
     return (kOwnIsRow ? threadIdx.x % kLanes : threadIdx.x / kOwnStride) * kOthers;
   }
 
+  // A half type waits in a whole register.
+  template <class S>
+  static HIPGRAD_DEVICE auto raw(const S* source) {
+    if constexpr (sizeof(S) == 2) {
+      return load_zero_extended(&source->bits);
+    } else {
+      return *source;
+    }
+  }
+  static HIPGRAD_DEVICE Real widened(Real value) { return value; }
+  static HIPGRAD_DEVICE Real widened(uint32_t bits) {
+    return widen(T{static_cast<uint16_t>(bits)});
+  }
+
   int row_, column_;
   const T* grads_;
   const Real* distances_;
-  Array<T, kOwns * kOthers> grad_;
+  Array<std::conditional_t<sizeof(T) == 2, uint32_t, T>, kOwns * kOthers> grad_;
   Array<Real, kOwns * kOthers> distance_;
   Array<Real, kOwns> total_{}, recent_{}, squares_{};
   Real largest_distance_ = 0;

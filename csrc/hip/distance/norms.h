@@ -208,6 +208,36 @@ struct IntegerPowerNorm : NormDefaults<Real> {
   HIPGRAD_DEVICE Real bend(Real ratio) const { return kP == 3 ? fabs(ratio) : ratio * ratio; }
 };
 
+// p = 1.5, whose slope is a square root. That is one transcendental instruction, where a power is
+// two.
+template <class Real>
+struct ThreeHalvesNorm : NormDefaults<Real> {
+  using Weights = Array<Real, 2>;
+  static constexpr bool kCurved = true;
+
+  // It is NaN for an infinite x.
+  static HIPGRAD_DEVICE Real root(Real x) { return x * fast_rsqrt(fmax(fabs(x), kSmallest<Real>)); }
+
+  HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
+    return sum + delta * root(delta);
+  }
+  HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
+    return cbrt(sum) * cbrt(sum);
+  }
+  HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
+    return sum >= kSmallest<Real> * Real{0x1p26} && sum < kInfinity<Real>;
+  }
+  HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
+    return {grad, distance == 0
+                      ? 0
+                      : fast_rsqrt(distance < kSmallest<Real> ? kSmallest<Real> : distance)};
+  }
+  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+    return sum + weights[0] * (weights[1] * root(delta));
+  }
+  HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : 1 / sqrt(fabs(ratio)); }
+};
+
 // Every feature that ties for the largest difference gets the whole gradient, as in torch.
 template <class Real>
 struct Chebyshev : NormDefaults<Real> {
@@ -290,6 +320,7 @@ void with_norm(const Metric& metric, DType dtype, F&& f) {
     if (metric.needs_pow()) return f(Minkowski<Real>{base});
     if (metric.p == 0) return f(Hamming<Real>{base});
     if (metric.p == 1) return f(Manhattan<Real>{base});
+    if (metric.p == 1.5) return f(ThreeHalvesNorm<Real>{base});
     if (metric.p == 2) return f(Euclidean<Real>{base, metric.squared});
     if (metric.p == 3) return f(IntegerPowerNorm<Real, 3>{base});
     if (metric.p == 4) return f(IntegerPowerNorm<Real, 4>{base});

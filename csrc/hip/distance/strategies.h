@@ -123,7 +123,7 @@ struct SkinnyBlock {
   static constexpr SkinnyBlock of(const Metric& metric, int real_bytes, int64_t features,
                                   int64_t many, int64_t few) {
     constexpr int kWeightRows = 128;  // of `rows` weights each, in shared memory
-    const int rows = skinny_step(real_bytes), weights = metric.is_max() ? 2 : 1;
+    const int rows = skinny_step(real_bytes), weights = metric.is_max() || metric.p == 1.5 ? 2 : 1;
     const int64_t across = ceil_div(features, kThreads);
     const auto width = static_cast<int>(across == 1 ? features : kThreads);
     const auto groups = static_cast<int>(

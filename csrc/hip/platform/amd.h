@@ -258,6 +258,8 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __builtin_amdgcn_perm(high, low, spread);
 }
 
+HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) { return *source; }
+
 HIPGRAD_DEVICE void prefetch(const void* /*address*/) {}
 
 HIPGRAD_DEVICE void limit_scheduling() { __builtin_amdgcn_sched_barrier(0); }

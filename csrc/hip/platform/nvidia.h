@@ -254,6 +254,14 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
+// Loads 16 bits from global memory into a whole register. nvcc would otherwise clear the upper half
+// in an instruction of its own, which waits for the load.
+HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) {
+  uint32_t bits;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(source));
+  return bits;
+}
+
 // Asks for the sector around an address in the L2 cache, if the card can do that without a
 // register.
 HIPGRAD_DEVICE void prefetch(const void* address) {

@@ -67,8 +67,8 @@ struct GemmTuning {
   } half_skinny{{16, 32}, 16}, wide_skinny{{4, 16}, 128};
   // Aligned or padded operands, where cuBLAS meets rows that are not aligned and is slow.
   LongestK half_realigned{INT32_MAX, INT32_MAX};
-  int padded_blas_side =
-      256;  // Up to this side of the result, the copies cost more than they gain.
+  // Up to this side of the result, copies to aligned rows cost more than they gain over BLAS.
+  int padded_blas_side = 256;
   LongestK float_aligned{0, 128}, wide_other{0, 16};
   // Up to this K of the forward, a read that the bias's gradient saves outweighs faster products.
   int column_sums_longest_k = 128;
@@ -84,12 +84,16 @@ struct GemmTuning {
   int large_least_k = 256;
   // A result of at most this many elements would fill under a sixth of the smallest tile.
   int small_result = 24 * 24;
+
   // Where the strategies for thin products cross over, from timing each on 1400 random products.
   int short_k = 24, tiny_result = 48;
-  int outer_narrow_n = 12, outer_odd_result = 16384;  // Half types leave kOuter at these.
-  int small_side = 32, threads_side = 12;             // for the FMA units alone
-  int small_half_result = 384, small_half_terms = 4096,
-      threads_half_result = 1024;                               // beside matrix cores
+  // Half types leave kOuter for a result this narrow, or for a larger one with misaligned rows.
+  int outer_narrow_n = 12, outer_odd_result = 16384;
+  // Without matrix cores: the longest side for kSmall, and the longest short side for kThreads.
+  int small_side = 32, threads_side = 12;
+  // With them: the largest problem for kSmall, and the least result that kThreads takes for a long
+  // K.
+  int small_half_result = 384, small_half_terms = 4096, threads_half_result = 1024;
   int small_block_bytes = 24 << 10, small_blocks_per_unit = 4;  // what kSmall aims for
 
   // Split-K aims for this many threads or small tiles on a compute unit.
