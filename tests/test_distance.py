@@ -97,7 +97,7 @@ STRATEGIES = {
     "tiles": ([(131, 23)], ["pair_tiles", "point_tiles.*(Width.1|kMedium)"]),
     "wide": ([(61, 119), (125, 119)], ["pair_tiles", "point_tiles.*(Width.2|kWide)"]),
     "vectorized": ([(2, 63, 120)], ["pair_tiles", "point_tiles"]),
-    "narrow": ([(251, 2)], ["pair_strips", "point_strips.* 4>"]),
+    "narrow": ([(251, 2)], ["pair_strips", "point_strips.* 2>"]),
     "strips": ([(531, 7)], ["pair_strips", "point_strips.* 8>"]),
     "batched-strips": ([(2, 35, 13), (301, 13)], ["pair_strips", "point_strips.* 16>"]),
     "short-strips": ([(3, 700, 3), (3, 9, 3)], ["pair_skinny", "point_strips"]),
@@ -287,6 +287,18 @@ def test_few_features_save_nothing_for_a_pair(dtype):
     assert [tensor.shape for tensor in saved] == [x.shape]
 
 
+@pytest.mark.parametrize("features", range(1, 18))
+def test_every_number_of_few_features(features):
+    x = randn(45, features)
+    grad = 1 + randn(45, 37).abs()  # With one feature, a sum of signs could cancel.
+    check(2, x, 9 + randn(37, features), grad_layout=lambda _: grad)
+
+
+@pairwise(few=[1, 3, 4, 5, 8, 9, 16, 17, 32, 33], dtype=[torch.float32, torch.float64])
+def test_every_number_of_few_points(few, dtype):
+    check(2, randn(131, 37, dtype=dtype), randn(few, 37, dtype=dtype))
+
+
 @pytest.mark.parametrize("scale", [1e-18, 1e-14, 1e9, 1e18])
 def test_few_features_at_any_scale(scale):
     x = scale * torch.arange(150.0, device=DEVICE).view(50, 3).sin()
@@ -367,7 +379,17 @@ def test_repeated_rows(metric, rows):
 @pytest.mark.parametrize("rows", [3, 70])
 @pytest.mark.parametrize(
     ("p", "scale"),
-    [(50, 30), (50, 1e-3), (3, 1e20), (3, 1e-20), (4, 1e12), (4, 1e-12), (2.5, 1e-30), (1.5, 1e-30), (1.5, 1e30)],
+    [
+        (50, 30),
+        (50, 1e-3),
+        (3, 1e20),
+        (3, 1e-20),
+        (4, 1e12),
+        (4, 1e-12),
+        (2.5, 1e-30),
+        (1.5, 1e-30),
+        (1.5, 1e30),
+    ],
 )
 def test_powers_stay_in_range(p, scale, rows):
     x = randn(rows, 11) * scale
@@ -387,7 +409,9 @@ def test_gradient_over_distance_may_leave_the_range(distance, grad):
     assert [first.item(), -second.item()] == pytest.approx([grad, grad], rel=1e-6, abs=0)
 
 
-@pytest.mark.parametrize("strategy", ["tiles", "wide", "narrow", "broadcast", "broadcast-strips", "skinny", "threads"])
+@pytest.mark.parametrize(
+    "strategy", ["tiles", "wide", "narrow", "broadcast", "broadcast-strips", "skinny", "threads"]
+)
 @pytest.mark.parametrize(
     ("p", "scale", "grad"),
     [*((2, *case) for case in OUT_OF_RANGE), (3, 1e30, 1e-30), (3, 1e-30, 1e30)],

@@ -125,7 +125,17 @@ def test_rounding_errors_that_all_have_one_sign(times):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    "name", ["normal", "loose-clusters", "mixture", "repeated", "unit-norm", "shifted", "outlying-feature", "decaying"]
+    "name",
+    [
+        "normal",
+        "loose-clusters",
+        "mixture",
+        "repeated",
+        "unit-norm",
+        "shifted",
+        "outlying-feature",
+        "decaying",
+    ],
 )
 def test_half_types(name, dtype):
     check(DATA[name]().to(dtype))
@@ -160,7 +170,10 @@ def test_batches_that_broadcast(batches, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_few_queries_against_a_gallery(dtype):
-    queries, gallery = randn(37, FEATURES + 5, dtype=dtype), randn(12 * ROWS * (8 if ON_GPU else 1) // 3, FEATURES + 5, dtype=dtype)
+    queries, gallery = (
+        randn(37, FEATURES + 5, dtype=dtype),
+        randn(12 * ROWS * (8 if ON_GPU else 1) // 3, FEATURES + 5, dtype=dtype),
+    )
     assert_on_matrix_cores(queries, gallery)
     check(queries, gallery)
 

@@ -65,7 +65,7 @@ def _faults_of_any(kernel: Kernel, architecture: str, is_launched: bool) -> Iter
     for instruction, names in _MATRIX_INSTRUCTIONS.items():
         # RDNA has no matrix instruction for float32 and float64, and gfx908 none for float64.
         for_halves = kernel.source in MATRIX_KERNELS and not re.search(
-            "<(float|double), k", kernel.name
+            "<float, k|<double", kernel.name
         )
         if (
             for_halves

@@ -111,9 +111,7 @@ def _draw_pdist(draws: Draws) -> Workload | None:
     return sampled if takes_enough(workload) else None
 
 
-def _cdist(
-    n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2
-) -> Workload:
+def _cdist(n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2) -> Workload:
     by_product = p == 2 and max(n, k) > 25  # Only then does ATen take half types.
 
     def aten(a: Tensor, b: Tensor) -> Tensor:
@@ -167,7 +165,13 @@ def _squared(plain: Workload) -> Workload:
     ours = functools.partial(hipgrad.cdist, squared=True)
     name = f"{plain.name} squared"
     return replace(
-        plain, name=name, ours=ours, peers={}, reference=reference, in_mean=False, twin_of=plain.name
+        plain,
+        name=name,
+        ours=ours,
+        peers={},
+        reference=reference,
+        in_mean=False,
+        twin_of=plain.name,
     )
 
 

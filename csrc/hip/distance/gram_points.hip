@@ -132,7 +132,7 @@ HIPGRAD_DEVICE void add_steps(Sums<S>& sums, const Args& gram, const PointArgs& 
     const auto products = part_products<0, S::kWeightParts - 1>(
         sums.recent, typename S::Weights{full + Others::kBytes}, Others{full});
     const bool multiplies = step > begin && !idle;
-    TileLoader<typename Others::PartTile, S::kLoading> loader(threadIdx.x % S::kLoading);
+    TileLoader<typename Others::PartTile, S::kLoading> loader(thread_in_loop() % S::kLoading);
     const auto issue = [&] {
       const PointArgs& fresh = args_in_loop(args);
       loader.issue(Others{empty}[part],
@@ -343,7 +343,7 @@ ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps) {
   if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 2e-16F * std::sqrt(length));
   if (format.count == 3) return relative(2e-5F, 5e-8F, 3 * kTruncation);
   return format.count == 2 ? relative(1e-3F, 7e-6F, 6 * kTruncation * length)
-                           : relative(8e-3F, 5e-6F, 4 * kTruncation * length);
+                           : relative(8e-3F, 1.5e-5F, 4 * kTruncation * length);
 }
 
 }  // namespace

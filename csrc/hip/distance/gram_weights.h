@@ -160,10 +160,10 @@ class GramWeights {
 
  private:
   static HIPGRAD_DEVICE int my_own() {
-    return kOwnIsRow ? threadIdx.x / kLanes : threadIdx.x % kOwnStride;
+    return kOwnIsRow ? thread_in_loop() / kLanes : thread_in_loop() % kOwnStride;
   }
   static HIPGRAD_DEVICE int my_other() {
-    return (kOwnIsRow ? threadIdx.x % kLanes : threadIdx.x / kOwnStride) * kOthers;
+    return (kOwnIsRow ? thread_in_loop() % kLanes : thread_in_loop() / kOwnStride) * kOthers;
   }
 
   // A half type waits in a whole register.

@@ -1,10 +1,10 @@
 // Distances of many points to a few: queries against a gallery, or points against centres.
 //
-// A block takes tiles of 128 of the many points, and one split of the features. A thread has one of
-// those points against all of the few. Both sides pass through shared memory, and the next step's
+// A block takes tiles of 128 of the many points, and one split of the features. A thread has two of
+// those points against half of the few. Both sides pass through shared memory, and the next step's
 // coordinates are on their way to registers during the arithmetic. They are read one by one, so any
-// alignment is as fast. It is bound by reading the many points, or from about 12 of the few on by
-// the reads of shared memory.
+// alignment is as fast. It is bound by reading the many points, or from about 8 of the few on by
+// arithmetic.
 #include "hip/common/constants.h"
 #include "hip/common/raw_values.h"
 #include "hip/distance/pair_ops.h"
@@ -21,11 +21,9 @@ struct Skinny {
   SmallDivider by_few;
 };
 
-// The accumulators for up to this many of the few points leave room for more blocks.
-constexpr int kFewest = 8;
-
+// Fewer accumulators leave room for more blocks.
 template <class Norm, int kFew>
-HIPGRAD_KERNEL(kThreads, kFew == kFewest ? 4 : 3)
+HIPGRAD_KERNEL(kThreads, kFew * sizeof(typename Norm::Real) <= 64 ? 4 : 3)
 pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Norm::Real;
@@ -54,7 +52,8 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
   const int thread = threadIdx.x, lanes = 1 << skinny.lanes_log2, down = kThreads / lanes;
   const int my_feature = thread & (lanes - 1), my_row = thread >> skinny.lanes_log2;
   RawValues<Real, kStep> next_many;
-  RawValues<Real, kFew * kStep / kThreads> next_few;
+  constexpr int kFewRounds = ceil_div(kFew * kStep, kThreads);
+  RawValues<Real, kFewRounds> next_few;
   // Missing features are zeros. Missing points may be anything, since their sums are not stored.
   const auto fetch_side = [&](auto& raw, const Points& side, int64_t offset, int count, int k) {
     if (k + my_feature >= features) return void(raw = {});
@@ -87,11 +86,14 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
     lanes == kStep ? store_many(kStep, kThreads / kStep * kPitch)
                    : store_many(lanes, down * kPitch);
 #pragma unroll
-    for (int round = 0; round < kFew * kStep / kThreads; ++round) {
+    for (int round = 0; round < kFewRounds; ++round) {
       if (my_row + round * down < kFew) staged.few[first + round * down * kPitch] = of_few[round];
     }
   };
 
+  // Of each group of the few, this thread has two.
+  constexpr int kHalf = kThreads / 2;
+  const int my_point = thread % kHalf, my_few = thread / kHalf * 2;
   fetch(0, 0);
 #pragma unroll 1
   for (int first = 0; first < points; first += kThreads) {
@@ -105,16 +107,20 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
       fetch(last ? first + kThreads : first, last ? 0 : k + kStep);
 #pragma unroll 1
       for (int feature = 0; feature < std::min(features - k, +kStep); feature += kWidth) {
-        const auto a = Features::load(&staged.many[thread * kPitch + feature]);
+        const Features a[2] = {Features::load(&staged.many[my_point * kPitch + feature]),
+                               Features::load(&staged.many[(my_point + kHalf) * kPitch + feature])};
         const int count = args_in_loop(skinny).few.count;
 #pragma unroll
         for (int group = 0; group < kFew; group += kGroup) {
           if (group >= count) continue;
 #pragma unroll
-          for (int j = group; j < group + kGroup; ++j) {
-            const auto b = Features::load(&staged.few[j * kPitch + feature]);
+          for (int j = 0; j < kGroup / 2; ++j) {
+            const auto b = Features::load(&staged.few[(group + my_few + j) * kPitch + feature]);
 #pragma unroll
-            for (int e = 0; e < kWidth; ++e) recent[j] = norm.add(recent[j], a[e] - b[e], {});
+            for (int e = 0; e < 2 * kWidth; ++e) {
+              Real& sum = recent[group + 2 * j + e % 2];
+              sum = norm.add(sum, a[e % 2][e / 2] - b[e / 2], {});
+            }
           }
         }
       }
@@ -124,13 +130,18 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
       }
     }
 
-    // The sums pass through this thread's row of the tile, so that the stores are contiguous.
+    // The sums pass through the tile, so that the stores are contiguous.
+    __syncthreads();
 #pragma unroll
-    for (int j = 0; j < kFew; j += kWidth) {
-      Features sums;
+    for (int group = 0; group < kFew; group += kGroup) {
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) sums.word[e] = Combine{}(total[j + e], recent[j + e]);
-      sums.store(&staged.many[thread * kPitch + j]);
+      for (int point = 0; point < 2; ++point) {
+        Vector<Real, 2> sums;
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          sums.word[j] = Combine{}(total[group + 2 * j + point], recent[group + 2 * j + point]);
+        sums.store(&staged.many[(my_point + point * kHalf) * kPitch + group + my_few]);
+      }
     }
     __syncthreads();
     const PairArgs& fresh = args_in_loop(args);
@@ -187,11 +198,12 @@ void launch_pair_skinny(const PairProblem& problem, const PairPlan& plan, const 
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if constexpr (!Norm::kScaled) {
       constexpr int kMost = most_skinny_points(sizeof(typename Norm::Real));
-      with_constant<kFewest, kMost>(few.count <= kFewest ? kFewest : kMost, [&]<int kFew>() {
-        launch<pair_skinny_kernel<Norm, kFew>>(
-            queue, {entries * skinny.down * plan.splits, kThreads}, norm, skinny,
-            PairArgs::of(problem, plan, sink, queue.limits));
-      });
+      with_constant<kMost / 4, kMost / 2, kMost>(
+          std::max(power_of_two_for(few.count, kMost), kMost / 4), [&]<int kFew>() {
+            launch<pair_skinny_kernel<Norm, kFew>>(
+                queue, {entries * skinny.down * plan.splits, kThreads}, norm, skinny,
+                PairArgs::of(problem, plan, sink, queue.limits));
+          });
     }
   });
 }

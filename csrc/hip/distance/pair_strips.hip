@@ -130,7 +130,7 @@ void launch_pair_strips(const PairProblem& problem, const PairPlan& plan, const 
   const Strips strips{static_cast<uint32_t>(across), static_cast<uint32_t>(down), lanes, row_lanes,
                       static_cast<int>(ceil_div(problem.rows.count, down))};
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    with_strip_features<Distance<Norm>>(strip, [&]<int kFeatures>() {
+    with_strip_features<Distance<Norm>>(problem.features, [&]<int kFeatures>() {
       launch<pair_strips_kernel<Distance<Norm>, kFeatures>>(
           queue, {count_of(problem.batch) * down * across, kThreads}, Distance<Norm>{norm}, strips,
           PairArgs::of(problem, plan, sink, queue.limits));

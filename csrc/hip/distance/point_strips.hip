@@ -108,7 +108,7 @@ HIPGRAD_DEVICE void add_carefully(const Op& op, const PointArgs& args,
 }
 
 template <class Op, int kFeatures>
-HIPGRAD_KERNEL(kThreads, kFeatures * sizeof(typename Op::Real) == 16 ? 4 : 3)
+HIPGRAD_KERNEL(kThreads, kFeatures * sizeof(typename Op::Real) <= 16 ? 4 : 3)
 point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
@@ -185,6 +185,7 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
       staged.points.stage(fresh.dtype, fresh.other, fresh.features, offsets[PointProblem::kOther],
                           begin + first, std::min(count + span, +strips.chunk));
       Array<Real, kFeatures> sums[kOwn] = {};
+      int failures = 0;
 #pragma unroll 1
       for (int at = 0; at < count; at += span) {
         const auto grads = next_grads.values.widened(args.dtype);
@@ -204,7 +205,11 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
               weights = {
                   RecomputedWeight<Real>(op.norm.squared)(grads[b * kOwn + r], delta, failed)};
             } else {
-              weights = op.weigh({grads[b * kOwn + r], distances[b * kOwn + r]}, failed);
+              // As a mask of lanes, each pair's flag would wait in scalar registers.
+              bool out_of_range = false;
+              weights = op.weigh({grads[b * kOwn + r], distances[b * kOwn + r]}, out_of_range);
+              failures += out_of_range ? 1 : 0;
+              await_load(failures);
             }
 #pragma unroll
             for (int f = 0; f < kFeatures; ++f)
@@ -214,6 +219,7 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
           }
         }
       }
+      failed |= failures > 0;
 #pragma unroll
       for (int r = 0; r < kOwn; ++r) {
 #pragma unroll
@@ -251,10 +257,10 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
   __syncthreads();
   const int64_t offset = (int64_t{summed_split} * strips.splits + split) * args.sink.split_stride +
                          (entry * args.own.count + first_own) * args.features;
-  const int feature = thread % kFeatures, stride = strips.own_is_row ? 1 : lanes.own;
+  constexpr int kPadded = decltype(staged.points)::kFeatures;
+  const int feature = thread % kPadded, stride = strips.own_is_row ? 1 : lanes.own;
 #pragma unroll 1
-  for (int at = thread / kFeatures; at < owns && feature < args.features;
-       at += kThreads / kFeatures) {
+  for (int at = thread / kPadded; at < owns && feature < args.features; at += kThreads / kPadded) {
     const Real* totals =
         staged.totals[at % kOwn][feature] + at / kOwn * (strips.own_is_row ? lanes.other : 1);
     Real sum = 0;
@@ -288,7 +294,7 @@ void launch_point_strips(const PointProblem& problem, const PointPlan& plan, con
                         count_of(problem.summed),
                         split.entries_per_split};
     with_gradient_op(problem, [&]<class Op>(Op op) {
-      with_strip_features<Op>(strip, [&]<int kFeatures>() {
+      with_strip_features<Op>(problem.features, [&]<int kFeatures>() {
         launch<point_strips_kernel<Op, kFeatures>>(
             queue, {count_of(problem.kept) * splits * down, kThreads}, op, strips, args);
       });

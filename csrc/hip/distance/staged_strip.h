@@ -3,13 +3,15 @@
 
 #include "hip/common/constants.h"
 #include "hip/common/raw_values.h"
+#include "hip/distance/norms.h"
 #include "hip/distance/strategies.h"
 
 namespace hipgrad::hip::distance {
 
 // Threads that read at once may be up to kApart points apart.
-template <class Real, int kFeatures, int kApart = 1>
+template <class Real, int kUsed, int kApart = 1>
 struct alignas(kVectorBytes) StagedStrip {
+  static constexpr int kFeatures = Strip::of(kUsed, sizeof(Real)).features;
   static constexpr int kPoints = Strip::of(kFeatures, sizeof(Real)).staged;
   // An odd number of vectors puts neighbouring points in different banks.
   static constexpr int kPitch = (kFeatures / kVectorWidth<Real> | 1) * kVectorWidth<Real>;
@@ -24,8 +26,13 @@ struct alignas(kVectorBytes) StagedStrip {
   }
 
   // Reads point `first + later`. Unless `later` is 0, `first` must be a multiple of kApart.
-  HIPGRAD_DEVICE Array<Real, kFeatures> operator()(int first, int later = 0) const {
-    return Vector<Real, kFeatures>::load(&cell[offset_of(first) + offset_of(later)]).values();
+  HIPGRAD_DEVICE Array<Real, kUsed> operator()(int first, int later = 0) const {
+    constexpr int kRead = round_up(kUsed, kVectorWidth<Real>);
+    const auto all = Vector<Real, kRead>::load(&cell[offset_of(first) + offset_of(later)]);
+    Array<Real, kUsed> used;
+#pragma unroll
+    for (int f = 0; f < kUsed; ++f) used[f] = all[f];
+    return used;
   }
 
   // Stages `count` points from number `first` on, with zeros for missing points and features. All
@@ -52,11 +59,18 @@ struct alignas(kVectorBytes) StagedStrip {
   }
 };
 
-// On the host: calls `f` with the strip's number of features.
+// On the host: calls `f` with the number of features that a kernel computes on. The commonest
+// metric has kernels between the padded sizes too.
 template <class Op, class F>
-void with_strip_features(const Strip& strip, F&& f) {
-  if constexpr (Strip::takes(Op::kCostly, sizeof(typename Op::Real)))
-    with_constant<4, 8, kMostStripFeatures>(strip.features, f);
+void with_strip_features(int64_t features, F&& f) {
+  using Real = typename Op::Real;
+  const int padded = Strip::of(features, sizeof(Real)).features;
+  if constexpr (std::is_same_v<decltype(Op::norm), Euclidean<float>>) {
+    const int fewer = features <= 2 ? 2 : padded / 4 * 3;
+    if (features <= fewer) return with_constant<2, 3, 6, 12>(fewer, f);
+  }
+  if constexpr (Strip::takes(Op::kCostly, sizeof(Real)))
+    with_constant<4, 8, kMostStripFeatures>(padded, f);
 }
 
 }  // namespace hipgrad::hip::distance

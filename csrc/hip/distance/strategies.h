@@ -83,8 +83,10 @@ struct Strip {
   static constexpr Strip of(int64_t features, int real_bytes, bool heavy = false) {
     const int padded = std::max(power_of_two_for(features, kMostStripFeatures), 4);
     const int bytes = padded * real_bytes;
+    const int own_bytes = heavy && real_bytes == 8 ? 64 : 128;
+    const int most_own = heavy || real_bytes == 8 ? 2 : 4;
     return {padded, 1024 / real_bytes, std::min(256 / bytes, 4),
-            std::min(128 / bytes, heavy || real_bytes == 8 ? 2 : 4)};
+            std::min(std::max(own_bytes / bytes, 1), most_own)};
   }
   static constexpr Strip of_gradient(const Metric& metric, int64_t features, DType dtype) {
     return of(features, size_of(real_of(dtype)), metric.p != 1 && metric.p != 2);

@@ -295,7 +295,7 @@ HIPGRAD_DEVICE double fast_inverse(double x) { return 1 / x; }
 
 HIPGRAD_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 
-HIPGRAD_DEVICE double fast_rsqrt(double x) { return 1 / sqrt(x); }
+HIPGRAD_DEVICE double fast_rsqrt(double x) { return rsqrt(x); }
 
 HIPGRAD_DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
 

@@ -106,6 +106,9 @@ inline float __builtin_amdgcn_logf(float x) { return log2f(fabsf(x) < 0x1p-126F 
 
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 
+// It is a macro because some C libraries have a function of this name.
+#define rsqrt(x) (1 / sqrt(x))
+
 inline float __builtin_amdgcn_rsqf(float x) { return 1 / sqrtf(x); }
 
 inline uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t selector) {
