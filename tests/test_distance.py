@@ -141,7 +141,8 @@ def test_metric(strategy, metric, dtype):
 @pytest.mark.parametrize("metric", [1, 1.5, "squared", 3, 4, 7, INF])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_second_derivatives(strategy, metric):
-    check_second(metric, *points_of(strategy))
+    # Below p=2 the curvature is infinite at equal coordinates, which float32 draws by chance.
+    check_second(metric, *points_of(strategy, torch.float64 if metric == 1.5 else torch.float32))
 
 
 def test_second_derivatives_over_several_windows():
