@@ -157,8 +157,8 @@ HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args a
 }
 
 HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
-  constexpr double kLeastSquare = 1e-280, kMostSquare = 1e300;
   const LaneShare<double> share(args, slice.wait_for_previous_kernel());
+  constexpr double kLeastSquare = 1e-280, kMostSquare = 1e300;
   double norm = 0;
   share.for_each([&](int first, const auto& values) {
     share.store(0, first, Vector<double, kWidthOf<double>>::of(values));
@@ -179,11 +179,11 @@ HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args ar
 template <int kParts>
 HIPGRAD_KERNEL(kBlock, 5)
 gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
+  const LaneShare<float> share(args, slice.wait_for_previous_kernel());
   constexpr int kWidth = kWidthOf<float>;
   // Outside these, a product of two scales would underflow, or a sum of two norms overflow.
   constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F;
   constexpr float kLeastNormalHalf = 0x1p-14F, kRoundoff = 0x1p-24F;
-  const LaneShare<float> share(args, slice.wait_for_previous_kernel());
   float norm = kLeastSquare, largest = 0;
   share.for_each([&](int /*first*/, const auto& values) {
 #pragma unroll
