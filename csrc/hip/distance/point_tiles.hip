@@ -242,8 +242,8 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
 template <class Op, Width kTileWidth>
 HIPGRAD_KERNEL(kThreads, kBlocks)
 point_tiles_kernel(Slice<kThreads> slice, Op op, Tiling tiling, PointArgs args) {
-  constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
   Digits digits{slice.wait_for_previous_kernel().index};
+  constexpr PointTile kTile = kTileOf<Op, kTileWidth>;
   const int64_t first_feature = int64_t{digits.take(tiling.across)} * kTile.features;
   const int64_t first_own = int64_t{digits.take(tiling.down)} * kTile.rows;
   const int64_t split = digits.take(tiling.splits), begin = split * tiling.steps_per_split;
@@ -258,11 +258,12 @@ template <class Op>
 HIPGRAD_KERNEL(kThreads, kBlocks)
 marked_point_tiles_kernel(Slice<kThreads> slice, Op op, MarkedItems items, GramTiling gram,
                           Tiling tiling, PointArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
   constexpr PointTile kTile = kTileOf<Op, Width::kWide>;
   constexpr int kParts = kPartsOf<Op, Width::kWide>;
   static_assert(kTile.rows == GramTiling::kStrip &&
                 kTile.step == GramTiling::step(sizeof(typename Op::Real)));
-  items.for_each(slice.wait_for_previous_kernel(), [&](int64_t item) {
+  items.for_each(block, [&](int64_t item) {
     const GramTiling& fresh = args_in_loop(gram);
     const PointArgs& points = args_in_loop(args);
     const int64_t mark = item >> items.per_mark_log2;
