@@ -149,13 +149,16 @@ def test_float64(name):
 
 
 @pytest.mark.parametrize("name", ["normal", "offset", "mixture", "shuffled-clusters"])
-def test_tf32_keeps_its_looser_bound(name, monkeypatch):
+def test_tf32_keeps_its_looser_bound(name):
     x = DATA[name]()
-    plain = kernels_of_step(x)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert kernels_of_step(x) != plain
-    grad = torch.randn_like(ours(x))
-    for pair in zip(step(ours, [x], grad), step(aten, [x.double()], grad), strict=True):
+    plain, grad = kernels_of_step(x), torch.randn_like(ours(x))
+    torch.set_float32_matmul_precision("high")
+    try:
+        launched, actual = kernels_of_step(x), step(ours, [x], grad)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert launched != plain
+    for pair in zip(actual, step(aten, [x.double()], grad), strict=True):
         assert_accurate(*pair, slack=1e-3 / 2e-5)
 
 
@@ -192,9 +195,9 @@ def test_several_tiles_of_features_or_part_of_one(times, features):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_few_points_with_many_features(dtype):
-    x = randn(*((193, 12001) if ON_GPU else (110, 1051)), dtype=dtype)
-    x[70] = 1.01 * x[3]
-    x[80:100, :700] = x[0, :700]  # close in one split of the features only
+    x = randn(*((193, 12001) if ON_GPU else (64, 1051)), dtype=dtype)
+    x[30] = 1.01 * x[3]
+    x[40:60, :700] = x[0, :700]  # close in one split of the features only
     assert_on_matrix_cores(x)
     assert "join_norms" in kernels_of_step(x)
     check(x)

@@ -8,8 +8,7 @@
 
 namespace hipgrad::hip::distance {
 
-// Blocks are small so that several share a compute unit. One then loads while the others compute,
-// and no registers are spent on prefetching.
+// Blocks are small so that several share a compute unit. One then loads while the others compute.
 inline constexpr int kThreads = 128;
 
 // Terms between two folds of a long sum (see fold()). 128 * 2^-24 is under the 1e-5 that we
