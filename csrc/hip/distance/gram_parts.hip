@@ -202,7 +202,8 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
   // kCarried is the sum of the running sums of kHigh, over the matrix cores' instructions.
   enum : uint8_t { kHigh, kLow, kLastPart, kLost, kCarried };
   const auto instructions_from = [&](int first) {
-    return static_cast<float>((share.end - first) / 16 + 4);
+    const int count = (share.end - first) / 16 + 4;
+    return static_cast<float>(count);
   };
   Array<float, 5> sums{};
   share.for_each([&](int first, auto rest) {

@@ -102,7 +102,7 @@ const void* kernel_address(Kernel* kernel) {
 template <class... Params>
 void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
             const std::type_identity_t<Params>&... args) {
-  const void* pointers[] = {&args...};
+  const void* pointers[] = {static_cast<const void*>(&args)...};
   check(hipLaunchKernel(kernel_address(kernel), dim3(grid.blocks), dim3(grid.threads),
                         const_cast<void**>(pointers), grid.shared_bytes,
                         static_cast<hipStream_t>(queue.stream)));
