@@ -11,8 +11,8 @@ from torch import Tensor
 import hipgrad
 from hipgrad._accuracy import accuracy
 from hipgrad._measure import Function, peak_bytes, step, wall_seconds
-from timing import device_microseconds, floor_microseconds
-from workload import PEERS, Workload, randn
+from timing import device_microseconds, floor_microseconds, kernel_microseconds
+from workload import PEERS, UNCAPTURED, Workload, randn
 
 _PEER_ERROR = 0.05  # peers may be inexact, but have to compute the same thing
 
@@ -89,9 +89,10 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
             error = _error(f"{name} on {workload.name}", found, expected, exact) if checked else 0
             del found
             peak = 0 if brief else peak_bytes(partial(run, function), "cuda") / 2**20
-            both = device_microseconds(partial(run, function))
+            timed = kernel_microseconds if name in UNCAPTURED else device_microseconds
+            both = timed(partial(run, function))
             apart = workload.backward and not brief
-            forward = device_microseconds(partial(function, *leaves)) if apart else both
+            forward = timed(partial(function, *leaves)) if apart else both
             timings[name] = Timing(forward, both, peak, error)
         except torch.OutOfMemoryError:
             if name not in PEERS:

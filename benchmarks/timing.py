@@ -69,6 +69,17 @@ def device_microseconds(call: Callable[[], object]) -> float:
     )
 
 
+def kernel_microseconds(call: Callable[[], object], calls: int = 3) -> float:
+    """The mean sum of the kernel times of `call`, which leaves out the host's."""
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+    return float(sum(event.self_device_time_total for event in profile.key_averages()) / calls)
+
+
 def cool_down() -> None:
     """After heavy arithmetic, or the release of much memory, whoever is timed next is slower."""
     torch.cuda.synchronize()

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from hipgrad._measure import Function, step
 
-FAMILIES = ["distance", "softmax", "elementwise", "reorder", "baddbmm"]
-PEERS = ["aten", "compile", "gram"]
+FAMILIES = ["distance", "softmax", "fused", "elementwise", "reorder", "baddbmm"]
+PEERS = ["aten", "compile", "gram", "liger"]
+# These wait for the host, which a graph cannot capture. Their time is the sum of their kernels'.
+UNCAPTURED = ["liger"]
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,22 @@ import comparison
 import hipgrad
 
 TOKENS, HEADS, DEPTH = 64, 8, 64
+SCALE = DEPTH**-0.5
 
 
 def attend(qkv: Tensor, bias: Tensor) -> Tensor:
     """From (batch, length, 3, heads, depth) to (batch, length, heads * depth), with hipgrad."""
-    q, k, v = hipgrad.reorder(qkv, (2, 0, 3, 1, 4)).flatten(1, 2)
-    scores = hipgrad.baddbmm(bias, q, k.mT, alpha=DEPTH**-0.5)
-    mixed = hipgrad.bmm(hipgrad.softmax(scores, -1, scores.dtype), v)
-    return hipgrad.reorder(mixed.unflatten(0, (-1, HEADS)), (0, 2, 1, 3)).flatten(2)
+    q, k, v = hipgrad.reorder(qkv, (2, 0, 3, 1, 4))
+    scores = hipgrad.matmul(q, k.mT)
+    shares = hipgrad.masked_softmax(scores, bias, -1, scores.dtype, scale=SCALE, is_causal=True)
+    return hipgrad.reorder(hipgrad.matmul(shares, v), (0, 2, 1, 3)).flatten(2)
 
 
 def attend_plainly(qkv: Tensor, bias: Tensor) -> Tensor:
     """The same in plain PyTorch."""
-    q, k, v = qkv.permute(2, 0, 3, 1, 4).flatten(1, 2)
-    scores = torch.baddbmm(bias, q, k.mT, alpha=DEPTH**-0.5)
-    mixed = torch.bmm(torch.softmax(scores, -1, scores.dtype), v)
-    return mixed.unflatten(0, (-1, HEADS)).permute(0, 2, 1, 3).flatten(2)
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    scores = q @ k.mT * SCALE + bias
+    return (torch.softmax(scores, -1, scores.dtype) @ v).permute(0, 2, 1, 3).flatten(2)
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     position = torch.arange(length, device=options.device)
     ahead = position - position[:, None]
     slopes = torch.logspace(1, -6, HEADS, base=2, device=options.device)[:, None, None]
-    bias = (slopes * ahead).masked_fill(ahead >= 0, -1e4).repeat(batch, 1, 1).bfloat16()
+    bias = (slopes * ahead).masked_fill(ahead >= 0, -1e4).bfloat16()
 
     def model(ours: bool) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
         width = HEADS * DEPTH
@@ -50,9 +50,8 @@ def main() -> None:
             with torch.autocast(tokens.device.type, torch.bfloat16):
                 qkv = project(embed(tokens)).view(batch, length, 3, HEADS, DEPTH)
                 logits = read((attend if ours else attend_plainly)(qkv, bias))
-                return nn.functional.cross_entropy(
-                    logits[:, 1:].flatten(0, 1), tokens[:, :-1].flatten()
-                )
+                cross_entropy = hipgrad.cross_entropy if ours else nn.functional.cross_entropy
+                return cross_entropy(logits[:, 1:].mT, tokens[:, :-1])
 
         return layers.parameters(), loss
 

@@ -1,4 +1,4 @@
-"""Trains a segmentation head with a Dice loss, on channels-last features of synthetic scenes."""
+"""Trains a segmentation head with cross-entropy, on channels-last features of synthetic scenes."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,6 +9,7 @@ import comparison
 import hipgrad
 
 CLASSES, FEATURES = 21, 32
+UNLABELLED = 255
 
 
 def main() -> None:
@@ -22,16 +23,13 @@ def main() -> None:
         labels = patches.repeat_interleave(side // 8, 1).repeat_interleave(side // 8, 2)
         features = torch.randn(CLASSES, FEATURES, device=options.device)[labels].permute(0, 3, 1, 2)
         features += torch.randn_like(features)
-        truth = torch.eye(CLASSES, device=options.device)[labels].permute(0, 3, 1, 2)
-        areas = truth.sum((0, 2, 3))
+        labels[:, :: side // 8] = UNLABELLED
+        weight = torch.linspace(0.5, 2, CLASSES, device=options.device)
         head = nn.Conv2d(FEATURES, CLASSES, 1, device=options.device)
 
         def loss() -> Tensor:
-            logits = head(features)
-            scores = hipgrad.softmax(logits, 1) if ours else logits.softmax(1)
-            overlap = (scores * truth).sum((0, 2, 3))
-            dice: Tensor = 2 * overlap / (scores.sum((0, 2, 3)) + areas)
-            return 1 - dice.mean()
+            cross_entropy = hipgrad.cross_entropy if ours else nn.functional.cross_entropy
+            return cross_entropy(head(features), labels, weight, ignore_index=UNLABELLED)
 
         return head.parameters(), loss
 

@@ -27,6 +27,20 @@ def both(name, **options):
 
 
 FIRST, SECOND = torch.triu_indices(6, 6, 1, device=DEVICE)
+LABELS = torch.tensor([[1, -100, 4], [0, 2, 2]], device=DEVICE)
+HIDDEN = torch.full((4, 5), -torch.inf, device=DEVICE).triu(1)
+
+
+def beside(x, constant):
+    """`constant` on the device of `x`, and on its mesh if it has one."""
+    constant = constant.to(x.device)
+    return type(x).from_local(constant, x.device_mesh) if hasattr(x, "placements") else constant
+
+
+def cross_entropy(function, input):
+    return function(input, LABELS if input is None else beside(input, LABELS), label_smoothing=0.1)
+
+
 CALLS = {
     "pdist": Call(
         *both("pdist"), [(6, 3)], lambda x: (x[FIRST] - x[SECOND]).square().sum(1).sqrt()
@@ -49,6 +63,17 @@ CALLS = {
         partial(hipgrad.softmax_backward, dim=1),
         lambda g, y: y * (g - (g * y).sum(1, True)),
         [(4, 5), (4, 5)],
+    ),
+    "masked_softmax": Call(
+        partial(hipgrad.masked_softmax, scale=1, is_causal=True),
+        lambda x, mask: (x + mask + beside(x, HIDDEN).to(x.dtype)).softmax(-1),
+        [(2, 4, 5), (2, 1, 5)],
+        tangent=lambda y, t: y * (t - (t * y).sum(2, True)),
+    ),
+    "cross_entropy": Call(
+        lambda input: cross_entropy(hipgrad.cross_entropy, input),
+        lambda input: cross_entropy(torch.nn.functional.cross_entropy, input),
+        [(2, 5, 3)],
     ),
     "add": Call(*both("add", alpha=2), [(4, 5), (5,)]),
     "sub": Call(*both("sub"), [(4, 1), (3, 1, 5)]),

@@ -59,12 +59,31 @@ def check_dtensor():
         hipgrad.cdist(rows, torch.randn(4, 3))
 
 
+def check_sharded_rows_of_a_loss_and_of_attention():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    x, target, weight = torch.randn(7, 5), torch.tensor([0, 4, -100, 1, 2, 2, 3]), torch.rand(5)
+    rows, labels = (distribute_tensor(each, mesh, [Shard(0)]) for each in (x, target))
+    weights = distribute_tensor(weight, mesh, [Replicate()])
+    with CommDebugMode() as communication:
+        losses = hipgrad.cross_entropy(rows, labels, weights, reduction="none")
+        scores = hipgrad.masked_softmax(rows, is_causal=True)
+    assert losses.placements == scores.placements == (Shard(0),)
+    assert communication.get_total_counts() == 0
+    assert_close(scores.full_tensor(), hipgrad.masked_softmax(x, is_causal=True))
+    mean = hipgrad.cross_entropy(rows, labels, weights).full_tensor()
+    assert_close(mean, torch.nn.functional.cross_entropy(x, target, weight))
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     check_ddp(rank)
     check_dtensor()
+    check_sharded_rows_of_a_loss_and_of_attention()
     dist.destroy_process_group()
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import hipgrad
+import test_cross_entropy
 import test_distance
 import test_distance_gram
 import test_elementwise
@@ -27,12 +28,27 @@ def product(b, m, n, k):
     return partial(hipgrad.baddbmm, algo="hip"), [(m, n), (b, m, k), (b, k, n)]
 
 
+def loss(x):
+    target = torch.arange(x.select(1, 0).numel()).view_as(x.select(1, 0)) % x.shape[1]
+    return hipgrad.cross_entropy(x, target.to(DEVICE))
+
+
 CASES = {
     **{f"distance-{name}": (distances, c[0]) for name, c in test_distance.STRATEGIES.items()},
     **{
         f"softmax-{name}": (partial(hipgrad.softmax, dim=dim), [shape])
         for name, (shape, dim, _) in test_softmax.STRATEGIES.items()
     },
+    **{
+        f"masked-{name}": (partial(hipgrad.masked_softmax, dim=dim), [shape, shape[1:]])
+        for name, (shape, dim, _) in test_softmax.STRATEGIES.items()
+        if name != "scattered"
+    },
+    **{
+        f"causal-{side}": (partial(hipgrad.masked_softmax, is_causal=True), [(side, side)])
+        for side in (40, 49, 267)
+    },
+    **{f"loss-{name}": (loss, [shape]) for name, shape in test_cross_entropy.SHAPES.items()},
     **{f"mul-{name}": (hipgrad.mul, c[:2]) for name, c in test_elementwise.STRATEGIES.items()},
     **{
         f"reorder-{name}": (partial(hipgrad.reorder, order=order), [shape])

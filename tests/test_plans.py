@@ -52,6 +52,27 @@ def softmax(rng):
     return function, [shape], math.prod(shape), lambda inputs, result: MIB + inputs / 4
 
 
+def masked_softmax(rng):
+    shape = shape_of(rng)
+    mask = [rng.choice([size, 1]) for size in shape]
+    causal = len(shape) > 1 and rng.random() < 0.3
+    dim = -1 if causal else rng.randrange(len(shape))
+    function = partial(hipgrad.masked_softmax, dim=dim, is_causal=causal)
+    return function, [shape, mask], math.prod(shape), lambda inputs, result: 16 * MIB + inputs / 4
+
+
+def cross_entropy(rng):
+    shape = [size(rng, 1024), *shape_of(rng)[:4]]
+    smoothing, weighted = rng.choice([0, 0.1]), rng.random() < 0.3
+
+    def function(x):
+        target = torch.empty(x.select(1, 0).shape, dtype=torch.long, device=DEVICE)
+        weight = torch.empty(x.shape[1], device=DEVICE) if weighted else None
+        return hipgrad.cross_entropy(x, target, weight, label_smoothing=smoothing)
+
+    return function, [shape], math.prod(shape), lambda inputs, result: MIB + inputs / 4
+
+
 def elementwise(rng):
     full = shape_of(rng)
     shapes = [[size if rng.random() < chance else 1 for size in full] for chance in (0.8, 0.5)]
@@ -91,7 +112,9 @@ def empty(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("family", [softmax, elementwise, reorder, baddbmm, distance])
+@pytest.mark.parametrize(
+    "family", [softmax, masked_softmax, cross_entropy, elementwise, reorder, baddbmm, distance]
+)
 def test_every_launch_is_legal(family, card):
     limits = dict(zip(FIELDS, CARDS[card], strict=True))
     if TARGET == "cuda" and limits["architecture"] != NVIDIA:

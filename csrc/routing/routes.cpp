@@ -44,7 +44,8 @@ Tensor route_softmax_backward(Arguments args) {
   // Our result has the layout of `output`, and ATen's is contiguous.
   if (!are_alike(args, 2) || !args[1].toTensor().is_contiguous()) return {};
   return softmax::backward_op().call(args[0].toTensor(), args[1].toTensor(), args[2].toInt(), kLog,
-                                     args[3].toScalarType(), /*alpha=*/1, /*unscale=*/1);
+                                     args[3].toScalarType(), /*alpha=*/1, /*unscale=*/1,
+                                     /*causal=*/false);
 }
 
 template <bool kAtAutograd>

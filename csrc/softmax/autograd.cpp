@@ -1,9 +1,7 @@
 // Derivatives, batching rules, autocast, and the bookkeeping of the operators that write to `out`.
-#include <ATen/TensorOperators.h>
-
 #include "common/batching.h"
 #include "common/function.h"
-#include "softmax/ops.h"
+#include "softmax/jacobian.h"
 
 namespace hipgrad::softmax {
 namespace {
@@ -12,37 +10,6 @@ using at::IntArrayRef;
 using at::ScalarType;
 using at::Tensor;
 using at::TensorList;
-
-// The settings of both directions. `output * unscale` is the softmax, or its logarithm. What has no
-// kernel is rarely asked for, and is composed from ATen in the arithmetic type.
-struct Jacobian {
-  at::DimVector dim;
-  bool log;
-  ScalarType input_dtype;
-  double alpha, unscale;
-
-  auto settings() { return std::tie(dim, log, input_dtype, alpha, unscale); }
-
-  static Tensor widened(const Tensor& x) { return x.to(real_type(x.scalar_type())); }
-  Tensor sum(const Tensor& x) const { return x.sum(dim, /*keepdim=*/true); }
-  Tensor probabilities(const Tensor& output) const {
-    const Tensor unscaled = widened(output) * unscale;
-    return log ? unscaled.exp() : unscaled;
-  }
-
-  // The transposed Jacobian at `output`, times `grad`.
-  Tensor pull(const Tensor& grad, const Tensor& output, ScalarType dtype) const {
-    return backward_op().call(grad, output, dim, log, dtype, alpha, unscale);
-  }
-
-  // The Jacobian at `output`, times `tangent`. Without the logarithm, it is symmetric.
-  Tensor push(const Tensor& tangent, const Tensor& output) const {
-    const ScalarType dtype = output.scalar_type();
-    if (!log) return pull(tangent.to(dtype), output, dtype);
-    const Tensor v = widened(tangent);
-    return ((v - sum(v * probabilities(output))) * alpha).to(dtype);
-  }
-};
 
 struct Softmax : Jacobian {
   static Tensors saved(TensorList /*inputs*/, TensorList results) { return results.vec(); }
@@ -95,19 +62,12 @@ Tensor forward(const Tensor& input, IntArrayRef dim, bool log, bool fast, double
 }
 
 Tensor backward(const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
-                ScalarType input_dtype, double alpha, double unscale) {
-  Tensor result =
-      call_below_autograd(backward_op(), grad, output, dim, log, input_dtype, alpha, unscale);
-  differentiate(SoftmaxBackward{{at::DimVector(dim), log, input_dtype, alpha, unscale}},
+                ScalarType input_dtype, double alpha, double unscale, bool causal) {
+  Tensor result = call_below_autograd(backward_op(), grad, output, dim, log, input_dtype, alpha,
+                                      unscale, causal);
+  differentiate(SoftmaxBackward{{at::DimVector(dim), log, input_dtype, alpha, unscale, causal}},
                 {grad, output}, result);
   return result;
-}
-
-// A single number counts as a row of one, so it gets a dimension of its own beside the mapped one.
-at::DimVector after_mapped(IntArrayRef dims) {
-  at::DimVector shifted;
-  for (const int64_t dim : dims) shifted.push_back(dim < 0 ? dim : dim + 1);
-  return shifted;
 }
 
 Tensor batched_forward(const Batch& batch, const Tensor& input, IntArrayRef dim, bool log,
@@ -119,9 +79,10 @@ Tensor batched_forward(const Batch& batch, const Tensor& input, IntArrayRef dim,
 
 Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& output,
                         IntArrayRef dim, bool log, ScalarType input_dtype, double alpha,
-                        double unscale) {
-  const Tensor result = backward_op().call(batch.first(grad, 1), batch.first(output, 1),
-                                           after_mapped(dim), log, input_dtype, alpha, unscale);
+                        double unscale, bool causal) {
+  const Tensor result =
+      backward_op().call(batch.first(grad, 1), batch.first(output, 1), after_mapped(dim), log,
+                         input_dtype, alpha, unscale, causal);
   return output.dim() == 0 ? result.squeeze(1) : result;
 }
 
@@ -145,11 +106,6 @@ void bump_version(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
   }
   torch::autograd::impl::bump_version(out);
-}
-
-// On a GPU, autocast gives a float32 result unless the caller names a dtype.
-std::optional<ScalarType> autocast_dtype(const Tensor& input, std::optional<ScalarType> dtype) {
-  return !dtype && is_autocast_eligible(input) ? at::kFloat : dtype;
 }
 
 Tensor autocast_softmax(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype,

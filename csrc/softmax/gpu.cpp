@@ -1,40 +1,87 @@
-// The GPU entry: describes a call to the kernels.
+// The GPU entries: they describe a call to the kernels.
 #include "common/gpu.h"
 
 #include "hip/softmax/softmax.h"
+#include "softmax/loss.h"
 #include "softmax/ops.h"
 
 namespace hipgrad::softmax {
 namespace {
 
-void solve(const Call& call) {
-  using hip::softmax::kResult;
-  if (call.input.numel() == 0) return;
-  const at::Tensor& grad = call.grad.defined() ? call.grad : call.input;
-  hip::Dims<3> reduced;
-  hip::Dims<3> kept;
-  for (int64_t dim = 0; dim < call.input.dim(); ++dim) {
-    (call.reduced[dim] ? reduced : kept)
-        .push_back({call.input.size(dim),
-                    {call.input.stride(dim), grad.stride(dim), call.result.stride(dim)}});
+using at::Tensor;
+using hip::softmax::OtherType;
+using hip::softmax::Problem;
+
+OtherType type_of(const Tensor& other, const Tensor& input) {
+  if (!other.defined()) return OtherType::kNone;
+  if (other.scalar_type() == at::kBool) return OtherType::kBool;
+  return other.dtype() == input.dtype() ? OtherType::kLikeInput : OtherType::kReal;
+}
+
+// Gives `problem` its operands, and solves it. `key_stride(dim)` is the stride of the rows' key.
+template <class KeyStride>
+void solve_on(const Tensor& input, const Tensor& other, const Tensor& result,
+              std::bitset<64> reduced, KeyStride key_stride, Problem problem) {
+  const Tensor& second = other.defined() ? other : input;
+  const Tensor& written = result.defined() ? result : input;
+  for (int64_t dim = 0; dim < input.dim(); ++dim) {
+    (reduced[dim] ? problem.reduced : problem.kept)
+        .push_back({input.size(dim),
+                    {input.stride(dim), broadcast_stride(second, dim - input.dim()),
+                     written.stride(dim), reduced[dim] ? 0 : key_stride(dim)}});
   }
-  const Gpu gpu(call.input.device());
-  gpu.solve(hip::softmax::Problem{
-      .backward = call.grad.defined(),
-      .log = call.log,
-      .fast = call.fast,
-      .unscale = call.unscale,
-      .alpha = call.alpha,
-      .beta = call.beta,
-      .input_dtype = dtype_of(call.input),
-      .result_dtype = dtype_of(call.result),
-      .data = {call.input.const_data_ptr(), grad.const_data_ptr(), call.result.mutable_data_ptr()},
-      .reduced = hip::in_memory_order(std::move(reduced), kResult),
-      .kept = hip::in_memory_order(std::move(kept), kResult)});
+  for (auto* dims : {&problem.reduced, &problem.kept}) {
+    *dims = hip::in_memory_order(std::move(*dims), hip::softmax::kResult);
+  }
+  problem.input_dtype = dtype_of(input);
+  problem.result_dtype = dtype_of(written);
+  problem.other_type = type_of(other, input);
+  problem.data = {input.const_data_ptr(), second.const_data_ptr(),
+                  result.defined() ? result.mutable_data_ptr() : input.const_data_ptr()};
+  Gpu(input.device()).solve(problem);
+}
+
+void solve(const Call& call) {
+  if (call.input.numel() == 0) return;
+  const auto query = [&](int64_t dim) {
+    return int64_t{call.causal && dim == call.input.dim() - 2};
+  };
+  solve_on(call.input, call.grad.defined() ? call.grad : call.mask, call.result, call.reduced,
+           query,
+           {.backward = call.grad.defined(),
+            .log = call.log,
+            .fast = call.fast,
+            .unscale = call.unscale,
+            .alpha = call.alpha,
+            .beta = call.beta,
+            .scale = call.scale,
+            .causal = call.causal});
+}
+
+void solve_loss(const LossCall& call) {
+  const bool backward = call.result.defined();
+  const auto data = [&](const Tensor& tensor) { return const_cast<void*>(data_or_null(tensor)); };
+  const auto row = [&](int64_t dim) { return call.target.stride(std::max<int64_t>(dim - 1, 0)); };
+  const bool weighs_all = call.smoothing != 0 && call.weight.defined();
+  solve_on(call.input, weighs_all ? along_classes(call.weight, call.input) : Tensor(), call.result,
+           /*reduced=*/1 << 1, row,
+           {.backward = backward,
+            .loss = hip::softmax::Loss{.target = call.target.const_data_ptr<int64_t>(),
+                                       .weight = data_or_null(call.weight),
+                                       .ignore_index = call.ignore_index,
+                                       .smoothing = call.smoothing,
+                                       .value = data(call.value),
+                                       .value_dtype = dtype_of(call.value),
+                                       .per_row = call.value.dim() > 0,
+                                       .total = data(call.total),
+                                       .saved = data(call.saved)}});
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), solve); }
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  register_entry(m, kernel_key(), solve);
+  register_loss_entry(m, kernel_key(), solve_loss);
+}
 
 }  // namespace hipgrad::softmax

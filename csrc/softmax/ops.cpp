@@ -3,6 +3,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
 
 #include "common/layout.h"
 #include "common/overlap.h"
@@ -26,29 +27,6 @@ bool converts(ScalarType input, ScalarType output) {
 bool is_fast(std::string_view algo) {
   forward_checks(false).one_of("algo", algo, {"accurate", "fast"});
   return algo == "fast";
-}
-
-std::bitset<64> checked_dims(const Checks& checks, const Tensor& tensor, IntArrayRef dims) {
-  std::bitset<64> reduced;
-  checks.that(!dims.empty(), "dim must name at least one dimension, but is ()");
-  checks.that(tensor.dim() <= 64, "a tensor may have 64 dimensions, but has ", tensor.dim());
-  for (const int64_t dim : dims) {
-    const int64_t rank = std::max<int64_t>(tensor.dim(), 1);
-    checks.in_range("dim", dim, rank);
-    const int64_t wrapped = dim < 0 ? dim + rank : dim;
-    checks.that(!reduced[wrapped], "dim must name each dimension once, but is ", dims);
-    reduced.set(wrapped);
-  }
-  return reduced;
-}
-
-// `dtype` means a cast before the softmax. Returns the input in a type that the kernels finish.
-Tensor cast_input(const Checks& checks, const Tensor& input, IntArrayRef dim,
-                  std::optional<ScalarType> dtype) {
-  checks.strided({"input", input});
-  checks.float_type(dtype ? "dtype" : "input", dtype.value_or(input.scalar_type()));
-  checked_dims(checks, input, dim);
-  return dtype && !converts(input.scalar_type(), *dtype) ? input.to(*dtype) : input;
 }
 
 ScalarType checked_input_dtype(const Tensor& grad, const Tensor& output,
@@ -91,7 +69,19 @@ Tensor softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef di
   const ScalarType dtype = checked_input_dtype(grad, output, input_dtype);
   checked_dims(kBackwardChecks, output, dim);
   return backward_op().call(grad, output, dim, log, dtype, kBackwardChecks.real("alpha", alpha),
-                            /*unscale=*/1);
+                            /*unscale=*/1, /*causal=*/false);
+}
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+void mask_on_cpu(const Tensor& logits, const Call& call) {
+  if (call.mask.defined() && call.mask.is_floating_point()) {
+    logits.add_(call.mask);
+  } else if (call.mask.defined()) {
+    logits.masked_fill_(call.mask.logical_not(), kHidden);
+  }
+  if (call.causal)
+    logits.masked_fill_(at::ones({logits.size(-2), logits.size(-1)}, at::kBool).triu_(1), kHidden);
 }
 
 // The formulas in float64.
@@ -103,10 +93,19 @@ void solve_on_cpu(const Call& call) {
   }
   Tensor value = call.input.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
   if (call.grad.defined()) {
-    const Tensor grad = call.grad.to(at::kDouble);
+    Tensor grad = call.grad.to(at::kDouble);
     value.mul_(call.unscale);
+    if (call.causal) {
+      grad = grad.tril();
+      value.tril_();
+    }
     value = call.log ? grad - value.exp_().mul_(grad.sum(dims, true))
                      : value * (grad - (grad * value).sum(dims, true));
+  } else if (call.scale) {
+    mask_on_cpu(value.mul_(*call.scale), call);
+    const Tensor max = value.amax(dims, true);
+    value.sub_(max).exp_();
+    value.div_(value.sum(dims, true)).masked_fill_(max == kHidden, 0);
   } else {
     if (!call.fast) value.sub_(value.amax(dims, true));
     call.log ? value.sub_(value.exp().sum(dims, true).log_())
@@ -117,6 +116,32 @@ void solve_on_cpu(const Call& call) {
 }
 
 }  // namespace
+
+std::bitset<64> checked_dims(const Checks& checks, const Tensor& tensor, IntArrayRef dims) {
+  std::bitset<64> reduced;
+  checks.that(!dims.empty(), "dim must name at least one dimension, but is ()");
+  checks.that(tensor.dim() <= 64, "a tensor may have 64 dimensions, but has ", tensor.dim());
+  for (const int64_t dim : dims) {
+    const int64_t rank = std::max<int64_t>(tensor.dim(), 1);
+    checks.in_range("dim", dim, rank);
+    const int64_t wrapped = dim < 0 ? dim + rank : dim;
+    checks.that(!reduced[wrapped], "dim must name each dimension once, but is ", dims);
+    reduced.set(wrapped);
+  }
+  return reduced;
+}
+
+Tensor cast_input(const Checks& checks, const Tensor& input, IntArrayRef dim,
+                  std::optional<ScalarType> dtype) {
+  checks.strided({"input", input});
+  checks.float_type(dtype ? "dtype" : "input", dtype.value_or(input.scalar_type()));
+  checked_dims(checks, input, dim);
+  return dtype && !converts(input.scalar_type(), *dtype) ? input.to(*dtype) : input;
+}
+
+bool are_matrix_rows(const Tensor& tensor, std::bitset<64> reduced) {
+  return tensor.dim() >= 2 && reduced.count() == 1 && reduced[tensor.dim() - 1];
+}
 
 Tensor softmax(const Tensor& input, IntArrayRef dim, std::optional<ScalarType> dtype,
                std::string_view algo, const at::Scalar& alpha) {
@@ -142,13 +167,16 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
     return result;
   };
   const auto backward = [solve](const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
-                                ScalarType input_dtype, double alpha, double unscale) {
+                                ScalarType input_dtype, double alpha, double unscale, bool causal) {
     checked_input_dtype(grad, output, input_dtype);
     const auto reduced = checked_dims(kBackwardChecks, output, dim);
+    kBackwardChecks.that(!causal || (!log && are_matrix_rows(output, reduced)),
+                         "causal needs a softmax over the last of at least 2 dimensions");
     Tensor result =
         empty_like_operands(output.sym_sizes(), output, output.options().dtype(input_dtype));
     if (solve)
-      solve({kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale});
+      solve(
+          {kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale, causal});
     return result;
   };
   const auto blend = [solve](const Tensor& out, const Tensor& input, IntArrayRef dim,
@@ -176,6 +204,7 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
   add_kernel(library, "_softmax_backward", key, backward);
   add_kernel(library, "_softmax_blend", key, blend);
   add_kernel(library, "_softmax_backward_blend", key, backward_blend);
+  register_masked_entry(library, key, solve);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
@@ -198,7 +227,7 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   define(
       m,
       "_softmax_backward(Tensor grad, Tensor output, int[1] dim, bool log, ScalarType input_dtype, "
-      "float alpha, float unscale) -> Tensor");
+      "float alpha, float unscale, bool causal=False) -> Tensor");
   define(m,
          "_softmax_blend(Tensor(a!) out, Tensor input, int[1] dim, ScalarType? dtype, bool log, "
          "str algo, float alpha, float beta) -> ()");
@@ -206,6 +235,9 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
       m,
       "_softmax_backward_blend(Tensor(a!) out, Tensor grad, Tensor output, int[1] dim, bool log, "
       "ScalarType? input_dtype, float alpha, float beta) -> ()");
+  define(m,
+         "_masked_softmax(Tensor input, Tensor? mask, int dim, float scale, bool causal, "
+         "bool widen) -> Tensor");
   register_entry(m, kCpuEntryKey, solve_on_cpu);
   register_entry(m, c10::DispatchKey::Meta, nullptr);
 }

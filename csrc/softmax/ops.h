@@ -2,9 +2,13 @@
 //
 //   _softmax                 alpha * softmax; `widen` gives a float32 result of a half input, and
 //                            `contiguous` a contiguous one instead of the input's memory format
-//   _softmax_backward        alpha * the gradient, at the softmax `output * unscale`
+//   _softmax_backward        alpha * the gradient, at the softmax `output * unscale`; `causal`
+//   takes
+//                            both as 0 above the diagonal
 //   _softmax_blend           out = alpha * softmax + beta * out
 //   _softmax_backward_blend  out = alpha * the gradient + beta * out
+//   _masked_softmax          softmax(input * scale + mask), for a mask of a type that the kernels
+//   read
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,7 +25,8 @@ namespace hipgrad::softmax {
 using ForwardOp = at::Tensor(const at::Tensor& input, at::IntArrayRef dim, bool log, bool fast,
                              double alpha, bool widen, bool contiguous);
 using BackwardOp = at::Tensor(const at::Tensor& grad, const at::Tensor& output, at::IntArrayRef dim,
-                              bool log, at::ScalarType input_dtype, double alpha, double unscale);
+                              bool log, at::ScalarType input_dtype, double alpha, double unscale,
+                              bool causal);
 
 inline const auto& forward_op() {
   static const auto op = find_op<ForwardOp>("hipgrad::_softmax");
@@ -46,10 +51,22 @@ struct Call {
   std::bitset<64> reduced;
   bool log = false, fast = false;
   double alpha = 1, beta = 0, unscale = 1;
+  bool causal = false;
+  std::optional<double> scale;  // of a masked softmax
+  at::Tensor mask;
 };
 
-// The four operators differ only in how they make a Call. This registers them around `solve`, which
+std::bitset<64> checked_dims(const Checks& checks, const at::Tensor& tensor, at::IntArrayRef dims);
+// Whether the rows are the last dimension of matrices, as the kernels' causal mask needs.
+bool are_matrix_rows(const at::Tensor& tensor, std::bitset<64> reduced);
+// `dtype` means a cast before the softmax. Returns the input in a type that the kernels finish.
+at::Tensor cast_input(const Checks& checks, const at::Tensor& input, at::IntArrayRef dim,
+                      std::optional<at::ScalarType> dtype);
+
+// The operators differ only in how they make a Call. This registers them around `solve`, which
 // gets every Call, also an empty one. Without it, they only check arguments and make results.
 void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&));
+void register_masked_entry(torch::Library& library, c10::DispatchKey key,
+                           void (*solve)(const Call&));
 
 }  // namespace hipgrad::softmax

@@ -5,9 +5,10 @@ from hipgrad._elementwise import add, div, mul, sub
 from hipgrad._explain import explain
 from hipgrad._extension import build_info
 from hipgrad._gemm import baddbmm, bmm, matmul
+from hipgrad._loss import cross_entropy
 from hipgrad._reorder import from_blocked, reorder, to_blocked
 from hipgrad._routing import disable, enable, is_enabled
-from hipgrad._softmax import log_softmax, softmax, softmax_backward
+from hipgrad._softmax import log_softmax, masked_softmax, softmax, softmax_backward
 
 __version__ = build_info()["version"]
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "bmm",
     "build_info",
     "cdist",
+    "cross_entropy",
     "disable",
     "div",
     "enable",
@@ -23,6 +25,7 @@ __all__ = [
     "from_blocked",
     "is_enabled",
     "log_softmax",
+    "masked_softmax",
     "matmul",
     "mul",
     "pdist",

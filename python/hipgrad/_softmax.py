@@ -1,6 +1,7 @@
-"""Softmax, its logarithm and its gradient."""
+"""Softmax, its logarithm, its gradient and its masked form."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +13,30 @@ _Dim = int | Sequence[int]
 _ops = torch.ops.hipgrad
 
 
-def _splits(dim: _Dim, *tensors: Tensor) -> list[Split]:
-    rank = max(tensors[0].dim(), 1)
+def _splits(dim: _Dim, input: Tensor, *others: Tensor | None) -> list[Split]:
+    rank = max(input.dim(), 1)
     reduced = [each % rank - rank for each in (dim if isinstance(dim, Sequence) else [dim])]
-    return [split for split in broadcast_splits(tensors) if split.result not in reduced]
+    return [split for split in broadcast_splits([input, *others]) if split.result not in reduced]
+
+
+def _masked_splits(input: Tensor, mask: Tensor | None, dim: int, *options: object) -> list[Split]:
+    is_causal = options[-1]
+    return _splits([dim, -2, -1] if is_causal else dim, input, mask)
 
 
 _softmax = Operator("softmax", lambda input, dim, *_: _splits(dim, input))
 _log_softmax = Operator("log_softmax", lambda input, dim, *_: _splits(dim, input))
 _softmax_backward = Operator("softmax_backward", lambda g, y, dim, *_: _splits(dim, g, y))
+_masked_softmax = Operator("masked_softmax", _masked_splits)
+
+
+def _with_diagonal(mask: Tensor | None, input: Any) -> Tensor:
+    """The causal mask of a DTensor as a part of `mask`: a shard does not know its first row."""
+    shown = torch.ones(input.shape[-2:], dtype=torch.bool, device=input.device).tril()
+    shown = type(input).from_local(shown, input.device_mesh)
+    if mask is None:
+        return shown
+    return torch.where(shown, mask, -torch.inf) if mask.is_floating_point() else shown & mask
 
 
 def _require_no_beta(name: str, beta: float) -> None:
@@ -96,6 +112,39 @@ def log_softmax(
         return out
     _require_no_beta("log_softmax", beta)
     return _log_softmax.call(input, dim, dtype, alpha)
+
+
+def masked_softmax(
+    input: Tensor,
+    mask: Tensor | None = None,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float = 1.0,
+    is_causal: bool = False,
+) -> Tensor:
+    """Computes `softmax(input * scale + mask)` in one pass.
+
+    Args:
+        input: A tensor of any shape and layout.
+        mask: A tensor that broadcasts to `input`. It is boolean, where True takes part, or it is
+            added.
+        dim: The dimension to normalise over.
+        dtype: The type to cast `input` to first.
+        scale: A factor for `input`.
+        is_causal: Whether to hide what lies above the diagonal of the last two dimensions.
+
+    Returns:
+        A new tensor in the memory format of `input`. A row that is masked throughout is zeros.
+
+    Example:
+        >>> hipgrad.masked_softmax(torch.ones(2, 2), is_causal=True)
+        tensor([[1.0000, 0.0000],
+                [0.5000, 0.5000]])
+    """
+    if is_causal and any(p.is_shard(input.dim() - 2) for p in getattr(input, "placements", ())):
+        mask, is_causal = _with_diagonal(mask, input), False
+    return _masked_softmax.call(input, mask, dim, dtype, scale, is_causal)
 
 
 def softmax_backward(

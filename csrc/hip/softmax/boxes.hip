@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "hip/common/box_copy.h"
-#include "hip/softmax/ops.h"
+#include "hip/softmax/args.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
@@ -21,8 +21,9 @@ struct Boxes {
   Array<int, 3> pitch;      // the bytes from one element of a row to the next
   BoxIndexer<int, 3> row;   // gives each operand's offset in bytes
   BoxIndexer<int, 3> line;  // the same for the other reduced dimensions, if there are several
+  BoxIndexer<int64_t, 1> key;
   Array<StagedOperand, 3> operands;
-  BoxGrid<3> grid;
+  BoxGrid<4> grid;
 };
 
 // One lane's elements of a row in shared memory, from some position on.
@@ -33,17 +34,30 @@ struct Cursor {
   Array<char*, 3> at;
   Array<int, 3> step;
   int left;
+  int visible = 0;  // how many of those a causal mask shows
+  int target = -1;  // which of those is the row's target, if any
+
+  template <class T>
+  HIPGRAD_DEVICE typename Op::Real element(int operand, int k) const {
+    return widen(*reinterpret_cast<const T*>(at[operand] + k * step[operand]));
+  }
 
   // Reads kCount elements, of which the first kSure exist.
   template <int kSure, int kCount>
-  HIPGRAD_DEVICE void read(typename Op::Item (&items)[kCount]) const {
+  HIPGRAD_DEVICE void read(const Args<Op>& args, typename Op::Item (&items)[kCount]) const {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-#pragma unroll
-      for (int i = 0; i < Op::kInputs; ++i) {
-        const auto* element = reinterpret_cast<const typename Op::Input*>(at[i] + k * step[i]);
-        items[k][i] = k < kSure || k < left ? widen(*element) : Op::padding()[i];
+      items[k] = Op::padding();
+      if (k < kSure || k < left) {
+        items[k] = args.op.item(element<typename Op::Input>(kInput, k),
+                                Op::kInputs == 2 ? element<typename Op::Other>(kOther, k) : 0,
+                                k == target);
       }
+    }
+    if (!args.is_causal()) return;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (k >= visible) items[k] = Op::padding();
     }
   }
 
@@ -55,23 +69,34 @@ struct Cursor {
 #pragma unroll
     for (int i = 0; i < 3; ++i) at[i] += count * step[i];
     left -= count;
+    visible -= count;
+    target -= count;
   }
 };
 
 // The rows of a staged box.
 template <class Op>
 struct Rows {
-  const Boxes& boxes;  // NOLINT(*-ref-data-members): It lives within one kernel.
+  const Args<Op>& args;  // NOLINT(*-ref-data-members): It lives within one kernel.
+  const Boxes& boxes;    // NOLINT(*-ref-data-members)
+  int64_t first_key;
+  uint32_t part;
   Array<char*, 3> corner;
   BoxCounts counts;
-  int length;  // of this box's part of each row
+  int length;                      // of this box's part of each row
+  typename Args<Op>::Sums sums{};  // of the rows of a loss that this thread has finished
 
   HIPGRAD_DEVICE int lanes() const { return 1 << boxes.lanes_log2; }
   HIPGRAD_DEVICE int lane() const { return threadIdx.x & (lanes() - 1); }
 
-  // Calls `visit(row, exists, cursor)` for this thread's rows. A lane without a row gets no
-  // elements, but goes on too, because the whole wave has to reach the shuffles. A row past the end
-  // of a shorter box is computed from whatever shared memory holds, and is never stored.
+  HIPGRAD_DEVICE void finish(typename Op::Summary summary, int64_t key) {
+    if (lane() == 0) sums = Plus{}(sums, args.op.finish(summary, key));
+  }
+
+  // Calls `visit(row, key, exists, cursor)` for this thread's rows. A lane without a row gets no
+  // elements, but goes on too, because the whole wave has to reach the shuffles. A softmax's row
+  // past the end of a shorter box is computed from whatever shared memory holds, and is never
+  // stored.
   template <class Visit>
   HIPGRAD_DEVICE void for_each(Visit visit) const {
     const int first_of_wave = threadIdx.x / kWave * kWave >> boxes.lanes_log2;
@@ -81,9 +106,20 @@ struct Rows {
     for (int first = first_of_wave; first < boxes.row.count();
          first += blockDim.x >> boxes.lanes_log2) {
       const int row = first + in_wave;
-      const bool exists = row < boxes.row.count();
+      bool exists = row < boxes.row.count();
       const auto offset = boxes.row(exists ? row : first, {}).offset;
-      Cursor<Op> cursor{{}, {}, exists ? count : 0};
+      Cursor<Op> cursor{{}, {}, count};
+      int64_t key = first_key;
+      if (Op::kLoss || args.is_causal()) {
+        const auto found = boxes.key(row, counts);
+        exists &= found.inside;
+        key += exists ? found.offset[0] : 0;
+        const int64_t position = int64_t{part} * boxes.extent + lane();
+        const int to_target = args.op.target_of(key) - static_cast<int>(position);
+        if ((to_target & (lanes() - 1)) == 0) cursor.target = to_target >> boxes.lanes_log2;
+        cursor.visible =
+            (count_below(position, args.visible(key), length) + lanes() - 1) >> boxes.lanes_log2;
+      }
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
         cursor.at[i] = corner[i] + (offset[i] + lane() * boxes.pitch[i]);
@@ -92,30 +128,35 @@ struct Rows {
       // Such a lane reads spare bytes, and never a row that another lane is overwriting.
       char* const spare = dynamic_shared() + boxes.summaries_at;
       if (!exists) cursor = {{spare, spare, spare}, {}, 0};
-      visit(row, exists, cursor);
+      visit(row, key, exists, cursor);
     }
   }
 };
 
 // For whole rows of which each lane has at most kCount elements, and at least kSure.
 template <int kCount, int kSure, class Op>
-HIPGRAD_DEVICE void map_held(const Op& op, const Rows<Op>& rows) {
-  rows.for_each([&](int, bool exists, const Cursor<Op>& cursor) {
+HIPGRAD_DEVICE void map_held(const Op& op, Rows<Op>& rows) {
+  rows.for_each([&](int, int64_t key, bool exists, const Cursor<Op>& cursor) {
     HeldRow<Op, kCount> mine;
-    cursor.template read<kSure>(mine.items);
-    const auto factors = op.factors(mine.summarize(op, rows.lanes()));
+    cursor.template read<kSure>(rows.args, mine.items);
+    const auto summary = mine.summarize(op, rows.lanes());
     if (!exists) return;
+    if constexpr (Op::kWritesResult) {
+      const auto factors = op.factors(summary, key);
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) {
-      if (k < kSure || k < cursor.left)
-        cursor.result(k) = narrow<typename Op::Result>(mine.result(op, factors, k));
+      for (int k = 0; k < kCount; ++k) {
+        if (k < kSure || k < cursor.left)
+          cursor.result(k) = narrow<typename Op::Result>(mine.result(op, factors, k));
+      }
+    } else {
+      rows.finish(summary, key);
     }
   });
 }
 
 // Picks the form of map_held() for the row length, in steps of kStep elements a thread.
 template <int kStep, int kCount = kStep, class Op>
-HIPGRAD_DEVICE void map_short_rows(const Op& op, const Rows<Op>& rows) {
+HIPGRAD_DEVICE void map_short_rows(const Op& op, Rows<Op>& rows) {
   if (kCount == kHeldElements || rows.boxes.per_thread <= kCount) {
     map_held<kCount, kCount - kStep>(op, rows);
   } else if constexpr (kCount < kHeldElements) {
@@ -137,22 +178,44 @@ HIPGRAD_DEVICE void for_each_chunk(const Rows<Op>& rows, const Cursor<Op>& start
     for (int i = 0; i < 3; ++i) cursor.at[i] += found.offset[i];
 #pragma unroll 1
     for (; cursor.left >= kCount; cursor.advance(kCount)) {
-      cursor.template read<kCount>(items);
+      cursor.template read<kCount>(rows.args, items);
       visit(items, cursor, std::true_type{});
     }
     if (cursor.left <= 0) continue;
-    cursor.template read<1>(items);
+    cursor.template read<1>(rows.args, items);
     visit(items, cursor, std::false_type{});
   }
 }
 
+constexpr int kChunk = 8;
+
 template <class Op>
-HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, const Rows<Op>& rows, uint32_t number) {
+HIPGRAD_DEVICE void apply_chunks(const Rows<Op>& rows, const Cursor<Op>& cursor,
+                                 typename Op::Factors factors) {
+  const Args<Op>& args = rows.args;
+  for_each_chunk<kChunk>(rows, cursor, [&](const auto& items, const Cursor<Op>& chunk, auto whole) {
+    Array<typename Op::Real, kChunk> values;
+#pragma unroll
+    for (int k = 0; k < kChunk; ++k) values[k] = args.op.apply(factors, items[k]);
+    if (args.blends()) {
+#pragma unroll
+      for (int k = 0; k < kChunk; ++k) {
+        if (whole || k < chunk.left) values[k] += args.beta * widen(chunk.result(k));
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kChunk; ++k) {
+      if (whole || k < chunk.left) chunk.result(k) = narrow<typename Op::Result>(values[k]);
+    }
+  });
+}
+
+template <class Op>
+HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t number) {
   using Summary = typename Op::Summary;
-  constexpr int kChunk = 8;
   const Op& op = args.op;
   const Boxes& boxes = rows.boxes;
-  const uint32_t part = number % args.parts;
+  const uint32_t part = rows.part;
   const int64_t first_row = int64_t{number / args.parts} * boxes.row.count();
   auto* exchanged = reinterpret_cast<Summary*>(dynamic_shared() + boxes.summaries_at);
   if (boxes.clustered) cluster_wait();
@@ -160,7 +223,7 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, const Rows<Op>& rows, ui
   // A cluster summarizes in its first round, and applies in a second.
 #pragma unroll 1
   for (Phase phase = boxes.clustered ? Phase::kSummarize : args.phase;; phase = Phase::kApply) {
-    rows.for_each([&](int row, bool exists, const Cursor<Op>& cursor) {
+    rows.for_each([&](int row, int64_t key, bool exists, const Cursor<Op>& cursor) {
       Summary summary = Op::nothing();
       if (phase != Phase::kApply) {
         for_each_chunk<kChunk>(rows, cursor, [&](const auto& items, const auto&, auto) {
@@ -174,39 +237,25 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, const Rows<Op>& rows, ui
       }
       if (!exists) return;
       if (phase == Phase::kSummarize) {
-        if (!boxes.clustered && rows.lane() == 0) args.summary(first_row + row, part) = summary;
+        if (!boxes.clustered && rows.lane() == 0)
+          args.summary(first_row + row, key, part) = summary;
         for (uint32_t rank = rows.lane(); boxes.clustered && rank < args.parts;
              rank += rows.lanes()) {
           *in_cluster_block(&exchanged[part * boxes.row.count() + row], rank) = summary;
         }
         return;
       }
-      if (phase == Phase::kApply && !boxes.clustered) summary = args.summary(first_row + row);
+      if (phase == Phase::kApply && !boxes.clustered) summary = args.summary(first_row + row, key);
 #pragma unroll 1
       for (uint32_t rank = 0; boxes.clustered && rank < args.parts; ++rank) {
         summary = op(summary, exchanged[rank * boxes.row.count() + row]);
       }
 
-      const auto factors = op.factors(summary);
-      for_each_chunk<kChunk>(rows, cursor,
-                             [&](const auto& items, const Cursor<Op>& chunk, auto whole) {
-                               Array<typename Op::Real, kChunk> values;
-#pragma unroll
-                               for (int k = 0; k < kChunk; ++k)
-                                 values[k] = op.apply(factors, items[k]);
-                               if (args.beta != 0) {
-#pragma unroll
-                                 for (int k = 0; k < kChunk; ++k) {
-                                   if (whole || k < chunk.left)
-                                     values[k] += args.beta * widen(chunk.result(k));
-                                 }
-                               }
-#pragma unroll
-                               for (int k = 0; k < kChunk; ++k) {
-                                 if (whole || k < chunk.left)
-                                   chunk.result(k) = narrow<typename Op::Result>(values[k]);
-                               }
-                             });
+      if constexpr (Op::kWritesResult) {
+        apply_chunks(rows, cursor, op.factors(summary, key));
+      } else {
+        rows.finish(summary, key);
+      }
     });
     if (!boxes.clustered || phase == Phase::kApply) return;
     cluster_sync();
@@ -222,11 +271,17 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   const auto corner = boxes.grid(number);
   const bool writes = args.phase != Phase::kSummarize;
 
-  Rows<Op> rows{boxes, {}, corner.counts, std::min(boxes.extent, corner.counts[boxes.cut_index])};
+  Rows<Op> rows{args,
+                boxes,
+                corner.offset[kKey],
+                number % args.parts,
+                {},
+                corner.counts,
+                std::min(boxes.extent, corner.counts[boxes.cut_index])};
 #pragma unroll
   for (int i = 0; i < 3; ++i) rows.corner[i] = boxes.operands[i].staged(corner.offset[i]);
 #pragma unroll 1
-  for (int i = 0; i < (writes && args.beta != 0 ? 3 : Op::kInputs); ++i) {
+  for (int i = 0; i < (writes && args.blends() ? 3 : Op::kInputs); ++i) {
     if (boxes.operands[i].exists()) boxes.operands[i].load(corner.offset_of(i), corner.counts);
   }
   await_copies();
@@ -234,32 +289,39 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
 
   // Padding costs as much as an element, and the narrower the type, the less time there is for it.
   constexpr int kBytes = sizeof(typename Op::Input) + sizeof(typename Op::Result);
-  if (kBytes <= 8 && args.parts == 1 && args.beta == 0 && boxes.line.count() == 1 &&
-      boxes.per_thread <= kHeldElements) {
-    map_short_rows<kBytes == 4 ? 2 : 4>(args.op, rows);
-  } else {
+  const bool held = kBytes <= 8 && args.parts == 1 && !args.blends() && boxes.line.count() == 1 &&
+                    boxes.per_thread <= kHeldElements;
+  if (!held) {
     map_long_rows(args, rows, number);
+  } else if constexpr (kBytes <= 8) {
+    map_short_rows<kBytes == 4 && !Op::kFused ? 2 : 4>(args.op, rows);
   }
 
-  __syncthreads();
-  if (writes) boxes.operands[kResult].store(corner.offset[kResult], corner.counts);
+  if constexpr (Op::kWritesResult) {
+    __syncthreads();
+    if (writes) boxes.operands[kResult].store(corner.offset[kResult], corner.counts);
+  } else {
+    args.add_up(rows.sums, block);
+  }
 }
 
 }  // namespace
 
 void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
   const Box& box = plan.box;
-  const std::array stagings{box.staging(kInput), box.staging(kGrad), box.staging(kResult)};
+  const std::array stagings{box.staging(kInput), box.staging(kOther), box.staging(kResult)};
   const auto pitches = [&](int dim) {
     Array<int, 3> bytes{};
     for (int i = 0; i < 3; ++i) bytes[i] = stagings[i].pitch[dim] * element_bytes(problem, i);
     return bytes;
   };
   BoxIndexer<int, 3> row, line;
-  for (const int dim : box.order_of(kResult)) {
-    if (dim > 0)
-      (dim < std::ssize(problem.reduced) ? line : row)
-          .add(box.extent(dim), box.cut_index(dim), pitches(dim));
+  BoxIndexer<int64_t, 1> key;
+  for (const int dim : box.order_of(writes_result(problem) ? kResult : kInput)) {
+    if (dim == 0) continue;
+    const bool kept = dim >= std::ssize(problem.reduced);
+    (kept ? row : line).add(box.extent(dim), box.cut_index(dim), pitches(dim));
+    if (kept) key.add(box.extent(dim), box.cut_index(dim), {box.dims()[dim].stride[kKey]});
   }
   // The parts of a row are consecutive blocks, because the reduced dimensions come first.
   std::vector<int> order(box.dims().size());
@@ -273,16 +335,16 @@ void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Que
                     pitches(0),
                     row,
                     line,
+                    key,
                     {{{box, kInput, stagings[kInput]},
-                      {box, kGrad, stagings[kGrad]},
+                      {box, kOther, stagings[kOther]},
                       {box, kResult, stagings[kResult]}}},
                     {box, order}};
   const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
-  const Grid grid{box.boxes(), plan.threads,
+  const Grid grid{plan.blocks, plan.threads,
                   boxes.summaries_at + exchange_bytes(problem, box, cluster), cluster};
   with_op(problem, [&]<class Op>(Op op) {
-    launch<softmax_boxes_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks),
-                                     boxes);
+    launch<softmax_boxes_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), boxes);
   });
 }
 

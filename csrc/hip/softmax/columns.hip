@@ -6,7 +6,7 @@
 //
 // With 64 KiB, a block that holds whole rows may leave a compute unit fewer than 8 waves. That
 // costs less than reading the rows twice.
-#include "hip/softmax/ops.h"
+#include "hip/softmax/args.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
@@ -17,7 +17,15 @@ struct Columns {
   bool clustered;
   int summaries_at;          // in shared memory, after the parked inputs
   Array<int64_t, 3> stride;  // along a row
-  Indexer<3> start;          // of each group of rows
+  int64_t key_step;          // from one row of a group to the next
+  Indexer<4> start;          // of each group of rows
+};
+
+// A row's factors take the place of its first summary.
+template <class Op>
+union Slot {
+  typename Op::Summary summary;
+  typename Op::Factors factors;
 };
 
 template <class Op>
@@ -25,9 +33,8 @@ HIPGRAD_KERNEL(kThreads, 3)
 softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const Block block = slice.wait_for_previous_kernel();
   using Summary = typename Op::Summary;
-  using Factors = typename Op::Factors;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
-  using Loaded = Vector<typename Op::Input, kWidth>;
+  using Parked = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
   if (columns.clustered) cluster_arrive();
 
@@ -42,25 +49,32 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const int count = active ? ceil_div(count_below(first, args.length, span), down) : 0;
 
   // Only the thread that parked a vector reads it, so these need no barrier.
-  Loaded* parked = reinterpret_cast<Loaded*>(dynamic_shared()) + thread;
+  Parked* parked = reinterpret_cast<Parked*>(dynamic_shared()) + thread;
 #pragma unroll
   for (int i = 0; i < kInputs; ++i) {
-    const auto* source = args.input[i] + start[i] + first * columns.stride[i];
+    const auto* source =
+        (i == kInput ? args.input : args.other) + start[i] + first * columns.stride[i];
 #pragma unroll 4
     for (int k = 0; k < count; ++k, source += down * columns.stride[i]) {
-      if constexpr (sizeof(Loaded) == kVectorBytes) {
+      if constexpr (sizeof(Parked) == kVectorBytes) {
         copy_async(&parked[(k * kInputs + i) * kThreads], source);
       } else {
-        parked[(k * kInputs + i) * kThreads] = Loaded::load(source);
+        parked[(k * kInputs + i) * kThreads] = Parked::load(source);
       }
     }
   }
+  const auto key_of = [&](int e) { return start[kKey] + e * columns.key_step; };
+  int to_target[kWidth];
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) to_target[e] = op.target_of(key_of(e)) - static_cast<int>(first);
   await_copies();
   const auto read = [&](int k) {
-    Array<Loaded, kInputs> vectors;
+    const Loaded<Op> vectors{parked[k * kInputs * kThreads],
+                             parked[(k * kInputs + kInputs - 1) * kThreads]};
+    Array<typename Op::Item, kWidth> items;
 #pragma unroll
-    for (int i = 0; i < kInputs; ++i) vectors[i] = parked[(k * kInputs + i) * kThreads];
-    return vectors;
+    for (int e = 0; e < kWidth; ++e) items[e] = vectors.item(op, e, to_target[e] == k * down);
+    return items;
   };
 
   // A "layer" is the threads of one row that can shuffle. The block's row (x, e) is at e * across +
@@ -68,24 +82,24 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const int tile_rows = columns.across * kWidth;
   const int layer_threads = columns.across > kWave ? columns.across : kWave;
   const int layers = kThreads / layer_threads;
-  auto* layered = reinterpret_cast<Summary*>(dynamic_shared() + columns.summaries_at);
-  Summary* from_blocks = layered + layers * tile_rows;
+  auto* layered = reinterpret_cast<Slot<Op>*>(dynamic_shared() + columns.summaries_at);
+  Slot<Op>* from_blocks = layered + layers * tile_rows;
   const auto row_of = [&](int index) {
     return (first_group + (index & (columns.across - 1))) * kWidth + (index >> columns.across_log2);
   };
-  const auto join = [&](const Summary* summaries, int parts, int index) {
-    Summary summary = summaries[index];
-    for (int p = 1; p < parts; ++p) summary = op(summary, summaries[p * tile_rows + index]);
+  const auto join = [&](const Slot<Op>* slots, int parts, int index) {
+    Summary summary = slots[index].summary;
+    for (int p = 1; p < parts; ++p) summary = op(summary, slots[p * tile_rows + index].summary);
     return summary;
   };
 
-  if (args.phase != Phase::kApply) {
+  if (!args.applies_only()) {
     const auto each = [&](auto take) {
 #pragma unroll 2
       for (int k = 0; k < count; ++k) {
-        const auto vectors = read(k);
+        const auto items = read(k);
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) take(e, item_of<Op>(vectors, e));
+        for (int e = 0; e < kWidth; ++e) take(e, items[e]);
       }
     };
     const auto summaries = op.template summarize<kWidth>(each, [&](auto value, auto combine) {
@@ -94,7 +108,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     if (thread % layer_threads < columns.across) {
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) {
-        layered[thread / layer_threads * tile_rows + e * columns.across + x] = summaries[e];
+        layered[thread / layer_threads * tile_rows + e * columns.across + x].summary = summaries[e];
       }
     }
     __syncthreads();
@@ -104,42 +118,46 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     for (int index = thread; index < tile_rows; index += kThreads) {
       const Summary summary = join(layered, layers, index);
       for (uint32_t rank = 0; rank < args.parts; ++rank) {
-        *in_cluster_block(&from_blocks[part * tile_rows + index], rank) = summary;
+        in_cluster_block(&from_blocks[part * tile_rows + index], rank)->summary = summary;
       }
     }
     cluster_sync();
   }
 
-  // Each row's factors take the place of its first summary.
-  static_assert(sizeof(Factors) == sizeof(Summary));
-  for (int index = thread; index < tile_rows && args.phase != Phase::kSummarize;
-       index += kThreads) {
-    const int64_t row = row_of(index);
-    const Summary summary = args.phase == Phase::kApply ? args.summary(row < args.rows ? row : 0)
-                            : columns.clustered         ? join(from_blocks, args.parts, index)
-                                                        : join(layered, layers, index);
-    layered[index] = bit_cast<Summary>(op.factors(summary));
-  }
-  if (args.phase == Phase::kSummarize) {
-    for (int index = thread; index < tile_rows; index += kThreads) {
-      if (row_of(index) < args.rows)
-        args.summary(row_of(index), part) = join(layered, layers, index);
+  // A thread's rows here are all of its own group.
+  [[maybe_unused]] typename Args<Op>::Sums sums{};
+#pragma unroll 1
+  for (int index = thread; index < tile_rows && active; index += kThreads) {
+    const int64_t row = row_of(index), key = key_of(index >> columns.across_log2);
+    const Summary summary = args.applies_only() ? args.summary(row, key)
+                            : columns.clustered ? join(from_blocks, args.parts, index)
+                                                : join(layered, layers, index);
+    if (args.phase == Phase::kSummarize) {
+      args.summary(row, key, part) = summary;
+    } else if constexpr (Op::kWritesResult) {
+      layered[index].factors = op.factors(summary, key);
+    } else {
+      sums = Plus{}(sums, op.finish(summary, key));
     }
-    return;
   }
-  __syncthreads();
+  if (args.phase == Phase::kSummarize) return;
 
-  Factors factors[kWidth];
+  if constexpr (Op::kWritesResult) {
+    __syncthreads();
+    typename Op::Factors factors[kWidth];
 #pragma unroll
-  for (int e = 0; e < kWidth; ++e) factors[e] = bit_cast<Factors>(layered[e * columns.across + x]);
-  auto* target = args.result + start[kResult] + first * columns.stride[kResult];
+    for (int e = 0; e < kWidth; ++e) factors[e] = layered[e * columns.across + x].factors;
+    auto* result = args.result + start[kResult] + first * columns.stride[kResult];
 #pragma unroll 2
-  for (int k = 0; k < count; ++k, target += down * columns.stride[kResult]) {
-    const auto vectors = read(k);
-    Array<typename Op::Real, kWidth> values;
+    for (int k = 0; k < count; ++k, result += down * columns.stride[kResult]) {
+      const auto items = read(k);
+      Array<typename Op::Real, kWidth> values;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors[e], item_of<Op>(vectors, e));
-    args.template blend<kWidth>(target, values);
+      for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors[e], items[e]);
+      args.template blend<kWidth>(result, values);
+    }
+  } else {
+    args.add_up(sums, block);
   }
 }
 
@@ -147,27 +165,25 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
 
 void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
   const int width = width_of(problem);
-  Dims<3> groups = problem.kept;
-  groups[0] = {groups[0].size / width, {width, width, width}};
+  Space groups = problem.kept;
+  const int64_t key_step = groups[0].stride[kKey];
+  groups[0] = {groups[0].size / width, {width, width, width, width * key_step}};
   const auto& stride = problem.reduced[0].stride;
+  const int parked_bytes =
+      plan.per_thread * inputs_of(problem) * kThreads * width * size_of(problem.input_dtype);
+  const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
+  const int layers = kThreads / std::max(plan.lanes, queue.limits.wave_size);
+  const int slots = (layers + (plan.clustered ? cluster : 0)) * plan.lanes * width;
+  const Grid grid{plan.blocks, kThreads, parked_bytes + slots * summary_bytes(problem), cluster};
+  const Columns columns{plan.lanes,      log2_of(plan.lanes),
+                        plan.per_thread, plan.clustered,
+                        parked_bytes,    {stride[kInput], stride[kOther], stride[kResult]},
+                        key_step,        Indexer<4>(groups, queue.limits)};
   with_op(problem, [&]<class Op>(Op op) {
-    const int parked_bytes =
-        plan.per_thread * Op::kInputs * kThreads * width * sizeof(typename Op::Input);
-    const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
-    const int layers = kThreads / std::max(plan.lanes, queue.limits.wave_size);
-    const int summaries = (layers + (plan.clustered ? cluster : 0)) * plan.lanes * width;
-    const Grid grid{ceil_div(count_of(groups), plan.lanes) * plan.parts, kThreads,
-                    parked_bytes + summaries * static_cast<int>(sizeof(typename Op::Summary)),
-                    cluster};
-    const Columns columns{plan.lanes,
-                          log2_of(plan.lanes),
-                          plan.per_thread,
-                          plan.clustered,
-                          parked_bytes,
-                          {stride[kInput], stride[kGrad], stride[kResult]},
-                          Indexer<3>(groups, queue.limits)};
-    launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks),
-                                       columns);
+    static_assert(sizeof(Slot<Op>) == sizeof(typename Op::Summary));
+    // The plan gives inputs of two types to another strategy.
+    if constexpr (std::is_same_v<typename Op::Input, typename Op::Other>)
+      launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), columns);
   });
 }
 

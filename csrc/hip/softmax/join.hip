@@ -1,6 +1,6 @@
-// Joins the summaries of each row's parts, and writes the result over the first. A few lanes take a
-// row. The summaries are in the L2 cache, so it is bound by latency.
-#include "hip/softmax/ops.h"
+// Joins the summaries of each row's parts, and writes the result over the first, or finishes a loss
+// with it. A few lanes take a row. The summaries are in the L2 cache, so it is bound by latency.
+#include "hip/softmax/args.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
@@ -20,25 +20,31 @@ softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       const uint32_t part = first + b * lanes;
-      batch = args.op(batch, part < parts ? args.summary(row, part) : Op::nothing());
+      batch = args.op(batch, part < parts ? args.summary(row, row, part) : Op::nothing());
     }
     total = args.op(total, batch);
   }
   total = reduce_lanes(total, lanes, args.op);
-  if (lane == 0 && parts > 0) args.summary(row) = total;
+  const bool owns = lane == 0 && parts > 0;
+  if constexpr (Op::kWritesResult) {
+    if (owns) args.summary(row, row) = total;
+  } else {
+    args.add_up(owns ? args.op.finish(total, row) : typename Args<Op>::Sums{}, block);
+  }
 }
 
 }  // namespace
 
-void launch_join(const Problem& problem, const Plan& plan, void* summaries, const Queue& queue) {
+void launch_join(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
   Problem unrounded = problem;  // Types that compute alike have the same summary.
   unrounded.input_dtype = unrounded.result_dtype = real_of(problem.input_dtype);
-  const int lanes = power_of_two_for(plan.parts, queue.limits.wave_size);
+  unrounded.scale.reset();
+  const int lanes = join_lanes(plan, queue.limits);
   const Grid grid{ceil_div(plan.rows * lanes, kThreads), kThreads};
   with_op(unrounded, [&]<class Op>(Op op) {
-    if constexpr (sizeof(typename Op::Input) > 2 && sizeof(typename Op::Result) > 2) {
-      const Args<Op> args(op, problem, plan, {Phase::kWhole, summaries}, grid.blocks);
-      launch<softmax_join_kernel<Op>>(queue, grid, args, lanes);
+    if constexpr (sizeof(typename Op::Input) > 2 && sizeof(typename Op::Result) > 2 &&
+                  (Op::kLoss || !Op::kFused)) {
+      launch<softmax_join_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), lanes);
     }
   });
 }

@@ -12,15 +12,19 @@ using Strategy = Plan::Strategy;
 
 template <class Test>
 bool every_operand(Test test) {
-  return test(kInput) && test(kGrad) && test(kResult);
+  return test(kInput) && test(kOther) && test(kResult);
 }
 
-int inputs_of(const Problem& problem) { return problem.backward ? 2 : 1; }
+// Whether the problem either only summarizes or only applies. Its rows are then read once however
+// many blocks share them, so it gains nothing from holding them whole.
+bool streams(const Problem& problem) {
+  return problem.loss && (!problem.backward || problem.loss->saved != nullptr);
+}
 
 // Whether every operand is made of aligned vectors along the first of `inner`.
-bool is_vectorized(const Problem& problem, const Dims<3>& inner, const Dims<3>& outer) {
+bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer) {
   const int width = width_of(problem);
-  const Dims<3> rest(inner.begin() + 1, inner.end());
+  const Space rest(inner.begin() + 1, inner.end());
   return inner[0].size % width == 0 && every_operand([&](size_t operand) {
            return inner[0].stride[operand] == 1 && steps_by(rest, operand, width) &&
                   steps_by(outer, operand, width) &&
@@ -52,11 +56,14 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
   const int64_t threads = std::max(needed, std::min({spare, vectors, int64_t{kThreads}}));
   if (threads <= limits.wave_size) {
     // A lane for each loose element, at either end.
-    const int lanes =
-        power_of_two_for(std::max<int64_t>(threads, vectorized ? 1 : 2 * width), kThreads);
+    const int loose = vectorized && !problem.causal ? 1 : 2 * width;
+    const int lanes = power_of_two_for(std::max<int64_t>(threads, loose), kThreads);
     return shared_by(Strategy::kRows, kThreads / 2, lanes, 1);
   }
-  if (threads > int64_t{max_row_threads(size_of(problem.input_dtype))} * limits.cluster_blocks) {
+  const int most_threads =
+      streams(problem) ? tuning.largest_lone_block
+                       : max_row_threads(size_of(problem.input_dtype)) * limits.cluster_blocks;
+  if (threads > most_threads) {
     return shared_by(Strategy::kRows, kThreads, kThreads, ceil_div(threads, kThreads));
   }
   // Several small blocks on a compute unit overlap their loads, arithmetic and stores.
@@ -71,11 +78,11 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
 
 Plan plan_columns(const Problem& problem, const Limits& limits) {
   constexpr int kLine = 8, kSector = 2;  // a cache line and a sector, in vectors
-  constexpr int kSummaryBytes = 24 << 10;
   const auto& tuning = tuning_for(limits).softmax;
   // How many vectors a thread parks in shared memory, over all inputs.
+  const int summaries = std::max(kThreads * width_of(problem) * summary_bytes(problem), 24 << 10);
   const int most = std::min(tuning.most_parked_vectors,
-                            (limits.shared_bytes - kSummaryBytes) / (kThreads * kVectorBytes));
+                            (limits.shared_bytes - summaries) / (kThreads * kVectorBytes));
   const int usual = std::min(most, tuning.usual_parked_vectors);
 
   const int64_t length = problem.reduced[0].size;
@@ -92,7 +99,7 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   }
   // Half lines cost less than a larger cluster, and single sectors less than a second read.
   for (const int narrowest : {kLine / 2, kSector}) {
-    for (int parts = 1; parts <= limits.cluster_blocks; parts *= 2) {
+    for (int parts = 1; parts <= limits.cluster_blocks && !streams(problem); parts *= 2) {
       for (int across = std::min(kLine, widest); across >= std::min(narrowest, widest);
            across /= 2) {
         if (!fits(across, parts, most)) continue;
@@ -108,16 +115,17 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
 
 // A box of one element, whose first dimension is the longest reduced one.
 Box empty_box(const Problem& problem) {
-  Dims<3> dims = problem.reduced;
-  std::swap(dims[0], *std::ranges::max_element(dims, {}, &Dim<3>::size));
+  Space dims = problem.reduced;
+  std::swap(dims[0], *std::ranges::max_element(dims, {}, &Dim<4>::size));
   dims.insert(dims.end(), problem.kept.begin(), problem.kept.end());
   std::array<BoxOperand, kBoxOperands> operands{};
-  for (const Operand operand : {kInput, kGrad, kResult}) {
-    if (operand != kGrad || problem.backward)
+  for (const Operand operand : {kInput, kOther, kResult}) {
+    if (operand == kResult ? writes_result(problem) : operand < inputs_of(problem))
       operands[operand] = {problem.data[operand], element_bytes(problem, operand)};
   }
-  Box box(strides_of<kBoxOperands>(dims, {kInput, kGrad, kResult}), operands);
-  if (problem.beta == 0 && !box.share_buffer(kResult, kInput)) box.share_buffer(kResult, kGrad);
+  Box box(strides_of<kBoxOperands>(dims, {kInput, kOther, kResult, kKey}), operands);
+  if (writes_result(problem) && problem.beta == 0 && !box.share_buffer(kResult, kInput))
+    box.share_buffer(kResult, kOther);
   return box;
 }
 
@@ -127,7 +135,7 @@ void add_rows(Box& box, const Problem& problem, int most_bytes,
               std::optional<int> segment_bytes = {}) {
   const auto is_kept = [&](int dim) { return dim >= std::ssize(problem.reduced); };
   std::vector<Box::Goal> goals;
-  for (const Operand operand : {kResult, kInput, kGrad}) {
+  for (const Operand operand : {kResult, kInput, kOther}) {
     std::vector<int> dims = box.order_of(operand);
     if (segment_bytes) dims.erase(std::ranges::find_if_not(dims, is_kept), dims.end());
     goals.push_back({Box::select(std::move(dims), is_kept)});
@@ -176,7 +184,8 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
       std::min(box_budget(tuning.box_bytes, bytes, tuning.blocks_per_unit, limits), room);
 
   for (const auto& [segment_bytes, shared_bytes, most_parts] : tuning.box_shapes) {
-    if (problem.reduced.size() > 1) break;
+    if (problem.reduced.size() > 1 || (streams(problem) && shared_bytes > tuning.split_box_bytes))
+      break;
     Box box = empty;
     add_rows(box, problem, room, segment_bytes);
     for (int parts = 1; parts <= std::min(most_parts, limits.cluster_blocks); ++parts) {
@@ -205,9 +214,11 @@ Plan choose(const Problem& problem, const Limits& limits) {
   if (problem.reduced.size() > 1) return plan_boxes(problem, limits);
   if (is_vectorized(problem, problem.reduced, problem.kept))
     return plan_rows(problem, true, limits);
-  if (is_vectorized(problem, problem.kept, problem.reduced)) return plan_columns(problem, limits);
+  const bool one_type = element_bytes(problem, kOther) == element_bytes(problem, kInput);
+  if (one_type && !problem.causal && is_vectorized(problem, problem.kept, problem.reduced))
+    return plan_columns(problem, limits);
 
-  const Dim<3>& along = problem.reduced[0];
+  const Dim<4>& along = problem.reduced[0];
   const bool long_rows =
       along.stride[kResult] == 1 &&
       along.size * size_of(problem.input_dtype) >= tuning.shortest_misaligned_row_bytes &&
@@ -215,25 +226,61 @@ Plan choose(const Problem& problem, const Limits& limits) {
   return long_rows ? plan_rows(problem, false, limits) : plan_boxes(problem, limits);
 }
 
+int64_t blocks_of(const Problem& problem, const Plan& plan) {
+  const int64_t rows = count_of(problem.kept);
+  switch (plan.strategy) {
+    case Strategy::kShortRows:
+      return ceil_div(rows, kThreads / plan.lanes * kShortRowVectors / plan.per_thread);
+    case Strategy::kRows:
+      return ceil_div(rows, plan.threads / plan.lanes) * plan.parts;
+    case Strategy::kColumns:
+      return ceil_div(rows, plan.lanes * width_of(problem)) * plan.parts;
+    default:
+      return plan.box.boxes();
+  }
+}
+
+bool is_split(const Plan& plan) { return plan.parts > 1 && !plan.clustered; }
+
 }  // namespace
 
 Plan plan(const Problem& problem, const Limits& limits) {
   Plan chosen = choose(problem, limits);
-  const bool boxes = chosen.strategy == Strategy::kBoxes;
-  chosen.rows = boxes ? chosen.box.boxes() / chosen.parts * rows_of(problem, chosen.box)
-                      : count_of(problem.kept);
-  if (chosen.parts > 1 && !chosen.clustered)
-    chosen.workspace_bytes = chosen.rows * chosen.parts * summary_bytes(problem);
+  chosen.blocks = blocks_of(problem, chosen);
+  chosen.rows = chosen.strategy == Strategy::kBoxes && !problem.loss
+                    ? chosen.blocks / chosen.parts * rows_of(problem, chosen.box)
+                    : count_of(problem.kept);
+  if (is_split(chosen) && !(problem.backward && streams(problem)))
+    chosen.summaries_bytes = chosen.rows * chosen.parts * summary_bytes(problem);
+  if (!writes_result(problem) && !problem.loss->per_row) {
+    const int64_t threads = is_split(chosen)
+                                ? round_up(chosen.rows * join_lanes(chosen, limits), kThreads)
+                                : chosen.blocks * chosen.threads;
+    chosen.partial_sums = threads / limits.wave_size;
+  }
+  const int64_t sums = chosen.partial_sums + ceil_div(chosen.partial_sums, kTotalSpan);
+  chosen.workspace_bytes =
+      chosen.summaries_bytes + sums * 2 * size_of(real_of(problem.input_dtype));
   return chosen;
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_boxes};
   const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
-  if (plan.workspace_bytes == 0) return launch(problem, plan, {Phase::kWhole, nullptr}, queue);
-  launch(problem, plan, {Phase::kSummarize, workspace}, queue);
-  launch_join(problem, plan, workspace, queue);
-  launch(problem, plan, {Phase::kApply, workspace}, queue);
+  if (problem.backward && streams(problem))
+    return launch(problem, plan, {Phase::kApply, problem.loss->saved, 1, nullptr}, queue);
+
+  void* sums =
+      plan.partial_sums > 0 ? static_cast<char*>(workspace) + plan.summaries_bytes : nullptr;
+  if (is_split(plan)) {
+    launch(problem, plan, {Phase::kSummarize, workspace, plan.parts, nullptr}, queue);
+    launch_join(problem, plan, {Phase::kWhole, workspace, plan.parts, sums}, queue);
+    if (writes_result(problem))
+      launch(problem, plan, {Phase::kApply, workspace, plan.parts, nullptr}, queue);
+  } else {
+    launch(problem, plan, {Phase::kWhole, nullptr, 1, sums}, queue);
+  }
+  if (sums != nullptr) launch_total(problem, plan, sums, queue);
 }
 
 }  // namespace hipgrad::hip::softmax

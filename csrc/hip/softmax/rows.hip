@@ -2,8 +2,9 @@
 //
 // A row belongs to a few lanes, a wave, a block or a cluster, whichever is the least that holds it.
 // The result's row sets the alignment: the elements before its first whole vector and after its
-// last go to one thread each, so odd lengths keep their vectors. It is bound by memory.
-#include "hip/softmax/ops.h"
+// last go to one thread each, so odd lengths keep their vectors. A causal row ends at its last
+// visible element, and the rest is only filled. It is bound by memory.
+#include "hip/softmax/args.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
@@ -13,7 +14,7 @@ struct Rows {
   int per_thread;
   bool clustered;
   Array<int64_t, 2> stride;  // the inputs' strides along a row
-  Indexer<3> start;
+  Indexer<4> start;
 };
 
 // Joins the summaries of the waves that share a row. Each writes its own to every block.
@@ -37,6 +38,22 @@ HIPGRAD_DEVICE auto join_waves(const Op& op, typename Op::Summary summary, int r
   return reduce_lanes(summary, kWave, op);
 }
 
+// Thread `index` of `threads` does its share of setting `count` elements to `value`.
+template <int kWidth, class Result>
+HIPGRAD_DEVICE void fill(Result* first, int64_t count, RealOf<Result> value, int index,
+                         int threads) {
+  const int head = count_below(0, count, -address_in<Result>(first) & (kWidth - 1));
+  const int64_t vectors = (count - head) / kWidth;
+  typename Vector<Result, kWidth>::Values values;
+#pragma unroll
+  for (auto& each : values.item) each = value;
+  const auto vector = Vector<Result, kWidth>::of(values);
+#pragma unroll 1
+  for (int64_t v = index; v < vectors; v += threads) vector.store(first + head + v * kWidth);
+  const int64_t loose = index < head ? index : index + vectors * kWidth;
+  if (loose < count) first[loose] = narrow<Result>(value);
+}
+
 template <class Op>
 inline constexpr int kThreadsOf = max_row_threads(sizeof(typename Op::Input));
 
@@ -44,12 +61,10 @@ template <class Op>
 HIPGRAD_KERNEL(kThreadsOf<Op>, 1)
 softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
   const Block block = slice.wait_for_previous_kernel();
-  using Input = typename Op::Input;
   using Result = typename Op::Result;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
   constexpr int kCount = kRowVectors / kInputs;
   const Op& op = args.op;
-  const Phase phase = args.phase;
   const bool clustered = rows.clustered;
   if (clustered) cluster_arrive();
 
@@ -60,8 +75,9 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
   const uint32_t part = whole_block ? number % args.parts : 0;
   const int lane = whole_block ? threadIdx.x : threadIdx.x & (rows.lanes - 1);
   const int64_t row = whole_block ? number / args.parts : block.thread() >> rows.lanes_log2;
-  const int64_t length = row < args.rows ? args.length : 0;
-  const auto start = rows.start(row < args.rows ? row : 0);
+  const bool exists = row < args.rows;
+  const auto start = rows.start(exists ? row : 0);
+  const int64_t key = start[kKey], length = exists ? args.visible(key) : 0;
 
   // Finds this thread's vectors, and its element before or after the row's aligned vectors.
   Result* result = args.result + start[kResult];
@@ -75,39 +91,44 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
   const int64_t loose = lane < head ? lane : lane + vectors * kWidth;
   const bool has_loose = part == 0 && loose < length;
 
-  Vector<Input, kWidth> held[kCount][kInputs];
-  auto loose_item = Op::padding();
-#pragma unroll
-  for (int i = 0; i < kInputs; ++i) {
-    const int64_t stride = rows.stride[i];
-    const Input* source = args.input[i] + start[i] + first * stride;
-    if (stride == 1 && address_in<Input>(source) % kWidth == 0) {
+  Loaded<Op> held[kCount];
+  args.for_each_input([&]<int kOperand, class T>(const T* data) {
+    const int64_t stride = rows.stride[kOperand];
+    const T* source = data + start[kOperand] + first * stride;
+    if (stride == 1 && address_in<T>(source) % kWidth == 0) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
-        if (has(k)) held[k][i] = Vector<Input, kWidth>::load(source + k * step);
+        if (has(k)) held[k].template of<kOperand>() = VectorOf<T, kWidth>::load(source + k * step);
       }
     } else {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
-        if (has(k)) held[k][i] = Vector<Input, kWidth>::gather(source + k * step * stride, stride);
+        if (has(k))
+          held[k].template of<kOperand>() =
+              VectorOf<T, kWidth>::gather(source + k * step * stride, stride);
       }
     }
-  }
-#pragma unroll
-  for (int i = 0; i < kInputs; ++i) {
-    if (has_loose) loose_item[i] = widen(args.input[i][start[i] + loose * rows.stride[i]]);
-  }
+  });
+  Array<typename Op::Real, 2> loose_values{};
+  args.for_each_input([&]<int kOperand>(const auto* data) {
+    if (has_loose)
+      loose_values[kOperand] = widen(data[start[kOperand] + loose * rows.stride[kOperand]]);
+  });
+  const int target = op.target_of(key), to_target = target - static_cast<int>(first);
+  const auto item = [&](int k, int e) { return held[k].item(op, e, to_target - k * step == e); };
+  auto loose_item = Op::padding();
+  if (has_loose) loose_item = op.item(loose_values[kInput], loose_values[kOther], loose == target);
 
   typename Op::Summary summary;
-  if (phase == Phase::kApply) {
-    summary = args.summary(row);
+  if (args.applies_only()) {
+    summary = args.summary(exists ? row : 0, key);
   } else {
     const auto each = [&](auto take) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
         if (!has(k)) break;
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) take(0, item_of<Op>(held[k], e));
+        for (int e = 0; e < kWidth; ++e) take(0, item(k, e));
       }
       take(0, loose_item);
     };
@@ -116,41 +137,47 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
     if (whole_block) {
       summary = join_waves(op, summary, clustered ? part : 0, clustered ? args.parts : 1);
     }
-    if (phase == Phase::kSummarize) {
-      if (lane == 0) args.summary(row, part) = summary;
+    if (args.phase == Phase::kSummarize) {
+      if (lane == 0) args.summary(row, key, part) = summary;
       return;
     }
   }
 
-  const auto factors = op.factors(summary);
+  if constexpr (Op::kWritesResult) {
+    const auto factors = op.factors(summary, key);
 #pragma unroll
-  for (int k = 0; k < kCount; ++k) {
-    if (!has(k)) break;
-    Array<typename Op::Real, kWidth> values;
+    for (int k = 0; k < kCount; ++k) {
+      if (!has(k)) break;
+      Array<typename Op::Real, kWidth> values;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors, item_of<Op>(held[k], e));
-    args.template blend<kWidth>(result + first + k * step, values);
+      for (int e = 0; e < kWidth; ++e) values[e] = op.apply(factors, item(k, e));
+      args.template blend<kWidth>(result + first + k * step, values);
+    }
+    if (has_loose) args.template blend<1>(result + loose, {op.apply(factors, loose_item)});
+    if (args.is_causal() && exists) {
+      fill<kWidth>(result + length, args.length - length, op.apply(factors, Op::padding()),
+                   part * rows.lanes + lane, args.parts * rows.lanes);
+    }
+  } else {
+    args.add_up(exists && lane == 0 ? op.finish(summary, key) : typename Args<Op>::Sums{}, block);
   }
-  if (has_loose) args.template blend<1>(result + loose, {op.apply(factors, loose_item)});
 }
 
 }  // namespace
 
 void launch_rows(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
-  const Dim<3>& along = problem.reduced[0];
+  const Dim<4>& along = problem.reduced[0];
   const Rows rows{plan.lanes,
                   log2_of(plan.lanes),
                   plan.per_thread,
                   plan.clustered,
-                  {along.stride[kInput], along.stride[kGrad]},
-                  Indexer<3>(problem.kept, queue.limits)};
-  const Grid grid{
-      .blocks = ceil_div(count_of(problem.kept), plan.threads / plan.lanes) * plan.parts,
-      .threads = plan.threads,
-      .cluster = plan.clustered ? static_cast<int>(plan.parts) : 1};
+                  {along.stride[kInput], along.stride[kOther]},
+                  Indexer<4>(problem.kept, queue.limits)};
+  const Grid grid{.blocks = plan.blocks,
+                  .threads = plan.threads,
+                  .cluster = plan.clustered ? static_cast<int>(plan.parts) : 1};
   with_op(problem, [&]<class Op>(Op op) {
-    launch<softmax_rows_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks),
-                                    rows);
+    launch<softmax_rows_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), rows);
   });
 }
 

@@ -4,26 +4,40 @@
 // rows a lane has one vector of two rows instead, so that each instruction covers whole sectors.
 // That leaves so little work for a thread that it takes many of them to reach the speed of memory,
 // its bound.
-#include "hip/softmax/ops.h"
+#include "hip/softmax/args.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
 
 struct Rows {
   int lanes_log2;
-  int vectors;
-  Indexer<3> start;
+  Indexer<4> start;
 };
 
+// What stands for a vector that is not loaded. A fused op replaces its items instead.
+template <class Op, int kOperand, class T>
+HIPGRAD_DEVICE VectorOf<T, Op::kWidth> padding_vector() {
+  if constexpr (Op::kFused) {
+    return {};
+  } else {
+    typename Vector<T, Op::kWidth>::Values padding;
+#pragma unroll
+    for (auto& value : padding.item) value = Op::padding()[kOperand];
+    return Vector<T, Op::kWidth>::of(padding);
+  }
+}
+
+template <class Op>
+inline constexpr int kBlocksOf = sizeof(typename Op::Real) == 8   ? (Op::kLoss ? 2 : 4)
+                                 : Op::kInputs == 1 && !Op::kLoss ? 6
+                                                                  : 5;
+
 template <class Op, int kCount>
-HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 4
-                         : Op::kInputs == 1             ? 6
-                                                        : 5)
+HIPGRAD_KERNEL(kThreads, kBlocksOf<Op>)
 softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kWidth = Op::kWidth, kRows = kShortRowVectors / kCount;
-  using Loaded = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
 
   // Spare lanes go on too, because the whole wave has to reach the shuffles.
@@ -32,57 +46,74 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
       (int64_t{block.index} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
   const auto offset = [&](int k) { return (k * lanes + lane) * kWidth; };
 
-  Loaded held[kRows][kCount][Op::kInputs];
-  int left[kRows];
-  typename Op::Result* target[kRows];
+  Loaded<Op> held[kRows][kCount];
+  int length[kRows], visible[kRows], target[kRows];
+  int64_t key[kRows];
+  typename Op::Result* result[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const int64_t row = first_row + (r * kThreads >> rows.lanes_log2);
-    const auto start = rows.start(row < args.rows ? row : 0);
-    left[r] = row < args.rows ? rows.vectors - lane : 0;
-    target[r] = args.result + start[kResult];
-#pragma unroll
-    for (int i = 0; i < Op::kInputs; ++i) {
-      typename Loaded::Values padding;
-#pragma unroll
-      for (Real& value : padding.item) value = Op::padding()[i];
+    const bool exists = row < args.rows;
+    const auto start = rows.start(exists ? row : 0);
+    key[r] = start[kKey];
+    length[r] = exists ? static_cast<int>(args.length) : 0;
+    visible[r] = exists ? static_cast<int>(args.visible(key[r])) : 0;
+    result[r] = args.result + start[kResult];
+    args.for_each_input([&]<int kOperand, class T>(const T* data) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
-        held[r][k][i] = Loaded::of(padding);
-        if (k * lanes < left[r]) held[r][k][i] = Loaded::load(args.input[i] + start[i] + offset(k));
+        auto& vector = held[r][k].template of<kOperand>();
+        vector = padding_vector<Op, kOperand, T>();
+        if (offset(k) < visible[r]) vector = vector.load(data + start[kOperand] + offset(k));
       }
-    }
+    });
+    target[r] = op.target_of(key[r]);
   }
 
+  [[maybe_unused]] typename Args<Op>::Sums sums{};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     HeldRow<Op, kCount * kWidth> mine;
 #pragma unroll
-    for (int n = 0; n < kCount * kWidth; ++n)
-      mine.items[n] = item_of<Op>(held[r][n / kWidth], n % kWidth);
-    const auto factors = op.factors(mine.summarize(op, lanes));
-#pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      Array<Real, kWidth> values;
+      auto* items = mine.items + k * kWidth;
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) values[e] = mine.result(op, factors, k * kWidth + e);
-      if (k * lanes < left[r]) args.template blend<kWidth>(target[r] + offset(k), values);
+      for (int e = 0; e < kWidth; ++e)
+        items[e] = held[r][k].item(op, e, target[r] - offset(k) == e);
+      const int count = visible[r] - offset(k);
+      if ((Op::kFused || args.is_causal()) && count < kWidth) {
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) {
+          if (e >= count) items[e] = Op::padding();
+        }
+      }
+    }
+    const auto summary = mine.summarize(op, lanes);
+    if constexpr (Op::kWritesResult) {
+      const auto factors = op.factors(summary, key[r]);
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        Array<Real, kWidth> values;
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) values[e] = mine.result(op, factors, k * kWidth + e);
+        if (offset(k) < length[r]) args.template blend<kWidth>(result[r] + offset(k), values);
+      }
+    } else if (lane == 0 && length[r] > 0) {
+      sums = Plus{}(sums, op.finish(summary, key[r]));
     }
   }
+  if constexpr (!Op::kWritesResult) args.add_up(sums, block);
 }
 
 }  // namespace
 
 void launch_short_rows(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
-  const Rows rows{log2_of(plan.lanes),
-                  static_cast<int>(problem.reduced[0].size / width_of(problem)),
-                  Indexer<3>(problem.kept, queue.limits)};
-  const int per_block = kThreads / plan.lanes * kShortRowVectors / plan.per_thread;
-  const Grid grid{ceil_div(count_of(problem.kept), per_block), kThreads};
+  const Rows rows{log2_of(plan.lanes), Indexer<4>(problem.kept, queue.limits)};
+  const Grid grid{plan.blocks, kThreads};
   with_op(problem, [&]<class Op>(Op op) {
     with_constant<1, kShortRowVectors>(plan.per_thread, [&]<int kCount>() {
-      launch<softmax_short_rows_kernel<Op, kCount>>(
-          queue, grid, Args<Op>(op, problem, plan, pass, grid.blocks), rows);
+      launch<softmax_short_rows_kernel<Op, kCount>>(queue, grid, Args<Op>(op, problem, plan, pass),
+                                                    rows);
     });
   });
 }

@@ -30,16 +30,44 @@ enum class Phase : uint8_t { kWhole, kSummarize, kApply };
 
 struct Pass {
   Phase phase;
-  void* summaries;  // [rows][parts]; once joined, a row's summary is its first
+  void* summaries;         // [rows][summary_stride]; once joined, a row's summary is its first
+  int64_t summary_stride;  // the number of parts, or 1 for the summaries that a loss saved
+  void* partial_sums;      // of a loss: each wave's losses and weights
 };
+
+// A block of the loss's last kernel adds up this many partial sums.
+inline constexpr int kTotalSpan = 16 * kThreads;
+
+inline int inputs_of(const Problem& problem) {
+  return problem.other_type == OtherType::kNone ? 1 : 2;
+}
+
+// The forward of a loss gives a number for each row, and no result for each element.
+inline bool writes_result(const Problem& problem) { return problem.backward || !problem.loss; }
+
+inline int element_bytes(const Problem& problem, size_t operand) {
+  if (operand == kResult) return size_of(problem.result_dtype);
+  const OtherType type = operand == kOther ? problem.other_type : OtherType::kLikeInput;
+  if (type == OtherType::kBool) return 1;
+  return size_of(type == OtherType::kReal ? real_of(problem.input_dtype) : problem.input_dtype);
+}
 
 // Elements in one vector, for every operand alike.
 inline int width_of(const Problem& problem) {
-  return kVectorBytes / std::max(size_of(problem.input_dtype), size_of(problem.result_dtype));
+  return kVectorBytes / std::max({element_bytes(problem, kInput), element_bytes(problem, kOther),
+                                  element_bytes(problem, kResult)});
 }
 
 inline int summary_bytes(const Problem& problem) {
-  return (problem.backward ? 1 : 2) * size_of(real_of(problem.input_dtype));
+  const int terms = problem.loss       ? loss_terms(problem.loss->smoothing != 0)
+                    : problem.backward ? 1
+                                       : 2;
+  return terms * size_of(real_of(problem.input_dtype));
+}
+
+// How many lanes of the join take a row.
+inline int join_lanes(const Plan& plan, const Limits& limits) {
+  return power_of_two_for(plan.parts, limits.wave_size);
 }
 
 // How many rows a box of kBoxes has a part of.
@@ -55,10 +83,6 @@ inline int exchange_bytes(const Problem& problem, const Box& box, int cluster) {
   return cluster > 1 ? cluster * rows_of(problem, box) * summary_bytes(problem) : kVectorBytes;
 }
 
-inline int element_bytes(const Problem& problem, size_t operand) {
-  return size_of(operand == kResult ? problem.result_dtype : problem.input_dtype);
-}
-
 // Whether neighbouring rows of an operand are closer in memory than a row's own elements.
 inline bool runs_across(const Problem& problem, size_t operand) {
   const int64_t between = problem.kept[0].stride[operand];
@@ -69,6 +93,7 @@ void launch_short_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_columns(const Problem&, const Plan&, Pass, const Queue&);
 void launch_boxes(const Problem&, const Plan&, Pass, const Queue&);
-void launch_join(const Problem&, const Plan&, void* summaries, const Queue&);
+void launch_join(const Problem&, const Plan&, Pass, const Queue&);
+void launch_total(const Problem&, const Plan&, void* partial_sums, const Queue&);
 
 }  // namespace hipgrad::hip::softmax

@@ -1,0 +1,89 @@
+// What every kernel takes, and the steps that all strategies share.
+#pragma once
+
+#include "hip/common/indexer.h"
+#include "hip/softmax/held.h"
+#include "hip/softmax/with_op.h"
+
+namespace hipgrad::hip::softmax {
+
+template <class Op>
+struct Args {
+  using Real = typename Op::Real;
+  using Result = typename Op::Result;
+  using Summary = typename Op::Summary;
+  using Sums = Array<Real, 2>;  // of some rows' losses, and of their weights
+
+  Op op;
+  Real beta;
+  Phase phase;
+  bool causal;
+  uint32_t parts, summary_stride, last_block;
+  int64_t rows, length;
+  const typename Op::Input* input;
+  const typename Op::Other* other;
+  Result* result;
+  Summary* summaries;
+  Sums* partial_sums;
+
+  Args(const Op& op, const Problem& problem, const Plan& plan, Pass pass)
+      : op(op),
+        beta(static_cast<Real>(problem.beta)),
+        phase(pass.phase),
+        causal(problem.causal),
+        parts(static_cast<uint32_t>(plan.parts)),
+        summary_stride(static_cast<uint32_t>(pass.summary_stride)),
+        last_block(static_cast<uint32_t>(plan.blocks - 1)),
+        rows(plan.rows),
+        length(count_of(problem.reduced)),
+        input(static_cast<const typename Op::Input*>(problem.data[kInput])),
+        other(static_cast<const typename Op::Other*>(problem.data[kOther])),
+        result(static_cast<Result*>(const_cast<void*>(problem.data[kResult]))),
+        summaries(static_cast<Summary*>(pass.summaries)),
+        partial_sums(static_cast<Sums*>(pass.partial_sums)) {}
+
+  // Calls `f` with each input's data, and its operand as a template argument.
+  template <class F>
+  HIPGRAD_DEVICE void for_each_input(F f) const {
+    f.template operator()<kInput>(input);
+    if constexpr (Op::kInputs == 2) f.template operator()<kOther>(other);
+  }
+
+  HIPGRAD_DEVICE bool applies_only() const { return Op::kWritesResult && phase == Phase::kApply; }
+  HIPGRAD_DEVICE bool is_causal() const { return Op::kMayBeCausal && causal; }
+  HIPGRAD_DEVICE bool blends() const { return !Op::kFused && beta != 0; }
+
+  // How many elements of a row take part. The others count as padding.
+  HIPGRAD_DEVICE int64_t visible(int64_t key) const {
+    return is_causal() && key < length ? key + 1 : length;
+  }
+
+  // The second read starts where the first one ended, and so finds that data in the cache.
+  HIPGRAD_DEVICE uint32_t number_of(Block block) const {
+    return applies_only() ? last_block - block.index : block.index;
+  }
+
+  // `row` is the strategy's own number for it. A loss goes by the key, which all of them share.
+  HIPGRAD_DEVICE Summary& summary(int64_t row, int64_t key, uint32_t part = 0) const {
+    return summaries[(Op::kLoss ? key : row) * summary_stride + part];
+  }
+
+  template <int kSize>
+  HIPGRAD_DEVICE void blend(Result* target, typename Vector<Result, kSize>::Values values) const {
+    if (blends()) {
+      const auto old = Vector<Result, kSize>::load(target);
+#pragma unroll
+      for (int e = 0; e < kSize; ++e) values[e] += beta * old[e];
+    }
+    Vector<Result, kSize>::of(values).store(target);
+  }
+
+  // Every thread of a loss's forward ends here, with the sums of the rows that it finished.
+  HIPGRAD_DEVICE void add_up(Sums sums, Block block) const {
+    if (partial_sums == nullptr) return;
+    sums = reduce_lanes(sums, kWave, Plus{});
+    if (threadIdx.x % kWave == 0) partial_sums[block.thread() / kWave] = sums;
+  }
+};
+
+}  // namespace hipgrad::hip::softmax

@@ -1,0 +1,190 @@
+// Cross-entropy and its gradient, as ops of ops.h.
+//
+// With p the softmax, w the class weights, t the target, s the smoothing and C the classes, a row's
+// loss is -(1 - s) w[t] log p[t] - (s / C) sum(w log p). The sum of exponentials leaves out the
+// target's term. So a confident prediction's small loss, and its small p[t] - 1, lose no digits.
+#pragma once
+
+#include "hip/softmax/ops.h"
+
+namespace hipgrad::hip::softmax {
+
+// With kWeighted, the class weights are the other input.
+enum class Smoothing : uint8_t { kNone, kUniform, kWeighted };
+
+template <class Real, bool kSmoothed>
+struct LossSummary {
+  Real max, sum;  // `sum` adds up exp(x - max), except at the target
+  Real picked;    // x at the target, or 0 in a part that lacks it
+};
+
+template <class Real>
+struct LossSummary<Real, true> {
+  Real max, sum, picked;
+  Real gap, mass;  // the sums of w * (max - x) and of w
+};
+
+template <class Input, Smoothing kSmoothing>
+struct LossBase
+    : Types<Input, std::conditional_t<kSmoothing == Smoothing::kWeighted, RealOf<Input>, void>,
+            Input> {
+  using Real = RealOf<Input>;
+  // Results below float32's normal range matter only in float32 itself.
+  using E = Exp<Input>;
+  static constexpr bool kFused = true;
+  static constexpr bool kLoss = true;
+  static constexpr bool kSmoothed = kSmoothing != Smoothing::kNone;
+  static constexpr int kIgnored = -1, kOutOfRange = -2;
+
+  struct Item {
+    Real x, weight;
+    bool is_target;
+  };
+  using Summary = LossSummary<Real, kSmoothed>;
+  static_assert(sizeof(Summary) == loss_terms(kSmoothed) * sizeof(Real));
+
+  Loss loss;
+  int classes;
+  Real sharp, smooth;  // 1 - s and s / C
+
+  LossBase(const Loss& loss, int64_t classes)
+      : loss(loss),
+        classes(static_cast<int>(classes)),
+        sharp(static_cast<Real>(1 - loss.smoothing)),
+        smooth(static_cast<Real>(loss.smoothing / static_cast<double>(classes))) {}
+
+  HIPGRAD_DEVICE int target_of(int64_t key) const {
+    const int64_t target = loss.target[key];
+    if (target == loss.ignore_index) return kIgnored;
+    return static_cast<uint64_t>(target) < static_cast<uint64_t>(classes) ? static_cast<int>(target)
+                                                                          : kOutOfRange;
+  }
+
+  // For a target that is not ignored. One that is out of range turns all that it touches to NaN.
+  HIPGRAD_DEVICE Real weight_of(int target) const {
+    if (target < 0) return std::numeric_limits<Real>::quiet_NaN();
+    return loss.weight != nullptr ? static_cast<const Real*>(loss.weight)[target] : 1;
+  }
+
+  static HIPGRAD_DEVICE Item item(Real x, Real weight, bool is_target) {
+    return {x, kSmoothing == Smoothing::kWeighted ? weight : 1, is_target};
+  }
+  static HIPGRAD_DEVICE Item padding() { return {-kInfinity<Real>, 0, false}; }
+  static HIPGRAD_DEVICE Summary nothing() { return {-kInfinity<Real>}; }
+
+  template <int kRows, class Each, class Across>
+  HIPGRAD_DEVICE Array<Summary, kRows> summarize(Each each, Across across) const {
+    Array<Summary, kRows> rows;
+    Array<Real, kRows> shift;
+#pragma unroll
+    for (int n = 0; n < kRows; ++n) rows[n] = nothing();
+    each([&](int n, Item item) { rows[n].max = fmax(rows[n].max, item.x); });
+#pragma unroll
+    for (int n = 0; n < kRows; ++n) {
+      rows[n].max = across(rows[n].max, Max{});
+      shift[n] = shift_for(rows[n].max);
+    }
+    each([&](int n, Item item) {
+      const Real below = item.x - shift[n], term = E::of(below);
+      rows[n].picked = item.is_target ? item.x : rows[n].picked;
+      rows[n].sum = item.is_target ? rows[n].sum : rows[n].sum + term;
+      if constexpr (kSmoothed) {
+        rows[n].gap -= item.weight == 0 ? 0 : item.weight * below;
+        rows[n].mass += item.weight;
+      }
+    });
+#pragma unroll
+    for (int n = 0; n < kRows; ++n) {
+      const auto sums = across(Array<Real, 2>{rows[n].sum, rows[n].picked}, Plus{});
+      rows[n].sum = sums[0] / E::kGain;
+      rows[n].picked = sums[1];
+      if constexpr (kSmoothed) {
+        const auto more = across(Array<Real, 2>{rows[n].gap, rows[n].mass}, Plus{});
+        rows[n].gap = more[0];
+        rows[n].mass = more[1];
+      }
+    }
+    return rows;
+  }
+
+  HIPGRAD_DEVICE Summary operator()(Summary a, Summary b) const {
+    const bool a_is_low = a.max < b.max;
+    const Real max = a_is_low ? b.max : a.max, shift = shift_for(max);
+    const Real low_max = a_is_low ? a.max : b.max;
+    const Real low_sum = a_is_low ? a.sum : b.sum, high_sum = a_is_low ? b.sum : a.sum;
+    Summary both{max, high_sum + low_sum * Exp<Real>::of(low_max - shift), a.picked + b.picked};
+    if constexpr (kSmoothed) {
+      const Real low_mass = a_is_low ? a.mass : b.mass;
+      both.gap = a.gap + b.gap + low_mass * (shift - shift_for(low_max));
+      both.mass = a.mass + b.mass;
+    }
+    return both;
+  }
+};
+
+template <class Input, Smoothing kSmoothing>
+struct LossForward : LossBase<Input, kSmoothing> {
+  using Base = LossBase<Input, kSmoothing>;
+  using Real = RealOf<Input>;
+  using Summary = typename Base::Summary;
+  using Factors = Summary;  // It has no results to apply any to.
+  using Base::Base;
+  using Base::loss;
+  static constexpr bool kWritesResult = false;
+
+  // The hook on what is stored, for one thread of each row. Returns the row's loss and weight.
+  HIPGRAD_DEVICE Array<Real, 2> finish(Summary row, int64_t key) const {
+    if (loss.saved != nullptr) static_cast<Summary*>(loss.saved)[key] = row;
+    Real value = 0, weight = 0;
+    if (const int target = this->target_of(key); target != Base::kIgnored) {
+      const Real below = row.picked - row.max;
+      const Real log_sum = log1p(row.sum + (Exp<Real>::of(below) - 1));
+      weight = this->weight_of(target);
+      value = weight * (log_sum - below);
+      if constexpr (Base::kSmoothed)
+        value = this->sharp * value + this->smooth * (row.gap + row.mass * log_sum);
+    }
+    if (loss.per_row) store_as(loss.value, loss.value_dtype, key, value);
+    return {value, weight};
+  }
+};
+
+template <class Input, Smoothing kSmoothing>
+struct LossBackward : LossBase<Input, kSmoothing> {
+  using Base = LossBase<Input, kSmoothing>;
+  using Real = RealOf<Input>;
+  using E = typename Base::E;
+  using Base::Base;
+  using Base::loss;
+
+  // The last one, which only smoothing has, is what a class loses for each unit of its weight.
+  using Factors = Array<Real, Base::kSmoothed ? 4 : 3>;
+  static constexpr int kShift = 0, kScale = 1, kAtTarget = 2, kFloor = 3;
+
+  HIPGRAD_DEVICE Factors factors(typename Base::Summary row, int64_t key) const {
+    const int target = this->target_of(key);
+    Real grad = load_as<Real>(loss.value, loss.value_dtype, loss.per_row ? key : 0);
+    if (loss.total != nullptr) grad = fast_divide(grad, *static_cast<const Real*>(loss.total));
+    const bool ignored = target == Base::kIgnored;
+    const Real sharp = ignored ? 0 : grad * this->sharp * this->weight_of(target);
+    const Real own = target < 0 ? 0 : Exp<Real>::of(row.picked - row.max);
+    const Real inverse = fast_divide(Real{1}, row.sum + own);
+    Factors factors{shift_for(row.max), sharp * inverse / E::kGain, -sharp * (row.sum * inverse)};
+    if constexpr (Base::kSmoothed) {
+      factors[kFloor] = ignored ? 0 : grad * this->smooth;
+      const Real spread = factors[kFloor] * row.mass * inverse;
+      factors[kScale] += spread / E::kGain;
+      factors[kAtTarget] += spread * own;
+    }
+    return factors;
+  }
+
+  HIPGRAD_DEVICE Real apply(Factors row, typename Base::Item item) const {
+    const Real elsewhere = E::of(item.x - row[kShift]) * row[kScale];
+    Real value = item.is_target ? row[kAtTarget] : elsewhere;
+    if constexpr (Base::kSmoothed) value -= row[kFloor] * item.weight;
+    return value;
+  }
+};
+
+}  // namespace hipgrad::hip::softmax

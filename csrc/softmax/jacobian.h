@@ -1,0 +1,55 @@
+// What the derivatives and the transforms of the family's operators share.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+
+#include "softmax/ops.h"
+
+namespace hipgrad::softmax {
+
+// The settings of both directions. `output * unscale` is the softmax, or its logarithm. What has no
+// kernel is rarely asked for, and is composed from ATen in the arithmetic type.
+struct Jacobian {
+  at::DimVector dim;
+  bool log;
+  at::ScalarType input_dtype;
+  double alpha, unscale;
+  bool causal = false;
+
+  auto settings() { return std::tie(dim, log, input_dtype, alpha, unscale, causal); }
+
+  static at::Tensor widened(const at::Tensor& x) { return x.to(real_type(x.scalar_type())); }
+  at::Tensor sum(const at::Tensor& x) const { return x.sum(dim, /*keepdim=*/true); }
+  at::Tensor probabilities(const at::Tensor& output) const {
+    const at::Tensor unscaled = widened(output) * unscale;
+    return log ? unscaled.exp() : unscaled;
+  }
+
+  // The transposed Jacobian at `output`, times `grad`.
+  at::Tensor pull(const at::Tensor& grad, const at::Tensor& output, at::ScalarType dtype) const {
+    return backward_op().call(grad, output, dim, log, dtype, alpha, unscale, causal);
+  }
+
+  // The Jacobian at `output`, times `tangent`. Without the logarithm, it is symmetric.
+  at::Tensor push(const at::Tensor& tangent, const at::Tensor& output) const {
+    const at::ScalarType dtype = output.scalar_type();
+    if (!log) return pull(tangent.to(dtype), output, dtype);
+    const at::Tensor v = widened(tangent);
+    return ((v - sum(v * probabilities(output))) * alpha).to(dtype);
+  }
+};
+
+// A single number counts as a row of one, so it gets a dimension of its own beside the mapped one.
+inline at::DimVector after_mapped(at::IntArrayRef dims) {
+  at::DimVector shifted;
+  for (const int64_t dim : dims) shifted.push_back(dim < 0 ? dim : dim + 1);
+  return shifted;
+}
+
+// On a GPU, autocast gives a float32 result unless the caller names a dtype.
+inline std::optional<at::ScalarType> autocast_dtype(const at::Tensor& input,
+                                                    std::optional<at::ScalarType> dtype) {
+  return !dtype && is_autocast_eligible(input) ? at::kFloat : dtype;
+}
+
+}  // namespace hipgrad::softmax

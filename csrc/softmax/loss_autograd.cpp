@@ -1,0 +1,191 @@
+// cross_entropy's derivatives and batching rules. Only the gradient has a kernel. The others are
+// composed from it and from softmax, in the arithmetic type.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+
+#include "common/batching.h"
+#include "common/function.h"
+#include "softmax/jacobian.h"
+#include "softmax/loss.h"
+
+namespace hipgrad::softmax {
+namespace {
+
+using at::ScalarType;
+using at::Tensor;
+using at::TensorList;
+
+// For a shorter row, computing the summary again costs less than writing and reading it.
+constexpr int64_t kShortestSavedRowBytes = 512;
+
+// The tensors of both rules. The forward's has no kGrad.
+enum Slot : uint8_t { kInput, kTarget, kWeight, kTotal, kSaved, kGrad };
+
+struct Loss {
+  int64_t ignore_index;
+  double smoothing;
+
+  auto settings() { return std::tie(ignore_index, smoothing); }
+  static Tensors saved(TensorList inputs, TensorList /*results*/) { return inputs.vec(); }
+
+  Tensor gradient(const Tensor& grad, TensorList of) const {
+    return loss_backward_op().call(grad, of[kInput], of[kTarget], if_defined(of[kWeight]),
+                                   if_defined(of[kTotal]), if_defined(of[kSaved]), ignore_index,
+                                   smoothing);
+  }
+
+  // The derivative along `direction` of each row's share of the loss, or of their sum.
+  Tensor slope(const Tensor& direction, TensorList of, const Tensor& like) const {
+    Tensors wide = of.vec();
+    wide[kInput] = Jacobian::widened(of[kInput]);
+    const Tensor terms = gradient(at::ones({}, wide[kInput].options()), wide) * direction;
+    return (like.dim() == 0 ? terms.sum() : terms.sum(1)).to(like.scalar_type());
+  }
+
+  // The Hessian times `direction`. It is the Jacobian of the softmax, times a factor for each row.
+  Tensor curvature(const Tensor& direction, TensorList of) const {
+    const Tensor& input = of[kInput];
+    const ScalarType real = real_type(input.scalar_type());
+    Tensor factor = row_weights(of[kTarget], of[kWeight], input.sym_size(1), ignore_index, real);
+    if (smoothing != 0) {
+      factor = factor * (1 - smoothing);
+      factor = of[kWeight].defined() ? factor + of[kWeight].to(real).mean() * smoothing
+                                     : factor + smoothing;
+    }
+    const Tensor ignored = of[kTarget].to(at::kLong) == ignore_index;
+    if (of[kTotal].defined()) factor = factor / of[kTotal];
+    factor = (factor.masked_fill(ignored, 0) * of[kGrad]).unsqueeze(1);
+    const Jacobian jacobian{{1}, /*log=*/false, real, 1, 1};
+    return jacobian.push(direction, softmax::softmax(input, 1, real, "accurate", 1)) * factor;
+  }
+};
+
+struct LossForward : Loss {
+  Tensors backward(TensorList saved, TensorList grads, Needs /*needs*/) const {
+    return {gradient(grads[0], saved)};
+  }
+
+  Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
+    return {slope(tangents[kInput], inputs, results[0])};
+  }
+};
+
+struct LossBackward : Loss {
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    Tensors found(kGrad + 1);
+    if (needs[kInput]) found[kInput] = curvature(grads[0], saved).to(saved[kInput].scalar_type());
+    if (needs[kGrad]) found[kGrad] = slope(grads[0], saved, saved[kGrad]);
+    return found;
+  }
+
+  Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
+    Tensor total;
+    if (tangents[kGrad].defined()) total = gradient(tangents[kGrad], inputs);
+    if (tangents[kInput].defined()) total = sum_of(total, curvature(tangents[kInput], inputs));
+    return {total.to(results[0].scalar_type())};
+  }
+};
+
+void refuse_gradient(const char* name, const OptionalTensor& tensor) {
+  TORCH_CHECK(!tensor || !is_tracked(*tensor), "hipgrad.cross_entropy: ", name,
+              " has no derivative, but requires grad");
+}
+
+Tensors forward(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
+                int64_t reduction, int64_t ignore_index, double smoothing, bool widen, bool save) {
+  refuse_gradient("weight", weight);
+  if (needs_grad(input) && input.dim() >= 2) {
+    const int64_t classes = input.sym_size(1).maybe_as_int().value_or(kShortestSavedRowBytes);
+    save |= classes * input.element_size() >= kShortestSavedRowBytes;
+  }
+  Tensors results = call_below_autograd(loss_op(), input, target, weight, reduction, ignore_index,
+                                        smoothing, widen, save);
+  // A batching rule saves nothing.
+  const Tensor saved = results[2].dim() == 2 ? results[2] : Tensor();
+  const Tensor total = reduction == at::Reduction::Mean ? results[1] : Tensor();
+  differentiate(LossForward{{ignore_index, smoothing}},
+                {input, target, weight.value_or(Tensor()), total, saved}, results[0]);
+  return results;
+}
+
+Tensor backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                const OptionalTensor& weight, const OptionalTensor& total,
+                const OptionalTensor& saved, int64_t ignore_index, double smoothing) {
+  refuse_gradient("weight", weight);
+  refuse_gradient("total", total);
+  refuse_gradient("saved", saved);
+  Tensor result = call_below_autograd(loss_backward_op(), grad, input, target, weight, total, saved,
+                                      ignore_index, smoothing);
+  differentiate(LossBackward{{ignore_index, smoothing}},
+                {input, target, weight.value_or(Tensor()), total.value_or(Tensor()),
+                 saved.value_or(Tensor()), grad},
+                result);
+  return result;
+}
+
+// Calls `f(weight, pick)`, where pick() takes that call's part of a tensor whose mapped dimension
+// is first, and moves the dimension last to make it one of the rows. A call has one set of weights.
+template <class F>
+Tensor for_each_weight(const Batch& batch, const OptionalTensor& weight, F f) {
+  if (!weight || !batch.maps(*weight))
+    return f(weight, [](const Tensor& tensor) { return tensor.movedim(0, -1); }).movedim(-1, 0);
+  const Tensor weights = batch.first(*weight);
+  Tensors parts;
+  for (int64_t index = 0; index < weights.size(0); ++index) {
+    parts.push_back(f(weights[index], [&](const Tensor& tensor) { return tensor[index]; }));
+  }
+  return at::stack(parts);
+}
+
+Tensors batched_forward(const Batch& batch, const Tensor& input, const Tensor& target,
+                        const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
+                        double smoothing, bool widen, bool /*save*/) {
+  const Tensor inputs = batch.first(input), targets = batch.first(target);
+  Tensor loss = for_each_weight(batch, weight, [&](const OptionalTensor& one, auto pick) {
+    return loss_op().call(pick(inputs), pick(targets), one, at::Reduction::None, ignore_index,
+                          smoothing, /*widen=*/true, /*save=*/false)[0];
+  });
+  const Tensor nothing = at::empty_symint({batch.size(), 0}, loss.options());
+  Tensor total = nothing;
+  if (reduction != at::Reduction::None) loss = loss.flatten(1).sum(1);
+  if (reduction == at::Reduction::Mean) {
+    total =
+        for_each_weight(batch, weight,
+                        [&](const OptionalTensor& one, auto pick) {
+                          return row_weights(pick(targets), one.value_or(Tensor()),
+                                             input.sym_size(1), ignore_index, loss.scalar_type());
+                        })
+            .flatten(1)
+            .sum(1);
+    loss = loss / total;
+  }
+  return {widen ? loss : loss.to(input.scalar_type()), total, nothing};
+}
+
+Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& input,
+                        const Tensor& target, const OptionalTensor& weight,
+                        const OptionalTensor& total, const OptionalTensor& /*saved*/,
+                        int64_t ignore_index, double smoothing) {
+  const Tensor inputs = batch.first(input), targets = batch.first(target);
+  Tensor grads = Jacobian::widened(batch.first(grad, target.dim()));
+  if (total) grads = grads / batch.first(*total, target.dim());
+  grads = grads.expand_symint(targets.sym_sizes());
+  return for_each_weight(batch, weight, [&](const OptionalTensor& one, auto pick) {
+    return loss_backward_op().call(pick(grads), pick(inputs), pick(targets), one, std::nullopt,
+                                   std::nullopt, ignore_index, smoothing);
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_kernel(m, "_cross_entropy", c10::DispatchKey::Autograd, TORCH_FN(forward));
+  add_kernel(m, "_cross_entropy_backward", c10::DispatchKey::Autograd, TORCH_FN(backward));
+  add_batching_rule(m, "_cross_entropy", loss_op, batched_forward);
+  add_batching_rule(m, "_cross_entropy_backward", loss_backward_op, batched_backward);
+}
+
+}  // namespace hipgrad::softmax

@@ -1,0 +1,81 @@
+"""Cross-entropy."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hipgrad._operator import Operator
+from hipgrad._sharding import Split, on_shards
+
+
+def _splits(input: Tensor, target: Tensor, *_: object) -> list[Split]:
+    """The dimensions of the rows, for a loss that is not reduced."""
+    rows = input.dim() - 1
+    found = []
+    for dim in range(-rows, 0):
+        of_input = dim - 1 if dim == -rows else dim
+        found.append(Split(dim, {0: of_input, 1: of_input if target.dim() > rows else dim}))
+    return found
+
+
+_cross_entropy = Operator("cross_entropy", _splits)
+
+
+def _row_weights(_: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    counted = target != ignore_index
+    if weight is None:
+        return counted
+    return weight[target.long().clamp(0, len(weight) - 1)].where(counted, 0)
+
+
+def _reduced_on_shards(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    """Each shard computes its rows' losses, and only their sums are exchanged."""
+    losses = _cross_entropy.call(input, target, weight, ignore_index, "none", label_smoothing)
+    total = partial(torch.sum, dtype=torch.promote_types(losses.dtype, torch.float32))
+    loss = total(losses)
+    if reduction == "mean" and target.is_floating_point():
+        loss = loss / losses.numel()
+    elif reduction == "mean":
+        weights = on_shards(_row_weights, _splits, (input.detach(), target, weight, ignore_index))
+        loss = loss / total(weights)
+    return loss.to(losses.dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Computes the cross-entropy of logits, with nothing of their size kept for the gradient.
+
+    Args:
+        input: Logits of shape (C,), (N, C) or (N, C, ...), in any layout.
+        target: Class indices, of that shape without C, or probabilities of that shape. An index
+            that is out of range makes its row's loss NaN.
+        weight: A weight for each class.
+        ignore_index: An index whose rows add nothing to the loss or to the gradient.
+        reduction: "mean" (weighted by the targets' classes), "sum" or "none".
+        label_smoothing: The share of each target that is spread over all classes.
+
+    Returns:
+        The loss, in the type of `input`, or in float32 under autocast.
+
+    Example:
+        >>> hipgrad.cross_entropy(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
+        tensor(0.6931)
+    """
+    sharded = hasattr(input, "placements") and reduction in ("mean", "sum")
+    call = _reduced_on_shards if sharded else _cross_entropy.call
+    return call(input, target, weight, ignore_index, reduction, label_smoothing)
