@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -69,15 +70,23 @@ def device_microseconds(call: Callable[[], object]) -> float:
     )
 
 
-def kernel_microseconds(call: Callable[[], object], calls: int = 3) -> float:
-    """The mean sum of the kernel times of `call`, which leaves out the host's."""
-    call()
+def kernel_times(call: Callable[[], object], calls: int = 3) -> dict[str, float]:
+    """The mean microseconds of each kernel in a call, which leave out the host's."""
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             call()
         torch.cuda.synchronize()
-    return float(sum(event.self_device_time_total for event in profile.key_averages()) / calls)
+    times: dict[str, float] = defaultdict(float)
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times[event.name()] += event.duration_ns() / 1e3 / calls
+    return times
+
+
+def kernel_microseconds(call: Callable[[], object]) -> float:
+    """Their sum."""
+    return sum(kernel_times(call).values())
 
 
 def cool_down() -> None:

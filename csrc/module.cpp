@@ -1,11 +1,13 @@
 // The Python module. Importing it registers the operators.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "common/direct_call.h"
 #include "common/dry_run.h"
 #include "common/target.h"
-#include "routing/routes.h"
+#include "routing/routing.h"
 
 namespace hipgrad {
 namespace {
@@ -39,6 +41,11 @@ py::tuple dry_run(const py::function& function, const std::optional<py::dict>& c
   return py::make_tuple(result, launches, run.workspace_bytes);
 }
 
+void configure_routing(std::set<std::string> functions, std::optional<routing::Referee> referee,
+                       bool forced) {
+  routing::configure({std::move(functions), referee.value_or(nullptr), forced});
+}
+
 }  // namespace
 }  // namespace hipgrad
 
@@ -46,7 +53,9 @@ PYBIND11_MODULE(HIPGRAD_MODULE, module) {
   module.def("direct_call", hipgrad::direct_call);
   module.def("keyword_names", hipgrad::keyword_names);
   module.def("dry_run", hipgrad::dry_run);
-  module.def("set_routing", hipgrad::routing::set_enabled);
+  module.def("configure_routing", hipgrad::configure_routing);
+  module.def("routing_counts", hipgrad::routing::counts);
+  module.def("reset_routing_counts", hipgrad::routing::reset_counts);
   module.attr("version") = hipgrad::target().version;
   module.attr("target") = hipgrad::target().name;
   module.attr("architectures") = hipgrad::target().architectures;

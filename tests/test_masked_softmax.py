@@ -27,7 +27,7 @@ from support import (
     pairwise,
     randn,
 )
-from test_softmax import STRATEGIES, aten_backward, assert_within_an_ulp, case
+from test_softmax import STRATEGIES, assert_within_an_ulp, aten_backward, case
 
 INF = math.inf
 CASES = [name for name in STRATEGIES if name != "scattered"]

@@ -74,7 +74,7 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, library: P
     compile_one(CSRC / "common/precompiled.h", f"{header}.gch", [*host, "-x", "c++-header"])
     entries = {CSRC / "module.cpp", *CSRC.glob("*/*.cpp")}
     if tools.target == "cpu":
-        entries -= set(CSRC.glob("*/gpu.cpp"))
+        entries -= {*CSRC.glob("*/gpu.cpp"), *CSRC.glob("*/routes.cpp")}
     add(entries, host_folder, [*host, "-include", header], after=f"{header}.gch")
     add([CSRC / "target.cpp"], folder / host_folder, host + target_flags(tools))
 

@@ -4,6 +4,7 @@
 #include <ATen/functorch/BatchedTensorImpl.h>
 // The rest.
 #include <ATen/LegacyBatchedTensorImpl.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_add_batch_dim.h>
 #include <ATen/ops/_remove_batch_dim.h>
 #include <pybind11/pybind11.h>
@@ -22,8 +23,8 @@ using c10::DispatchKey;
 
 class Override final : public c10::OperatorKernel {
  public:
-  Override(Route route, c10::SafeKernelFunction original)
-      : route_(std::move(route)), original_(std::move(original)) {}
+  Override(Handler handler, c10::SafeKernelFunction original)
+      : handler_(std::move(handler)), original_(std::move(original)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
@@ -32,14 +33,18 @@ class Override final : public c10::OperatorKernel {
                        std::ranges::all_of(arguments, [](const c10::IValue& argument) {
                          return !argument.isTensor() || is_plain(argument.toTensor());
                        });
-    at::Tensor result = plain ? route_(arguments) : at::Tensor();
+    const auto run_original = [&] {
+      torch::jit::Stack copy = arguments.vec();
+      original_.callBoxed(op, keys, &copy);
+    };
+    at::Tensor result = handler_({op.schema(), arguments, plain, run_original});
     if (!result.defined()) return original_.callBoxed(op, keys, stack);
     torch::jit::drop(*stack, arguments.size());
     stack->emplace_back(std::move(result));
   }
 
  private:
-  Route route_;
+  Handler handler_;
   c10::SafeKernelFunction original_;
 };
 
@@ -125,13 +130,18 @@ bool is_plain(const at::Tensor& tensor) {
          (tensor.key_set() - kOrdinary).highestFunctionalityKey() == DispatchKey::Undefined;
 }
 
-void override_kernel(torch::Library& library, const char* name, DispatchKey key, Route route) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
+
+void override_kernel(torch::Library& library, const std::string& name, DispatchKey key,
+                     Handler handler) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
+      name.substr(0, dot).c_str(), name.c_str() + std::min(dot + 1, name.size()));
   auto kernel =
-      std::make_unique<Override>(std::move(route), op.getComputedKernelForDispatchKey(key));
+      std::make_unique<Override>(std::move(handler), op.getComputedKernelForDispatchKey(key));
   IgnoreWarnings ignored;  // PyTorch warns of the first kernel that is overridden.
   const c10::WarningUtils::WarningHandlerGuard guard(&ignored);
-  library.impl(name,
+  library.impl(name.c_str(),
                torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
 }
 

@@ -4,6 +4,7 @@
 
 #include <ATen/FuncTorchTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
@@ -75,11 +76,23 @@ class VmapLevel {
 // bit.
 bool is_plain(const at::Tensor& tensor);
 
-// Gives an operator's result from its arguments, or an undefined tensor to decline the call.
-using Route = std::function<at::Tensor(c10::ArrayRef<c10::IValue>)>;
+// Whether saved tensors pass through hooks, as they do in a checkpoint.
+bool has_saved_tensor_hooks();
 
-// Puts `route` in front of the kernel that an operator has for `key`, while `library` lives. The
-// route sees only calls on plain tensors that no dispatch mode is watching.
-void override_kernel(torch::Library& library, const char* name, c10::DispatchKey key, Route route);
+// A call on its way to one of ATen's kernels.
+struct Intercepted {
+  const c10::FunctionSchema& schema;  // NOLINT(*-ref-data-members): It lives for one call.
+  c10::ArrayRef<c10::IValue> arguments;
+  bool plain;  // whether all its tensors are, and no dispatch mode is watching
+  c10::function_ref<void()> run_original;  // It drops the result, and leaves the call as it was.
+};
+
+// Gives an operator's result, or an undefined tensor to decline the call.
+using Handler = std::function<at::Tensor(const Intercepted&)>;
+
+// Puts `handler` in front of the kernel that an operator has for `key`, while `library` lives. The
+// name may end in a dot and an overload's name.
+void override_kernel(torch::Library& library, const std::string& name, c10::DispatchKey key,
+                     Handler handler);
 
 }  // namespace hipgrad::internals

@@ -260,6 +260,11 @@ Tensor distances_saving_as_aten(TensorList points, double p) {
   return result;
 }
 
+Tensor first_gradient(const Tensor& grad, TensorList points, double p, const Tensor& distance) {
+  check_points(points, {p, false});
+  return Derivatives{{p, false}, points, distance}.gradient(grad, {true, false})[0];
+}
+
 TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
   m.impl("_distance", TORCH_FN(forward));
   m.impl("_distance_backward", TORCH_FN(backward));

@@ -64,6 +64,10 @@ bool recomputes_distances(at::TensorList points, double p);
 // The distances, with a backward that saves what ATen's operators save: the points and the result.
 at::Tensor distances_saving_as_aten(at::TensorList points, double p);
 
+// The gradient of the first of `points`, given their distances as ATen saves them.
+at::Tensor first_gradient(const at::Tensor& grad, at::TensorList points, double p,
+                          const at::Tensor& distance);
+
 // One checked call that has work to do. What an operator does not take is empty or undefined.
 struct Call {
   at::TensorList points, directions;

@@ -20,9 +20,6 @@ using hip::elementwise::with_operation;
 
 constexpr std::array<std::string_view, 2> kNames{"input", "other"};
 
-// As in torch, such a tensor may stand beside one on any device.
-bool is_host_number(const Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
-
 const Tensor& placed_operand(const Operand& input, const Operand& other) {
   return !input || (other && is_host_number(*input)) ? *other : *input;
 }

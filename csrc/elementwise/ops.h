@@ -54,6 +54,11 @@ struct Call {
   at::IntArrayRef order;
 };
 
+// As in torch, such a tensor may stand beside one on any device.
+inline bool is_host_number(const at::Tensor& tensor) {
+  return tensor.dim() == 0 && tensor.is_cpu();
+}
+
 void check_operands(const Checks& checks, const Operand& input, const Operand& other,
                     at::ScalarType dtype);
 

@@ -1,8 +1,8 @@
 // The GPU entry: describes a product to the kernels, or hands it to the vendor's library.
-#include "common/gpu.h"
+#include "gemm/gpu.h"
 
+#include "common/gpu.h"
 #include "elementwise/ops.h"
-#include "gemm/ops.h"
 #include "hip/common/integer.h"
 #include "hip/gemm/gemm.h"
 #include "reorder/ops.h"
@@ -84,39 +84,8 @@ Tensor allocate(void*& data, at::IntArrayRef shape, const at::TensorOptions& opt
 Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
                double alpha, std::string_view algo) {
   check_product(input, batch1, batch2, algo);
-  const bool biased = input && beta != 0;
-  const int64_t m = batch1.size(-2);
-  if (folds(batch1, batch2, m) && (!biased || folds(*input, batch2, m))) {
-    const int64_t batch = batch1.size(0);
-    const auto tall = [&](const Tensor& x) {
-      return x.expand({batch, m, x.dim() > 0 ? -1 : 1}).flatten(0, 1).unsqueeze(0);
-    };
-    const Bias bias = biased ? Bias(tall(*input)) : std::nullopt;
-    return product(bias, tall(batch1), batch2.narrow(0, 0, 1), beta, alpha, algo)
-        .resize_({batch, m, batch2.size(2)});
-  }
-
-  const auto problem = problem_of(batch1, batch2, alpha);
-  if (!problem) return product(input, copy_of(batch1), copy_of(batch2), beta, alpha, algo);
   Tensor result = empty_product(batch1, batch2);
-  if (result.numel() == 0) return result;
-  const Tensor bias = biased ? flat_bias(*input, batch1) : Tensor();
-  const auto completed = [&](hip::gemm::Problem plain) {
-    if (biased) plain.bias = describe(bias, -2, -1);
-    plain.beta = biased ? beta : 0;
-    plain.result = result.mutable_data_ptr();
-    return plain;
-  };
-
-  const Gpu gpu(batch1.device());
-  if (algo == "blas" || (algo == "auto" && suits_blas(completed(*problem), gpu.limits()))) {
-    if (!DryRun::skips("blas")) aten_product(result, input, batch1, batch2, beta, alpha);
-  } else if (const auto pads = padding_for(*problem, gpu.limits()); pads.any()) {
-    const Tensor a = pads.a ? padded(batch1) : batch1, b = pads.b ? padded(batch2) : batch2;
-    gpu.solve(completed(problem_of(a, b, alpha).value()));
-  } else {
-    gpu.solve(completed(*problem));
-  }
+  write_product(result, input, batch1, batch2, beta, alpha, algo);
   return result;
 }
 
@@ -168,6 +137,48 @@ std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Te
 }
 
 }  // namespace
+
+void write_product(const Tensor& result, const Bias& input, const Tensor& batch1,
+                   const Tensor& batch2, double beta, double alpha, std::string_view algo) {
+  if (result.numel() == 0) return;
+  const bool biased = input && beta != 0;
+  const int64_t m = batch1.size(-2);
+  if (folds(batch1, batch2, m) && (!biased || folds(*input, batch2, m))) {
+    const int64_t batch = batch1.size(0);
+    const auto tall = [&](const Tensor& x) {
+      return x.expand({batch, m, x.dim() > 0 ? -1 : 1}).flatten(0, 1).unsqueeze(0);
+    };
+    const Bias bias = biased ? Bias(tall(*input)) : std::nullopt;
+    return write_product(tall(result), bias, tall(batch1), batch2.narrow(0, 0, 1), beta, alpha,
+                         algo);
+  }
+
+  const auto problem = problem_of(batch1, batch2, alpha);
+  if (!problem)
+    return write_product(result, input, copy_of(batch1), copy_of(batch2), beta, alpha, algo);
+  const Tensor bias = biased ? flat_bias(*input, batch1) : Tensor();
+  const auto completed = [&](hip::gemm::Problem plain) {
+    if (biased) plain.bias = describe(bias, -2, -1);
+    plain.beta = biased ? beta : 0;
+    plain.result = result.mutable_data_ptr();
+    return plain;
+  };
+
+  const Gpu gpu(batch1.device());
+  if (algo == "blas" || (algo == "auto" && suits_blas(completed(*problem), gpu.limits()))) {
+    if (!DryRun::skips("blas")) aten_product(result, input, batch1, batch2, beta, alpha);
+  } else if (const auto pads = padding_for(*problem, gpu.limits()); pads.any()) {
+    const Tensor a = pads.a ? padded(batch1) : batch1, b = pads.b ? padded(batch2) : batch2;
+    gpu.solve(completed(problem_of(a, b, alpha).value()));
+  } else {
+    gpu.solve(completed(*problem));
+  }
+}
+
+bool suits_blas(const Tensor& batch1, const Tensor& batch2) {
+  const auto problem = problem_of(batch1, batch2, 1);
+  return !problem || suits_blas(*problem, hip::limits_of(batch1.device().index()));
+}
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   add_kernel(m, "_baddbmm", kernel_key(), TORCH_FN(product));

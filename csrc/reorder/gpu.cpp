@@ -1,15 +1,12 @@
 // The GPU entry: describes a copy to the kernels.
+#include "reorder/gpu.h"
+
 #include "common/gpu.h"
 
-#include "hip/reorder/reorder.h"
-#include "reorder/ops.h"
-
 namespace hipgrad::reorder {
-namespace {
 
-void copy_on_gpu(const at::Tensor& target, const at::Tensor& source) {
+hip::reorder::Problem describe(const at::Tensor& target, const at::Tensor& source) {
   using hip::reorder::kTarget;
-  if (target.numel() == 0) return;
   const bool padded = target.sizes() != source.sizes();
   hip::Dims<2> dims;
   for (int64_t dim = 0; dim < target.dim() - (padded ? 1 : 0); ++dim) {
@@ -24,17 +21,18 @@ void copy_on_gpu(const at::Tensor& target, const at::Tensor& source) {
   const auto* storage = static_cast<const char*>(source.storage().data());
   std::optional<hip::reorder::Conversion> conversion;
   if (source.dtype() != target.dtype()) conversion = {dtype_of(source), dtype_of(target)};
-  const Gpu gpu(source.device());
-  gpu.solve(hip::reorder::Problem{.element_bytes = static_cast<int>(source.element_size()),
-                                  .conversion = conversion,
-                                  .source = source.const_data_ptr(),
-                                  .readable_end = storage + source.storage().nbytes(),
-                                  .target = target.mutable_data_ptr(),
-                                  .dims = dims,
-                                  .present = padded ? source.size(-1) : dims[0].size});
+  return {.element_bytes = static_cast<int>(source.element_size()),
+          .conversion = conversion,
+          .source = source.const_data_ptr(),
+          .readable_end = storage + source.storage().nbytes(),
+          .target = target.mutable_data_ptr(),
+          .dims = dims,
+          .present = padded ? source.size(-1) : dims[0].size};
 }
 
-}  // namespace
+void copy_on_gpu(const at::Tensor& target, const at::Tensor& source) {
+  if (target.numel() > 0) Gpu(source.device()).solve(describe(target, source));
+}
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), copy_on_gpu); }
 

@@ -134,7 +134,7 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target, const OptionalTe
     kChecks.has_shape({"target", target}, input.sym_sizes());
     kChecks.that(ignore_index < 0, "ignore_index needs targets that are class indices, but is ",
                  ignore_index, " for probabilities");
-    const ScalarType dtype = at::promote_types(input.scalar_type(), target.scalar_type());
+    const ScalarType dtype = c10::promoteTypes(input.scalar_type(), target.scalar_type());
     loss = of_probabilities(rows, single ? target.unsqueeze(0) : target, weight, reduce,
                             label_smoothing, kAutocast ? real_type(dtype) : dtype);
   } else {

@@ -2,9 +2,10 @@
 // composed from it and from softmax, in the arithmetic type.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/nll_loss_nd.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "common/batching.h"
 #include "common/function.h"
@@ -73,6 +74,17 @@ struct LossForward : Loss {
   }
 };
 
+// The loss of logits and of their log-softmax is the same, and so is its gradient.
+struct LossOfLogSoftmax : LossForward {
+  Tensor log_softmax;
+
+  Tensors saved(TensorList inputs, TensorList /*results*/) const {
+    Tensors all = inputs.vec();
+    all[kInput] = log_softmax;
+    return all;
+  }
+};
+
 struct LossBackward : Loss {
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     Tensors found(kGrad + 1);
@@ -94,13 +106,16 @@ void refuse_gradient(const char* name, const OptionalTensor& tensor) {
               " has no derivative, but requires grad");
 }
 
+bool saves_summaries(const Tensor& input) {
+  if (!needs_grad(input) || input.dim() < 2) return false;
+  const int64_t classes = input.sym_size(1).maybe_as_int().value_or(kShortestSavedRowBytes);
+  return classes * input.element_size() >= kShortestSavedRowBytes;
+}
+
 Tensors forward(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                 int64_t reduction, int64_t ignore_index, double smoothing, bool widen, bool save) {
   refuse_gradient("weight", weight);
-  if (needs_grad(input) && input.dim() >= 2) {
-    const int64_t classes = input.sym_size(1).maybe_as_int().value_or(kShortestSavedRowBytes);
-    save |= classes * input.element_size() >= kShortestSavedRowBytes;
-  }
+  save |= saves_summaries(input);
   Tensors results = call_below_autograd(loss_op(), input, target, weight, reduction, ignore_index,
                                         smoothing, widen, save);
   // A batching rule saves nothing.
@@ -180,6 +195,38 @@ Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& in
 }
 
 }  // namespace
+
+Tensor loss_saving_log_softmax(const Tensor& input, const Tensor& target,
+                               const OptionalTensor& weight, int64_t reduction,
+                               int64_t ignore_index, double smoothing, bool widen) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Tensor log_softmax = forward_op().call(input, 1, /*log=*/true, /*fast=*/false, /*alpha=*/1,
+                                               /*widen=*/false, /*contiguous=*/true);
+  const Tensor constant = log_softmax.detach();
+  const bool mean = reduction == at::Reduction::Mean, save = saves_summaries(input);
+  const ScalarType real = real_type(input.scalar_type());
+  // This only picks one number of each row, and checks the targets.
+  const Tensor losses =
+      at::nll_loss_nd(constant, target, {}, at::Reduction::None, ignore_index).to(real);
+  Tensor loss, total, saved;
+  if (weight || smoothing != 0) {
+    const Tensors found =
+        loss_op().call(constant, target, weight, reduction, ignore_index, smoothing, widen, save);
+    std::tie(loss, total, saved) = std::tie(found[0], found[1], found[2]);
+  } else {
+    loss = reduction == at::Reduction::None ? losses.clone() : losses.sum();
+    if (mean) loss.div_(total = target.ne(ignore_index).sum(real));
+    if (!widen) loss = loss.to(input.scalar_type());
+    // The LossSummary of probabilities that sum to 1, with 0 for their maximum.
+    const Tensor picked = losses.flatten().neg();
+    if (save) saved = at::stack({at::zeros_like(picked), picked.expm1().neg_(), picked}, 1);
+  }
+  differentiate(
+      LossOfLogSoftmax{{{ignore_index, smoothing}}, log_softmax},
+      {input, target, weight.value_or(Tensor()), mean ? total : Tensor(), save ? saved : Tensor()},
+      loss);
+  return loss;
+}
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   add_kernel(m, "_cross_entropy", c10::DispatchKey::Autograd, TORCH_FN(forward));

@@ -7,6 +7,7 @@ from hipgrad._extension import build_info
 from hipgrad._gemm import baddbmm, bmm, matmul
 from hipgrad._loss import cross_entropy
 from hipgrad._reorder import from_blocked, reorder, to_blocked
+from hipgrad._report import routing_report
 from hipgrad._routing import disable, enable, is_enabled
 from hipgrad._softmax import log_softmax, masked_softmax, softmax, softmax_backward
 
@@ -30,6 +31,7 @@ __all__ = [
     "mul",
     "pdist",
     "reorder",
+    "routing_report",
     "softmax",
     "softmax_backward",
     "sub",

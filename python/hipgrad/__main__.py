@@ -2,33 +2,35 @@
 
 import argparse
 import os
-import runpy
 import sys
 from pathlib import Path
 
-import hipgrad
 from hipgrad._demo import demo
+from hipgrad._run import run as run_program
 
 
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m hipgrad", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     commands = parser.add_subparsers(dest="command")
-    run = commands.add_parser("run", help="run a script under hipgrad.enable()")
-    run.add_argument("script", type=Path)
+    run = commands.add_parser("run", help="run a script or a module under hipgrad.enable()")
+    run.add_argument("--report", action="store_true", help="print routing_report() at exit")
+    run.add_argument("--benchmark", action="store_true", help="enable(benchmark=True)")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
+    run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
     options = parser.parse_args()
     if options.command is None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures CPU memory
         return 0 if demo(as_json=options.json) else 1
 
-    if not options.script.is_file():
+    if not options.is_module and not Path(options.script).is_file():
         run.error(f"there is no file {options.script}")
-    # As `python script` sets them. The parser would drop a "--" among the arguments.
-    sys.argv = sys.argv[sys.argv.index("run") + 1 :]
-    sys.path[0] = str(options.script.resolve().parent)
-    hipgrad.enable()
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    # The parser would drop a "--" among the arguments.
+    command = sys.argv[sys.argv.index(options.script, sys.argv.index("run") + 1) :]
+    run_program(
+        command, is_module=options.is_module, benchmark=options.benchmark, report=options.report
+    )
     return 0
 
 

@@ -101,6 +101,9 @@ struct PairPlan {
 PairPlan plan(const PairProblem& problem, const Limits& limits);
 void run(const PairProblem& problem, const PairPlan& plan, void* workspace, const Queue& queue);
 
+// Whether Euclidean distances from a product of the vendor's library may be the faster ones.
+bool suits_blas(DType dtype, int64_t features, const Limits& limits);
+
 struct GradientProblem {
   enum Operand : uint8_t { kRows, kColumns, kGrad, kSaved, kRowsResult, kColumnsResult };
 

@@ -95,4 +95,8 @@ void run(const PairProblem& problem, const PairPlan& plan, void* workspace, cons
   }
 }
 
+bool suits_blas(DType dtype, int64_t features, const Limits& limits) {
+  return dtype == DType::kFloat64 && features > tuning_for(limits).distance.blas_float64_features;
+}
+
 }  // namespace hipgrad::hip::distance

@@ -39,6 +39,8 @@ struct DistanceTuning {
   int half_gram_features = 128, half_skinny_points = 20;
   int skinny_points_per_feature = 2;  // With more, the gradient's weights outweigh its terms.
 
+  int blas_float64_features = 256;  // With more, enable() leaves p=2 to ATen's product.
+
   // Matrix cores take the distances if the direct kernels would need the time of this many
   // launches.
   double gram_launches = 4;
@@ -162,6 +164,8 @@ struct Tuning {
   ReorderTuning reorder;
   DistanceTuning distance;
   GemmTuning gemm;
+  // enable() takes calls from this size on. A compute unit moves it in about five microseconds.
+  int routed_bytes_per_unit = 112 << 10;
 };
 
 inline constexpr Tuning kNvidiaTuning{};

@@ -99,6 +99,12 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
 
 }  // namespace
 
+bool beats_plain_copy(const Problem& problem) {
+  const auto is_contiguous = [](const Dim<2>& dim) { return dim.stride[kSource] == 1; };
+  return std::ranges::any_of(problem.dims, is_contiguous) && problem.dims[0].size > 1 &&
+         (problem.dims.size() > 1 || (problem.conversion && suits_cast(problem)));
+}
+
 Plan plan(const Problem& given, const Limits& limits) {
   if (given.conversion)
     return suits_cast(given) ? Plan{Plan::Strategy::kCast, given} : plan_boxes(given, limits);

@@ -42,6 +42,9 @@ struct Plan {
   int64_t workspace_bytes = 0;
 };
 
+// Whether these kernels are faster than a copy by elements, or by memcpy where that will do.
+bool beats_plain_copy(const Problem& problem);
+
 Plan plan(const Problem& problem, const Limits& limits);
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);
 

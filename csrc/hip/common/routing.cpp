@@ -1,0 +1,11 @@
+#include "hip/common/routing.h"
+
+#include "hip/platform/tuning.h"
+
+namespace hipgrad::hip {
+
+int64_t least_routed_bytes(const Limits& limits) {
+  return int64_t{tuning_for(limits).routed_bytes_per_unit} * limits.compute_units;
+}
+
+}  // namespace hipgrad::hip

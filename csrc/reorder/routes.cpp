@@ -1,0 +1,44 @@
+// The route of copy_, in which contiguous(), clone() and to() end.
+#include "common/checks.h"
+#include "common/layout.h"
+#include "common/overlap.h"
+#include "reorder/gpu.h"
+#include "routing/route.h"
+
+namespace hipgrad::reorder {
+namespace {
+
+using at::Tensor;
+using routing::Arguments;
+using routing::Verdict;
+
+Tensor source_of(Arguments args) {
+  const Tensor &target = args[0].toTensor(), &source = args[1].toTensor();
+  return source.sizes() == target.sizes() ? source : source.expand(target.sizes());
+}
+
+// (self, src, non_blocking)
+Verdict judge(Arguments args) {
+  const Tensor &target = args[0].toTensor(), &source = args[1].toTensor();
+  if (target.device() != source.device()) return Verdict::kUnsupported;
+  if (routing::is_small(target.numel() * (target.element_size() + source.element_size()), target))
+    return Verdict::kSmall;
+  // ATen makes 1 of any byte of a bool that is not 0.
+  const bool converts = is_float(target.scalar_type()) && is_float(source.scalar_type());
+  if (!(converts || (target.dtype() == source.dtype() && target.dtype() != at::kBool)) ||
+      target.numel() == 0 || !expands_to(source.sym_sizes(), target.sym_sizes()) ||
+      target.is_alias_of(source) || overlaps_itself(target)) {
+    return Verdict::kUnsupported;
+  }
+  return routing::routed_if(hip::reorder::beats_plain_copy(describe(target, source_of(args))));
+}
+
+Tensor copy(Arguments args) {
+  copy_on_gpu(args[0].toTensor(), source_of(args));
+  return args[0].toTensor();
+}
+
+const routing::Routes kRoutes{{"aten::copy_", "copy_", judge, copy}};
+
+}  // namespace
+}  // namespace hipgrad::reorder

@@ -1,0 +1,85 @@
+// The routes of softmax and of cross-entropy.
+#include <ATen/autocast_mode.h>
+
+#include "common/function.h"
+#include "routing/route.h"
+#include "softmax/loss.h"
+#include "softmax/ops.h"
+
+namespace hipgrad::softmax {
+namespace {
+
+using at::Tensor;
+using routing::Arguments;
+using routing::Verdict;
+
+Verdict judge_forward(Arguments args) {
+  return routing::are_alike(args, 1) ? Verdict::kRouted : Verdict::kUnsupported;
+}
+
+// (self, dim, half_to_float)
+template <bool kLog>
+Tensor forward(Arguments args) {
+  return forward_op().call(args[0].toTensor(), args[1].toInt(), kLog, /*fast=*/false, /*alpha=*/1,
+                           args[2].toBool(), /*contiguous=*/true);
+}
+
+// Our result has the layout of `output`, and ATen's is contiguous.
+Verdict judge_backward(Arguments args) {
+  return routing::are_alike(args, 2) && args[1].toTensor().is_contiguous() ? Verdict::kRouted
+                                                                           : Verdict::kUnsupported;
+}
+
+// (grad_output, output, dim, input_dtype)
+template <bool kLog>
+Tensor backward(Arguments args) {
+  return backward_op().call(args[0].toTensor(), args[1].toTensor(), args[2].toInt(), kLog,
+                            args[3].toScalarType(), /*alpha=*/1, /*unscale=*/1, /*causal=*/false);
+}
+
+// On a GPU, autocast gives torch's loss of half logits in float32.
+bool widens(const Tensor& input) {
+  return input.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA);
+}
+
+// (self, target, weight, reduction, ignore_index, label_smoothing)
+Verdict judge_loss(Arguments args) {
+  // The route launches a few small kernels more than ATen does.
+  constexpr int kLaunches = 4;
+  const Tensor &input = args[0].toTensor(), &target = args[1].toTensor();
+  if (routing::is_small(routing::bytes_of(input) / kLaunches, input)) return Verdict::kSmall;
+  if (!is_float(input.scalar_type()) || input.dim() < 2 || input.numel() == 0 || has_tangent(input))
+    return Verdict::kUnsupported;
+  at::DimVector rows(input.sizes());
+  rows.erase(rows.begin() + 1);
+  const double smoothing = args[5].toDouble();
+  bool valid = target.scalar_type() == at::kLong && target.device() == input.device() &&
+               target.sizes() == at::IntArrayRef(rows) && smoothing >= 0 && smoothing <= 1;
+  if (args[2].isTensor()) {
+    const Tensor& weight = args[2].toTensor();
+    valid &= weight.device() == input.device() && weight.dim() == 1 && !is_tracked(weight) &&
+             weight.size(0) == input.size(1) &&
+             (weight.dtype() == input.dtype() ||
+              (widens(input) && is_autocast_eligible(input) && is_autocast_eligible(weight)));
+  }
+  if (!valid) return Verdict::kUnsupported;
+  // It saves other tensors than ATen does, which a checkpoint would notice.
+  return internals::has_saved_tensor_hooks() ? Verdict::kSavedTensorHooks : Verdict::kRouted;
+}
+
+Tensor loss(Arguments args) {
+  return loss_saving_log_softmax(args[0].toTensor(), args[1].toTensor(),
+                                 args[2].toOptional<Tensor>(), args[3].toInt(), args[4].toInt(),
+                                 args[5].toDouble(), widens(args[0].toTensor()));
+}
+
+const routing::Routes kRoutes{
+    {"aten::_softmax", "softmax", judge_forward, forward<false>},
+    {"aten::_softmax_backward_data", "softmax", judge_backward, backward<false>},
+    {"aten::_log_softmax", "log_softmax", judge_forward, forward<true>},
+    {"aten::_log_softmax_backward_data", "log_softmax", judge_backward, backward<true>},
+    {"aten::cross_entropy_loss", "cross_entropy", judge_loss, nullptr, loss},
+};
+
+}  // namespace
+}  // namespace hipgrad::softmax

@@ -1,0 +1,62 @@
+"""What `enable()` has routed and declined."""
+
+from typing import NamedTuple
+
+from hipgrad._extension import library
+
+# In the order of Verdict, in csrc/routing/route.h.
+_REASONS = [
+    "",
+    "ATen is as fast for this layout or shape",
+    "ATen was timed faster",
+    "too small to gain",
+    "types, devices or arguments that the kernels do not take",
+    "a tensor subclass, a transform or a tracer",
+    "saved-tensor hooks, as in a checkpoint",
+]
+
+
+class Row(NamedTuple):
+    """The calls of one of ATen's operators that had one outcome."""
+
+    function: str
+    operator: str
+    routed: bool
+    calls: int
+    reason: str  # why they were declined
+
+
+class Report(str):
+    """A table, with its contents in `rows`."""
+
+    rows: list[Row]
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def routing_report() -> Report:
+    """Tells what was routed, what was declined and why, since routing was last switched on.
+
+    Returns:
+        The table as a string. Its `rows` have `function`, `operator`, `routed`, `calls` and `reason`.
+
+    Example:
+        >>> with hipgrad.enable(only="cdist"):
+        ...     _ = torch.ones(3).softmax(0)
+        >>> hipgrad.routing_report()
+        hipgrad has seen no call that it could route.
+    """
+    rows = [
+        Row(function, operator, verdict == 0, calls, _REASONS[verdict])
+        for function, operator, verdict, calls in sorted(library.routing_counts())
+    ]
+    table = [("function", "operator", "calls", "outcome")] + [
+        (r.function, r.operator, str(r.calls), "routed" if r.routed else f"declined: {r.reason}")
+        for r in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}  {d}" for a, b, c, d in table]
+    report = Report("\n".join(lines) if rows else "hipgrad has seen no call that it could route.")
+    report.rows = rows
+    return report
