@@ -31,11 +31,11 @@ test-gfx%:
 
 # What lies above the kernels is the same as on gfx942. Without ARGS, the other architectures run
 # only each strategy's cases.
-test-gfx1100: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distance softmax masked cross elementwise reorder gemm))
+test-gfx1100: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distance softmax masked cross elementwise reorder gemm knn kernel))
 test-gfx1100: ONLY := -k "strategy or medium_tiles or persistent or half_types or every_kind_of_cell"
 # Only their matrix instructions, or the lack of them, set these apart from the two above.
 MATRIX_TESTS := test-gfx950 test-gfx1201 test-gfx1030 test-gfx906
-$(MATRIX_TESTS): FILES := tests/test_gemm.py tests/test_distance_gram.py
+$(MATRIX_TESTS): FILES := tests/test_gemm.py tests/test_distance_gram.py tests/test_knn.py
 $(MATRIX_TESTS): ONLY := -k "strategy or medium_tiles or every_kind_of_cell"
 
 sanitize:

@@ -9,10 +9,20 @@ from torch import Tensor
 
 from hipgrad._measure import Function, step
 
-FAMILIES = ["distance", "softmax", "fused", "elementwise", "reorder", "baddbmm"]
-PEERS = ["aten", "compile", "gram", "liger"]
-# These wait for the host, which a graph cannot capture. Their time is the sum of their kernels'.
-UNCAPTURED = ["liger"]
+FAMILIES = [
+    "distance",
+    "softmax",
+    "fused",
+    "elementwise",
+    "reorder",
+    "baddbmm",
+    "neighbours",
+    "kernel_sums",
+]
+# These libraries are timed if they are installed. Some wait for the host, which a graph cannot
+# capture, so their time is the sum of their kernels'.
+UNCAPTURED = ["liger", "keops", "flashlib", "flashsinkhorn"]
+PEERS = ["aten", "compile", "gram", *UNCAPTURED]
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,11 @@ def randn(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Random data on the GPU, unless the default device is "meta"."""
     device = "meta" if torch.get_default_device().type == "meta" else "cuda"
     return torch.randn(shape, dtype=dtype, device=device)
+
+
+def some(count: int) -> Tensor:
+    """A few evenly spaced indices, from the first to the last, for a check on a sample."""
+    return torch.linspace(0, count - 1, 24, dtype=torch.float64, device="cuda").long()
 
 
 def label(shape: Sequence[int]) -> str:

@@ -12,6 +12,7 @@ import hipgrad
 
 # From whether to call hipgrad, to the parameters and a function that gives the next loss.
 Model = Callable[[bool], tuple[Iterable[Tensor], Callable[[], Tensor]]]
+WAYS = ("PyTorch", "PyTorch, enabled", "hipgrad")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -22,11 +23,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def compare(model: Model, steps: int, rate: float, device: str) -> None:
+def compare(model: Model, steps: int, rate: float, device: str, ways: Iterable[str] = WAYS) -> None:
     """Trains in plain PyTorch, in that under `hipgrad.enable()`, and with hipgrad's functions."""
     on_gpu = device.startswith("cuda")
     print(f"{'':18}{'first loss':>12}{'last loss':>12}{'ms a step':>12}{'peak MiB':>12}")
-    for name in ("PyTorch", "PyTorch, enabled", "hipgrad"):
+    for name in ways:
         torch.manual_seed(0)
         parameters, next_loss = model(name == "hipgrad")
         optimizer = torch.optim.Adam(parameters, rate)
@@ -45,3 +46,4 @@ def compare(model: Model, steps: int, rate: float, device: str) -> None:
         peak = f"{torch.cuda.max_memory_allocated(device) / 2**20:.0f}" if on_gpu else "-"
         median = 1e3 * sorted(times)[steps // 2]
         print(f"{name:18}{losses[0]:12.4f}{losses[-1]:12.4f}{median:12.2f}{peak:>12}")
+        del parameters, next_loss, optimizer, loss  # They would count in the next peak.

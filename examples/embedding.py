@@ -23,7 +23,7 @@ def main() -> None:
     count, width, steps = (96, 16, 10) if options.small else (1797, 128, 200)
     digits = load_digits()
     images = torch.tensor(digits.data[:count] / 16, dtype=torch.float32, device=options.device)
-    encoders = []
+    ones, encoders = images.new_ones(count, 1), []
 
     def model(ours: bool) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
         encoder = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, width))
@@ -32,8 +32,12 @@ def main() -> None:
         def loss() -> Tensor:
             views = images + 0.25 * torch.randn(2, *images.shape, device=options.device)
             a, b = nn.functional.normalize(encoder(views), dim=-1)
-            distances = hipgrad.pdist(a) if ours else torch.pdist(a)
-            return (a - b).square().sum(1).mean() + (-2 * distances.square()).exp().mean().log()
+            if ours:
+                rows = hipgrad.kernel_matmul(a, a, ones, lengthscale=0.5, exclude_self=True)
+                closeness = rows.mean() / (count - 1)
+            else:
+                closeness = (-2 * torch.pdist(a).square()).exp().mean()
+            return (a - b).square().sum(1).mean() + closeness.log()
 
         return encoder.parameters(), loss
 

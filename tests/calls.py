@@ -38,7 +38,16 @@ def beside(x, constant):
 
 
 def cross_entropy(function, input):
-    return function(input, LABELS if input is None else beside(input, LABELS), label_smoothing=0.1)
+    labels = LABELS if input is None else beside(input, LABELS)  # None tests an error's message.
+    return function(input, labels, label_smoothing=0.1)
+
+
+def squares(a, b):
+    return (a[..., None, :] - b[..., None, :, :]).square().sum(-1)
+
+
+def off_diagonal(x):
+    return x.triu(1) + x.tril(-1)
 
 
 CALLS = {
@@ -49,6 +58,21 @@ CALLS = {
         *both("cdist", p=3),
         [(2, 5, 3), (4, 3)],
         lambda a, b: (a[:, :, None] - b).abs().pow(3).sum(3) ** (1 / 3),
+    ),
+    "knn": Call(
+        lambda x1, x2: hipgrad.knn(x1, x2, 3)[0],
+        lambda a, b: squares(a, b).sqrt().topk(3, largest=False).values,
+        [(2, 5, 3), (4, 3)],
+    ),
+    "kernel_matmul": Call(
+        partial(hipgrad.kernel_matmul, kernel="cauchy", lengthscale=2, exclude_self=True),
+        lambda a, b, values: off_diagonal(1 / (1 + squares(a, b) / 4)) @ values,
+        [(2, 5, 3), (4, 3), (4, 2)],
+    ),
+    "kernel_logsumexp": Call(
+        hipgrad.kernel_logsumexp,
+        lambda a, b, bias: (bias[:, None] - squares(a, b) / 2).logsumexp(-1),
+        [(5, 3), (4, 3), (2, 4)],
     ),
     "softmax": Call(
         partial(hipgrad.softmax, dim=0, alpha=2),

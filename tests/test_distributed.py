@@ -77,6 +77,27 @@ def check_sharded_rows_of_a_loss_and_of_attention():
     assert_close(mean, torch.nn.functional.cross_entropy(x, target, weight))
 
 
+def check_sharded_points():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    x, length = torch.randint(3, (2, 9, 2)).bfloat16(), torch.tensor([9, 3])
+    rows, whole = (distribute_tensor(x, mesh, [p]) for p in (Shard(1), Replicate()))
+    lengths = distribute_tensor(length, mesh, [Replicate()])
+    expected = hipgrad.knn(x, x, 6, exclude_self=True, lengths=length)
+    for queries, gallery, exchanges in [(rows, whole, 0), (whole, rows, 2)]:
+        with CommDebugMode() as communication:
+            found = hipgrad.knn(queries, gallery, 6, exclude_self=True, lengths=lengths)
+        assert communication.get_total_counts() == exchanges
+        assert_close([each.full_tensor() for each in found], expected)
+
+    with CommDebugMode() as communication:
+        sums = hipgrad.kernel_logsumexp(rows, whole, exclude_self=True)
+    assert (sums.placements, communication.get_total_counts()) == ((Shard(1),), 0)
+    assert_close(sums.full_tensor(), hipgrad.kernel_logsumexp(x, x, exclude_self=True))
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -84,6 +105,7 @@ def worker(rank, store):
     check_ddp(rank)
     check_dtensor()
     check_sharded_rows_of_a_loss_and_of_attention()
+    check_sharded_points()
     dist.destroy_process_group()
 
 

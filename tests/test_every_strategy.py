@@ -14,6 +14,8 @@ import test_distance
 import test_distance_gram
 import test_elementwise
 import test_gemm
+import test_kernel_sums
+import test_knn
 import test_matmul
 import test_reorder
 import test_softmax
@@ -26,6 +28,10 @@ distances = partial(test_distance.ours, 2)
 
 def product(b, m, n, k):
     return partial(hipgrad.baddbmm, algo="hip"), [(m, n), (b, m, k), (b, k, n)]
+
+
+def nearest(k, x1, x2):
+    return hipgrad.knn(x1, x2, k)[0]
 
 
 def loss(x):
@@ -49,6 +55,10 @@ CASES = {
         for side in (40, 49, 267)
     },
     **{f"loss-{name}": (loss, [shape]) for name, shape in test_cross_entropy.SHAPES.items()},
+    **{
+        f"sums-{name}": (test_kernel_sums.ours, test_kernel_sums.shapes_of(name))
+        for name in test_kernel_sums.STRATEGIES
+    },
     **{f"mul-{name}": (hipgrad.mul, c[:2]) for name, c in test_elementwise.STRATEGIES.items()},
     **{
         f"reorder-{name}": (partial(hipgrad.reorder, order=order), [shape])
@@ -78,6 +88,11 @@ FILLING = {
     "distance-mirrored": (
         lambda x: distances(x, x),
         [(test_distance_gram.ROWS, test_distance_gram.FEATURES)],
+    ),
+    **{f"knn-{name}": (partial(nearest, c[2]), c[:2]) for name, c in test_knn.STRATEGIES.items()},
+    "knn-hopeless": (
+        lambda a, b: nearest(3, a + 99 * a[:, :1].sign(), b + 99 * b[:, :1].sign()),
+        test_knn.STRATEGIES["gram"][:2],
     ),
     "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),

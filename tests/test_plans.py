@@ -106,6 +106,38 @@ def distance(rng):
     )
 
 
+def two_sets(rng, most_features):
+    batch, features = rng.choice([1, size(rng, 4096)]), size(rng, most_features)
+    shapes = [(batch, size(rng, 2**18), features) for _ in range(2)]
+    # Pairs are not stored, so there may be more of them.
+    return shapes, batch * shapes[0][1] * shapes[1][1] // 8
+
+
+def knn(rng):
+    (shapes, pairs), k, p = two_sets(rng, 4096), size(rng, 1024), rng.choice([1, 2, 2, 2])
+    shapes[1] = (rng.choice([shapes[1][0], 1]), *shapes[1][1:])
+    elements = max(pairs, math.prod(shapes[0][:2]) * k)
+    return (
+        lambda a, b: hipgrad.knn(a, b, k, p)[0],
+        shapes,
+        elements,
+        lambda inputs, result: 64 * MIB + 8 * inputs,
+    )
+
+
+def kernel_sums(rng):
+    shapes, pairs = two_sets(rng, 32)
+    log = rng.random() < 0.5
+    function = partial(
+        hipgrad.kernel_logsumexp if log else hipgrad.kernel_matmul,
+        kernel=rng.choice(["gaussian", "cauchy"]),
+    )
+    weights = shapes[1][:2] if log else (*shapes[1][:2], size(rng, 12))
+    # A dry run does not skip the casts, which would take long on large inputs.
+    elements = max(4 * pairs, 1024 * max(map(math.prod, shapes)))
+    return function, [*shapes, weights], elements, lambda inputs, result: 64 * MIB + 8 * inputs
+
+
 def empty(rng, shape, dtype):
     order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.3 else range(len(shape))
     return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=DEVICE).requires_grad_()
@@ -113,7 +145,18 @@ def empty(rng, shape, dtype):
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize(
-    "family", [softmax, masked_softmax, cross_entropy, elementwise, reorder, baddbmm, distance]
+    "family",
+    [
+        softmax,
+        masked_softmax,
+        cross_entropy,
+        elementwise,
+        reorder,
+        baddbmm,
+        distance,
+        knn,
+        kernel_sums,
+    ],
 )
 def test_every_launch_is_legal(family, card):
     limits = dict(zip(FIELDS, CARDS[card], strict=True))

@@ -12,7 +12,7 @@ import pytest
 
 import hipgrad
 from hipgrad import _demo
-from support import DEVICE, EMULATED, TARGET
+from support import DEVICE, EMULATED, ON_GPU, TARGET
 
 PACKAGE = Path(hipgrad.__file__).parent
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -56,6 +56,35 @@ def test_run_a_script(tmp_path):
     assert "overrid" not in finished.stderr.lower()
 
 
+SPAWNER = """
+import torch, hipgrad
+
+def work(rank):
+    torch.ones(2, 3, device="{device}").softmax(1)
+    print("child", hipgrad.is_enabled())
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, nprocs=1)
+"""
+
+
+def test_run_a_module_whose_children_report(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNER.format(device=DEVICE))
+    path = f"{PACKAGE.parent}{os.pathsep}{tmp_path}"
+    finished = python("-m", "hipgrad", "run", "--report", "-m", "train", path=path)
+    assert (finished.returncode, finished.stdout) == (0, "child True\n"), finished.stderr
+    assert "hipgrad, in process" in finished.stderr
+    assert ("aten::_softmax" in finished.stderr) == (EMULATED or ON_GPU)
+
+
+def test_run_under_torchrun(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import os, hipgrad\nprint(os.environ['WORLD_SIZE'], hipgrad.is_enabled())")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    finished = python(*torchrun, "-m", "hipgrad", "run", script)
+    assert (finished.returncode, finished.stdout) == (0, "1 True\n"), finished.stderr
+
+
 def test_import_under_another_pytorch_release(tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / "hipgrad", ignore=shutil.ignore_patterns("*.so"))
     (package / "_C_torch2_0.so").touch()
@@ -64,17 +93,40 @@ def test_import_under_another_pytorch_release(tmp_path):
     assert "pip install --no-build-isolation" in message
 
 
-@pytest.mark.parametrize("name", ["embedding", "segmentation", "attention"])
-def test_example_tracks_plain_pytorch(name, tmp_path, monkeypatch, capsys):
-    if name == "embedding":
-        pytest.importorskip("sklearn")
-        pytest.importorskip("matplotlib")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", [name, "--small", "--device", DEVICE])
-    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    lines = capsys.readouterr().out.splitlines()[1:4]
+@pytest.fixture
+def example(tmp_path, monkeypatch, capsys):
+    """Runs a small example in `tmp_path`, and gives the lines that it prints."""
+
+    def run(name, *flags):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, "--small", "--device", DEVICE, *flags])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["embedding", "segmentation", "attention", "fine_tune"])
+def test_example_tracks_plain_pytorch(name, example, tmp_path):
+    for package in {"embedding": ["sklearn", "matplotlib"], "fine_tune": ["transformers"]}.get(
+        name, []
+    ):
+        pytest.importorskip(package)
+    lines = example(name, "--random-weights")[1:3] if name == "fine_tune" else example(name)[1:4]
     plain, *others = ([float(loss) for loss in line.split()[-4:-2]] for line in lines)
     assert plain[1] < plain[0]
-    assert others == [pytest.approx(plain, abs=0.02)] * 2
+    assert others == [pytest.approx(plain, abs=0.02)] * (len(lines) - 1)
     assert (tmp_path / "embedding.png").exists() == (name == "embedding")
+
+
+def test_kmeans_example_agrees_with_plain_pytorch(example):
+    plain, ours = (float(line.split()[-3]) for line in example("kmeans")[1:3])
+    assert ours == pytest.approx(plain, rel=1e-3)
+
+
+def test_sinkhorn_example_moves_one_cloud_to_the_other(example, tmp_path):
+    pytest.importorskip("matplotlib")
+    losses = [float(line.split()[3].rstrip(",")) for line in example("sinkhorn")[:-1]]
+    assert abs(losses[-1]) < losses[0] / 10
+    assert (tmp_path / "sinkhorn.png").exists()

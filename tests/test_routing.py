@@ -1,9 +1,8 @@
-"""enable(), disable() and is_enabled()."""
+"""What a routed call gives, and that whatever worked without routing still does."""
 
 import copy
 import itertools
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
@@ -18,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 import hipgrad
 from calls import loss_and_gradients, loss_of
 from hipgrad._measure import step
-from support import DEVICE, LAYOUTS, assert_accurate, kernels_of, randn
+from hipgrad._routing import force
+from support import DEVICE, LAYOUTS, ON_GPU, assert_accurate, kernels_of, opinfo_samples, randn
 
 LABELS = torch.arange(6, device=DEVICE)
 SOFTMAX = ["softmax_.*Forward", "softmax_.*Backward"]
@@ -26,7 +26,7 @@ ROUTED = {
     "torch.softmax": (lambda x: torch.softmax(x, 1), [(2, 5, 3, 4)], SOFTMAX),
     "Tensor.log_softmax": (lambda x: x.log_softmax(-1), [(6, 7)], SOFTMAX),
     "nn.Softmax": (torch.nn.Softmax(0), [(6, 7)], SOFTMAX),
-    "cross_entropy": (lambda x: F.cross_entropy(x, LABELS), [(6, 7)], SOFTMAX),
+    "cross_entropy": (lambda x: F.cross_entropy(x, LABELS), [(6, 7)], ["softmax_.*Loss"]),
     "F.pdist": (F.pdist, [(9, 4)], ["pair_", "point_"]),
     "cdist": (lambda a, b: torch.cdist(a, b, 1.5), [(2, 5, 4), (3, 4)], ["pair_", "point_"]),
     "cdist-p=1": (lambda a, b: torch.cdist(a, b, 1), [(5, 5), (5, 5)], ["pair_", "point_"]),
@@ -37,6 +37,12 @@ ROUTED = {
         [(4,), (2, 4, 4), (2, 4, 4)],
         ["gemm_", "elementwise_"],
     ),
+    "bmm": (torch.bmm, [(2, 4, 4), (2, 4, 4)], ["gemm_"]),
+    "linear": (F.linear, [(4, 4), (4, 4), (4,)], ["gemm_", "elementwise_"]),
+    "mul": (torch.mul, [(4, 4), (4, 1)], ["elementwise_"]),
+    "sub": (lambda a, b: torch.sub(a, b, alpha=2), [(4, 1), (4,)], ["elementwise_"]),
+    "sum": (lambda x: x.sum((0, -1)), [(3, 4, 5)], ["elementwise_"]),
+    "contiguous": (lambda x: x.permute(1, 2, 0).contiguous(), [(3, 4, 5)], ["reorder_"]),
 }
 every_route = pytest.mark.parametrize("name", ROUTED)
 
@@ -47,7 +53,7 @@ def case(name, dtype=torch.float32):
 
 
 def routing(enabled):
-    return hipgrad.enable() if enabled else nullcontext()
+    return force() if enabled else nullcontext()
 
 
 @pytest.mark.kernels
@@ -59,7 +65,7 @@ def test_routed_with_its_backward(name):
     plain = function(*inputs)
     grad = torch.randn_like(plain)
     expected = step(function, [x.double() for x in inputs], grad)
-    with hipgrad.enable():
+    with force():
         actual = step(function, inputs, grad)
         launched = kernels_of(lambda: step(function, inputs, grad))
         with torch.inference_mode():
@@ -98,7 +104,7 @@ def test_switch_between_a_forward_and_its_recomputation(first_enabled, reentrant
 def test_half_distances_keep_their_backward_after_the_block(p):
     x = randn(40, 30, dtype=torch.bfloat16).requires_grad_()
     grad = randn(780, dtype=torch.bfloat16)
-    with hipgrad.enable():
+    with force():
         result = torch.pdist(x, p)
     result.backward(grad)
     assert_accurate(x.grad, step(partial(torch.pdist, p=p), [x.double()], grad)[1])
@@ -107,7 +113,7 @@ def test_half_distances_keep_their_backward_after_the_block(p):
 @pytest.mark.kernels
 def test_routed_distances_can_do_more_than_torchs():
     a, b = (randn(4, 3, dtype=torch.float64).requires_grad_() for _ in range(2))
-    with hipgrad.enable():
+    with force():
         assert torch.autograd.gradgradcheck(partial(torch.cdist, p=3), (a, b))
         torch.cdist(a, b, 1).mul_(2).sum().backward()
     assert_close(a.grad, 2 * (a[:, None] - b).sign().sum(1))
@@ -162,7 +168,7 @@ USES = {
 def test_whatever_worked_still_works(use, name):
     run = partial(USES[use][1], *case(name, torch.float64))
     expected = run()
-    with hipgrad.enable():
+    with force():
         assert_close(run(), expected, rtol=1e-11, atol=1e-11)
 
 
@@ -203,7 +209,7 @@ def traced(module, inputs):
 def test_exported_graph_is_that_of_plain_torch(export, name):
     function, inputs = case(name)
     expected = export(Call(function), inputs)
-    with hipgrad.enable():
+    with force():
         assert export(Call(function), inputs) == expected
 
 
@@ -219,44 +225,112 @@ def test_exported_graph_is_that_of_plain_torch(export, name):
 def test_named_tensors(function):
     x = randn(4, 5).refine_names("N", "C")
     expected = function(x)
-    with hipgrad.enable():
+    with force():
         actual = function(x)
     assert actual.names == expected.names
     assert_close(actual.rename(None), expected.rename(None))
 
 
-@pytest.mark.kernels
-def test_the_rest_stays_with_aten():
-    x, z = randn(2, 30, 300), randn(2, 3, 3).to(torch.complex64)
-    with hipgrad.enable():
-        for call in (
-            lambda: torch.baddbmm(z, z, z),
-            lambda: torch.cdist(x.double(), x.double()),
-        ):
-            assert not kernels_of(call)
-        with pytest.raises(RuntimeError, match="2D"):
-            torch.pdist(x)
+def functional_of(name):
+    return getattr(F if name.startswith("nn.") else torch, name.split(".")[-1], None) or getattr(
+        torch.Tensor, name
+    )
+
+
+OPINFOS = [
+    *("softmax", "log_softmax", "nn.functional.cross_entropy", "nn.functional.pdist", "cdist"),
+    *("baddbmm", "bmm", "mm", "addmm", "matmul", "nn.functional.linear"),
+    *("add", "sub", "mul", "div", "sum", "contiguous", "clone", "to"),
+]
+
+
+def sample_step(function, sample):
+    """The result, and the gradients of the sample's float tensors."""
+    leaves = []
+
+    def leaf(x):
+        if not (isinstance(x, torch.Tensor) and x.is_floating_point()):
+            return x
+        leaves.append(x.detach().requires_grad_())
+        return leaves[-1]
+
+    result = function(*map(leaf, [sample.input, *sample.args]), **sample.kwargs)
+    grad = torch.linspace(-1, 2, result.numel(), device=result.device).view(result.shape)
+    return result, *torch.autograd.grad(result, leaves, grad.to(result.dtype), allow_unused=True)
 
 
 @pytest.mark.kernels
-def test_nests_and_holds_for_every_thread():
-    def routed():
-        with ThreadPoolExecutor(1) as pool:
-            return (
-                pool.submit(lambda: torch.pdist(randn(3, 2, dtype=torch.float16))).exception()
-                is None
-            )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", OPINFOS)
+def test_opinfo_samples_with_gradients(name, dtype):
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-7
+    routed = 0
+    for sample in opinfo_samples(name, dtype):
+        if name == "cdist" and sample.input.numel() > 200:  # There ATen is the inexact one.
+            continue
+        expected = sample_step(functional_of(name), sample)
+        with force():
+            actual = sample_step(functional_of(name), sample)
+        routed += sum(row.routed for row in hipgrad.routing_report().rows)
+        assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        if actual[0].numel() > 1 and 1 not in actual[0].shape:
+            assert actual[0].stride() == expected[0].stride()
+    assert routed
 
-    assert not hipgrad.is_enabled()
-    hipgrad.enable()
-    with hipgrad.enable():
-        assert routed()
-    assert hipgrad.is_enabled()
-    assert routed()
-    hipgrad.disable()
-    hipgrad.disable()
-    assert not hipgrad.is_enabled()
-    assert not routed()
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x + x[:, :3],
+        lambda x: x - (x > 0),
+        lambda x: x @ x,
+        lambda x: x.sum((0, 0)),
+        lambda x: x.sum(2),
+        lambda x: x.softmax(2),
+        lambda x: x[:1].expand(4, 5).copy_(x),
+        lambda x: torch.pdist(x[None]),
+        lambda x: F.cross_entropy(x, LABELS),
+        lambda x: F.cross_entropy(x, LABELS[:4], label_smoothing=2),
+    ],
+)
+def test_errors_are_torchs(call):
+    x = randn(4, 5)
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as plain:
+        call(x)
+    with force(), pytest.raises(plain.type):
+        call(x)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(ON_GPU, reason="a failed assertion on the device would end the other tests")
+def test_a_target_out_of_range_stops_the_program():
+    with force(), pytest.raises((RuntimeError, IndexError)):
+        F.cross_entropy(randn(6, 5).requires_grad_(), LABELS)
+
+
+@pytest.mark.kernels
+def test_logits_may_change_after_a_routed_loss():
+    x = randn(6, 7).requires_grad_()
+    (expected,) = torch.autograd.grad(F.cross_entropy(x, LABELS), x)
+    with force():
+        logits = x.clone()
+        loss = F.cross_entropy(logits, LABELS)
+        logits.detach().zero_()
+    assert_close(torch.autograd.grad(loss, x)[0], expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["cdist-p=1", "F.pdist", "bmm"])
+def test_a_compiled_graph_stays_routed(name):
+    function, inputs = case(name)
+    torch.compiler.reset()
+    function = torch.compile(function, backend="inductor" if ON_GPU else "aot_eager")
+    loss_and_gradients(function, inputs)
+    with force():
+        loss_and_gradients(function, inputs)
+    routed = [row for row in hipgrad.routing_report().rows if row.routed and row.function in name]
+    assert sum(row.calls for row in routed) >= 2
 
 
 @pytest.mark.kernels
@@ -272,9 +346,9 @@ def test_bloom():
         losses[-1].backward()
 
     train(plain)
-    with hipgrad.enable():
+    with force():
         train(routed)
         launched = kernels_of(lambda: copy.deepcopy(plain)(tokens, labels=tokens).loss.backward())
-    assert all(re.search(kernel, launched) for kernel in ["gemm_", *SOFTMAX])
+    assert all(re.search(kernel, launched) for kernel in ["gemm_", "Loss", *SOFTMAX])
     assert_close(*losses)
     assert_close(*([p.grad for p in model.parameters()] for model in (routed, plain)))

@@ -31,6 +31,7 @@ MATRIX_KERNELS = [
     CSRC / "hip/gemm/persistent.hip",
     CSRC / "hip/distance/gram_pairs.hip",
     CSRC / "hip/distance/gram_points.hip",
+    CSRC / "hip/neighbours/gram_filter.hip",
 ]
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]

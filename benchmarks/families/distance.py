@@ -11,11 +11,7 @@ from torch import Tensor
 import hipgrad
 from draws import Draws, takes_enough
 from hipgrad._measure import Function, step
-from workload import Family, Work, Workload, randn, type_name
-
-_SAMPLED_POINTS = (
-    24  # A random problem is checked on all the pairs of this many points of each side.
-)
+from workload import Family, Work, Workload, randn, some, type_name
 
 
 def _work(coordinates: int, pairs: int, features: int, dtype: torch.dtype) -> tuple[Work, Work]:
@@ -72,11 +68,6 @@ def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> W
     )
 
 
-def _some(count: int) -> Tensor:
-    """Evenly spaced indices, from the first to the last."""
-    return torch.linspace(0, count - 1, _SAMPLED_POINTS, dtype=torch.float64, device="cuda").long()
-
-
 def _exact(own: Tensor, others: Tensor, grad: Tensor, p: float) -> tuple[Tensor, Tensor]:
     """The float64 distances of a few points to all others, and the gradients of those few."""
     distances, gradients = [], []
@@ -97,7 +88,7 @@ def _draw_pdist(draws: Draws) -> Workload | None:
     workload = _workload(n, m, p, draws.dtype(torch.float64))
 
     def rows_of(condensed: Tensor) -> Tensor:
-        own, others = _some(n)[:, None], torch.arange(n, device="cuda")
+        own, others = some(n)[:, None], torch.arange(n, device="cuda")
         low, high = torch.minimum(own, others), torch.maximum(own, others)
         return condensed[low * n - low * (low + 1) // 2 + high - low - 1] * (low != high)
 
@@ -105,54 +96,71 @@ def _draw_pdist(draws: Draws) -> Workload | None:
     sampled = replace(
         workload,
         peers={peer: workload.peers[peer]},
-        reference=lambda inputs, grad, _: _exact(inputs[0][_some(n)], inputs[0], rows_of(grad), p),
-        sample=lambda found: [rows_of(found[0]), found[1][_some(n)]],
+        reference=lambda inputs, grad, _: _exact(inputs[0][some(n)], inputs[0], rows_of(grad), p),
+        sample=lambda found: [rows_of(found[0]), found[1][some(n)]],
     )
     return sampled if takes_enough(workload) else None
 
 
-def _cdist(n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2) -> Workload:
-    by_product = p == 2 and max(n, k) > 25  # Only then does ATen take half types.
+def _by_product(p: float, n: int, k: int) -> bool:
+    return p == 2 and max(n, k) > 25
 
-    def aten(a: Tensor, b: Tensor) -> Tensor:
-        return (
-            torch.cdist(a, b) if by_product else torch.cdist(_widened(a), _widened(b), p).to(dtype)
-        )
+
+def aten_cdist(a: Tensor, b: Tensor, p: float) -> Tensor:
+    """torch.cdist, which takes half types only where it uses a matrix product."""
+    if _by_product(p, a.shape[-2], b.shape[-2]):
+        return torch.cdist(a, b)
+    return torch.cdist(_widened(a), _widened(b), p).to(a.dtype)
+
+
+def _cdist(n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2) -> Workload:
+    aten = functools.partial(aten_cdist, p=p)
 
     def reference(inputs: Sequence[Tensor], grad: Tensor, _: Tensor) -> Sequence[Tensor]:
         a, b = inputs
-        of_b = _exact(b[:, _some(k)], a, grad.mT[:, _some(k)], p)[1]
-        return *_exact(a[:, _some(n)], b, grad[:, _some(n)], p), of_b
+        of_b = _exact(b[:, some(k)], a, grad.mT[:, some(k)], p)[1]
+        return *_exact(a[:, some(n)], b, grad[:, some(n)], p), of_b
 
     return Workload(
         f"{batch} of {n} against {k} x{m} p={p} {type_name(dtype)}",
         lambda: [randn((batch, count, m), dtype) for count in (n, k)],
         functools.partial(hipgrad.cdist, p=p),
         # Without a product, ATen's backward indexes each pair and feature in 32 bits.
-        {"aten": aten} if by_product or batch * n * k * m < 2**31 else {},
+        {"aten": aten} if _by_product(p, n, k) or batch * n * k * m < 2**31 else {},
         *_work(batch * (n + k) * m, batch * n * k, m, dtype),
         reference,
-        sample=lambda found: [found[0][:, _some(n)], found[1][:, _some(n)], found[2][:, _some(k)]],
+        sample=lambda found: [found[0][:, some(n)], found[1][:, some(n)], found[2][:, some(k)]],
     )
 
 
-def _draw_cdist(draws: Draws) -> Workload | None:
+def draw_cdist_sizes(draws: Draws) -> tuple[int, int, int, int, float, torch.dtype] | None:
+    """The batch, the points of each side, the features, p and the type."""
     n, k, m = draws.size(8, 2**20), draws.size(4, 16384), draws.size(2, 4096)
     batch = draws.size(2, 1024) if draws.chance(0.3) else 1
     p, dtype = 2 if draws.chance(0.8) else 1, draws.dtype(torch.float64)
-    workload = _cdist(n, k, m, dtype, batch=batch, p=p)
-    return workload if takes_enough(workload) else None
+    kept = takes_enough(_cdist(n, k, m, dtype, batch=batch, p=p))
+    return (batch, n, k, m, p, dtype) if kept else None
+
+
+def _draw_cdist(draws: Draws) -> Workload | None:
+    if not (sizes := draw_cdist_sizes(draws)):
+        return None
+    batch, n, k, m, p, dtype = sizes
+    return _cdist(n, k, m, dtype, batch=batch, p=p)
+
+
+def in_clusters(inputs: Sequence[Tensor], apart: float) -> list[Tensor]:
+    """Ten shuffled clusters, whose centres are spread `apart` times as widely as their points."""
+    centres = apart * randn((10, inputs[0].shape[-1]), inputs[0].dtype)
+    return [x + centres[torch.randint(10, x.shape[-2:-1], device=x.device)] for x in inputs]
 
 
 def _mixture(n: int, m: int, dtype: torch.dtype, apart: float) -> Workload:
-    """Ten shuffled clusters, whose centres are spread `apart` times as widely as their points."""
     plain = _cdist(n, n, m, dtype)
-
-    def inputs() -> list[Tensor]:
-        centres = apart * randn((10, m), dtype)
-        return [x + centres[torch.randint(10, (n,), device=x.device)] for x in plain.inputs()]
-
-    return replace(plain, name=f"{plain.name} mixture, {apart} apart", inputs=inputs, in_mean=False)
+    name = f"{plain.name} mixture, {apart} apart"
+    return replace(
+        plain, name=name, inputs=lambda: in_clusters(plain.inputs(), apart), in_mean=False
+    )
 
 
 def _squared(plain: Workload) -> Workload:

@@ -100,7 +100,12 @@ py::cpp_function direct_call(const std::string& name) {
         const py::gil_scoped_release unlocked;
         op.callBoxed(stack);
       }
-      return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(stack[0]).toTensor()));
+      const auto wrap = [&](size_t index) {
+        return py::reinterpret_steal<py::object>(
+            THPVariable_Wrap(std::move(stack[index]).toTensor()));
+      };
+      if (stack.size() == 2) return py::make_tuple(wrap(0), wrap(1));
+      return wrap(0);
     }
     return py::none();
     END_HANDLE_TH_ERRORS_PYBIND

@@ -23,7 +23,7 @@
 namespace hipgrad {
 
 // A bit for each input of an operator.
-using Needs = std::bitset<8>;
+using Needs = std::bitset<32>;
 
 inline bool needs_grad(const at::Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();

@@ -1,94 +1,8 @@
 // Derivatives and autocast. The derivative of each operator is made of the others (see ops.h).
-#include <ATen/ops/zeros_like.h>
-
-#include "common/function.h"
-#include "distance/ops.h"
+#include "distance/derivatives.h"
 
 namespace hipgrad::distance {
 namespace {
-
-using at::Tensor;
-using at::TensorList;
-
-Tensors joined(std::initializer_list<TensorList> lists) {
-  Tensors all;
-  for (const TensorList list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
-}
-
-bool any_defined(TensorList tensors) { return std::ranges::any_of(tensors, &Tensor::defined); }
-
-// The operators at one set of points. The distances are a cache and not an input, because the
-// operators account for how they depend on the points. Lists have a tensor for each side, and an
-// undefined tensor is zero.
-struct Derivatives {
-  Metric metric;
-  TensorList points;
-  Tensor cache;
-
-  // Our forward does not save distances that the gradient can do without, and ATen saves the
-  // rounded ones of a half type. Those are computed again.
-  bool is_cached() const {
-    return cache.defined() && cache.scalar_type() == real_type(cache.scalar_type());
-  }
-  Tensor distance() const {
-    if (metric.is_sum()) return {};
-    if (is_cached()) return cache.detach();
-    Tensors constants;
-    for (const Tensor& side : points) constants.push_back(side.detach());
-    return forward_op().call(constants, metric.p, false, /*save=*/true).back();
-  }
-
-  // J directions.
-  Tensor tangent(TensorList directions) const {
-    if (!any_defined(directions)) return {};
-    return tangent_op().call(points, filled(directions), if_defined(distance()), metric.p,
-                             metric.squared);
-  }
-
-  // J^T grad.
-  Tensors gradient(const Tensor& grad, Mask mask) const {
-    if (!grad.defined() || mask == Mask{}) return Tensors(points.size());
-    const bool needed = is_cached() || !recomputes_distances(points, metric.p);
-    return by_side(backward_op().call(grad, points, needed ? if_defined(distance()) : std::nullopt,
-                                      metric.p, metric.squared, mask),
-                   mask);
-  }
-
-  // The Hessian of sum(grad * distances), times `directions`.
-  Tensors curvature(const Tensor& grad, TensorList directions, Mask mask) const {
-    if (!grad.defined() || !any_defined(directions) || mask == Mask{})
-      return Tensors(points.size());
-    const Tensors along = filled(directions);
-    // The gradient of a squared distance is linear in the points.
-    if (metric.squared) return Derivatives{metric, along}.gradient(grad, mask);
-    if (metric.is_piecewise_linear()) return filled(Tensors(points.size()));
-    return by_side(curvature_op().call(grad, points, along, distance(), metric.p, mask), mask);
-  }
-
-  // Each distance's second derivative along two directions.
-  Tensor second_tangent(TensorList first, TensorList second) const {
-    if (!any_defined(second) || metric.is_piecewise_linear()) return {};
-    if (metric.squared) return Derivatives{metric, first}.tangent(second);
-    return tangent_op().call(points, joined({first, filled(second)}), distance(), metric.p, false);
-  }
-
-  // From a tensor for each side in `mask` to a list with a place for every side.
-  Tensors by_side(TensorList tensors, Mask mask) const {
-    Tensors all(points.size());
-    if (mask[0]) all.front() = tensors.front();
-    if (mask[1]) all.back() = tensors.back();
-    return all;
-  }
-
-  Tensors filled(TensorList directions) const {
-    Tensors all = directions.vec();
-    for (size_t side = 0; side < all.size(); ++side) {
-      if (!all[side].defined()) all[side] = at::zeros_like(points[side]);
-    }
-    return all;
-  }
-};
 
 // What the four rules share. Each saves its inputs, which start with the points, and then the
 // distances.
@@ -115,15 +29,6 @@ struct Rule {
     return {metric, group(inputs, 0), cache};
   }
 
-  // The sums of two lists, for the sides in `mask`.
-  Tensors masked_sums(TensorList a, TensorList b) const {
-    Tensors sums;
-    for (int64_t side = 0; side < sides; ++side) {
-      if (mask[side]) sums.push_back(sum_of(a[side], b[side]));
-    }
-    return sums;
-  }
-
   void refuse_third_derivative(bool asked) const {
     TORCH_CHECK_NOT_IMPLEMENTED(!asked,
                                 "hipgrad: distances have no third derivative for p=", metric.p);
@@ -144,7 +49,7 @@ struct Distance : Rule {
 struct DistanceBackward : Rule {
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     const Derivatives here = at(saved, saved.back());
-    const Tensors directions = here.by_side(grads, mask);
+    const Tensors directions = by_side(grads, mask, sides);
     return joined({here.curvature(saved[sides], directions, group(needs, 0)),
                    needs[sides] ? here.tangent(directions) : Tensor()});
   }
@@ -152,7 +57,7 @@ struct DistanceBackward : Rule {
   Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
     const Derivatives here = at(inputs, distance);
     return masked_sums(here.gradient(tangents[sides], mask),
-                       here.curvature(inputs[sides], group(tangents, 0), mask));
+                       here.curvature(inputs[sides], group(tangents, 0), mask), mask);
   }
 };
 
@@ -179,7 +84,7 @@ struct DistanceCurvature : Rule {
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     refuse_third_derivative(group(needs, 0) != Mask{});
     const Derivatives here = at(saved, saved.back());
-    const Tensors along = here.by_side(grads, mask);
+    const Tensors along = by_side(grads, mask, sides);
     return joined({Tensors(sides), here.curvature(saved[2 * sides], along, group(needs, 1)),
                    needs[2 * sides] ? here.second_tangent(group(saved, 1), along) : Tensor()});
   }
@@ -188,7 +93,7 @@ struct DistanceCurvature : Rule {
     refuse_third_derivative(any_defined(group(tangents, 0)));
     const Derivatives here = at(inputs, distance);
     return masked_sums(here.curvature(inputs[2 * sides], group(tangents, 1), mask),
-                       here.curvature(tangents[2 * sides], group(inputs, 1), mask));
+                       here.curvature(tangents[2 * sides], group(inputs, 1), mask), mask);
   }
 };
 
@@ -231,11 +136,6 @@ Tensors curvature(const Tensor& grad, TensorList points, TensorList directions,
   differentiate(DistanceCurvature{{{p, false}, std::ssize(points), mask, distance}},
                 joined({points, directions, grad}), results);
   return results;
-}
-
-// Autocast computes distances in float32.
-Tensor widened(const Tensor& tensor) {
-  return is_autocast_eligible(tensor) ? tensor.to(at::kFloat) : tensor;
 }
 
 Tensor autocast_pdist(const Tensor& input, double p, bool squared) {

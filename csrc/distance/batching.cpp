@@ -1,34 +1,11 @@
 // Batching rules. The mapped dimension becomes the first batch dimension of every tensor.
-#include "common/batching.h"
-
-#include "distance/ops.h"
+#include "distance/batching.h"
 
 namespace hipgrad::distance {
 namespace {
 
 using at::Tensor;
 using at::TensorList;
-
-// Points or directions, all with the rank of the larger side.
-Tensors mapped(const Batch& batch, TensorList sides) {
-  const int64_t rank = std::max(sides.front().dim(), sides.back().dim());
-  Tensors all;
-  for (const Tensor& side : sides) all.push_back(batch.first(side, rank));
-  return all;
-}
-
-Saved mapped(const Batch& batch, const Saved& distance) {
-  return distance ? Saved(batch.first(*distance)) : std::nullopt;
-}
-
-// Gives each gradient the rank of its side again.
-Tensors like_sides(const Batch& batch, Tensors gradients, TensorList points, Mask mask) {
-  if (mask[0])
-    gradients.front() = gradients.front().reshape_symint(batch.first(points.front().sym_sizes()));
-  if (mask[1])
-    gradients.back() = gradients.back().reshape_symint(batch.first(points.back().sym_sizes()));
-  return gradients;
-}
 
 Tensors forward(const Batch& batch, TensorList points, double p, bool squared, bool save) {
   return forward_op().call(mapped(batch, points), p, squared, save);

@@ -1,5 +1,5 @@
 // The GPU entry: describes each problem to the kernels.
-#include "common/gpu.h"
+#include "distance/gpu.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/zeros_like.h>
@@ -18,10 +18,6 @@ constexpr int64_t kWindowBytes = int64_t{12} << 20;
 bool allows_tf32() {
   return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
          at::Float32Precision::TF32;
-}
-
-void* mutable_or_null(const Tensor& tensor) {
-  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
 }
 
 // One side of the pairs.
@@ -48,8 +44,10 @@ struct Operand {
   }
 
   hip::distance::Points describe() const {
-    return {points.const_data_ptr(), data_or_null(direction), points.size(-2),
-            points.stride(-2),       points.stride(-1),       data_or_null(second_direction)};
+    hip::distance::Points described = points_of(points);
+    described.direction = data_or_null(direction);
+    described.second_direction = data_or_null(second_direction);
+    return described;
   }
 };
 

@@ -25,11 +25,7 @@ class Checked {
     call.points = points;
     call.metric = metric;
     const at::Tensor &first = points.front(), &second = points.back();
-    const auto batch_of = [](const at::Tensor& x) { return x.sym_sizes().slice(0, x.dim() - 2); };
-    checks_.that(broadcasts(batch_of(first), batch_of(second)),
-                 "the batch dimensions of x1 and x2 must broadcast, but their shapes are ",
-                 first.sym_sizes(), " and ", second.sym_sizes());
-    shape_ = at::infer_size_symdimvector(batch_of(first), batch_of(second));
+    shape_ = batch_shape(points, checks_);
     const c10::SymInt rows = first.sym_size(-2), columns = second.sym_size(-2);
 
     const auto at_least = [](const c10::SymInt& size) {
@@ -117,8 +113,17 @@ at::Tensor distances(at::TensorList points, double p, bool squared) {
 
 }  // namespace
 
-void check_points(at::TensorList points, Metric metric) {
-  const Checks checks = checks_for(points);
+c10::SymDimVector batch_shape(at::TensorList points, const Checks& checks) {
+  const at::Tensor &first = points.front(), &second = points.back();
+  const auto batch_of = [](const at::Tensor& x) { return x.sym_sizes().slice(0, x.dim() - 2); };
+  checks.that(broadcasts(batch_of(first), batch_of(second)),
+              "the batch dimensions of x1 and x2 must broadcast, but their shapes are ",
+              first.sym_sizes(), " and ", second.sym_sizes());
+  return at::infer_size_symdimvector(batch_of(first), batch_of(second));
+}
+
+void check_points(at::TensorList points, Metric metric, std::optional<Checks> named) {
+  const Checks checks = named.value_or(checks_for(points));
   checks.that(points.size() == 1 || points.size() == 2,
               "points must hold one or two tensors, but holds ", points.size());
   checks.that(metric.p >= 0, "p must be non-negative, but is ", metric.p);

@@ -57,7 +57,10 @@ at::Tensor pdist(const at::Tensor& input, double p, bool squared);
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
                  std::optional<std::string_view> compute_mode, bool squared);
 
-void check_points(at::TensorList points, Metric metric);
+// Errors carry the name of `named`, or that of pdist or cdist.
+void check_points(at::TensorList points, Metric metric, std::optional<Checks> named = {});
+// The shape to which the batch dimensions of checked points broadcast.
+c10::SymDimVector batch_shape(at::TensorList points, const Checks& checks);
 // Whether _distance_backward does without the distances of these checked points.
 bool recomputes_distances(at::TensorList points, double p);
 

@@ -25,6 +25,17 @@ class Window {
     whole.halve(most, visit);
   }
 
+  // The same for a dense box of pairs of this shape.
+  template <class Visit>
+  static void cover(at::IntArrayRef shape, int64_t most, const Visit& visit) {
+    Window whole;
+    for (const int64_t size : shape) whole.ranges_.push_back({0, size});
+    whole.halve(most, visit);
+  }
+
+  int64_t first_row() const { return row().begin; }
+  int64_t first_column() const { return column().begin; }
+
   // Its part of a tensor in the shape of the first points, of the second, and of the result.
   at::Tensor rows(const at::Tensor& points) const { return cut(in_batch(points, 2), -2, row()); }
   at::Tensor columns(const at::Tensor& points) const {

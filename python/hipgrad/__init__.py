@@ -5,7 +5,9 @@ from hipgrad._elementwise import add, div, mul, sub
 from hipgrad._explain import explain
 from hipgrad._extension import build_info
 from hipgrad._gemm import baddbmm, bmm, matmul
+from hipgrad._kernel_sums import kernel_logsumexp, kernel_matmul
 from hipgrad._loss import cross_entropy
+from hipgrad._neighbours import knn
 from hipgrad._reorder import from_blocked, reorder, to_blocked
 from hipgrad._report import routing_report
 from hipgrad._routing import disable, enable, is_enabled
@@ -25,6 +27,9 @@ __all__ = [
     "explain",
     "from_blocked",
     "is_enabled",
+    "kernel_logsumexp",
+    "kernel_matmul",
+    "knn",
     "log_softmax",
     "masked_softmax",
     "matmul",

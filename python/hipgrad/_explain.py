@@ -70,7 +70,7 @@ def dry_run(call: Callable[[], Any], card: dict[str, int] | None = None) -> tupl
     return result, Explanation(named, workspace_bytes)
 
 
-def explain(function: Callable[..., Tensor], *args: Any, **keywords: Any) -> Explanation:
+def explain(function: Callable[..., Any], *args: Any, **keywords: Any) -> Explanation:
     """Gives the strategy, launches and workspace that a call would use, without running it.
 
     The call's arguments are checked and its result is allocated, but no kernel of hipgrad runs and
@@ -101,6 +101,7 @@ def explain(function: Callable[..., Tensor], *args: Any, **keywords: Any) -> Exp
 
     named = {name: as_leaf(arg) for name, arg in keywords.items()}
     result, forward = dry_run(partial(function, *map(as_leaf, args), **named))
+    result = result[0] if isinstance(result, tuple) else result  # the distances of knn
     if not (leaves and isinstance(result, Tensor) and result.requires_grad):
         return forward
     grad = torch.empty_like(result)

@@ -4,33 +4,37 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from hipgrad._extension import library
-from hipgrad._sharding import Split, on_shards
+from hipgrad._sharding import Split, is_sharded, on_shards
 
 
 class Operator:
     """One `torch.ops.hipgrad` operator. Its checks, shapes and derivatives are all in C++.
 
     `splits` takes the operator's arguments, and returns the dimensions along which its work falls
-    into independent parts.
+    into independent parts. `sharded` runs it on DTensors, if a part needs to know where it lies.
     """
 
-    def __init__(self, name: str, splits: Callable[..., list[Split]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        splits: Callable[..., list[Split]],
+        sharded: Callable[..., Any] = on_shards,
+    ) -> None:
         self._packet = getattr(torch.ops.hipgrad, name)
         self._direct = library.direct_call(f"hipgrad::{name}")
         self._keywords = library.keyword_names(f"hipgrad::{name}")
-        self._splits = splits
+        self._splits, self._sharded = splits, sharded
 
-    def call(self, *args: Any) -> Tensor:
+    def call(self, *args: Any) -> Any:
         """Calls the operator with all its arguments, by position."""
         if not is_dynamo_compiling():
             result = self._direct(*args)
             if result is not None:
                 return result
-        if any(hasattr(arg, "placements") for arg in args if isinstance(arg, Tensor)):
-            return on_shards(self.call, self._splits, args)
+        if is_sharded(args):
+            return self._sharded(self.call, self._splits, args)
         count = len(args) - len(self._keywords)
         return self._packet(*args[:count], **dict(zip(self._keywords, args[count:], strict=True)))

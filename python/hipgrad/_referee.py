@@ -7,9 +7,8 @@ from collections.abc import Callable
 import torch
 
 _ROUNDS = 3
-_HOST_CYCLES = (
-    400_000  # The GPU idles this long, so that the host has queued a call before it starts.
-)
+# The GPU idles this long, so that the host has queued a call before it starts.
+_HOST_CYCLES = 400_000
 
 
 def _seconds(work: Callable[[], None], device: torch.device) -> float:

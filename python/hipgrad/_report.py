@@ -39,7 +39,8 @@ def routing_report() -> Report:
     """Tells what was routed, what was declined and why, since routing was last switched on.
 
     Returns:
-        The table as a string. Its `rows` have `function`, `operator`, `routed`, `calls` and `reason`.
+        The table as a string. Its `rows` have `function`, `operator`, `routed`, `calls` and
+        `reason`.
 
     Example:
         >>> with hipgrad.enable(only="cdist"):

@@ -53,7 +53,7 @@ _configured = [(frozenset[str](), False, False)]
 
 
 def _configure() -> None:
-    """A nested enable() with the same options changes nothing, so it is safe beside other threads."""
+    """A nested enable() with the same options changes nothing, and so is safe beside threads."""
     last = _in_force[-1] if _in_force else _Switch(frozenset())
     settings = (last.routes, last.benchmark, last.forced)
     if settings != _configured[0]:

@@ -24,57 +24,116 @@ def broadcast_splits(args: Sequence[Any], skipped: int = 0) -> list[Split]:
     ]
 
 
-def on_shards(
-    call: Callable[..., Tensor], splits: Callable[..., list[Split]], args: Sequence[Any]
-) -> Tensor:
-    """`call(*args)` as a DTensor.
+def point_set_splits(
+    points: Sequence[Any], place: int, extra: Tensor | None, own_dims: int
+) -> list[Split]:
+    """The batch dimensions of two sets of points, and of one more argument at `place`.
+
+    That has `own_dims` dimensions after its batch, and the result has two.
+    """
+    padded = (
+        None if extra is None else torch.empty(*extra.shape, *[1] * (2 - own_dims), device="meta")
+    )
+    return [
+        Split(
+            s.result,
+            {
+                (place if i == 2 else i): d + (2 - own_dims) * (i == 2)
+                for i, d in s.arguments.items()
+            },
+        )
+        for s in broadcast_splits([*points, padded], 2)
+    ]
+
+
+def is_sharded(args: Sequence[Any]) -> bool:
+    """Whether there is a DTensor among `args`."""
+    return any(hasattr(arg, "placements") for arg in args if isinstance(arg, Tensor))
+
+
+class Shards:
+    """How the work of one call is shared out.
 
     Along each dimension of the mesh, the largest argument that is sharded along a split keeps its
     shards, and the others follow it. If there is none, all are replicated.
     """
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard  # slow to import
 
-    if any(isinstance(x, Tensor) and not isinstance(x, DTensor) and x.dim() for x in args):
-        raise RuntimeError("hipgrad: if one tensor is a DTensor, the others must be too")
-    spread = {place: arg for place, arg in enumerate(args) if isinstance(arg, DTensor)}
-    mesh = next(iter(spread.values())).device_mesh
-    if any(x.device_mesh != mesh for x in spread.values()):
-        raise RuntimeError("hipgrad: all DTensors must be on one device mesh")
+    def __init__(
+        self, call: Callable[..., Any], splits: Callable[..., list[Split]], args: Sequence[Any]
+    ) -> None:
+        from torch.distributed.tensor import DTensor, Shard  # slow to import
 
-    def replaced(change: Callable[[int, DTensor], Tensor]) -> list[Any]:
-        return [change(i, arg) if i in spread else arg for i, arg in enumerate(args)]
+        if any(isinstance(x, Tensor) and not isinstance(x, DTensor) and x.dim() for x in args):
+            raise RuntimeError("hipgrad: if one tensor is a DTensor, the others must be too")
+        self._args = args
+        self._spread = {place: arg for place, arg in enumerate(args) if isinstance(arg, DTensor)}
+        self.mesh = next(iter(self._spread.values())).device_mesh
+        if any(x.device_mesh != self.mesh for x in self._spread.values()):
+            raise RuntimeError("hipgrad: all DTensors must be on one device mesh")
 
-    # This checks the arguments, and gives the shape and strides of the whole result.
-    whole = call(
-        *replaced(
-            lambda _, x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        # This checks the arguments, and gives the shape and strides of the whole result.
+        self.whole = call(
+            *self._replaced(
+                lambda _, x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+            )
         )
-    )
-    by_size = sorted(spread.items(), key=lambda item: -item[1].numel())
-    choices = [
-        (place, x, split)
-        for place, x in by_size
-        for split in splits(*args)
-        if place in split.arguments
-    ]
-    chosen = [
-        next(
-            (s for i, x, s in choices if x.placements[axis] == Shard(s.arguments[i] + x.dim())),
-            None,
-        )
-        for axis in range(mesh.ndim)
-    ]
-
-    def local(place: int, x: DTensor) -> Tensor:
-        dims = [split.arguments.get(place) if split else None for split in chosen]
-        layout = [Replicate() if dim is None else Shard(dim + x.dim()) for dim in dims]
-        # An argument that every part reads whole gets a part of its gradient from each.
-        grads = [
-            Partial() if s and p.is_replicate() else p for s, p in zip(chosen, layout, strict=True)
+        by_size = sorted(self._spread.items(), key=lambda item: -item[1].numel())
+        choices = [
+            (x.placements, Shard(split.arguments[place] + x.dim()), split)
+            for place, x in by_size
+            for split in splits(*args)
+            if place in split.arguments
         ]
-        return x.redistribute(placements=layout).to_local(grad_placements=grads)
+        self._chosen = [
+            next((split for has, needs, split in choices if has[axis] == needs), None)
+            for axis in range(self.mesh.ndim)
+        ]
 
-    placements = [Shard(split.result + whole.dim()) if split else Replicate() for split in chosen]
-    return DTensor.from_local(
-        call(*replaced(local)), mesh, placements, shape=whole.shape, stride=whole.stride()
-    )
+    def _replaced(self, change: Callable[[int, Any], Tensor]) -> list[Any]:
+        return [change(i, arg) if i in self._spread else arg for i, arg in enumerate(self._args)]
+
+    def local_args(self) -> list[Any]:
+        """The arguments of this process's part."""
+        from torch.distributed.tensor import Partial, Replicate, Shard
+
+        def local(place: int, x: Any) -> Tensor:
+            dims = [split.arguments.get(place) if split else None for split in self._chosen]
+            layout = [Replicate() if dim is None else Shard(dim + x.dim()) for dim in dims]
+            # An argument that every part reads whole gets a part of its gradient from each.
+            grads = [
+                Partial() if split and p.is_replicate() else p
+                for split, p in zip(self._chosen, layout, strict=True)
+            ]
+            return x.redistribute(placements=layout).to_local(grad_placements=grads)
+
+        return self._replaced(local)
+
+    def axes(self, place: int, dim: int) -> list[int]:
+        """The dimensions of the mesh along which an argument's dimension is cut."""
+        return [i for i, s in enumerate(self._chosen) if s and s.arguments.get(place) == dim]
+
+    def first(self, place: int, dim: int) -> int:
+        """Where this process's part of an argument's dimension starts."""
+        start, size = 0, self._args[place].shape[dim]
+        for axis in self.axes(place, dim):
+            each = -(-size // self.mesh.size(axis))
+            skipped = min(each * self.mesh.get_local_rank(axis), size)
+            start, size = start + skipped, min(each, size - skipped)
+        return start
+
+    def joined(self, part: Tensor, whole: Tensor) -> Any:
+        """The DTensor like `whole` of which this process has `part`."""
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        placements = [Shard(s.result + whole.dim()) if s else Replicate() for s in self._chosen]
+        return DTensor.from_local(
+            part, self.mesh, placements, shape=whole.shape, stride=whole.stride()
+        )
+
+
+def on_shards(
+    call: Callable[..., Tensor], splits: Callable[..., list[Split]], args: Sequence[Any]
+) -> Tensor:
+    """`call(*args)` as a DTensor."""
+    shards = Shards(call, splits, args)
+    return shards.joined(call(*shards.local_args()), shards.whole)

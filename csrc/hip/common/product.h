@@ -6,15 +6,19 @@
 
 namespace hipgrad::hip {
 
+// With kWholeRows, each wave has all columns of its rows.
 template <class T, int kRows, int kColumns, int kThreads, bool kWantsWgmma = false,
-          class MatrixUnit = Tile<T>>
+          class MatrixUnit = Tile<T>, bool kWholeRows = false>
 struct BlockProduct {
   using Real = RealOf<T>;
   using Unit = MatrixUnit;
   static constexpr int kWaves = kThreads / kWave;
   // Whether warpgroups multiply asynchronously with WGMMA.
   static constexpr bool kWgmma = kHasWgmma && kWantsWgmma;
-  static constexpr int kWavesAcross = kWgmma ? kWaves * kTileSide / kRows : kWaves >= 8 ? 4 : 2;
+  static constexpr int kWavesAcross = kWholeRows    ? 1
+                                      : kWgmma      ? kWaves * kTileSide / kRows
+                                      : kWaves >= 8 ? 4
+                                                    : 2;
   static constexpr int kWavesDown = kWaves / kWavesAcross, kDown = kRows / kTileSide / kWavesDown;
   static constexpr int kAcross = kColumns / kTileSide / kWavesAcross;
 

@@ -235,14 +235,15 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
 
   // `moved` is how far the parts are from the centred point. `truncated` is this point's share of
   // what the sums of a squared distance can lose.
-  const float moved = (sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh])) / budget.allowed;
+  const float moved = sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh]);
+  const float reach = moved / budget.allowed;
   const float truncated =
       budget.of_first_parts * sums[kCarried] +
       16 * kRoundoff * instructions_from(share.begin) * sqrt(sums[kHigh] * sums[kLastPart]);
   const float least =
-      (2 * moved * moved + truncated / budget.allowed) * scale * scale + kLeastSquare;
-  share.store({sums[kHigh] * scale * scale, sums[kLow] * scale * scale, scale,
-               norm < kMostSquare ? least : kInfinity<float>});
+      (2 * reach * reach + truncated / budget.allowed) * scale * scale + kLeastSquare;
+  share.store({sums[kHigh] * scale * scale, (kParts == 2 ? sums[kLow] * scale : moved) * scale,
+               scale, norm < kMostSquare ? least : kInfinity<float>});
 }
 
 // Launches the centres' kernel if `centred`, and returns the arguments and the grid for the parts.
@@ -290,16 +291,12 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, int64_t features_pe
 
 }  // namespace
 
-void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, void* workspace,
-                                const Queue& queue) {
-  const auto [args, grid] = begin_parts(layout, plan.features_per_split, true,
-                                        size_of(layout.dtype) == 2, workspace, queue);
+void launch_parts_for_distances(const PartsLayout& layout, int64_t features_per_split,
+                                float allowed, void* workspace, const Queue& queue) {
+  const auto [args, grid] =
+      begin_parts(layout, features_per_split, true, size_of(layout.dtype) == 2, workspace, queue);
   if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
   const bool exact = layout.format.count == 2 && queue.limits.architecture != Architecture::kRdna;
-  const float allowed = layout.dtype == DType::kFloat16    ? 4e-4F
-                        : layout.dtype == DType::kBFloat16 ? 2e-3F
-                        : layout.format.count == 1         ? 4e-3F
-                                                           : 9e-6F;
   const ErrorBudget budget{allowed, exact ? 0 : 0x1p-23F};
   layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, budget)
                            : launch<gram_float16_parts_kernel<1>>(queue, grid, args, budget);

@@ -39,6 +39,13 @@ PartsLayout layout_of(const PairProblem& problem, int64_t splits) {
           splits};
 }
 
+// The relative error that a distance may have.
+float allowed_error(const PairProblem& problem) {
+  if (problem.result_dtype == DType::kFloat16) return 4e-4F;
+  if (problem.result_dtype == DType::kBFloat16) return 2e-3F;
+  return problem.allows_tf32 ? 4e-3F : 9e-6F;
+}
+
 int64_t cell_count(const PairProblem& problem, int64_t splits) {
   return count_of(problem.batch) * splits * ceil_div(problem.rows.count, kGramCell) *
          ceil_div(problem.columns.count, kGramCell);
@@ -228,9 +235,11 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycl
       problem.features > tuning.gram_small_tile_features * (format.count - 1);
 
   // The error bound grows with the features of a split, and would keep few pairs past this. RDNA's
-  // matrix cores do not sum integers exactly.
-  const int64_t longest =
-      format.count == 2 && limits.architecture == Architecture::kRdna ? 512 : 8192;
+  // matrix cores do not sum integers exactly, and no card does so for the single part of a half
+  // type.
+  const bool truncates = problem.dtype != DType::kFloat64 && allowed_error(problem) < 1e-5 &&
+                         (format.count == 1 || limits.architecture == Architecture::kRdna);
+  const int64_t longest = !truncates ? 8192 : format.count == 1 ? 768 : 512;
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
   const int64_t most = most_partial_bytes(layout_of(problem, 0)) / bytes;
   const int64_t fewest = ceil_div(problem.features, longest);
@@ -258,7 +267,7 @@ void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink
   const int64_t cells = cell_count(problem, plan.splits);
   const Marks marks{static_cast<uint8_t*>(workspace) + plan.workspace_bytes - cells, cells};
   void* parts = marks.data - layout.end;
-  launch_parts_for_distances(layout, plan, parts, queue);
+  launch_parts_for_distances(layout, plan.features_per_split, allowed_error(problem), parts, queue);
   launch_gram_pairs(problem, plan, layout, sink, marks, parts, queue);
   launch_marked_pair_tiles(problem, plan, sink, marks, queue);
 }

@@ -29,9 +29,11 @@ struct PartFormat {
 // What the distances' kernel needs to know of a point, over one split of its features.
 template <class Real>
 struct alignas(kVectorBytes) PointNorm {
-  Real high, low;  // the squared norm of the first part, and the rest of the squared norm
-  Real scale;      // of the parts
-  Real least;      // A squared distance is kept only if it is above the sum of its points' `least`.
+  Real high;  // the squared norm of the first part
+  // With two parts, the rest of the squared norm. With one, how far that is from the centred point.
+  Real low;
+  Real scale;  // of the parts
+  Real least;  // A squared distance is kept only if it is above the sum of its points' `least`.
 };
 
 // Both sides as gram_parts.hip leaves them at the start of the workspace. A side has only the batch
@@ -54,8 +56,9 @@ struct PartsLayout {
   Dims<2> point_strides() const;
 };
 
-void launch_parts_for_distances(const PartsLayout& layout, const PairPlan& plan, void* workspace,
-                                const Queue& queue);
+// `allowed` is the relative error of a distance that PointNorm::least stands for.
+void launch_parts_for_distances(const PartsLayout& layout, int64_t features_per_split,
+                                float allowed, void* workspace, const Queue& queue);
 void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue);
 
 // A byte for each piece of work, which is set if the matrix cores left it to a direct kernel.

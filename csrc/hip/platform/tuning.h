@@ -54,6 +54,29 @@ struct DistanceTuning {
   double gram_step_cycles = 1000, gram_product_cycles = 200, gram_block_steps = 4;
 };
 
+struct NeighbourTuning {
+  // A smaller problem is bound by its launches, of which the windows need the fewest.
+  int filter_terms_per_unit = 200'000;
+  int direct_features = 8;  // With more, the filter runs on matrix cores.
+  int skinny_queries = 20;  // Up to this many, the distances' kernels read the gallery only once.
+  // What a group's summary costs, and what a refined point costs beside its features, in bytes
+  // read.
+  double summary_bytes = 48, refined_bytes = 32;
+  // The same for a pair of a window, and for each of its features in float32.
+  double window_pair_bytes = 16, window_feature_bytes = 0.08;
+  int direct_blocks_per_unit = 8, gram_blocks_per_unit = 16;  // what the filters aim for
+  int gram_least_steps = 8;            // A block needs this many to pay for filling its pipeline.
+  int select_threads_per_unit = 1024;  // With fewer, a query gets more threads.
+  // The direct filter takes over from a query that has to search more than one in this many groups.
+  int hopeless_share = 8;
+};
+
+struct KernelSumsTuning {
+  int busy_blocks = 4;            // A compute unit needs this many to hide their loads.
+  int block_overhead = 48;        // what a block's start and end cost, in other points
+  int most_chunked_columns = 96;  // With more columns of values, products on windows are faster.
+};
+
 struct GemmTuning {
   // algo="auto" keeps a product up to this K, and gives a longer one to BLAS. A bias raises the
   // limit, because ATen passes over the result once more for it. These are fitted to the steps of
@@ -163,6 +186,8 @@ struct Tuning {
   ElementwiseTuning elementwise;
   ReorderTuning reorder;
   DistanceTuning distance;
+  NeighbourTuning neighbours;
+  KernelSumsTuning kernel_sums;
   GemmTuning gemm;
   // enable() takes calls from this size on. A compute unit moves it in about five microseconds.
   int routed_bytes_per_unit = 112 << 10;

@@ -119,7 +119,14 @@ inline uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t sele
 }
 
 // Only one fiber runs at a time.
-inline int atomicAdd(int* target, int value) { return std::exchange(*target, *target + value); }
+template <class Integer>
+Integer atomicAdd(Integer* target, Integer value) {
+  return std::exchange(*target, *target + value);
+}
+
+inline int atomicMax(int* target, int value) {
+  return std::exchange(*target, std::max(*target, value));
+}
 
 inline int atomicOr(int* target, int value) { return std::exchange(*target, *target | value); }
 

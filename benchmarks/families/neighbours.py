@@ -1,0 +1,116 @@
+"""knn, forward only."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+import hipgrad
+from draws import Draws
+from families.distance import aten_cdist, draw_cdist_sizes, in_clusters
+from hipgrad._measure import Function
+from workload import Family, Work, Workload, randn, some, type_name
+
+_CHUNK_PAIRS = 2**30  # of ATen's distance matrix
+_TIE = 1e-5  # Neighbours whose distances are this close may change places.
+
+
+def _keops(a: Tensor, b: Tensor, k: int) -> Tensor:
+    lazy = import_module("pykeops.torch").LazyTensor
+    squares = ((lazy(a[:, :, None]) - lazy(b[:, None])) ** 2).sum(-1)
+    return (squares.min_argmin(dim=2) if k == 1 else squares.Kmin_argKmin(k, dim=2))[0].sqrt()
+
+
+def _search(
+    batch: int,
+    n: int,
+    points: int,
+    m: int,
+    k: int,
+    dtype: torch.dtype = torch.float32,
+    p: float = 2,
+) -> Workload:
+    def aten(a: Tensor, b: Tensor) -> Tensor:
+        chunks = a.split(max(_CHUNK_PAIRS // (batch * points), 1), 1)
+        found = [aten_cdist(chunk, b, p).topk(k, largest=False).values for chunk in chunks]
+        return torch.cat(found, 1) if len(found) > 1 else found[0]
+
+    def reference(inputs: Sequence[Tensor], *_: Tensor) -> Sequence[Tensor]:
+        """It also makes sure that no true neighbour of the sampled queries is missed."""
+        queries, gallery = inputs[0][-1, some(n)].double(), inputs[1][-1].double()
+        exact = torch.stack([torch.linalg.vector_norm(gallery - q, p, -1) for q in queries])
+        nearest = exact.topk(k, largest=False).values
+        indices = hipgrad.knn(inputs[0], inputs[1], k, p)[1][-1, some(n)]
+        repeats = (indices.sort().values.diff() == 0).any()
+        if repeats or not torch.allclose(exact.gather(1, indices), nearest, _TIE, 0):
+            raise SystemExit(f"{name}: wrong neighbours")
+        return [nearest]
+
+    peers: dict[str, Function] = {"aten": aten}
+    if find_spec("pykeops") and dtype == torch.float32:
+        peers["keops"] = lambda a, b: _keops(a, b, k)
+    if find_spec("flashlib"):
+        peers["flashlib"] = lambda a, b: import_module("flashlib").flash_knn(a, b, k)[0].sqrt()
+    name = f"{batch} of {n} in {points} x{m} k={k} p={p} {type_name(dtype)}"
+    moved = batch * ((n + points) * m * dtype.itemsize + n * k * (dtype.itemsize + 8))
+    terms = batch * n * points * m * (2 if dtype == torch.float64 else 1)
+    return Workload(
+        name,
+        lambda: [randn((batch, count, m), dtype) for count in (n, points)],
+        lambda a, b: hipgrad.knn(a, b, k, p)[0],
+        peers,
+        Work(moved, instructions=2 * terms),
+        None,
+        reference,
+        sample=lambda found: [found[0][-1, some(n)]],
+    )
+
+
+def _clustered(plain: Workload, apart: float) -> Workload:
+    return replace(
+        plain,
+        name=f"{plain.name} mixture-{apart}",
+        inputs=lambda: in_clusters(plain.inputs(), apart),
+        peers={},
+        in_mean=False,
+        twin_of=plain.name,
+    )
+
+
+def _draw(draws: Draws) -> Workload | None:
+    if not (sizes := draw_cdist_sizes(draws)):
+        return None
+    batch, n, points, m, p, dtype = sizes
+    workload = _search(batch, n, points, m, min(draws.size(1, 128), points), dtype, p)
+    return replace(workload, peers={"aten": workload.peers["aten"]})
+
+
+_CLOUD, _DESCRIPTORS = _search(1, 100000, 100000, 3, 16), _search(1, 50000, 50000, 128, 10)
+_RETRIEVAL = _search(1, 10000, 200000, 768, 10, torch.bfloat16)
+FAMILY = Family(
+    [
+        _CLOUD,
+        _search(32, 4096, 4096, 3, 1),
+        _search(32, 2048, 2048, 64, 20),
+        _DESCRIPTORS,
+        _RETRIEVAL,
+        _search(1, 1000000, 1024, 128, 1),
+        _search(1, 65536, 8192, 32, 1),
+        _search(1, 16, 1000000, 384, 100, torch.float16),
+        _clustered(_CLOUD, 100),
+        *(_clustered(_DESCRIPTORS, apart) for apart in (10, 30, 100, 1000)),
+        _clustered(_RETRIEVAL, 10),
+    ],
+    random={"knn": _draw},
+    calls={
+        "knn": (
+            lambda a, b: hipgrad.knn(a, b, 2)[0],
+            lambda a, b: torch.cdist(a, b).topk(2, largest=False)[0],
+            [(8, 4)] * 2,
+        )
+    },
+    sweep=[replace(_search(1, 10**6, 10**6, m, 10), peers={}) for m in (3, 128)],
+)

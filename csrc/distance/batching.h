@@ -1,0 +1,30 @@
+// What the batching rules of all operators on points share.
+#pragma once
+
+#include "common/batching.h"
+#include "distance/ops.h"
+
+namespace hipgrad::distance {
+
+// Points or directions, all with the rank of the larger side.
+inline Tensors mapped(const Batch& batch, at::TensorList sides) {
+  const int64_t rank = std::max(sides.front().dim(), sides.back().dim());
+  Tensors all;
+  for (const at::Tensor& side : sides) all.push_back(batch.first(side, rank));
+  return all;
+}
+
+inline Saved mapped(const Batch& batch, const Saved& distance) {
+  return distance ? Saved(batch.first(*distance)) : std::nullopt;
+}
+
+// Gives each gradient the rank of its side again.
+inline Tensors like_sides(const Batch& batch, Tensors gradients, at::TensorList points, Mask mask) {
+  if (mask[0])
+    gradients.front() = gradients.front().reshape_symint(batch.first(points.front().sym_sizes()));
+  if (mask[1])
+    gradients.back() = gradients.back().reshape_symint(batch.first(points.back().sym_sizes()));
+  return gradients;
+}
+
+}  // namespace hipgrad::distance

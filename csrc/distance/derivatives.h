@@ -1,0 +1,111 @@
+// The first and second derivatives of distances, made of the operators in ops.h.
+#pragma once
+
+#include <ATen/ops/zeros_like.h>
+
+#include "common/function.h"
+#include "distance/ops.h"
+
+namespace hipgrad::distance {
+
+using at::Tensor;
+using at::TensorList;
+
+inline Tensors joined(std::initializer_list<TensorList> lists) {
+  Tensors all;
+  for (const TensorList list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+inline bool any_defined(TensorList tensors) {
+  return std::ranges::any_of(tensors, &Tensor::defined);
+}
+
+// From a tensor for each side in `mask` to a list with a place for every side.
+inline Tensors by_side(TensorList tensors, Mask mask, size_t sides) {
+  Tensors all(sides);
+  if (mask[0]) all.front() = tensors.front();
+  if (mask[1]) all.back() = tensors.back();
+  return all;
+}
+
+// The sums of two lists, for the sides in `mask`.
+inline Tensors masked_sums(TensorList a, TensorList b, Mask mask) {
+  Tensors sums;
+  for (size_t side = 0; side < a.size(); ++side) {
+    if (mask[side]) sums.push_back(sum_of(a[side], b[side]));
+  }
+  return sums;
+}
+
+// The operators at one set of points. The distances are a cache and not an input, because the
+// operators account for how they depend on the points. Lists have a tensor for each side, and an
+// undefined tensor is zero.
+struct Derivatives {
+  Metric metric;
+  TensorList points;
+  Tensor cache;
+
+  // Our forward does not save distances that the gradient can do without, and ATen saves the
+  // rounded ones of a half type. Those are computed again.
+  bool is_cached() const {
+    return cache.defined() && cache.scalar_type() == real_type(cache.scalar_type());
+  }
+  Tensor distance() const {
+    if (metric.is_sum()) return {};
+    if (is_cached()) return cache.detach();
+    Tensors constants;
+    for (const Tensor& side : points) constants.push_back(side.detach());
+    return forward_op().call(constants, metric.p, false, /*save=*/true).back();
+  }
+
+  // J directions.
+  Tensor tangent(TensorList directions) const {
+    if (!any_defined(directions)) return {};
+    return tangent_op().call(points, filled(directions), if_defined(distance()), metric.p,
+                             metric.squared);
+  }
+
+  // J^T grad.
+  Tensors gradient(const Tensor& grad, Mask mask) const {
+    if (!grad.defined() || mask == Mask{}) return Tensors(points.size());
+    const bool needed = is_cached() || !recomputes_distances(points, metric.p);
+    return by_side(backward_op().call(grad, points, needed ? if_defined(distance()) : std::nullopt,
+                                      metric.p, metric.squared, mask),
+                   mask, points.size());
+  }
+
+  // The Hessian of sum(grad * distances), times `directions`.
+  Tensors curvature(const Tensor& grad, TensorList directions, Mask mask) const {
+    if (!grad.defined() || !any_defined(directions) || mask == Mask{})
+      return Tensors(points.size());
+    const Tensors along = filled(directions);
+    // The gradient of a squared distance is linear in the points.
+    if (metric.squared) return Derivatives{metric, along}.gradient(grad, mask);
+    if (metric.is_piecewise_linear()) return filled(Tensors(points.size()));
+    return by_side(curvature_op().call(grad, points, along, distance(), metric.p, mask), mask,
+                   points.size());
+  }
+
+  // Each distance's second derivative along two directions.
+  Tensor second_tangent(TensorList first, TensorList second) const {
+    if (!any_defined(second) || metric.is_piecewise_linear()) return {};
+    if (metric.squared) return Derivatives{metric, first}.tangent(second);
+    return tangent_op().call(points, joined({first, filled(second)}), distance(), metric.p, false);
+  }
+
+  Tensors filled(TensorList directions) const {
+    Tensors all = directions.vec();
+    for (size_t side = 0; side < all.size(); ++side) {
+      if (!all[side].defined()) all[side] = at::zeros_like(points[side]);
+    }
+    return all;
+  }
+};
+
+// Autocast computes distances in float32.
+inline Tensor widened(const Tensor& tensor) {
+  return is_autocast_eligible(tensor) ? tensor.to(at::kFloat) : tensor;
+}
+
+}  // namespace hipgrad::distance

@@ -1,0 +1,61 @@
+// Joins the online sums of several splits, each of which has its own shift. A few lanes share a
+// row. It is bound by latency.
+#include "hip/kernel_sums/evaluate.h"
+
+namespace hipgrad::hip::kernel_sums {
+namespace {
+
+constexpr int kBlock = 256;
+
+template <class Real>
+struct Args {
+  int64_t splits, rows, rows_per_entry, entry_stride;
+  int lanes_log2;
+  bool continues;
+  const Real *partial_shifts, *partial_sums;
+  Real *shifts, *sums;
+};
+
+template <class Real>
+HIPGRAD_KERNEL(kBlock, 4)
+join_shifted_kernel(Slice<kBlock> slice, Args<Real> args) {
+  const int64_t thread = slice.wait_for_previous_kernel().thread();
+  const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const int64_t row = std::min(thread >> args.lanes_log2, args.rows - 1);
+  const int64_t at = row / args.rows_per_entry * args.entry_stride + row % args.rows_per_entry;
+  const bool writes = lane == 0 && thread >> args.lanes_log2 < args.rows;
+  const Real earlier = args.continues && writes ? args.shifts[at] : kNoShift<Real>;
+
+  Real shift = earlier;
+#pragma unroll 4
+  for (int64_t split = lane; split < args.splits; split += lanes)
+    shift = fmin(shift, args.partial_shifts[split * args.rows + row]);
+  shift = -reduce_lanes(-shift, lanes, Max{});
+  Real sum = args.continues && writes ? args.sums[at] * power_of_two(shift - earlier) : 0;
+#pragma unroll 4
+  for (int64_t split = lane; split < args.splits; split += lanes)
+    sum += args.partial_sums[split * args.rows + row] *
+           power_of_two(shift - args.partial_shifts[split * args.rows + row]);
+  sum = reduce_lanes(sum, lanes, Plus{});
+  if (!writes) return;
+  args.shifts[at] = shift;
+  args.sums[at] = sum;
+}
+
+}  // namespace
+
+void launch_join(const Problem& problem, const Problem& partial, int64_t splits,
+                 const Queue& queue) {
+  const int64_t rows = problem.entries * problem.own.count;
+  const int lanes = power_of_two_for(ceil_div(splits, 8), kMinWave);
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    launch<join_shifted_kernel<Real>>(
+        queue, {ceil_div(rows * lanes, kBlock), kBlock},
+        Args<Real>{splits, rows, problem.own.count, problem.entry_stride, log2_of(lanes),
+                   problem.continues, static_cast<const Real*>(partial.shifts),
+                   static_cast<const Real*>(partial.sums), static_cast<Real*>(problem.shifts),
+                   static_cast<Real*>(problem.sums)});
+  });
+}
+
+}  // namespace hipgrad::hip::kernel_sums

@@ -1,0 +1,90 @@
+// The kernel functions. Each is written once, for the GPU's floats and for the host's jets of
+// tensors. Plain C++.
+#pragma once
+
+#include <numbers>
+#include <string_view>
+#include <tuple>
+
+#include "hip/platform/runtime.h"
+
+namespace hipgrad::hip::kernel_sums {
+
+// A distance over the lengthscale. Its inverse is 0 where it is 0, so a cusp has no slope.
+template <class V>
+struct Radius {
+  V square, length, inverse;
+};
+
+// A kernel is factor * exp(exponent), and its derivative by the squared radius is
+// slope * exp(exponent). The exponent is apart so that a bias can join it before it underflows.
+template <class V>
+struct Terms {
+  V factor, exponent, slope;
+};
+
+struct Gaussian {
+  static constexpr std::string_view kName = "gaussian";
+  template <class V>
+  static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
+    return {V(1), V(-0.5) * r.square, V(-0.5)};
+  }
+};
+
+struct Laplacian {
+  static constexpr std::string_view kName = "laplacian";
+  template <class V>
+  static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
+    return {V(1), V(-1) * r.length, V(-0.5) * r.inverse};
+  }
+};
+
+struct Matern32 {
+  static constexpr std::string_view kName = "matern32";
+  template <class V>
+  static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
+    const V t = V(std::numbers::sqrt3) * r.length;
+    return {V(1) + t, V(-1) * t, V(-1.5)};
+  }
+};
+
+struct Matern52 {
+  static constexpr std::string_view kName = "matern52";
+  template <class V>
+  static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
+    constexpr double kSqrt5 = 2 * std::numbers::phi - 1;
+    const V t = V(kSqrt5) * r.length;
+    return {V(1) + t + V(5.0 / 3) * r.square, V(-1) * t, V(-5.0 / 6) * (V(1) + t)};
+  }
+};
+
+struct Cauchy {
+  static constexpr std::string_view kName = "cauchy";
+  template <class V>
+  static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
+    const V value = V(1) / (V(1) + r.square);
+    return {value, V(0), V(-1) * value * value};
+  }
+};
+
+struct Distance {
+  static constexpr std::string_view kName = "distance";
+  template <class V>
+  static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
+    return {r.length, V(0), V(0.5) * r.inverse};
+  }
+};
+
+// A profile's number is its place here.
+using Profiles = std::tuple<Gaussian, Laplacian, Matern32, Matern52, Cauchy, Distance>;
+inline constexpr int kProfiles = std::tuple_size_v<Profiles>, kGaussianProfile = 0;
+
+template <int kIndex = 0, class F>
+HIPGRAD_DEVICE void with_profile(int profile, F&& f) {
+  if constexpr (kIndex + 1 < kProfiles) {
+    if (profile != kIndex) return with_profile<kIndex + 1>(profile, f);
+  }
+  f(std::tuple_element_t<kIndex, Profiles>{});
+}
+
+}  // namespace hipgrad::hip::kernel_sums

@@ -1,0 +1,355 @@
+// Sums over pairs on the FMA units, for points with few features or for a window of distances.
+//
+// A thread keeps a few own points and their sums in registers, and all threads of a block visit the
+// same other points, from shared memory. From points it is bound by instructions: two for each pair
+// and feature, and three in a gradient. From a window it is bound by memory.
+#include "hip/common/constants.h"
+#include "hip/common/indexer.h"
+#include "hip/kernel_sums/evaluate.h"
+
+namespace hipgrad::hip::kernel_sums {
+namespace {
+
+constexpr int kStaged = kThreads;  // other points in shared memory at once
+constexpr int kFoldStages = 2;     // stages between two folds of the sums
+
+template <class Real>
+struct Args {
+  Evaluator<Real> evaluate;
+  int features, columns;
+  uint32_t tiles, entries;
+  int64_t others_per_split, self_offset;
+  Side own, other;
+  Real *window, *sums, *pulls, *shifts;
+};
+
+template <class Real>
+HIPGRAD_DEVICE Real read(const Matrix& matrix, int64_t entry, int64_t row, int column) {
+  return static_cast<const Real*>(
+      matrix.data)[entry * matrix.entry_stride + row * matrix.row_stride +
+                   column * matrix.column_stride];
+}
+
+// The Gaussian has a path of its own, because its exponent is one instruction.
+template <class R, int kFeatureCount, int kColumnCount, Pass kPass, bool kBiased, bool kGaussian>
+class Visitor {
+ public:
+  using Real = R;
+  static constexpr int kFeatures = kFeatureCount, kColumns = kColumnCount;
+  static constexpr int kOwn = Registers::of(kFeatures, kColumns, kPass, sizeof(Real)).points;
+  static constexpr int kBlocks = kOwn * (kFeatures + kColumns) * sizeof(Real) <= 80 ? 4 : 2;
+  // A point's coordinates, its values and its level, which is an exponent of 2.
+  using Point = Array<Vector<Real, kVectorWidth<Real>>,
+                      ceil_div(kFeatures + kColumns + kBiased, kVectorWidth<Real>)>;
+
+  HIPGRAD_DEVICE Visitor(const Args<Real>& args, int64_t entry, int64_t first_own,
+                         int64_t first_result)
+      : args_(args),
+        entry_(entry),
+        first_own_(first_own),
+        first_result_(first_result),
+        owned_(count_below(first_own, args.own.count, kOwn * kThreads)) {
+#pragma unroll
+    for (int o = 0; o < kOwn; ++o) {
+      own_[o] = load<true>(args_in_loop(args), args_in_loop(args).own,
+                           first_own + std::min(slot(o), owned_ - 1));
+      if constexpr (kOnline) at(own_[o], kLevel) = kNoShift<Real>;
+    }
+    for_each_sum([](Real& total, Real& /*recent*/, Real /*factor*/) { total = 0; });
+  }
+
+  HIPGRAD_DEVICE bool is_idle() const { return wave_id() * kWave >= owned_; }
+
+  template <bool kIsOwn>
+  HIPGRAD_DEVICE Point load(const Args<Real>& args, const Side& side, int64_t row) const {
+    Point point{};
+#pragma unroll
+    for (int f = 0; f < kFeatures; ++f) {
+      const Real coordinate = read<Real>(side.points, entry_, row, std::min(f, args.features - 1));
+      at(point, f) = f < args.features ? coordinate : 0;
+    }
+#pragma unroll
+    for (int c = 0; c < kColumns && (kGradient || !kIsOwn); ++c) {
+      const Real value = read<Real>(side.values, entry_, row, std::min(c, args.columns - 1));
+      at(point, kFeatures + c) = c < args.columns ? value : 0;
+    }
+    if constexpr (kBiased && !(kOnline && kIsOwn))
+      at(point, kLevel) =
+          read<Real>(side.level, entry_, row, 0) * (kIsOwn == kOwnIsColumn ? kLog2e<Real> : 1);
+    return point;
+  }
+
+  // Visits `count` staged points, of which the first is other point `first`.
+  HIPGRAD_DEVICE void visit(const Point* staged, int64_t first, int count) {
+    // The own point in slot `self + j` leaves out staged point j.
+    const int self = count_below(args_.self_offset + first_own_ - kStaged, first,
+                                 2 * kStaged + kOwn * kThreads) -
+                     kStaged;
+    const int64_t pitch = args_.own.count;
+    Real* const window =
+        kFeatures == 0 ? args_.window + (entry_ * args_.other.count + first) * pitch + first_own_
+                       : nullptr;
+#pragma unroll 1
+    for (int begin = 0; begin < count; begin += kBatch) {
+      const int end = std::min(begin + kBatch, count);
+      const bool plain =
+          end - begin == kBatch && (self + end <= 0 || self + begin >= kOwn * kThreads);
+      if (plain && visit_batch(staged + begin, window + (kFeatures == 0 ? begin * pitch : 0)))
+        continue;
+#pragma unroll 1
+      for (int j = begin; j < end; ++j) {
+        Real* const row = window + (kFeatures == 0 ? j * pitch : 0);
+        add<true>(staged[j], read_window(row), row, self + j);
+      }
+    }
+  }
+
+  HIPGRAD_DEVICE void fold_sums() {
+    for_each_sum([](Real& total, Real& recent, Real /*factor*/) { fold(total, recent); });
+  }
+
+  HIPGRAD_DEVICE void finish() {
+    for_each_sum([](Real& total, Real& recent, Real factor) { total = (total + recent) * factor; });
+#pragma unroll
+    for (int o = 0; o < kOwn && kOnline; ++o) {
+      if (slot(o) >= owned_) continue;
+      args_.sums[first_result_ + slot(o)] = online_totals_[o];
+      args_.shifts[first_result_ + slot(o)] = at(own_[o], kLevel);
+    }
+  }
+
+ private:
+  static constexpr bool kGradient = is_gradient(kPass), kOnline = kPass == Pass::kOnline;
+  static constexpr bool kOwnIsColumn = kPass == Pass::kColumnGradient;
+  static constexpr bool kHasSums = kPass != Pass::kRowGradient,
+                        kHasPulls = kGradient && kFeatures > 0;
+  static constexpr int kLevel = kFeatures + kColumns;
+  using Squares = Array<Real, kOwn>;
+
+  template <class P>
+  static HIPGRAD_DEVICE auto& at(P& point, int index) {
+    return point[index / kVectorWidth<Real>].word[index % kVectorWidth<Real>];
+  }
+  static HIPGRAD_DEVICE int slot(int o) { return o * kThreads + threadIdx.x; }
+
+  // What the terms of an own point's gradient by its squared distances have in common.
+  HIPGRAD_DEVICE Real common_factor(int o) const {
+    return args_.evaluate.scale * (kGaussian ? Real{-0.5} : 1) *
+           (kColumns == 1 ? at(own_[o], kFeatures) : 1);
+  }
+
+  // Calls `f(total, recent, factor)`. The totals are the results in global memory, which leaves the
+  // registers to the points. Those of the online pass are rescaled, and so stay in registers.
+  template <class F>
+  HIPGRAD_DEVICE void for_each_sum(F f) {
+    const Args<Real>& args = args_in_loop(args_);
+#pragma unroll
+    for (int o = 0; o < kOwn; ++o) {
+      if constexpr (kOnline) {
+        f(online_totals_[o], sums_[o][0], 1);
+      } else if (slot(o) < owned_) {
+        const int64_t point = first_result_ + slot(o);
+#pragma unroll
+        for (int c = 0; c < kColumns && kHasSums; ++c) {
+          if (c < args.columns && args.sums != nullptr)
+            f(args.sums[point * args.columns + c], sums_[o][c], 1);
+        }
+#pragma unroll
+        for (int e = 0; e < kFeatures && kHasPulls; ++e) {
+          if (e < args.features && args.pulls != nullptr)
+            f(args.pulls[point * args.features + e], pulls_[o][e], 2 * common_factor(o));
+        }
+      }
+    }
+  }
+
+  HIPGRAD_DEVICE Squares read_window(const Real* row) const {
+    Squares squares{};
+#pragma unroll
+    for (int o = 0; o < kOwn && kFeatures == 0; ++o)
+      squares[o] = row[std::min(slot(o), owned_ - 1)];
+    return squares;
+  }
+
+  // The online normalizer (Milakov and Gimelshein) is lazy here. A batch keeps the shifts that it
+  // finds, and only if its sums have grown too much does it undo them and return false.
+  HIPGRAD_DEVICE bool visit_batch(const Point* staged, Real* window) {
+    constexpr int kUnrolled = kFeatures == 0                        ? 4
+                              : !kGaussian                          ? 1
+                              : kOwn * (kFeatures + kColumns) <= 16 ? 8
+                                                                    : 2;
+    constexpr Real kMostGrowth = 1 << 16;
+    const auto before = sums_;
+    const int64_t pitch = kFeatures == 0 ? args_.own.count : 0;
+#pragma unroll 1
+    for (int first = 0; first < kBatch; first += kUnrolled) {
+      Array<Squares, kUnrolled> squares;
+#pragma unroll
+      for (int j = 0; j < kUnrolled; ++j) squares[j] = read_window(window + (first + j) * pitch);
+#pragma unroll
+      for (int j = 0; j < kUnrolled; ++j) {
+        if (kFeatures > 3) limit_scheduling();
+        add<false>(staged[first + j], squares[j], window + (first + j) * pitch, -1);
+      }
+    }
+    bool in_range = true;
+#pragma unroll
+    for (int o = 0; o < kOwn && kOnline; ++o) in_range &= fabs(sums_[o][0]) < kMostGrowth;
+    if (!in_range) sums_ = before;
+    return in_range;
+  }
+
+  // Makes 2^level the largest weight so far, if it is.
+  HIPGRAD_DEVICE void raise_to(int o, Real level) {
+    Real& shift = at(own_[o], kLevel);
+    if (!(-level < shift)) return;
+    const Real next = fmax(-level, -kNoShift<Real>), rescale = power_of_two(next - shift);
+    online_totals_[o] *= rescale;
+    sums_[o][0] *= rescale;
+    shift = next;
+  }
+
+  // With kCareful, the own point in slot `left_out` skips this one, and the shifts follow each
+  // term.
+  template <bool kCareful>
+  HIPGRAD_DEVICE void add(const Point other, Squares squares, Real* window_row, int left_out) {
+    Array<Array<Real, std::max(kFeatures, 1)>, kOwn> deltas;
+#pragma unroll
+    for (int o = 0; o < kOwn; ++o) {
+#pragma unroll
+      for (int f = 0; f < kFeatures; ++f) {
+        const Real delta = deltas[o][f] = at(own_[o], f) - at(other, f);
+        squares[o] = f == 0 ? delta * delta : fma(delta, delta, squares[o]);
+      }
+    }
+    Array<Terms<Real>, kOwn> terms;
+    if constexpr (!kGaussian) terms = args_.evaluate(squares);
+#pragma unroll
+    for (int o = 0; o < kOwn; ++o) {
+      if (kCareful && slot(o) == left_out) {
+        if (kFeatures == 0 && kGradient && slot(o) < owned_) window_row[slot(o)] = 0;
+        continue;
+      }
+      if constexpr (kGaussian) terms[o] = {1, squares[o], 1};
+      const Real rate = kGaussian ? args_.evaluate.scale * (-kLog2e<Real> / 2) : kLog2e<Real>;
+      Real exponent = terms[o].exponent * rate;
+      if constexpr (kBiased) {
+        // Every pass rounds this alike, so the shift cancels however large it is.
+        exponent = fma(terms[o].exponent, rate, at(kOwnIsColumn ? own_[o] : other, kLevel));
+        if constexpr (kCareful && kOnline)
+          raise_to(o, exponent + (kGaussian ? 0 : fast_log2(terms[o].factor)));
+        exponent += at(kOwnIsColumn ? other : own_[o], kLevel);
+        // Beside a factor of 0, it could be anything.
+        if (!kGaussian && exponent > 126 && is_finite(exponent)) exponent = 126;
+      }
+      const Real power = power_of_two(exponent), weight = terms[o].factor * power;
+      Real pull = terms[o].slope * power;
+      if constexpr (kColumns == 1) {
+        pull *= at(other, kFeatures);
+      } else if constexpr (kGradient) {
+        Real dot = at(own_[o], kFeatures) * at(other, kFeatures);
+#pragma unroll
+        for (int c = kFeatures + 1; c < kLevel; ++c) dot = fma(at(own_[o], c), at(other, c), dot);
+        pull *= dot;
+      }
+#pragma unroll
+      for (int c = 0; c < kColumns && kHasSums; ++c)
+        sums_[o][c] = fma(weight, at(other, kFeatures + c), sums_[o][c]);
+#pragma unroll
+      for (int f = 0; f < kFeatures && kHasPulls; ++f)
+        pulls_[o][f] = fma(pull, deltas[o][f], pulls_[o][f]);
+      if (kFeatures == 0 && kGradient && slot(o) < owned_)
+        window_row[slot(o)] = pull * common_factor(o);
+    }
+  }
+
+  const Args<Real>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  int64_t entry_, first_own_, first_result_;
+  int owned_;
+  Array<Point, kOwn> own_;
+  Array<Array<Real, kColumns>, kOwn> sums_{};
+  Array<Array<Real, std::max(kFeatures, 1)>, kOwn> pulls_{};
+  Array<Real, kOwn> online_totals_{};
+};
+
+template <class V>
+HIPGRAD_KERNEL(kThreads, V::kBlocks)
+visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
+  Digits digits{slice.wait_for_previous_kernel().index};
+  const int64_t first_own = int64_t{digits.take(args.tiles)} * V::kOwn * kThreads;
+  const int64_t first_result = digits.rest * args.own.count + first_own;
+  const int64_t entry = digits.take(args.entries), begin = digits.rest * args.others_per_split;
+  const int64_t end = std::min(begin + args.others_per_split, args.other.count);
+  auto& staged = shared<Array<typename V::Point, kStaged>>();
+  V visitor(args, entry, first_own, first_result);
+  int stages = 0;
+#pragma unroll 1
+  for (int64_t first = begin; first < end; first += kStaged) {
+    const int count = count_below(first, end, kStaged);
+    const auto& fresh = args_in_loop(args);
+    const auto point = visitor.template load<false>(fresh, fresh.other,
+                                                    first + std::min<int>(threadIdx.x, count - 1));
+    __syncthreads();
+    staged[threadIdx.x] = point;
+    __syncthreads();
+    if (visitor.is_idle()) continue;
+    visitor.visit(staged.item, first, count);
+    if (++stages % kFoldStages == 0) visitor.fold_sums();
+  }
+  visitor.finish();
+}
+
+template <class Real, int kFeatures, int kColumns, Pass kPass, bool kBiased>
+void launch_pass(const Problem& problem, const Plan& plan, const Queue& queue) {
+  const auto start = [&]<class V>(Tag<V>) {
+    const int64_t tiles = ceil_div(problem.own.count, V::kOwn * kThreads);
+    const auto array = [](void* data) { return static_cast<Real*>(data); };
+    launch<visit_pairs_kernel<V>>(
+        queue, {tiles * problem.entries * plan.splits, kThreads},
+        Args<Real>{Evaluator<Real>(problem.kernel), problem.features, problem.columns,
+                   static_cast<uint32_t>(tiles), static_cast<uint32_t>(problem.entries),
+                   plan.others_per_split, offset_or_none(problem.self_offset), problem.own,
+                   problem.other, array(problem.window), array(problem.sums), array(problem.pulls),
+                   array(problem.shifts)});
+  };
+  if constexpr (sizeof(Real) == 4) {
+    if (problem.kernel.profile == kGaussianProfile)
+      return start(Tag<Visitor<Real, kFeatures, kColumns, kPass, kBiased, true>>{});
+  }
+  // Without a bias, the columns' pass also serves the rows.
+  constexpr Pass kGeneral = kPass == Pass::kRowGradient && !kBiased ? Pass::kColumnGradient : kPass;
+  start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, false>>{});
+}
+
+template <class Real, int kFeatures, int kColumns, bool kBiased>
+void launch_shape(const Problem& problem, const Plan& plan, const Queue& queue) {
+  constexpr Pass kForward = kBiased ? Pass::kOnline : Pass::kProduct;
+  if (problem.pass == kForward)
+    return launch_pass<Real, kFeatures, kColumns, kForward, kBiased>(problem, plan, queue);
+  // One pass over a window serves both sides.
+  constexpr Pass kOfRows = kFeatures == 0 ? Pass::kColumnGradient : Pass::kRowGradient;
+  if (problem.pass == Pass::kRowGradient)
+    return launch_pass<Real, kFeatures, kColumns, kOfRows, kBiased>(problem, plan, queue);
+  launch_pass<Real, kFeatures, kColumns, Pass::kColumnGradient, kBiased>(problem, plan, queue);
+}
+
+}  // namespace
+
+void launch_visit(const Problem& problem, const Plan& plan, const Queue& queue) {
+  const Registers registers = Registers::of(problem);
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    with_constant<0, 3, 8, 16, 32>(registers.features, [&]<int kFeatures>() {
+      if constexpr (fits_registers(kFeatures,
+                                   sizeof(Real) == 4 ? DType::kFloat32 : DType::kFloat64)) {
+        if (problem.other.level.data != nullptr)
+          return launch_shape<Real, kFeatures, 1, true>(problem, plan, queue);
+        with_constant<1, 4, kMostColumns>(registers.columns, [&]<int kColumns>() {
+          if constexpr (kFeatures > 0 || kColumns == 1)
+            launch_shape<Real, kFeatures, kColumns, false>(problem, plan, queue);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::kernel_sums

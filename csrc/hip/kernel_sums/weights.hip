@@ -1,0 +1,53 @@
+// Turns a window of squared distances into weights in place, for the matrix products to sum. A
+// thread takes a few pairs that are a block apart. It is bound by memory.
+#include "hip/common/indexer.h"
+#include "hip/kernel_sums/evaluate.h"
+
+namespace hipgrad::hip::kernel_sums {
+namespace {
+
+constexpr int kBlock = 256, kEach = 4;
+
+template <class Real>
+HIPGRAD_KERNEL(kBlock, 4)
+pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count,
+                    Divider by_columns, Divider by_rows, int64_t self_offset, Real* window,
+                    Real* grad) {
+  const int64_t first =
+      int64_t{slice.wait_for_previous_kernel().index} * kBlock * kEach + threadIdx.x;
+  Array<Real, kEach> squares, grads{};
+#pragma unroll
+  for (int e = 0; e < kEach; ++e) {
+    const int64_t index = std::min(first + e * kBlock, count - 1);
+    squares[e] = window[index];
+    if (grad != nullptr) grads[e] = grad[index];
+  }
+  const auto terms = evaluate(squares);
+#pragma unroll
+  for (int e = 0; e < kEach; ++e) {
+    const int64_t index = first + e * kBlock;
+    if (index >= count) continue;
+    const Divider::Result place = by_columns(index);
+    const bool is_self = by_rows(place.quotient).remainder + self_offset == place.remainder;
+    const Real power = power_of_two(terms[e].exponent * kLog2e<Real>);
+    window[index] = is_self ? 0 : terms[e].factor * power;
+    if (grad != nullptr)
+      grad[index] = is_self ? 0 : grads[e] * terms[e].slope * power * evaluate.scale;
+  }
+}
+
+}  // namespace
+
+void run(const WeightsProblem& problem, const WeightsPlan& /*plan*/, void* /*workspace*/,
+         const Queue& queue) {
+  const int64_t count = problem.entries * problem.rows * problem.columns;
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    launch<pair_weights_kernel<Real>>(
+        queue, {ceil_div(count, kBlock * kEach), kBlock}, Evaluator<Real>(problem.kernel), count,
+        Divider(problem.columns, count, queue.limits), Divider(problem.rows, count, queue.limits),
+        offset_or_none(problem.self_offset), static_cast<Real*>(problem.window),
+        static_cast<Real*>(problem.grad));
+  });
+}
+
+}  // namespace hipgrad::hip::kernel_sums

@@ -1,0 +1,187 @@
+// The filter on the FMA units, from differences. It suits few features, and it takes over the tiles
+// that the matrix cores cannot narrow down.
+//
+// A block has 64 queries and 32 groups. A thread has 8 queries and one group, and takes a span of
+// that group's members at a time. It is bound by instructions: two for each pair and feature, and
+// one for each pair.
+#include "hip/neighbours/search.h"
+
+namespace hipgrad::hip::neighbours {
+namespace {
+
+constexpr int kGroups = 32, kOwn = 8;  // a block's groups, and a thread's queries
+constexpr int kBlock = kGroups * kSpan, kQueries = kBlock / kGroups * kOwn;
+constexpr int kDepth = 8;  // features in a stage
+
+using Quad = Vector<float, 4>;
+
+struct Stage {
+  Quad gallery[kDepth][kSpan / 4][kGroups];
+  Quad queries[kDepth][kQueries / 4];
+};
+
+// A thread's share of a stage: one gallery point, and a few coordinates of one query.
+struct StageLoader {
+  static constexpr int kOfQuery = kDepth * kQueries / kBlock;
+
+  Array<float, kDepth> point;
+  Array<float, kOfQuery> query;
+
+  // A point that does not exist is NaN, and so never the least.
+  HIPGRAD_DEVICE void load_point(const Search& search, int64_t offset, int feature, bool exists) {
+    point[0] = std::numeric_limits<float>::quiet_NaN();
+    if (!exists) return;
+    with_stored<float>(search.dtype, [&]<class T>(Tag<T>) {
+      const int64_t stride = search.gallery.feature_stride;
+      const T* source = static_cast<const T*>(search.gallery.data) + offset + feature * stride;
+      const int present = search.features - feature;
+      if (search.vectorized && present >= kDepth) {
+        point = Vector<T, kDepth>::load(source).values();
+        return;
+      }
+#pragma unroll
+      for (int f = 0; f < kDepth; ++f, source += stride) {
+        if (f >= present) break;
+        point[f] = widen(*source);
+      }
+    });
+  }
+
+  HIPGRAD_DEVICE void load_query(const Search& search, int64_t offset, int feature) {
+#pragma unroll
+    for (int e = 0; e < kOfQuery; ++e) {
+      const int f =
+          std::min<int>(feature + threadIdx.x / kQueries * kOfQuery + e, search.features - 1);
+      query[e] = load_as<float>(search.queries.data, search.dtype,
+                                offset + f * search.queries.feature_stride);
+    }
+  }
+
+  HIPGRAD_DEVICE void commit(Stage& stage, int depth, bool with_queries) const {
+    const int thread = threadIdx.x, member = thread / kGroups;
+#pragma unroll
+    for (int f = 0; f < kDepth; ++f) {
+      if (f < depth) stage.gallery[f][member / 4][thread % kGroups].word[member % 4] = point[f];
+    }
+#pragma unroll
+    for (int e = 0; e < kOfQuery; ++e) {
+      if (with_queries)
+        stage.queries[thread / kQueries * kOfQuery + e][thread % kQueries / 4].word[thread % 4] =
+            query[e];
+    }
+  }
+};
+
+using Sums = Array<Array<float, kSpan>, kOwn>;
+
+template <bool kFirst>
+HIPGRAD_DEVICE void add_feature(Sums& sums, const Stage& stage, int f) {
+  const int group = threadIdx.x % kGroups, set = threadIdx.x / kGroups;
+  const Quad members[] = {stage.gallery[f][0][group], stage.gallery[f][1][group]};
+#pragma unroll
+  for (int h = 0; h < kOwn / 4; ++h) {
+    const Quad queries = stage.queries[f][2 * set + h];
+#pragma unroll
+    for (int pair = 0; pair < 4 * kSpan; ++pair) {
+      const int q = pair / kSpan, member = pair % kSpan;
+      const float delta = queries[q] - members[member / 4][member % 4];
+      float& sum = sums[4 * h + q][member];
+      sum = kFirst ? delta * delta : fma(delta, delta, sum);
+    }
+  }
+}
+
+HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t member_mask,
+                              const QueryTile& tile, int first_row, int first_group) {
+  auto& stages = shared<Array<Stage, 2>>();
+  const int thread = threadIdx.x, group = first_group + thread % kGroups;
+  const int own_row = first_row + thread / kGroups * kOwn;
+  const int64_t query_offset =
+      tile.first.offset +
+      std::min(first_row + thread % kQueries, tile.rows - 1) * search.queries.row_stride;
+  const int members = ceil_div(tile.first.points, chunk.groups);
+  const bool one_stage = search.features <= kDepth;
+
+  StageLoader loader{};
+  int next_point =
+      group < chunk.groups ? group + thread / kGroups * chunk.groups : tile.first.points;
+  const auto load = [&](int feature, bool with_queries) {
+    loader.load_point(search, tile.first.gallery_offset + next_point * search.gallery.row_stride,
+                      feature, next_point < tile.first.points);
+    if (with_queries) loader.load_query(search, query_offset, feature);
+  };
+  load(0, true);
+
+  Array<TwoLeast<uint32_t>, kOwn> least;
+  int slot = 0;
+  __syncthreads();
+#pragma unroll 1
+  for (int member = 0; member < members; member += kSpan) {
+    Sums sums;
+    int feature = 0;
+#pragma unroll 1
+    do {
+      const int depth = std::min(search.features - feature, +kDepth);
+      const bool is_last = feature + kDepth >= search.features;
+      loader.commit(stages[slot], depth, !one_stage || member < 2 * kSpan);
+      __syncthreads();
+      if (is_last) next_point += kSpan * chunk.groups;
+      load(is_last ? 0 : feature + kDepth, !one_stage);
+      if (own_row < tile.rows) {
+        if (feature == 0) add_feature<true>(sums, stages[slot], 0);
+#pragma unroll 1
+        for (int f = feature == 0 ? 1 : 0; f < depth; ++f)
+          add_feature<false>(sums, stages[slot], f);
+      }
+      slot ^= 1;
+      feature += kDepth;
+    } while (feature < search.features);
+    if (own_row >= tile.rows) continue;
+#pragma unroll
+    for (int q = 0; q < kOwn; ++q) {
+      // As integers, floats that are not negative keep their order, and NaN comes last.
+      auto nearest = bit_cast<uint32_t>(sums[q][0]);
+#pragma unroll
+      for (int e = 1; e < kSpan; ++e) nearest = std::min(nearest, bit_cast<uint32_t>(sums[q][e]));
+      least[q].add((nearest & ~member_mask) | member);
+    }
+  }
+#pragma unroll
+  for (int q = 0; q < kOwn; ++q) {
+    if (own_row + q < tile.rows && group < chunk.groups)
+      tile.summaries[(own_row + q) * chunk.groups + group] = {least[q].first, least[q].second};
+  }
+}
+
+HIPGRAD_KERNEL(kBlock, 2)
+direct_filter_kernel(Slice<kBlock> slice, int items, int blocks, bool only_marked,
+                     uint32_t member_mask, Chunk chunk, Search search) {
+  const Block block = slice.wait_for_previous_kernel();
+  if (only_marked && *chunk.hopeless.count == 0) return;
+  if (!only_marked && block.thread() == 0) *chunk.unsettled.count = 0;
+#pragma unroll 1
+  for (int item = block.index; item < items; item += blocks) {
+    const Chunk& fresh = args_in_loop(chunk);
+    Digits digits{static_cast<uint32_t>(item)};
+    const int first_row = digits.take(kTile / kQueries) * kQueries,
+              number = digits.take(fresh.tiles);
+    if (only_marked && uniform(fresh.marks[number]) == 0) continue;
+    const QueryTile tile(args_in_loop(search), fresh, number);
+    if (first_row < tile.rows)
+      summarise(search, chunk, member_mask, tile, first_row, digits.rest * kGroups);
+  }
+}
+
+}  // namespace
+
+void launch_direct_filter(const Problem& problem, const Chunk& chunk, bool only_marked,
+                          const Queue& queue) {
+  const int items = chunk.tiles * (kTile / kQueries) * ceil_div(chunk.groups, kGroups);
+  // Usually nothing is marked, so that grid is only as large as the card. It is odd, to spread a
+  // tile's items over all blocks.
+  const int blocks = only_marked ? std::min(items, 2 * queue.limits.compute_units - 1) : items;
+  launch<direct_filter_kernel>(queue, {blocks, kBlock}, items, blocks, only_marked,
+                               chunk.member_mask(), chunk, Search(problem, queue.limits));
+}
+
+}  // namespace hipgrad::hip::neighbours

@@ -1,0 +1,160 @@
+// The gradients of the neighbours' distances.
+//
+// A thread has one feature of one query, and walks over that query's neighbours. It is bound by the
+// reads of their rows. For the queries' gradient, it sums its terms.
+//
+// The gallery's gradient is a scatter, and it is summed in fixed point: integer atomics give the
+// same bits in any order. A first pass counts each row's terms and finds the largest, which set the
+// scale of that row's 64-bit sums.
+#include "hip/common/indexer.h"
+#include "hip/distance/norms.h"
+#include "hip/neighbours/strategies.h"
+
+namespace hipgrad::hip::neighbours {
+namespace {
+
+constexpr int kBlock = 256;
+
+using Sum = unsigned long long;  // the type that atomicAdd() takes
+
+enum class Pass : uint8_t { kSum, kMeasure, kScatter };
+
+struct Args {
+  DType dtype;
+  int k;
+  bool of_gallery;
+  int64_t coordinates;  // of all queries
+  Points queries, gallery;
+  const void *grad, *distances;
+  const int64_t* indices;
+  void* result;
+  RowScale* scales;
+  Sum* sums;
+  Divider by_features, by_queries;
+  Indexer<3> batch;
+};
+
+template <class Real>
+struct FixedPoint {
+  static constexpr int kFraction = std::numeric_limits<Real>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
+  static constexpr int kNotFinite = 2 * kBias + 1;
+
+  static HIPGRAD_DEVICE int exponent_of(Real term) {
+    using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+    return static_cast<int>(bit_cast<Bits>(fabs(term)) >> kFraction);
+  }
+
+  // The power of two that brings any sum of a row's terms under 2^62.
+  static HIPGRAD_DEVICE int shift(RowScale scale) {
+    const int headroom =
+        FixedPoint<float>::exponent_of(static_cast<float>(static_cast<uint32_t>(scale.terms))) -
+        126;
+    return 61 - headroom - (scale.exponent - kBias);
+  }
+};
+
+template <class Norm>
+HIPGRAD_KERNEL(kBlock, 4)
+neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) {
+  using Real = typename Norm::Real;
+  const int64_t index = slice.wait_for_previous_kernel().thread();
+  if (index >= args.coordinates) return;
+  const auto [query, feature] = args.by_features(index);
+  const auto [entry, row] = args.by_queries(query);
+  const auto base = args.batch(entry);
+  const Real own = load_as<Real>(
+      args.queries.data, args.dtype,
+      base[0] + row * args.queries.row_stride + feature * args.queries.feature_stride);
+  const int64_t others = base[1] + feature * args.gallery.feature_stride;
+  const auto slope = distance::in_wide_range(norm);
+
+  Real total = 0, recent = 0;
+#pragma unroll 1
+  for (int64_t edge = query * args.k; edge < (query + 1) * args.k; ++edge) {
+    const int64_t point = args.indices[edge];
+    if (point < 0 || point >= args.gallery.count) continue;
+    const Real delta = own - load_as<Real>(args.gallery.data, args.dtype,
+                                           others + point * args.gallery.row_stride);
+    const Real distance =
+        args.distances != nullptr ? static_cast<const Real*>(args.distances)[edge] : 0;
+    const Real term =
+        slope.pull(0, slope.weigh(load_as<Real>(args.grad, args.dtype, edge), distance), delta);
+    if (pass == Pass::kSum) {
+      recent += term;
+      fold(total, recent);
+      continue;
+    }
+    const int64_t target = base[2] + (args.of_gallery ? point : row);
+    RowScale& scale = args.scales[target];
+    if (pass == Pass::kMeasure) {
+      const int exponent = FixedPoint<Real>::exponent_of(term);
+      if (exponent > scale.exponent) atomicMax(&scale.exponent, exponent);
+      if (feature == 0) atomicAdd(&scale.terms, 1);
+    } else if (is_finite(term)) {
+      const auto fixed =
+          llrint(ldexp(args.of_gallery ? -term : term, FixedPoint<Real>::shift(scale)));
+      atomicAdd(args.sums + target * args.by_features.divisor() + feature, static_cast<Sum>(fixed));
+    }
+  }
+  if (pass == Pass::kSum) store_as(args.result, args.dtype, index, total + recent);
+}
+
+HIPGRAD_KERNEL(kBlock, 4) clear_sums_kernel(Slice<kBlock> slice, Sum* words, int64_t count) {
+  const int64_t index = slice.wait_for_previous_kernel().thread();
+  if (index < count) words[index] = 0;
+}
+
+template <class Real>
+HIPGRAD_KERNEL(kBlock, 4)
+unscale_sums_kernel(Slice<kBlock> slice, int64_t count, Args args) {
+  const int64_t index = slice.wait_for_previous_kernel().thread();
+  if (index >= count) return;
+  const RowScale scale = args.scales[args.by_features(index).quotient];
+  const Real sum = ldexp(static_cast<Real>(static_cast<int64_t>(args.sums[index])),
+                         -FixedPoint<Real>::shift(scale));
+  store_as(args.result, args.dtype, index,
+           scale.exponent == FixedPoint<Real>::kNotFinite ? std::numeric_limits<Real>::quiet_NaN()
+                                                          : sum);
+}
+
+}  // namespace
+
+// The workspace holds a RowScale for each row of the result, and then the sums.
+void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
+         const Queue& queue) {
+  const int64_t coordinates = problem.query_count() * problem.features;
+  const int64_t results = problem.result_rows * problem.features;
+  auto* const words = static_cast<Sum*>(workspace);
+  const Args args{problem.dtype,
+                  problem.k,
+                  problem.of_gallery,
+                  coordinates,
+                  problem.queries,
+                  problem.gallery,
+                  problem.grad,
+                  problem.distances,
+                  problem.indices,
+                  problem.result,
+                  static_cast<RowScale*>(workspace),
+                  plan.scatters ? words + problem.result_rows : nullptr,
+                  Divider(problem.features, std::max(coordinates, results), queue.limits),
+                  Divider(problem.queries.count, problem.query_count(), queue.limits),
+                  Indexer<3>(problem.batch, queue.limits)};
+  const auto grid = [](int64_t threads) { return Grid{ceil_div(threads, kBlock), kBlock}; };
+  distance::with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+    if constexpr (Norm::kSloped) {
+      const auto walk = [&](Pass pass) {
+        launch<neighbour_gradient_kernel<Norm>>(queue, grid(coordinates), norm, pass, args);
+      };
+      if (!plan.scatters) return walk(Pass::kSum);
+      launch<clear_sums_kernel>(queue, grid(problem.result_rows + results), words,
+                                problem.result_rows + results);
+      walk(Pass::kMeasure);
+      walk(Pass::kScatter);
+      launch<unscale_sums_kernel<typename Norm::Real>>(queue, grid(results), results, args);
+    }
+  });
+}
+
+}  // namespace hipgrad::hip::neighbours

@@ -1,0 +1,260 @@
+// The filter on matrix cores: one float16 product of the points' parts, less a proven bound on its
+// error. docs/accuracy.md derives the bound.
+//
+// A block has a tile of queries, and walks over a few segments of the gallery. Segment s is every
+// point whose index is s modulo the number of segments, so that column c of each of its tiles
+// belongs to group s + c % 16 * segments. A lane's accumulators in all 16 x 16 tiles of a row are
+// then those of the same queries and groups, and no lane needs another's. With many features it is
+// bound by the matrix cores and the L2 cache, and with few by the comparisons.
+#include "hip/common/product.h"
+#include "hip/common/tile_loader.h"
+#include "hip/neighbours/search.h"
+
+namespace hipgrad::hip::neighbours {
+namespace {
+
+constexpr int kBlock = 256, kBlocks = 2, kDepth = 64;
+constexpr int kAhead = kCopiesAsync ? 2 : 1;  // steps whose loads are under way
+constexpr int kHeld = 3;                      // tiles whose terms are in shared memory
+
+using Operand = OperandTile<Half, kTile, kDepth, true>;
+using Product = BlockProduct<Half, kTile, kTile, kBlock, true, TileOfNormals<Half>, true>;
+using Unit = Product::Unit;
+constexpr int kEach = kTileSide * kTileSide / kWave;
+using Bounds = Array<Array<TwoLeast<int>, kEach>, Product::kDown>;
+
+// What the points of a tile add to the products.
+struct Terms {
+  Vector<float, 2> scale_and_norm[kTile];  // The norm is less all that the sums may lose.
+  // How far a point's part is from it. For the gallery, it is the most in that column of the
+  // segment so far.
+  float moved[kTile];
+
+  HIPGRAD_DEVICE void set(int index, const distance::PointNorm<float>& norm, float kept,
+                          float most_moved) {
+    scale_and_norm[index] = {{norm.scale, fma(norm.high, kept, -norm.least)}};
+    moved[index] = most_moved;
+  }
+};
+
+// Nothing is known of a point whose norm is out of range.
+HIPGRAD_DEVICE float moved_by(const distance::PointNorm<float>& norm) {
+  return is_finite(norm.least) ? norm.low : kInfinity<float>;
+}
+
+struct Args {
+  int segments, segments_per_block, stages, pitch;
+  uint32_t member_mask;
+  float kept;  // the share of a squared norm that survives rounding
+  Array<const Half*, 2> parts;
+  Array<const distance::PointNorm<float>*, 2> norms;
+  Indexer<2> points;  // from a batch entry to each side's first point there
+};
+
+// A step of a block's walk.
+struct Cursor {
+  int segment, tile = 0, k = 0, slot = 0, held = 0;
+
+  HIPGRAD_DEVICE void advance(int pitch, int tiles, int stages) {
+    slot = slot + 1 == stages ? 0 : slot + 1;
+    k += kDepth;
+    if (k < pitch) return;
+    k = 0;
+    held = held + 1 == kHeld ? 0 : held + 1;
+    if (++tile < tiles) return;
+    tile = 0;
+    ++segment;
+  }
+};
+
+// Turns the products into squared distances, keeps the least of them, and clears the accumulators.
+// As signed integers, floats keep their order, except that the negative ones all count as 0 later.
+HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& queries,
+                               const Terms& gallery, int first_member, uint32_t member_mask) {
+#pragma unroll
+  for (int j = 0; j < Product::kAcross; j += 2) {
+    limit_scheduling();
+#pragma unroll
+    for (int i = 0; i < Product::kDown; ++i) {
+#pragma unroll
+      for (int e = 0; e < kEach; ++e) {
+        const auto a = queries.scale_and_norm[Product::first_row(i) + Unit::row(e)];
+        const auto key = [&](int tile) {
+          const auto b = gallery.scale_and_norm[tile * kTileSide + Unit::column(e)];
+          float& value = product.accumulators[i][tile][e];
+          const float square = fma(value, -2 * a[0] * b[0], a[1] + b[1]);
+          value = 0;
+          return static_cast<int>((bit_cast<uint32_t>(square) & ~member_mask) |
+                                  (first_member + tile));
+        };
+        const int x = key(j), y = key(j + 1);
+        bounds[i][e].add(std::min(x, y), std::max(x, y));
+      }
+    }
+  }
+}
+
+// From the squared distance of two parts to a bound on that of their points.
+HIPGRAD_DEVICE uint32_t lowered(int key, float moved, uint32_t member_mask) {
+  if (key >= static_cast<int>(kInfinityBits) && is_finite(moved)) return UINT32_MAX;
+  const float square = fmax(bit_cast<float>(key & ~member_mask), std::numeric_limits<float>::min());
+  const float apart = fmax(fma(square * (1 - 0x1p-20F), fast_rsqrt(square), -moved), 0.0F);
+  return (bit_cast<uint32_t>(apart * apart) & ~member_mask) | (key & member_mask);
+}
+
+HIPGRAD_DEVICE void store_summaries(Bounds& bounds, const Terms& queries, const Terms& gallery,
+                                    Summary* summaries, int rows, int groups,
+                                    uint32_t member_mask) {
+  constexpr float kRoundedUp = 1.01F;
+#pragma unroll
+  for (int e = 0; e < kEach; ++e) {
+    float moved = 0;
+#pragma unroll
+    for (int j = 0; j < kSpan; ++j)
+      moved = fmax(moved, gallery.moved[j * kTileSide + Unit::column(e)]);
+#pragma unroll
+    for (int i = 0; i < Product::kDown; ++i) {
+      const int row = Product::first_row(i) + Unit::row(e);
+      const float both = kRoundedUp * (moved + queries.moved[row]);
+      const Summary summary{lowered(bounds[i][e].first, both, member_mask),
+                            lowered(bounds[i][e].second, both, member_mask)};
+      if (row < rows) summaries[row * groups + Unit::column(e)] = summary;
+      bounds[i][e] = {};
+    }
+  }
+}
+
+HIPGRAD_KERNEL(kBlock, kBlocks)
+gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
+  const Block block = slice.wait_and_group_by_chiplet();
+  require_matrix_cores();
+  const int thread = threadIdx.x, stages = kCopiesAsync ? kAhead + 1 : args.stages;
+  Digits digits{block.index};
+  const int number = digits.take(chunk.tiles),
+            first_segment = digits.rest * args.segments_per_block;
+  if (thread == 0 && first_segment == 0) chunk.marks[number] = 0;
+  if (block.thread() == 0) *chunk.unsettled.count = *chunk.hopeless.count = 0;
+
+  const QueryTile tile(search, chunk, number);
+  const auto first_points = args.points(tile.entry);
+  const Half* const query_parts = args.parts[0] + (first_points[0] + tile.first_row) * args.pitch;
+  const int points = tile.first.points,
+            tiles = std::max(ceil_div(points, kTile * args.segments), 1);
+  // Each segment has this many points, and the first few have one more.
+  const int shortest = points / args.segments, longer = points % args.segments;
+  const int depth_steps = ceil_div(args.pitch, kDepth);
+  const int steps =
+      count_below(first_segment, args.segments, args.segments_per_block) * tiles * depth_steps;
+  const bool queries_stay = depth_steps <= stages;
+
+  const auto staged = [](int slot, int side) {
+    return Operand{
+        {reinterpret_cast<Half*>(dynamic_shared() + (2 * slot + side) * Operand::kBytes)}};
+  };
+  const auto staged_queries = [&](const Cursor& at) {
+    return staged(queries_stay ? at.k / kDepth : at.slot, 0);
+  };
+  Terms* const terms = reinterpret_cast<Terms*>(dynamic_shared() + 2 * stages * Operand::kBytes);
+  Terms& query_terms = terms[kHeld];
+  if (thread < kTile) {
+    const auto norm =
+        args.norms[0][first_points[0] + tile.first_row + std::min(thread, tile.rows - 1)];
+    query_terms.set(thread, norm, args.kept, moved_by(norm));
+  }
+
+  // A gallery point's norm waits in registers for a step, so that nobody waits for its load.
+  distance::PointNorm<float> norm{};
+  float most_moved = 0;
+  int norm_goes_to = -1;
+  bool starts_segment = false;
+  const auto commit_norm = [&] {
+    if (norm_goes_to < 0) return;
+    most_moved = fmax(starts_segment ? 0 : most_moved, moved_by(norm));
+    terms[norm_goes_to].set(thread, norm, args.kept, most_moved);
+    norm_goes_to = -1;
+  };
+
+  Product product;
+  Bounds bounds;
+  Cursor filling{first_segment}, draining{first_segment};
+#pragma unroll 1
+  for (int step = -kAhead; step < steps; ++step) {
+    await_copies<kAhead - 1>();
+    product.publish();
+    if (step >= 0) __syncthreads();
+    const auto add = [&] {
+      product.add<kDepth>(staged_queries(draining), staged(draining.slot, 1),
+                          args.pitch - draining.k);
+    };
+    if (Product::kWgmma && step >= 0) add();
+    if (kAhead > 1) commit_norm();
+
+    const bool more = step + kAhead < steps;
+    const int lines =
+        count_below(filling.tile * kTile, shortest + (filling.segment < longer ? 1 : 0), kTile);
+    const int64_t first_point =
+        first_points[1] + (lines > 0 ? filling.segment + filling.tile * kTile * args.segments : 0);
+    const int depth = std::min(args.pitch - filling.k, +kDepth);
+    TileLoader<Operand, kBlock> query_loader, gallery_loader;
+    query_loader.issue(staged_queries(filling),
+                       {query_parts + filling.k, args.pitch, tile.rows, depth},
+                       more && (!queries_stay || step + kAhead < depth_steps));
+    gallery_loader.issue(staged(filling.slot, 1),
+                         {args.parts[1] + first_point * args.pitch + filling.k,
+                          int64_t{args.segments} * args.pitch, std::max(lines, 1), depth},
+                         more);
+    if (more && filling.k == 0 && thread < kTile) {
+      norm = {kInfinity<float>, 0, 0, 0};
+      if (thread < lines) norm = args.norms[1][first_point + thread * args.segments];
+      norm_goes_to = filling.held;
+      starts_segment = filling.tile == 0;
+    }
+    filling.advance(args.pitch, tiles, stages);
+
+    if (!Product::kWgmma && step >= 0) add();
+    if (stages == 1 && step >= 0) __syncthreads();
+    query_loader.commit();
+    gallery_loader.commit();
+    if (kAhead == 1) commit_norm();
+    product.finish();
+    if (step < 0) continue;
+    if (draining.k + kDepth >= args.pitch) {
+      keep_least(bounds, product, query_terms, terms[draining.held], draining.tile * kSpan,
+                 args.member_mask);
+      if (draining.tile + 1 == tiles) {
+        store_summaries(bounds, query_terms, terms[draining.held],
+                        tile.summaries + draining.segment * kTileGroups, tile.rows, chunk.groups,
+                        args.member_mask);
+      }
+    }
+    draining.advance(args.pitch, tiles, stages);
+  }
+}
+
+}  // namespace
+
+void launch_gram_filter(const Problem& problem, const Chunk& chunk,
+                        const distance::PartsLayout& layout, const void* parts,
+                        int segments_per_block, const Queue& queue) {
+  constexpr int kStageBytes = 2 * Operand::kBytes, kTermBytes = (kHeld + 1) * sizeof(Terms);
+  const char* base = static_cast<const char*>(parts);
+  // The roundings of a lane's sum of squares, of the sum over lanes, and of a squared distance.
+  const int64_t roundings = 8 + problem.features / 256 + 5 + 5;
+  Args args{.segments = chunk.groups / kTileGroups,
+            .segments_per_block = segments_per_block,
+            .stages = pipeline_stages(kAhead + 1, kStageBytes + kTermBytes, kBlocks, queue.limits),
+            .pitch = static_cast<int>(layout.pitch),
+            .member_mask = chunk.member_mask(),
+            .kept = 1 - static_cast<float>(roundings) * 0x1p-24F,
+            .points = Indexer<2>(layout.point_strides(), queue.limits)};
+  for (const int side : {0, 1}) {
+    args.parts[side] = reinterpret_cast<const Half*>(base + layout.parts_at[side]);
+    args.norms[side] =
+        reinterpret_cast<const distance::PointNorm<float>*>(base + layout.norms_at[side]);
+  }
+  const Grid grid{int64_t{chunk.tiles} * ceil_div(args.segments, segments_per_block), kBlock,
+                  args.stages * kStageBytes + kTermBytes};
+  launch<gram_filter_kernel>(queue, grid, args, chunk, Search(problem, queue.limits));
+}
+
+}  // namespace hipgrad::hip::neighbours

@@ -1,0 +1,200 @@
+// Chooses between the filters and the windows, and runs the filters.
+#include <cmath>
+#include <utility>
+
+#include "hip/neighbours/strategies.h"
+#include "hip/platform/tuning.h"
+
+namespace hipgrad::hip::neighbours {
+namespace {
+
+using Strategy = Plan::Strategy;
+
+constexpr int kMostGroups = 32768;  // The summaries of one tile of queries then take 32 MiB.
+// With more, their numbers would take too many bits of a summary.
+constexpr int kMostMembers = 2048;
+constexpr int kDirectGroups = 2 * kTileGroups;  // those of a block of the direct filter
+
+distance::PartsLayout parts_of(const Problem& problem) {
+  const Dims<2> batch =
+      merged(strides_of<2>(problem.batch, {Problem::kQueries, Problem::kGallery}));
+  return {problem.dtype,
+          {DType::kFloat16, 1},
+          problem.features,
+          {problem.queries, problem.gallery},
+          batch,
+          are_same(problem.queries, problem.gallery, batch),
+          1};
+}
+
+int64_t tiles_per_entry(const Problem& problem) { return ceil_div(problem.queries.count, kTile); }
+
+int wanted(const Problem& problem) { return problem.k + (problem.excludes_self ? 1 : 0); }
+
+double point_cost(const Problem& problem, const NeighbourTuning& tuning) {
+  return static_cast<double>(problem.features * size_of(problem.dtype)) + tuning.refined_bytes;
+}
+
+// The points that a query refines because two of its neighbours share a group, times groups^2.
+double collisions(const Problem& problem) {
+  const double k = wanted(problem);
+  return 0.75 * (k * k - 0.9) * static_cast<double>(problem.gallery.count);
+}
+
+// More groups have fewer collisions, and more summaries. This balances the two.
+int groups_for(const Problem& problem, bool gram, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).neighbours;
+  const int64_t points = problem.gallery.count;
+  const int64_t tiles = count_of(problem.batch) * tiles_per_entry(problem);
+  const int unit = gram ? kTileGroups : kDirectGroups;
+  const auto balanced = static_cast<int64_t>(
+      std::cbrt(2 * collisions(problem) * point_cost(problem, tuning) / tuning.summary_bytes));
+  const int64_t filling =
+      unit * ceil_div(tuning.direct_blocks_per_unit * limits.compute_units / 2, tiles);
+  const int64_t groups = round_up(
+      std::max({balanced, filling, points / kMostMembers, int64_t{2} * wanted(problem)}), unit);
+  // The members of a group are whole spans.
+  const int64_t spans = std::max<int64_t>(points / (groups * kSpan), 1);
+  return static_cast<int>(
+      std::min<int64_t>(round_up(ceil_div(points, spans * kSpan), unit), kMostGroups));
+}
+
+bool suits_filter(const Problem& problem, bool gram, int groups, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).neighbours;
+  const auto points = static_cast<double>(problem.gallery.count);
+  const auto features = static_cast<double>(problem.features);
+  const double terms = static_cast<double>(problem.query_count()) * points * (features + 32);
+  const bool few_features = problem.features <= tuning.direct_features;
+  if (problem.metric.p != 2 || problem.dtype == DType::kFloat64 || groups < 2 * wanted(problem) ||
+      terms < static_cast<double>(tuning.filter_terms_per_unit) * limits.compute_units ||
+      (!few_features && (!gram || problem.queries.count <= tuning.skinny_queries))) {
+    return false;
+  }
+  const double refined =
+      wanted(problem) * (gram ? 1.2 : kSpan) + collisions(problem) / groups / groups;
+  const double per_feature = problem.dtype == DType::kFloat32 ? tuning.window_feature_bytes : 0;
+  return refined * point_cost(problem, tuning) + groups * tuning.summary_bytes <
+         points * (tuning.window_pair_bytes + per_feature * features);
+}
+
+// Lays out the workspace for chunks of `tiles` tiles, from offset `end` on.
+Chunk chunk_in(const Problem& problem, int groups, int64_t tiles, char* workspace, int64_t& end) {
+  const int64_t queries = tiles * std::min<int64_t>(problem.queries.count, kTile);
+  const auto reserve = [&]<class T>(T*& array, int64_t count) {
+    const int64_t start = std::exchange(end, end + round_up(count * int{sizeof(T)}, kAlignment));
+    array = workspace != nullptr ? reinterpret_cast<T*>(workspace + start) : nullptr;
+  };
+  Chunk chunk{
+      .tiles_per_entry = tiles_per_entry(problem),
+      .groups = groups,
+      .members = static_cast<int>(round_up(ceil_div(problem.gallery.count, groups), kSpan))};
+  reserve(chunk.summaries, queries * groups);
+  for (QueryList* list : {&chunk.unsettled, &chunk.hopeless}) {
+    reserve(list->count, 1);
+    reserve(list->queries, queries);
+  }
+  reserve(chunk.marks, tiles);
+  return chunk;
+}
+
+int segments_per_block(const Problem& problem, const Chunk& chunk, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).neighbours;
+  const int segments = chunk.groups / kTileGroups;
+  const int64_t steps = chunk.members / kSpan * ceil_div(problem.features, 64);
+  const int blocks = ceil_div(tuning.gram_blocks_per_unit * limits.compute_units, chunk.tiles);
+  const int enough = static_cast<int>(ceil_div(tuning.gram_least_steps, steps));
+  return ceil_div(segments, ceil_div(segments, std::max(segments / blocks, enough)));
+}
+
+void refine(const Problem& problem, const Chunk& chunk, SummaryLayout layout, int most_searched,
+            const Queue& queue) {
+  const bool single = wanted(problem) == 1;
+  if (single) launch_refine_nearest(problem, chunk, layout, queue);
+  launch_refine(problem, chunk, layout, single ? chunk.unsettled : QueryList{}, most_searched,
+                queue);
+}
+
+}  // namespace
+
+int64_t input_bytes(const Problem& problem) {
+  const auto parts = parts_of(problem);
+  return (parts.entries[0] * problem.queries.count + parts.entries[1] * problem.gallery.count) *
+         problem.features * size_of(problem.dtype);
+}
+
+int refining_lanes(const Problem& problem) {
+  constexpr int kLaneBytes = 4 * kVectorBytes;  // whose loads are in flight together
+  return power_of_two_for(ceil_div(problem.features * size_of(problem.dtype), kLaneBytes), 32);
+}
+
+Selection Selection::of(int64_t items, int64_t keys, int k, const Limits& limits) {
+  const int card = tuning_for(limits).neighbours.select_threads_per_unit * limits.compute_units;
+  const int64_t useful =
+      std::max<int64_t>(std::min(card / items, keys / 4), std::min<int64_t>(k, keys) / 2);
+  const int threads = std::max(power_of_two_for(useful, kMostSelectThreads), limits.wave_size);
+  return {threads, std::max(power_of_two_for(2 * k, 4 * kMostNeighbours), 2 * threads),
+          static_cast<int>(std::min<int64_t>(items, 4 * card / threads))};
+}
+
+Plan plan(const Problem& problem, const Limits& limits) {
+  const bool gram =
+      limits.has_matrix_cores && problem.features > tuning_for(limits).neighbours.direct_features;
+  const int groups = groups_for(problem, gram, limits);
+  if (!suits_filter(problem, gram, groups, limits))
+    return {Strategy::kWindows, 0, 0, window_workspace_bytes(problem, limits)};
+
+  // The parts take under three times the bytes of the points, of the eight that the manual allows.
+  const int64_t most_bytes = std::min<int64_t>((56 << 20) + 4 * input_bytes(problem), 256 << 20);
+  const int64_t tile_bytes =
+      std::min<int64_t>(problem.queries.count, kTile) * (groups + 2) * int{sizeof(Summary)};
+  const int64_t tiles = count_of(problem.batch) * tiles_per_entry(problem);
+  Plan chosen{gram ? Strategy::kGramFilter : Strategy::kDirectFilter, groups,
+              ceil_div(tiles, ceil_div(tiles, most_bytes / tile_bytes)),
+              gram ? parts_of(problem).end : 0};
+  chunk_in(problem, groups, chosen.chunk_tiles, nullptr, chosen.workspace_bytes);
+  return chosen;
+}
+
+// The workspace holds any parts, and then one chunk.
+void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
+  if (plan.strategy == Strategy::kWindows) return run_windows(problem, workspace, queue);
+  const bool gram = plan.strategy == Strategy::kGramFilter;
+  const auto parts = parts_of(problem);
+  if (gram) launch_parts_for_distances(parts, parts.pitch, /*allowed=*/1, workspace, queue);
+
+  int64_t end = gram ? parts.end : 0;
+  Chunk chunk =
+      chunk_in(problem, plan.groups, plan.chunk_tiles, static_cast<char*>(workspace), end);
+  const int64_t tiles = count_of(problem.batch) * chunk.tiles_per_entry;
+  const auto first_query = [&](int64_t tile) {
+    return tile / chunk.tiles_per_entry * problem.queries.count +
+           tile % chunk.tiles_per_entry * kTile;
+  };
+  // Some groups are searched on any data, where two neighbours share one.
+  const int most_searched = plan.groups / tuning_for(queue.limits).neighbours.hopeless_share + 4 +
+                            2 * problem.k * problem.k / plan.groups;
+  for (chunk.first_tile = 0; chunk.first_tile < tiles; chunk.first_tile += chunk.tiles) {
+    chunk.tiles = static_cast<int>(std::min(plan.chunk_tiles, tiles - chunk.first_tile));
+    chunk.first_query = first_query(chunk.first_tile);
+    chunk.queries =
+        static_cast<int>(first_query(chunk.first_tile + chunk.tiles) - chunk.first_query);
+    if (gram) {
+      launch_gram_filter(problem, chunk, parts, workspace,
+                         segments_per_block(problem, chunk, queue.limits), queue);
+      refine(problem, chunk, SummaryLayout::gram(chunk), most_searched, queue);
+      launch_direct_filter(problem, chunk, /*only_marked=*/true, queue);
+      launch_refine(problem, chunk, SummaryLayout::direct(), chunk.hopeless, INT32_MAX, queue);
+    } else {
+      launch_direct_filter(problem, chunk, /*only_marked=*/false, queue);
+      refine(problem, chunk, SummaryLayout::direct(), INT32_MAX, queue);
+    }
+  }
+}
+
+GradientPlan plan(const GradientProblem& problem, const Limits& /*limits*/) {
+  const bool scatters = problem.of_gallery || problem.result_rows < problem.query_count();
+  return {scatters,
+          scatters ? problem.result_rows * (problem.features + 1) * int{sizeof(RowScale)} : 0};
+}
+
+}  // namespace hipgrad::hip::neighbours

@@ -1,0 +1,109 @@
+// Keeps the k least distances of each row of a window.
+//
+// A block takes a row, or one split of it. If a query's gallery takes several blocks or windows,
+// each block writes a list of its best, and a second kernel merges the lists. It is bound by
+// instructions: the window is in the L2 cache.
+#include "hip/neighbours/search.h"
+
+namespace hipgrad::hip::neighbours {
+namespace {
+
+constexpr int kBlock = kMostSelectThreads;
+
+HIPGRAD_DEVICE int64_t query_of(const Search& search, const DistanceWindow& window, int row) {
+  return (window.first_entry + row / window.rows) * search.queries.count + window.first_row +
+         row % window.rows;
+}
+
+// Writes the shortlist to `list`, or to the results if that is null.
+template <class Bits>
+HIPGRAD_DEVICE void hand_over(const Shortlist<Bits>& shortlist, const Search& search, int64_t query,
+                              Key<Bits>* list) {
+  for (int rank = threadIdx.x; rank < search.k; rank += blockDim.x) {
+    if (list != nullptr) {
+      list[rank] = shortlist[rank];
+    } else {
+      store_neighbour(search, query, rank, shortlist[rank], /*takes_root=*/false);
+    }
+  }
+}
+
+template <class Real, class Bits>
+HIPGRAD_KERNEL(kBlock, 4)
+select_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, Search search) {
+  const Block block = slice.wait_for_previous_kernel();
+  Shortlist<Bits> shortlist(selection.capacity);
+  const int each = ceil_div(window.columns, window.splits);
+#pragma unroll 1
+  for (int item = block.index; item < window.entries * window.rows * window.splits;
+       item += selection.blocks) {
+    const int row = item / window.splits, begin = item % window.splits * each;
+    const Query query(args_in_loop(search), query_of(search, window, row));
+    const int first = static_cast<int>(window.first_column) + begin;
+    const int count = count_below(first, query.points, count_below(begin, window.columns, each));
+    const Real* distances =
+        static_cast<const Real*>(window.distances) + int64_t{row} * window.columns + begin;
+    const auto key_of = [&](int at) {
+      const Real distance = distances[at];
+      const bool taken = distance == distance && first + at != query.self;
+      return taken ? Key<Bits>{static_cast<Bits>(first + at), bit_cast<Bits>(distance)}
+                   : Key<Bits>::none();
+    };
+    shortlist.reset(search.k);
+    shortlist.scan(count, key_of);
+    if constexpr (sizeof(Bits) == 4) {
+      if (search.squared && shortlist.size() > 0 &&
+          shortlist[shortlist.size() - 1].value == kInfinityBits) {
+        shortlist.reset(search.k);
+        shortlist.template scan<1>(count, [&](int at) {
+          Key<Bits> key = key_of(at);
+          if (key.value == kInfinityBits) key.value = overflowed_value(search, query, first + at);
+          return key;
+        });
+      }
+    }
+    auto* lists = static_cast<Key<Bits>*>(window.lists);
+    hand_over(shortlist, args_in_loop(search), query.number,
+              lists != nullptr ? lists + int64_t{item + row} * search.k : nullptr);
+  }
+}
+
+template <class Bits>
+HIPGRAD_KERNEL(kBlock, 4)
+merge_lists_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, Search search) {
+  const Block block = slice.wait_for_previous_kernel();
+  Shortlist<Bits> shortlist(selection.capacity);
+  const bool is_last = window.first_column + window.columns == search.gallery.count;
+#pragma unroll 1
+  for (int row = block.index; row < window.entries * window.rows; row += selection.blocks) {
+    auto* lists =
+        static_cast<Key<Bits>*>(window.lists) + int64_t{row} * (window.splits + 1) * search.k;
+    shortlist.reset(search.k);
+    shortlist.scan((window.splits + (window.first_column > 0 ? 1 : 0)) * search.k,
+                   [&](int at) { return lists[at]; });
+    hand_over(shortlist, search, query_of(search, window, row),
+              is_last ? nullptr : lists + window.splits * search.k);
+  }
+}
+
+}  // namespace
+
+void launch_select(const Problem& problem, const DistanceWindow& window, const Queue& queue) {
+  const Search search(problem, queue.limits);
+  const int rows = window.entries * window.rows;
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+    const auto start = [&]<auto kKernel>(int items, int keys) {
+      const auto selection = Selection::of(items, keys, problem.k, queue.limits);
+      launch<kKernel>(
+          queue, {selection.blocks, selection.threads, Shortlist<Bits>::bytes(selection.capacity)},
+          selection, window, search);
+    };
+    start.template operator()<select_kernel<Real, Bits>>(rows * window.splits,
+                                                         window.columns / window.splits);
+    if (window.lists != nullptr)
+      start.template operator()<merge_lists_kernel<Bits>>(rows, (window.splits + 1) * problem.k);
+  });
+}
+
+}  // namespace hipgrad::hip::neighbours

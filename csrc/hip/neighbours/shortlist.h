@@ -1,0 +1,183 @@
+// Keeps the k least of the keys that a block's threads offer.
+//
+// Keys under a limit are appended to a buffer in shared memory. When that is full it is sorted, and
+// its k-th key becomes the limit. No two keys are equal, so the order of arrival changes nothing.
+#pragma once
+
+#include "hip/common/element.h"
+#include "hip/neighbours/strategies.h"
+
+namespace hipgrad::hip::neighbours {
+
+// The bits of a float that is not negative, which order as it does, and an index to break ties.
+template <class Bits>
+struct alignas(2 * sizeof(Bits)) Key {
+  Bits index, value;
+
+  static HIPGRAD_DEVICE Key none() { return {~Bits{0}, ~Bits{0}}; }
+  HIPGRAD_DEVICE bool exists() const { return value != ~Bits{0}; }
+
+  HIPGRAD_DEVICE bool operator<(const Key& other) const {
+    if constexpr (sizeof(Bits) == 4) {
+      return bit_cast<uint64_t>(*this) < bit_cast<uint64_t>(other);
+    } else {
+      return value < other.value || (value == other.value && index < other.index);
+    }
+  }
+};
+
+struct Least {
+  template <class T>
+  HIPGRAD_DEVICE T operator()(T a, T b) const {
+    return b < a ? b : a;
+  }
+};
+
+// It lives at the start of dynamic shared memory. All threads of the block make every call.
+template <class Bits>
+class Shortlist {
+ public:
+  using Item = Key<Bits>;
+
+  static constexpr int bytes(int capacity) { return (capacity + 1) * sizeof(Item); }
+
+  HIPGRAD_DEVICE explicit Shortlist(int capacity) : capacity_(capacity) {}
+
+  HIPGRAD_DEVICE void reset(int k) {
+    k_ = k;
+    limit_ = Item::none();
+    restart(0);
+  }
+
+  // The k-th key, as of the last trim(), or none if there were fewer.
+  HIPGRAD_DEVICE Item limit() const { return limit_; }
+  // These hold straight after trim().
+  HIPGRAD_DEVICE int size() const { return size_; }
+  HIPGRAD_DEVICE Item operator[](int rank) const {
+    return rank < size_ ? keys()[rank] : Item::none();
+  }
+
+  template <size_t kCount>
+  HIPGRAD_DEVICE void offer(Array<Item, kCount> offered) {
+    while (true) {
+      bool refused = false;
+#pragma unroll
+      for (Item& key : offered.item) {
+        if (!(key < limit_)) continue;
+        const int slot = atomicAdd(count(), 1);
+        refused |= slot >= capacity_;
+        if (slot >= capacity_) continue;
+        keys()[slot] = key;
+        key = Item::none();
+      }
+      if (__syncthreads_or(refused) == 0) return;
+      trim();
+    }
+  }
+
+  // Sorts the keys, and keeps the k least.
+  HIPGRAD_DEVICE void trim() {
+    const int held = std::min(*count(), capacity_);
+    if (held == size_) return __syncthreads();
+    sort(held);
+    if (held >= k_) limit_ = keys()[k_ - 1];
+    restart(std::min(held, k_));
+  }
+
+  // Finds the k least of key_of(0), ..., key_of(end - 1), straight after reset().
+  template <int kBatch = 4, class KeyOf>
+  HIPGRAD_DEVICE void scan(int end, KeyOf key_of) {
+    const int thread = threadIdx.x, threads = blockDim.x;
+    // A first pass finds the least key of each of a few more than k slots. The k-th of those is a
+    // limit that lets through little more than k keys.
+    const int slots = std::max(power_of_two_for(k_ + k_ / 2, capacity_), threads);
+    if (end > 2 * slots) {
+      for (int slot = thread; slot < slots; slot += threads) {
+        Item least = Item::none();
+#pragma unroll 1
+        for (int first = slot; first < end; first += kBatch * slots) {
+#pragma unroll
+          for (int b = 0; b < kBatch; ++b) {
+            const int at = first + b * slots;
+            least = Least{}(least, key_of(at < end ? at : slot));
+          }
+        }
+        keys()[slot] = least;
+      }
+      __syncthreads();
+      sort(slots);
+      limit_ = keys()[k_ - 1];
+      limit_.index += limit_.exists() ? 1 : 0;
+      __syncthreads();
+    }
+#pragma unroll 1
+    for (int first = 0; first < end; first += kBatch * threads) {
+      Array<Item, kBatch> batch;
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int at = first + b * threads + thread;
+        const Item key = key_of(std::min(at, end - 1));
+        batch[b] = at < end ? key : Item::none();
+      }
+      offer(batch);
+    }
+    trim();
+  }
+
+ private:
+  HIPGRAD_DEVICE Item* keys() const { return reinterpret_cast<Item*>(dynamic_shared()) + 1; }
+  HIPGRAD_DEVICE int* count() const { return reinterpret_cast<int*>(dynamic_shared()); }
+
+  HIPGRAD_DEVICE void restart(int size) {
+    size_ = size;
+    __syncthreads();
+    if (threadIdx.x == 0) *count() = size;
+    __syncthreads();
+  }
+
+  HIPGRAD_DEVICE void sort(int held) const {
+    constexpr int kMostRanked = 64;
+    held <= std::min<int>(blockDim.x, +kMostRanked) ? sort_by_rank(held) : sort_bitonic(held);
+    __syncthreads();
+  }
+
+  // Each thread counts the keys that are less than its own.
+  HIPGRAD_DEVICE void sort_by_rank(int held) const {
+    const int thread = threadIdx.x;
+    const Item mine = thread < held ? keys()[thread] : Item::none();
+    int rank = 0;
+#pragma unroll 4
+    for (int other = 0; other < held; ++other) rank += keys()[other] < mine ? 1 : 0;
+    __syncthreads();
+    if (thread < held) keys()[thread] = Item::none();
+    __syncthreads();
+    if (mine.exists()) keys()[rank] = mine;
+  }
+
+  // In this form of the network every comparison points the same way, so keys past `held` can be
+  // left out.
+  HIPGRAD_DEVICE void sort_bitonic(int held) const {
+    const int pairs = power_of_two_for(held, capacity_) / 2;
+#pragma unroll 1
+    for (int half = 1; half <= pairs; half *= 2) {
+#pragma unroll 1
+      for (int apart = half; apart > 0; apart /= 2) {
+        __syncthreads();
+        for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+          const int low = pair + (pair & -apart),
+                    high = low ^ (apart == half ? 2 * half - 1 : apart);
+          if (high >= held) continue;
+          const Item a = keys()[low], b = keys()[high];
+          if (!(b < a)) continue;
+          keys()[low] = b;
+          keys()[high] = a;
+        }
+      }
+    }
+  }
+
+  int capacity_, k_ = 0, size_ = 0;
+  Item limit_;
+};
+
+}  // namespace hipgrad::hip::neighbours

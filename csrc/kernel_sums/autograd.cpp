@@ -1,0 +1,174 @@
+// Derivatives and batching rules. Every derivative is a call of _kernel_gradients (see ops.h).
+#include "common/batching.h"
+#include "distance/derivatives.h"
+#include "kernel_sums/ops.h"
+
+namespace hipgrad::kernel_sums {
+namespace {
+
+using at::Tensor;
+using at::TensorList;
+using distance::any_defined;
+using distance::joined;
+
+// Both rules save their inputs, and then the bias and the shift. In a set, an undefined tensor is
+// zero.
+struct Rule {
+  int64_t profile;
+  double lengthscale;
+  bool exclude_self;
+  int64_t self_offset;
+  Mask mask{};  // the operands that the operator has a result for
+  Tensor bias, shift;
+
+  auto settings() {
+    return std::tie(profile, lengthscale, exclude_self, self_offset, mask[0], mask[1], mask[2],
+                    mask[3]);
+  }
+  Tensors saved(TensorList inputs, TensorList /*results*/) const {
+    return joined({inputs, bias, shift});
+  }
+
+  // `constants` ends with the bias and the shift. The result has a place for every operand.
+  Tensors gradients(Tensors sets, TensorList constants, Mask wanted) const {
+    Tensors all(kOperands);
+    if (wanted == Mask{}) return all;
+    for (size_t index = kOperands; index < sets.size(); ++index) {
+      if (!sets[index].defined()) sets[index] = at::zeros_like(sets[index % kOperands]);
+    }
+    const Tensors found = gradients_op().call(sets, if_defined(constants[constants.size() - 2]),
+                                              if_defined(constants.back()), profile, lengthscale,
+                                              exclude_self, self_offset, wanted);
+    for (size_t operand = 0, next = 0; operand < kOperands; ++operand) {
+      if (wanted[operand]) all[operand] = found[next++];
+    }
+    return all;
+  }
+};
+
+// Its inputs are x, y and v.
+struct Product : Rule {
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    if (!grads[0].defined()) return {};
+    const Tensors found = gradients({saved[0], saved[1], grads[0], saved[2]}, saved,
+                                    {needs[0], needs[1], false, needs[2]});
+    return {found[kX], found[kY], found[kV]};
+  }
+
+  Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
+    const Tensors sets{inputs[0], inputs[1],   at::zeros_like(results[0]),
+                       inputs[2], tangents[0], tangents[1],
+                       {},        tangents[2]};
+    return {gradients(sets, {bias, shift}, {false, false, true, false})[kU]};
+  }
+};
+
+// It is linear and symmetric in its directions, and an incoming gradient is one more of them.
+struct Gradients : Rule {
+  // The operator with `direction` in place of set `set`. The operands' set gets it as a further
+  // one.
+  Tensors along(TensorList sets, size_t set, TensorList direction, TensorList constants,
+                Mask wanted) const {
+    Tensors changed = set == 0 ? joined({sets, direction}) : sets.vec();
+    if (set > 0)
+      std::ranges::copy(direction, changed.begin() + static_cast<int64_t>(set * kOperands));
+    return gradients(changed, constants, any_defined(direction) ? wanted : Mask{});
+  }
+
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    const TensorList sets = saved.slice(0, saved.size() - 2);
+    Tensors direction(kOperands), found;
+    for (size_t operand = 0, next = 0; operand < kOperands; ++operand) {
+      if (mask[operand]) direction[operand] = grads[next++];
+    }
+    for (size_t first = 0; first < sets.size(); first += kOperands) {
+      const Mask wanted{needs[first], needs[first + 1], needs[first + 2], needs[first + 3]};
+      found = joined({found, along(sets, first / kOperands, direction, saved, wanted)});
+    }
+    return found;
+  }
+
+  Tensors jvp(TensorList sets, TensorList /*results*/, TensorList tangents) const {
+    Tensors sums(kOperands);
+    for (size_t first = 0; first < sets.size(); first += kOperands) {
+      const Tensors terms =
+          along(sets, first / kOperands, tangents.slice(first, kOperands), {bias, shift}, mask);
+      std::ranges::transform(sums, terms, sums.begin(), sum_of);
+    }
+    std::erase_if(sums, [](const Tensor& sum) { return !sum.defined(); });
+    return sums;
+  }
+};
+
+Tensors product(const Tensor& x, const Tensor& y, const Tensor& v, const OptionalTensor& bias,
+                int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset) {
+  Tensors results = call_below_autograd(product_op(), x, y, v, bias, profile, lengthscale,
+                                        exclude_self, self_offset);
+  differentiate(Product{{profile,
+                         lengthscale,
+                         exclude_self,
+                         self_offset,
+                         {},
+                         bias.value_or(Tensor()),
+                         bias ? results[1] : Tensor()}},
+                {x, y, v}, results[0]);
+  return results;
+}
+
+Tensors gradients(TensorList sets, const OptionalTensor& bias, const OptionalTensor& shift,
+                  int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset,
+                  Mask mask) {
+  Tensors results = call_below_autograd(gradients_op(), sets, bias, shift, profile, lengthscale,
+                                        exclude_self, self_offset, mask);
+  differentiate(Gradients{{profile, lengthscale, exclude_self, self_offset, mask,
+                           bias.value_or(Tensor()), shift.value_or(Tensor())}},
+                sets, results);
+  return results;
+}
+
+// The mapped dimension joins the batch dimension.
+Tensor mapped(const Batch& batch, const Tensor& x) { return batch.first(x).flatten(0, 1); }
+
+OptionalTensor mapped(const Batch& batch, const OptionalTensor& x) {
+  return x ? OptionalTensor(mapped(batch, *x)) : std::nullopt;
+}
+
+Tensors unmapped(const Batch& batch, Tensors results, const Tensor& x) {
+  for (Tensor& result : results) result = batch.unflatten(result, x.sym_size(0));
+  return results;
+}
+
+Tensors batched_product(const Batch& batch, const Tensor& x, const Tensor& y, const Tensor& v,
+                        const OptionalTensor& bias, int64_t profile, double lengthscale,
+                        bool exclude_self, int64_t self_offset) {
+  return unmapped(
+      batch,
+      product_op().call(mapped(batch, x), mapped(batch, y), mapped(batch, v), mapped(batch, bias),
+                        profile, lengthscale, exclude_self, self_offset),
+      x);
+}
+
+Tensors batched_gradients(const Batch& batch, TensorList sets, const OptionalTensor& bias,
+                          const OptionalTensor& shift, int64_t profile, double lengthscale,
+                          bool exclude_self, int64_t self_offset, Mask mask) {
+  Tensors all;
+  for (const Tensor& x : sets) all.push_back(mapped(batch, x));
+  return unmapped(batch,
+                  gradients_op().call(all, mapped(batch, bias), mapped(batch, shift), profile,
+                                      lengthscale, exclude_self, self_offset, mask),
+                  sets[0]);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
+  m.impl("_kernel_product", TORCH_FN(product));
+  m.impl("_kernel_gradients", TORCH_FN(gradients));
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_batching_rule(m, "_kernel_product", product_op, batched_product);
+  add_batching_rule(m, "_kernel_gradients", gradients_op, batched_gradients);
+}
+
+}  // namespace hipgrad::kernel_sums

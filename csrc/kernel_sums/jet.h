@@ -1,0 +1,101 @@
+// Tensors with their mixed derivatives along several directions: dual numbers, nested once for each
+// direction.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "common/function.h"
+
+namespace hipgrad::kernel_sums {
+
+class Jet {
+ public:
+  Jet() = default;
+  explicit Jet(at::Tensor value) : parts_{std::move(value)} {}
+  explicit Jet(double constant) : Jet(at::scalar_tensor(constant, at::kDouble)) {}
+
+  // value + e * slope, where e is the infinitesimal of a direction that neither has.
+  Jet(const Jet& value, const Jet& slope, size_t direction) : parts_(size_t{2} << direction) {
+    std::ranges::copy(value.parts_, parts_.begin());
+    std::ranges::copy(slope.parts_, parts_.begin() + (int64_t{1} << direction));
+  }
+
+  // The derivative along the directions that are the bits of `set`. It is undefined if it is zero.
+  at::Tensor operator[](size_t set) const {
+    return set < parts_.size() ? parts_[set] : at::Tensor();
+  }
+
+  template <class Linear>
+  Jet mapped(Linear f) const {
+    Jet result = *this;
+    for (at::Tensor& part : result.parts_) part = part.defined() ? f(part) : part;
+    return result;
+  }
+
+  // Leibniz's rule, for one set of directions.
+  template <class Bilinear>
+  static at::Tensor product_part(const Jet& a, const Jet& b, size_t set, Bilinear f) {
+    at::Tensor sum;
+    for (size_t left = 0; left <= set; ++left) {
+      if ((left & set) == left && a[left].defined() && b[set - left].defined())
+        sum = sum_of(sum, f(a[left], b[set - left]));
+    }
+    return sum;
+  }
+
+  template <class Bilinear>
+  static Jet product(const Jet& a, const Jet& b, Bilinear f) {
+    return by_part(a, b, [&](size_t set) { return product_part(a, b, set, f); });
+  }
+
+  // The chain rule: `plain` maps a tensor, and `derivative(x, f(x))` jets with one direction fewer.
+  template <class Plain, class Derivative>
+  Jet through(Plain plain, Derivative derivative) const {
+    if (parts_.size() == 1) return Jet(plain(parts_[0]));
+    const auto middle = parts_.begin() + std::ssize(parts_) / 2;
+    Jet value, slope;
+    value.parts_.assign(parts_.begin(), middle);
+    slope.parts_.assign(middle, parts_.end());
+    const Jet result = value.through(plain, derivative);
+    return {result, derivative(value, result) * slope,
+            static_cast<size_t>(std::countr_zero(value.parts_.size()))};
+  }
+
+  friend Jet operator+(const Jet& a, const Jet& b) {
+    return by_part(a, b, [&](size_t set) { return sum_of(a[set], b[set]); });
+  }
+  friend Jet operator*(const Jet& a, const Jet& b) {
+    return product(a, b, std::multiplies<at::Tensor>());
+  }
+  friend Jet operator/(const Jet& a, const Jet& b) {
+    return a * b.through([](const at::Tensor& x) { return x.reciprocal(); },
+                         [](const Jet& /*x*/, const Jet& inverse) {
+                           return Jet(-1) * inverse * inverse;
+                         });
+  }
+
+  Jet exp() const {
+    return through([](const at::Tensor& x) { return x.exp(); },
+                   [](const Jet& /*x*/, const Jet& power) { return power; });
+  }
+  // It is 0 at 0, and so are its derivatives.
+  Jet rsqrt() const {
+    return through(
+        [](const at::Tensor& x) { return x.rsqrt().masked_fill_(x == 0, 0); },
+        [](const Jet& /*x*/, const Jet& root) { return Jet(-0.5) * root * root * root; });
+  }
+
+ private:
+  template <class Part>
+  static Jet by_part(const Jet& a, const Jet& b, Part part) {
+    Jet result;
+    for (size_t set = 0; set < std::max(a.parts_.size(), b.parts_.size()); ++set)
+      result.parts_.push_back(part(set));
+    return result;
+  }
+
+  Tensors parts_;  // Their number is a power of two.
+};
+
+}  // namespace hipgrad::kernel_sums

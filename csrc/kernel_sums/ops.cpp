@@ -1,0 +1,129 @@
+// The private operators' schemas, argument checks and shapes.
+#include "kernel_sums/ops.h"
+
+#include <ATen/ops/empty.h>
+
+namespace hipgrad::kernel_sums {
+namespace {
+
+using at::Tensor;
+
+constexpr Checks kChecks("kernel_matmul");
+constexpr std::array<std::string_view, kOperands> kNames = {"x", "y", "u", "v"};
+
+void check(const Call& call) {
+  const Tensor &x = call.sets[kX], &y = call.sets[kY], &v = call.sets[kV];
+  for (const size_t operand : {kX, kY, kV}) {
+    kChecks.floating({kNames[operand], call.sets[operand]});
+    kChecks.that(call.sets[operand].dim() == 3, kNames[operand],
+                 " must have 3 dimensions, but has shape ", call.sets[operand].sym_sizes());
+  }
+  const auto matches = [&](std::string_view name, const Tensor& given, const Tensor& points,
+                           const c10::SymInt& columns) {
+    kChecks.matches({name, given}, {"x", x}, {x.sym_size(0), points.sym_size(1), columns},
+                    real_type(x.scalar_type()));
+  };
+  const c10::SymInt columns = call.bias.defined() ? 1 : v.sym_size(2);
+  for (size_t index = 0; index < call.sets.size(); ++index) {
+    const size_t operand = index % kOperands;
+    if (index == kU && call.is_product()) continue;
+    matches(kNames[operand], call.sets[index], operand % 2 == 0 ? x : y,
+            operand < kU ? x.sym_size(2) : columns);
+  }
+  if (call.bias.defined()) matches("bias", call.bias, y, 1);
+  if (call.shift.defined() || (call.bias.defined() && !call.is_product())) {
+    kChecks.strided({"bias", call.bias});
+    matches("shift", call.shift, x, 1);
+  }
+}
+
+Call checked(Tensors sets, const OptionalTensor& bias, const OptionalTensor& shift, int64_t profile,
+             double lengthscale, bool exclude_self, int64_t self_offset) {
+  kChecks.that(profile >= 0 && profile < hip::kernel_sums::kProfiles, "there is no profile ",
+               profile);
+  kChecks.that(lengthscale > 0, "lengthscale must be positive, but is ", lengthscale);
+  Call call{std::move(sets),
+            bias.value_or(Tensor()),
+            shift.value_or(Tensor()),
+            {static_cast<int>(profile), lengthscale},
+            exclude_self ? std::optional(self_offset) : std::nullopt};
+  check(call);
+  return call;
+}
+
+// Has the results written, and returns those that there are.
+Tensors finish(Call& call, void (*solve)(const Call&)) {
+  Tensors results;
+  std::ranges::copy_if(call.results, std::back_inserter(results), &Tensor::defined);
+  if (call.is_product() && call.shift.defined()) results.push_back(call.shift);
+  if (solve == nullptr || results.empty()) return results;
+  if (call.sets[kX].size(1) == 0 || call.sets[kV].numel() == 0) {
+    for (const Tensor& result : results) result.zero_();
+    return results;
+  }
+  // Points without features are as far apart as points with one feature that is 0.
+  if (call.sets[kX].size(2) == 0) {
+    for (size_t index = 0; index < call.sets.size(); ++index) {
+      Tensor& points = call.sets[index];
+      if (index % kOperands < kU) points = points.new_zeros({points.size(0), points.size(1), 1});
+    }
+    call.results[kX] = call.results[kY] = Tensor();
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  solve(call);
+  return results;
+}
+
+}  // namespace
+
+void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&)) {
+  add_kernel(
+      library, "_kernel_product", key,
+      [solve](const Tensor& x, const Tensor& y, const Tensor& v, const OptionalTensor& bias,
+              int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset) {
+        Call call =
+            checked({x, y, {}, v}, bias, {}, profile, lengthscale, exclude_self, self_offset);
+        const auto empty = [&] {
+          return at::empty_symint({x.sym_size(0), x.sym_size(1), v.sym_size(2)}, x.options());
+        };
+        call.results[kU] = empty();
+        if (bias) call.shift = empty();
+        return finish(call, solve);
+      });
+  add_kernel(
+      library, "_kernel_gradients", key,
+      [solve](at::TensorList sets, const OptionalTensor& bias, const OptionalTensor& shift,
+              int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset,
+              Mask mask) {
+        kChecks.that(!sets.empty() && sets.size() % kOperands == 0,
+                     "sets must hold sets of four tensors, but holds ", sets.size());
+        TORCH_CHECK_NOT_IMPLEMENTED(sets.size() <= kMostSets * kOperands,
+                                    "hipgrad: sums over pairs have no derivative of this order");
+        kChecks.strided({"u", sets[kU]});
+        Call call =
+            checked(sets.vec(), bias, shift, profile, lengthscale, exclude_self, self_offset);
+        for (size_t operand = 0; operand < kOperands; ++operand) {
+          if (mask[operand])
+            call.results[operand] =
+                at::empty_symint(sets[operand].sym_sizes(), sets[operand].options());
+        }
+        return finish(call, solve);
+      });
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  define(
+      m,
+      "_kernel_product(Tensor x, Tensor y, Tensor v, Tensor? bias, int profile, float lengthscale, "
+      "bool exclude_self, int self_offset) -> Tensor[]");
+  define(m,
+         "_kernel_gradients(Tensor[] sets, Tensor? bias, Tensor? shift, int profile, float "
+         "lengthscale, "
+         "bool exclude_self, int self_offset, bool[4] mask) -> Tensor[]");
+  register_entry(m, c10::DispatchKey::Meta, nullptr);
+  register_entry(m, kCpuEntryKey, [](const Call& call) {
+    if (kChecks.runs_on_cpu(call.sets[kX])) compose(call);
+  });
+}
+
+}  // namespace hipgrad::kernel_sums

@@ -1,0 +1,158 @@
+// kernel_matmul and kernel_logsumexp, which bring their arguments to the form of _kernel_product.
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/sort.h>
+
+#include "common/layout.h"
+#include "distance/derivatives.h"
+#include "kernel_sums/ops.h"
+
+namespace hipgrad::kernel_sums {
+namespace {
+
+using at::Tensor;
+
+int64_t profile_named(std::string_view kernel, const Checks& checks) {
+  return std::apply(
+      [&](auto... profiles) {
+        const std::initializer_list<std::string_view> names{profiles.kName...};
+        checks.one_of("kernel", kernel, names);
+        return std::ranges::find(names, kernel) - names.begin();
+      },
+      hip::kernel_sums::Profiles{});
+}
+
+// Each feature's median over nine points, which is near the data despite an outlier.
+Tensor centre_of(const Tensor& points) {
+  constexpr int kSamples = 9;
+  if (points.sym_size(-2) == 0) return points.new_zeros({});
+  const Tensor rows = at::arange(kSamples, points.options().dtype(at::kLong)) *
+                      at::Scalar((points.sym_size(-2) - 1) / (kSamples - 1));
+  return std::get<0>(at::sort(points.detach().index_select(-2, rows), -2))
+      .narrow(-2, kSamples / 2, 1)
+      .nan_to_num(0, 0, 0);
+}
+
+void check_lengthscales(const Tensor& lengthscales, const Tensor& x1, const Checks& checks) {
+  checks.floating({"lengthscale", lengthscales});
+  if (lengthscales.dim() > 0 || !lengthscales.is_cpu())
+    checks.same_device({"lengthscale", lengthscales}, {"x1", x1});
+  checks.that(expands_to(lengthscales.sym_sizes(), {x1.sym_size(-1)}),
+              "lengthscale must have one value, or one for each of ", x1.sym_size(-1),
+              " features, but has shape ", lengthscales.sym_sizes());
+}
+
+// The log of sums that were scaled by 2^shift. An empty sum has no gradient.
+Tensor logarithm(const Tensor& sums, const Tensor& shift) {
+  const Tensor empty = sums == 0;
+  return sums.masked_fill(empty, 1)
+      .log()
+      .sub(shift, std::numbers::ln2)
+      .masked_fill(empty, -INFINITY);
+}
+
+// `weights` are the values, or with `log` the bias. A tensor of `lengthscales` divides the points.
+Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalTensor& weights,
+                      bool log, std::string_view kernel, double lengthscale,
+                      const OptionalTensor& lengthscales, std::optional<int64_t> self_offset) {
+  const Checks checks(log ? "kernel_logsumexp" : "kernel_matmul");
+  checks.strided({"x1", first});
+  const c10::DeviceType device = first.device().type();
+  const bool autocasts =
+      at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
+  const auto cast = [&](const Tensor& x) { return autocasts ? distance::widened(x) : x; };
+  const Tensor x1 = cast(first), x2 = cast(second);
+  distance::check_points({x1, x2}, {2, false}, checks);
+  const int64_t profile = profile_named(kernel, checks);
+  checks.that(lengthscale > 0, "lengthscale must be positive, but is ", lengthscale);
+  if (lengthscales) check_lengthscales(*lengthscales, x1, checks);
+
+  const c10::SymInt points = x2.sym_size(-2);
+  Tensor values = log && !weights ? x2.new_zeros({1}).expand_symint({points})
+                                  : cast(weights.value_or(Tensor()));
+  const Argument named{log ? "bias" : "values", values};
+  checks.floating(named);
+  checks.same_device(named, {"x1", x1});
+  if (!log) checks.has_dtype(named, x1.scalar_type());
+  const int64_t own_dims = log ? 1 : 2;
+  c10::SymDimVector shape = distance::batch_shape({x1, x2}, checks);
+  checks.that(values.dim() >= own_dims && values.sym_size(-own_dims) == points &&
+                  broadcasts(shape, values.sym_sizes().slice(0, values.dim() - own_dims)),
+              named.name, " must have the shape (..., ", points, log ? ")" : ", c)",
+              " for x2 of shape ", x2.sym_sizes(), ", but has shape ", values.sym_sizes());
+  shape = at::infer_size_symdimvector(shape, values.sym_sizes().slice(0, values.dim() - own_dims));
+  if (log) values = values.unsqueeze(-1);
+
+  const at::ScalarType real =
+      x1.is_cpu() && !target().is_emulated() ? at::kDouble : real_type(x1.scalar_type());
+  Tensor x = x1.to(real), y = x2.to(real);
+  if (lengthscales) {
+    const Tensor centre = centre_of(y), divisor = lengthscales->to(real);
+    x = (x - centre) / divisor;
+    y = (y - centre) / divisor;
+  }
+  c10::SymInt entries = 1;
+  for (const c10::SymInt& size : shape) entries *= size;
+  const auto in_one_batch = [&](const Tensor& side) {
+    c10::SymDimVector whole = shape;
+    whole.append({side.sym_size(-2), side.sym_size(-1)});
+    return side.expand_symint(whole).reshape_symint(
+        {entries, side.sym_size(-2), side.sym_size(-1)});
+  };
+  values = values.to(real);
+  OptionalTensor bias;
+  if (log) {
+    // The bias goes in as a constant. The values are ones that carry its derivatives.
+    bias = in_one_batch(values.detach());
+    values = (values - values.detach()).nan_to_num().exp();
+  }
+  const Tensors found =
+      product_op().call(in_one_batch(x), in_one_batch(y), in_one_batch(values), bias, profile,
+                        lengthscale, self_offset.has_value(), self_offset.value_or(0));
+  shape.push_back(x1.sym_size(-2));
+  if (!log) shape.push_back(values.sym_size(-1));
+  return (log ? logarithm(found[0], found[1]) : found[0])
+      .reshape_symint(shape)
+      .to(x1.scalar_type());
+}
+
+template <bool kLog, class Weights>
+Tensor with_tensor(const Tensor& x1, const Tensor& x2, const Weights& weights,
+                   std::string_view kernel, const Tensor& lengthscale, bool exclude_self) {
+  return sum_over_pairs(x1, x2, weights, kLog, kernel, 1, lengthscale,
+                        exclude_self ? std::optional<int64_t>(0) : std::nullopt);
+}
+
+template <bool kLog, class Weights>
+Tensor with_number(const Tensor& x1, const Tensor& x2, const Weights& weights,
+                   std::string_view kernel, const at::Scalar& lengthscale, bool exclude_self) {
+  const double number =
+      Checks(kLog ? "kernel_logsumexp" : "kernel_matmul").real("lengthscale", lengthscale);
+  return sum_over_pairs(x1, x2, weights, kLog, kernel, number, {},
+                        exclude_self ? std::optional<int64_t>(0) : std::nullopt);
+}
+
+template <bool kLog, class Weights>
+void define_public(torch::Library& library, const std::string& name, const std::string& weights) {
+  const std::string head = "(Tensor x1, Tensor x2, " + weights + ", *, str kernel=\"gaussian\", ";
+  const std::string tail = ", bool exclude_self=False) -> Tensor";
+  define_composite(library, name + head + "Tensor lengthscale" + tail, with_tensor<kLog, Weights>);
+  define_composite(library, name + ".Scalar" + head + "Scalar lengthscale=1.0" + tail,
+                   with_number<kLog, Weights>);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  define_public<false, Tensor>(m, "kernel_matmul", "Tensor values");
+  define_public<true, OptionalTensor>(m, "kernel_logsumexp", "Tensor? bias=None");
+  // Shards call this one, since they do not start at row 0.
+  define_composite(m,
+                   "_sum_over_pairs(Tensor x1, Tensor x2, Tensor? weights, bool log, str kernel, "
+                   "float lengthscale, Tensor? lengthscales, int? self_offset) -> Tensor",
+                   TORCH_FN(sum_over_pairs));
+}
+
+}  // namespace hipgrad::kernel_sums

@@ -1,0 +1,125 @@
+// Derivatives, batching rules and autocast.
+#include "distance/batching.h"
+#include "neighbours/edges.h"
+
+namespace hipgrad::neighbours {
+namespace {
+
+using distance::joined;
+
+// Both rules save the points, the indices, and then what else they need.
+struct Rule {
+  Metric metric;
+  Mask mask{};  // the sides that a gradient has a result for
+  Tensor indices, distances;
+
+  auto settings() { return std::tie(metric.p, metric.squared, mask[0], mask[1]); }
+
+  Edges edges(TensorList inputs, const Tensor& found) const {
+    return {inputs.slice(0, 2), found, metric, real_type(inputs[0].scalar_type())};
+  }
+};
+
+struct Knn : Rule {
+  Tensors saved(TensorList inputs, TensorList /*results*/) const {
+    return joined({inputs, indices, distances});
+  }
+
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    if (!grads[0].defined()) return {};
+    const Mask wanted{needs[0], needs[1]};
+    const Tensor cache = saved[3].defined() ? saved[3].detach() : Tensor();
+    return distance::by_side(
+        backward_op().call(grads[0], saved.slice(0, 2), saved[2], if_defined(cache), metric.p,
+                           metric.squared, wanted),
+        wanted, 2);
+  }
+
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    return {edges(inputs, indices).tangent(tangents)};
+  }
+};
+
+// Its inputs are the points and the incoming gradient.
+struct KnnBackward : Rule {
+  Tensors saved(TensorList inputs, TensorList /*results*/) const {
+    return joined({inputs, indices});
+  }
+
+  Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
+    const Edges here = edges(saved, saved[3]);
+    const Tensors directions = distance::by_side(grads, mask, 2);
+    return joined({here.curvature(saved[2], directions, {needs[0], needs[1]}),
+                   needs[2] ? here.tangent(directions) : Tensor()});
+  }
+
+  Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
+    const Edges here = edges(inputs, indices);
+    return distance::masked_sums(here.gradient(tangents[2], mask),
+                                 here.curvature(inputs[2], tangents.slice(0, 2), mask), mask);
+  }
+};
+
+Tensors forward(TensorList points, const OptionalTensor& lengths, int64_t k, double p, bool squared,
+                std::optional<int64_t> self_offset, bool save) {
+  const Metric metric{p, squared};
+  const bool caches = !metric.is_sum() && std::ranges::any_of(points, needs_grad);
+  Tensors results = call_below_autograd(forward_op(), points, lengths, k, p, squared, self_offset,
+                                        save || caches);
+  const Tensor cache = caches ? results[results.size() > 2 ? 2 : 0] : Tensor();
+  differentiate(Knn{{metric, {}, results[1], cache}}, points, results[0]);
+  if (!save) results.resize(2);
+  return results;
+}
+
+Tensors backward(const Tensor& grad, TensorList points, const Tensor& indices,
+                 const OptionalTensor& distances, double p, bool squared, Mask mask) {
+  Tensors results =
+      call_below_autograd(backward_op(), grad, points, indices, distances, p, squared, mask);
+  differentiate(KnnBackward{{{p, squared}, mask, indices}}, joined({points, grad}), results);
+  return results;
+}
+
+Tensors batched_forward(const Batch& batch, TensorList points, const OptionalTensor& lengths,
+                        int64_t k, double p, bool squared, std::optional<int64_t> self_offset,
+                        bool save) {
+  distance::check_points(points, {p, squared}, kChecks);
+  const Tensors sides = distance::mapped(batch, points);
+  return forward_op().call(
+      sides, lengths ? OptionalTensor(batch.first(*lengths, sides[0].dim() - 3)) : std::nullopt, k,
+      p, squared, self_offset, save);
+}
+
+Tensors batched_backward(const Batch& batch, const Tensor& grad, TensorList points,
+                         const Tensor& indices, const OptionalTensor& distances, double p,
+                         bool squared, Mask mask) {
+  return distance::like_sides(
+      batch,
+      backward_op().call(batch.first(grad), distance::mapped(batch, points), batch.first(indices),
+                         distance::mapped(batch, distances), p, squared, mask),
+      points, mask);
+}
+
+Tensors autocast_forward(TensorList points, const OptionalTensor& lengths, int64_t k, double p,
+                         bool squared, std::optional<int64_t> self_offset, bool save) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Tensors wide;
+  for (const Tensor& side : points) wide.push_back(distance::widened(side));
+  return forward_op().call(wide, lengths, k, p, squared, self_offset, save);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(hipgrad, Autograd, m) {
+  m.impl("_knn", TORCH_FN(forward));
+  m.impl("_knn_backward", TORCH_FN(backward));
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  add_batching_rule(m, "_knn", forward_op, batched_forward);
+  add_batching_rule(m, "_knn_backward", backward_op, batched_backward);
+  for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})
+    add_kernel(m, "_knn", key, TORCH_FN(autocast_forward));
+}
+
+}  // namespace hipgrad::neighbours

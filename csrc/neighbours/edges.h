@@ -1,0 +1,95 @@
+// The pairs that a search has found, each as a cdist of one point against one. Tangents, second
+// derivatives and the CPU's gradient are those of these distances.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
+#include "distance/derivatives.h"
+#include "neighbours/ops.h"
+
+namespace hipgrad::neighbours {
+
+using at::Tensor;
+using at::TensorList;
+
+// Lists have a tensor for each side, and an undefined tensor is zero.
+class Edges {
+ public:
+  // The arithmetic is done in `real`.
+  Edges(TensorList points, const Tensor& indices, Metric metric, at::ScalarType real)
+      : points_(points), metric_(metric), real_(real) {
+    // A missing neighbour and its query both become a spare row of zeros, after the last.
+    for (const size_t side : {0, 1}) {
+      c10::SymDimVector shape(points[side].sym_sizes());
+      shape.back() = 1;
+      if (side == 1) shape[shape.size() - 2] = 1;
+      const Tensor first = at::arange(product(shape), indices.options()).view_symint(shape);
+      const Tensor rows = side == 0 ? first : first * at::Scalar(points[1].sym_size(-2)) + indices;
+      rows_[side] = at::where(indices >= 0, rows, at::Scalar(row_count(side)));
+    }
+    pairs_ = gathered(points);
+  }
+
+  Tensor tangent(TensorList directions) const {
+    const Tensor found = derivatives().tangent(gathered(directions));
+    return found.defined() ? found.squeeze(-1).squeeze(-1).to(points_[0].scalar_type()) : found;
+  }
+  Tensors gradient(const Tensor& grad, Mask mask) const {
+    return scattered(derivatives().gradient(for_pairs(grad), mask));
+  }
+  Tensors curvature(const Tensor& grad, TensorList directions, Mask mask) const {
+    return scattered(derivatives().curvature(for_pairs(grad), gathered(directions), mask), mask);
+  }
+
+ private:
+  static c10::SymInt product(c10::SymIntArrayRef sizes) {
+    c10::SymInt count = 1;
+    for (const c10::SymInt& size : sizes) count *= size;
+    return count;
+  }
+  c10::SymInt row_count(size_t side) const {
+    return product(points_[side].sym_sizes().slice(0, points_[side].dim() - 1));
+  }
+  distance::Derivatives derivatives() const { return {metric_, pairs_}; }
+  Tensor for_pairs(const Tensor& grad) const {
+    return grad.defined() ? grad.to(real_).unsqueeze(-1).unsqueeze(-1) : grad;
+  }
+
+  Tensors gathered(TensorList sides) const {
+    Tensors all(2);
+    for (const size_t side : {0, 1}) {
+      if (!sides[side].defined()) continue;
+      const Tensor rows =
+          sides[side].to(real_).reshape_symint({row_count(side), sides[side].sym_size(-1)});
+      all[side] = at::constant_pad_nd(rows, {0, 0, 0, 1}).index({rows_[side]}).unsqueeze(-2);
+    }
+    return all;
+  }
+
+  // Unlike index_add, index_put sums in a fixed order.
+  Tensors scattered(TensorList terms, Mask mask = {true, true}) const {
+    Tensors all(2);
+    for (const size_t side : {0, 1}) {
+      if (!terms[side].defined() || !mask[side]) continue;
+      const Tensor& x = points_[side];
+      all[side] = at::zeros_symint({row_count(side) + 1, x.sym_size(-1)}, x.options().dtype(real_))
+                      .index_put({rows_[side]}, terms[side].squeeze(-2), /*accumulate=*/true)
+                      .slice(0, 0, -1)
+                      .reshape_symint(x.sym_sizes())
+                      .to(x.scalar_type());
+    }
+    return all;
+  }
+
+  TensorList points_;
+  Metric metric_;
+  at::ScalarType real_;
+  std::array<Tensor, 2> rows_;
+  Tensors pairs_;
+};
+
+}  // namespace hipgrad::neighbours

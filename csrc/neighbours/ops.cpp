@@ -1,0 +1,137 @@
+// Schemas, argument checks, shapes and the public operator.
+#include "neighbours/ops.h"
+
+#include <ATen/ops/empty.h>
+
+#include "common/layout.h"
+#include "hip/neighbours/neighbours.h"
+
+namespace hipgrad::neighbours {
+namespace {
+
+using at::Tensor;
+using at::TensorList;
+using hip::neighbours::kMostNeighbours;
+using hip::neighbours::kMostPoints;
+
+// Checks the points, and returns the shape of the results.
+c10::SymDimVector checked_shape(TensorList points, Metric metric, const c10::SymInt& k) {
+  kChecks.that(points.size() == 2, "points must hold two tensors, but holds ", points.size());
+  distance::check_points(points, metric, kChecks);
+  kChecks.that(k >= 0 && k <= kMostNeighbours, "k must be from 0 to ", kMostNeighbours, ", but is ",
+               k);
+  for (const int64_t dim : {-2, -1}) {
+    kChecks.that(points[1].sym_size(dim).maybe_as_int().value_or(0) <= kMostPoints, "x2 may have ",
+                 kMostPoints, " rows and features, but has shape ", points[1].sym_sizes());
+  }
+  c10::SymDimVector shape = distance::batch_shape(points, kChecks);
+  shape.append({points[0].sym_size(-2), k});
+  return shape;
+}
+
+void check_lengths(const Tensor& lengths, const Tensor& x2, c10::SymIntArrayRef shape) {
+  kChecks.strided({"lengths", lengths});
+  kChecks.same_device({"lengths", lengths}, {"x2", x2});
+  kChecks.that(at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false),
+               "lengths must hold integers, but has dtype ", lengths.scalar_type());
+  const auto batch = shape.slice(0, shape.size() - 2);
+  kChecks.that(expands_to(lengths.sym_sizes(), batch), "lengths must broadcast to the batch shape ",
+               batch, ", but has shape ", lengths.sym_sizes());
+}
+
+void solve(Search search, const Solver& solver) {
+  if (search.indices.numel() == 0) return;
+  if (search.gallery.size(-2) == 0) {
+    search.indices.fill_(-1);
+    search.distances.fill_(INFINITY);
+    if (search.unrounded.defined()) search.unrounded.fill_(INFINITY);
+    return;
+  }
+  // Points without features are as far apart as points with one feature that is 0.
+  for (Tensor* side : {&search.queries, &search.gallery}) {
+    at::DimVector shape(side->sizes());
+    if (std::exchange(shape.back(), 1) == 0) *side = side->new_zeros(shape);
+  }
+  if (search.lengths.defined()) search.lengths = search.lengths.to(at::kLong);
+  solver.search(search);
+}
+
+std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, double p,
+                               bool squared, bool exclude_self, const OptionalTensor& lengths) {
+  kChecks.strided({"x1", x1});
+  kChecks.strided({"x2", x2});
+  const Tensors found =
+      forward_op().call({x1, x2}, lengths, k, p, squared,
+                        exclude_self ? std::optional<int64_t>(0) : std::nullopt, /*save=*/false);
+  return {found[0], found[1]};
+}
+
+}  // namespace
+
+void register_entry(torch::Library& library, c10::DispatchKey key, std::optional<Solver> solver) {
+  add_kernel(library, "_knn", key,
+             [solver](TensorList points, const OptionalTensor& lengths, int64_t k, double p,
+                      bool squared, std::optional<int64_t> self_offset, bool save) {
+               const Metric metric{p, squared};
+               const c10::SymDimVector shape = checked_shape(points, metric, k);
+               if (lengths) check_lengths(*lengths, points[1], shape);
+               const auto empty = [&](at::ScalarType dtype) {
+                 return at::empty_symint(shape, points[0].options().dtype(dtype));
+               };
+               const at::ScalarType dtype = points[0].scalar_type();
+               Tensors results{empty(dtype), empty(at::kLong)};
+               if (save && !metric.is_sum() && dtype != real_type(dtype))
+                 results.push_back(empty(real_type(dtype)));
+               if (solver) {
+                 solve({points[0], points[1], lengths.value_or(Tensor()), metric, self_offset,
+                        results[0], results[1], results.size() > 2 ? results[2] : Tensor()},
+                       *solver);
+               }
+               return results;
+             });
+  add_kernel(library, "_knn_backward", key,
+             [solver](const Tensor& grad, TensorList points, const Tensor& indices,
+                      const OptionalTensor& distances, double p, bool squared, Mask mask) {
+               Gradient call{points, {p, squared}, grad, indices};
+               kChecks.strided({"indices", indices});
+               const c10::SymDimVector shape =
+                   checked_shape(points, call.metric, indices.dim() > 0 ? indices.sym_size(-1) : 0);
+               const Argument x1{"x1", points[0]};
+               kChecks.matches({"indices", indices}, x1, shape, at::kLong);
+               kChecks.matches({"grad", grad}, x1, shape, x1.tensor.scalar_type());
+               if (!call.metric.is_sum()) {
+                 call.distances = distances.value_or(Tensor());
+                 kChecks.matches({"distances", call.distances}, x1, shape,
+                                 real_type(grad.scalar_type()));
+               }
+               Tensors results;
+               for (const size_t side : {0, 1}) {
+                 if (!mask[side]) continue;
+                 call.results[side] = at::empty_symint(points[side].sym_sizes(), grad.options());
+                 results.push_back(call.results[side]);
+               }
+               if (!solver) return results;
+               if (grad.numel() > 0 && points[1].numel() > 0 && p != 0) {
+                 solver->gradient(call);
+               } else {
+                 for (const Tensor& result : results) result.zero_();
+               }
+               return results;
+             });
+}
+
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  define_composite(m,
+                   "knn(Tensor x1, Tensor x2, int k, float p=2.0, *, bool squared=False, "
+                   "bool exclude_self=False, Tensor? lengths=None) -> (Tensor, Tensor)",
+                   TORCH_FN(knn));
+  define(m,
+         "_knn(Tensor[] points, Tensor? lengths, int k, float p, bool squared, int? self_offset, "
+         "bool save) -> Tensor[]");
+  define(m,
+         "_knn_backward(Tensor grad, Tensor[] points, Tensor indices, Tensor? distances, float p, "
+         "bool squared, bool[2] mask) -> Tensor[]");
+  register_entry(m, c10::DispatchKey::Meta, std::nullopt);
+}
+
+}  // namespace hipgrad::neighbours

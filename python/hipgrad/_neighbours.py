@@ -1,0 +1,94 @@
+"""Nearest neighbours."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipgrad._operator import Operator
+from hipgrad._sharding import Shards, Split, point_set_splits
+
+_LENGTHS = 6  # its place among the operator's arguments
+
+
+def _splits(x1: Tensor, x2: Tensor, *options: Any) -> list[Split]:
+    """Shards of the gallery lay their neighbours side by side, to be merged."""
+    batch = point_set_splits([x1, x2], _LENGTHS, options[-1], 0)
+    return [*batch, Split(-2, {0: -2}), Split(-1, {1: -2})]
+
+
+def _merged(distances: Any, indices: Any, k: int) -> list[Tensor]:
+    """The k nearest among all shards' neighbours, which is all that the shards exchange."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh, last = distances.device_mesh, distances.dim() - 1
+    layout = [Replicate() if p.is_shard(last) else p for p in distances.placements]
+    both = [x.redistribute(placements=layout).to_local() for x in (distances, indices)]
+    # The sort is stable and the shards are in order, so ties go to the lowest index.
+    order = both[0].detach().where(both[1] >= 0, math.nan).argsort(stable=True)[..., :k]
+    whole = torch.empty(*distances.shape[:-1], k, device="meta")
+    return [
+        DTensor.from_local(
+            x.gather(-1, order), mesh, layout, shape=whole.shape, stride=whole.stride()
+        )
+        for x in both
+    ]
+
+
+def _on_shards(
+    call: Callable[..., Any], splits: Callable[..., list[Split]], args: Sequence[Any]
+) -> tuple[Tensor, Tensor]:
+    shards = Shards(call, splits, args)
+    x1, x2, k, p, squared, exclude_self, lengths = shards.local_args()
+    first_point = shards.first(1, -2)
+    parts = math.prod(shards.mesh.size(axis) for axis in shards.axes(1, -2))
+    if parts > 1:  # Half types are merged before they are rounded.
+        x1, x2 = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (x1, x2))
+        lengths = None if lengths is None else lengths.long() - first_point
+    offset = shards.first(0, -2) - first_point if exclude_self else None
+    distances, indices = torch.ops.hipgrad._knn([x1, x2], lengths, k, p, squared, offset, False)
+    whole = torch.empty(*shards.whole[0].shape[:-1], parts * k, device="meta")
+    if parts == 1:
+        return shards.joined(distances, whole), shards.joined(indices, whole)
+    indices = indices.where(indices < 0, indices + first_point)
+    distances, indices = _merged(shards.joined(distances, whole), shards.joined(indices, whole), k)
+    widens = torch.is_autocast_enabled(x1.device.type)
+    return distances if widens else distances.to(args[0].dtype), indices
+
+
+_knn = Operator("knn", _splits, _on_shards)
+
+
+def knn(
+    x1: Tensor,
+    x2: Tensor,
+    k: int,
+    p: float = 2.0,
+    *,
+    squared: bool = False,
+    exclude_self: bool = False,
+    lengths: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Finds the k nearest rows of `x2` for each row of `x1`, exactly, without the distance matrix.
+
+    Args:
+        x1: The queries, of shape (..., n, m).
+        x2: The gallery, of shape (..., l, m). The batch dimensions of the two broadcast.
+        k: How many neighbours, up to 1024.
+        p: Any number from 0 to infinity.
+        squared: Whether to leave out the root. It needs p=2.
+        exclude_self: Whether query i leaves out index i.
+        lengths: The number of real points in each padded set of `x2`, in the shape of the batch.
+
+    Returns:
+        The distances and the int64 indices, each of shape (..., n, k), nearest first. Equal
+        distances go to the lowest index. Where there are too few points, the distance is infinite
+        and the index is -1.
+
+    Example:
+        >>> hipgrad.knn(torch.zeros(1, 2), torch.tensor([[3.0, 4.0], [6.0, 8.0], [0.0, 1.0]]), 2)
+        (tensor([[1., 5.]]), tensor([[2, 0]]))
+    """
+    return _knn.call(x1, x2, k, p, squared, exclude_self, lengths)

@@ -1,0 +1,321 @@
+"""kernel_matmul and kernel_logsumexp: every kernel and strategy, hard inputs and derivatives."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import func
+from torch.autograd import functional, gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+import hipgrad
+from hipgrad._measure import peak_bytes, step
+from support import (
+    BOTH,
+    DEVICE,
+    DTYPES,
+    any_layout,
+    assert_accurate,
+    assert_step_accurate,
+    kernels_of,
+    pairwise,
+    randn,
+    tensor,
+)
+
+KERNELS = {
+    "gaussian": lambda r: (-r * r / 2).exp(),
+    "laplacian": lambda r: (-r).exp(),
+    "matern32": lambda r: (1 + 3**0.5 * r) * (-(3**0.5) * r).exp(),
+    "matern52": lambda r: (1 + 5**0.5 * r + 5 * r * r / 3) * (-(5**0.5) * r).exp(),
+    "cauchy": lambda r: 1 / (1 + r * r),
+    "distance": lambda r: r,
+}
+# For each: rows, points and features, the columns of values (None for a logsumexp), and a kernel.
+STRATEGIES = {
+    "registers": (601, 707, 3, 1, "Visitor<float, 3, 1"),
+    "few-columns": (70, 301, 7, 3, "Visitor<float, 8, 4"),
+    "wide": (270, 75, 13, 11, "Visitor<float, 16, 12"),
+    "chunks": (33, 50, 29, 17, "Visitor<float, 32, 12"),
+    "window": (75, 141, 37, 1, "Visitor<float, 0, 1"),
+    "products": (41, 77, 35, 5, "pair_weights"),
+    "log-registers": (601, 707, 2, None, "join_shifted"),
+    "log-wide": (40, 301, 21, None, "Visitor<float, 32, 1"),
+    "log-window": (75, 141, 37, None, "Visitor<float, 0, 1"),
+}
+LOGS = [name for name in STRATEGIES if name.startswith("log")]
+
+
+def shapes_of(strategy):
+    rows, points, features, columns, _ = STRATEGIES[strategy]
+    return [(rows, features), (points, features), (points, columns) if columns else (points,)]
+
+
+def case(strategy, dtype=torch.float32):
+    """The inputs, and a lengthscale that suits them."""
+    shapes = shapes_of(strategy)
+    return [randn(*shape, dtype=dtype) for shape in shapes], math.sqrt(shapes[0][1])
+
+
+def ours(x1, x2, weights, log=None, **options):
+    log = weights.dim() == 1 if log is None else log
+    return (hipgrad.kernel_logsumexp if log else hipgrad.kernel_matmul)(x1, x2, weights, **options)
+
+
+def formula(x1, x2, weights, log=None, kernel="gaussian", lengthscale=1.0, exclude_self=False):
+    log = weights.dim() == 1 if log is None else log
+    delta = (x1[..., None, :] - x2[..., None, :, :]) / lengthscale
+    r = torch.linalg.vector_norm(delta, 2, -1)
+    kept = ~torch.eye(*r.shape[-2:], dtype=torch.bool, device=r.device) | (not exclude_self)
+    if not log:
+        return (KERNELS[kernel](r) * kept) @ weights
+    logs = -r * r / 2 if kernel == "gaussian" else KERNELS[kernel](r.where(kept, 1)).log()
+    return (logs.where(kept, -math.inf) + weights[..., None, :]).logsumexp(-1)
+
+
+def check(inputs, **options):
+    assert_step_accurate(partial(ours, **options), partial(formula, **options), inputs)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strategy_is_reached(strategy):
+    assert STRATEGIES[strategy][-1] in kernels_of(lambda: ours(*case(strategy)[0]))
+
+
+@pairwise(strategy=STRATEGIES, kernel=KERNELS, dtype=DTYPES, exclude_self=BOTH, tiny=BOTH)
+def test_strategy(strategy, kernel, dtype, exclude_self, tiny):
+    inputs, lengthscale = case(strategy, dtype)
+    check(inputs, kernel=kernel, lengthscale=lengthscale, exclude_self=exclude_self)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_alone(strategy, wanted):
+    inputs, lengthscale = case(strategy)
+
+    def of_one(function, x):
+        others = (x if i == wanted else y.to(x.dtype) for i, y in enumerate(inputs))
+        return function(*others, kernel="matern32", lengthscale=lengthscale)
+
+    assert_step_accurate(partial(of_one, ours), partial(of_one, formula), [inputs[wanted]])
+
+
+@given(data=st.data())
+def test_any_shape_and_layout(data):
+    def size(most):
+        return data.draw(st.integers(0, most))
+
+    batch, log = [size(3) for _ in range(size(2))], bool(size(1))
+    rows, points, features = size(20), 2 + size(40), data.draw(st.sampled_from([0, 1, 4, 9]))
+    shapes = [(rows, features), (points, features), (points,) if log else (points, size(5))]
+    inputs = [
+        data.draw(
+            any_layout(
+                randn(
+                    *(data.draw(st.sampled_from([b, 1])) for b in batch),
+                    *shape,
+                    dtype=torch.float64,
+                ),
+                [len(batch)],
+            )
+        )
+        for shape in shapes
+    ]
+    options = {"log": log, "lengthscale": 3, "exclude_self": bool(size(1))}
+    grad = randn(*ours(*inputs, **options).shape, dtype=torch.float64)
+    assert_close(
+        *(step(partial(f, **options), inputs, grad) for f in (ours, formula)),
+        rtol=1e-11,
+        atol=1e-11,
+    )
+
+
+@pytest.mark.parametrize("log", BOTH)
+def test_several_windows(log):
+    """Its windows hold 4 Mi pairs and a few more."""
+    x1, x2 = randn(2100, 33), randn(2300, 33)
+    weights = randn(2300) if log else randn(2300, 1)
+    found = ours(x1, x2, weights, lengthscale=6, exclude_self=True)
+    exponents = (-torch.cdist(x1.double(), x2.double()).square() / 72).fill_diagonal_(-math.inf)
+    expected = (exponents + weights).logsumexp(1) if log else exponents.exp() @ weights.double()
+    assert_accurate(found, expected)
+
+
+@pairwise(
+    strategy=["few-columns", "log-registers", "window"],
+    per_feature=BOTH,
+    kernel=["gaussian", "matern52"],
+)
+def test_lengthscale_gets_its_gradient(strategy, per_feature, kernel):
+    inputs, lengthscale = case(strategy)
+    lengthscales = lengthscale * (
+        1 + torch.rand(inputs[0].shape[1:] if per_feature else (), device=DEVICE)
+    )
+    inputs = [1000 + inputs[0], 1000 + inputs[1], inputs[2].abs(), lengthscales]
+    grad = randn(*ours(*inputs[:3]).shape).abs()
+    actual, expected = (
+        step(lambda *xs, f=f: f(*xs[:3], kernel=kernel, lengthscale=xs[3]), xs, grad)
+        for f, xs in [(ours, inputs), (formula, [x.double() for x in inputs])]
+    )
+    for pair in zip(actual, expected, strict=True):
+        assert_accurate(*pair)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_large_offset(strategy):
+    (x1, x2, weights), lengthscale = case(strategy)
+    check([1000 + x1 / 64, 1000 + x2 / 64, weights], lengthscale=lengthscale / 64)
+
+
+@pairwise(strategy=["registers", "window", "products", "log-wide"], kernel=KERNELS)
+def test_repeated_points(strategy, kernel):
+    (x1, x2, weights), lengthscale = case(strategy)
+    x2[:30] = x1[:30]
+    x2[30:40] = x1[0]
+    if kernel == "distance" and weights.dim() == 1:  # The formula's log(0) has no gradient.
+        found = step(partial(ours, kernel=kernel), [x1, x2, weights], x1[:, 0])
+        assert all(x.isfinite().all() for x in found)
+    else:
+        check([x1, x2, weights], kernel=kernel, lengthscale=lengthscale)
+
+
+@pytest.mark.parametrize("strategy", LOGS)
+@pytest.mark.parametrize("far", [30, 1e3, 1e6])
+def test_far_from_all_points(strategy, far):
+    (x1, x2, bias), _ = case(strategy)
+    inputs = [x1 + far, x2, bias]
+    actual = step(ours, inputs, torch.ones_like(x1[:, 0]))
+    expected = step(formula, [x.double() for x in inputs], torch.ones_like(x1[:, 0]))
+    assert_accurate(actual[0], expected[0])
+    assert all(x.isfinite().all() for x in actual)
+    if strategy != "log-window":  # Each row's weights sum to 1, though they are uncertain.
+        assert_close(actual[3].sum().item(), len(x1), rtol=1e-5, atol=0)
+
+
+@pairwise(strategy=LOGS, kernel=["gaussian", "cauchy"], order=[-1, 1])
+def test_bias_of_a_wide_range(strategy, kernel, order):
+    (x1, x2, bias), lengthscale = case(strategy, torch.float64)
+    bias = order * 3.0 * torch.arange(len(bias), device=DEVICE) + bias
+    bias[::3] = -math.inf
+    check([x1, x2, bias], kernel=kernel, lengthscale=lengthscale)
+
+
+@pairwise(strategy=LOGS, kernel=["gaussian", "laplacian", "distance"])
+def test_rows_without_terms(strategy, kernel):
+    (x1, x2, bias), _ = case(strategy)
+    lse = partial(hipgrad.kernel_logsumexp, kernel=kernel)
+    for function, inputs in [
+        (lse, [x1, x2, bias - math.inf]),
+        (lse, [x1, x2[:0]]),
+        (lambda x: lse(x, x, exclude_self=True), [x1[:1]]),
+    ]:
+        result, *gradients = step(function, inputs, inputs[0][:, 0])
+        assert (result == -math.inf).all()
+        assert not any(x.any() for x in gradients)
+
+
+@pytest.mark.parametrize("strategy", ["registers", "window", *LOGS])
+def test_nan_stays_in_its_row(strategy):
+    (x1, x2, weights), _ = case(strategy)
+    x1[3, 0] = math.nan
+    assert ours(x1, x2, weights).isnan().flatten().nonzero().flatten().tolist() == [3]
+
+
+def test_a_long_sum_does_not_drift():
+    x, points = tensor([[0.0]]), torch.ones(300000, 1, device=DEVICE)
+    assert_accurate(hipgrad.kernel_matmul(x, points, points / 10), 30000 * (x.double() - 0.5).exp())
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("log", BOTH)
+def test_second_derivatives(kernel, log):
+    shapes = [(4, 2), (5, 2), (5,) if log else (5, 2), (2,)]
+    inputs = [(randn(*shape, dtype=torch.float64).abs() + 0.5).requires_grad_() for shape in shapes]
+
+    def function(*xs):
+        return ours(*xs[:3], kernel=kernel, lengthscale=xs[3], exclude_self=True)
+
+    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "curvature"), [("gaussian", -1), ("matern32", -3), ("laplacian", 0)]
+)
+def test_curvature_at_a_repeated_point(kernel, curvature):
+    point, one = tensor([[2.0]], torch.float64), tensor([[1.0]], torch.float64)
+
+    def value(x):
+        return hipgrad.kernel_matmul(x, point, one, kernel=kernel).sum()
+
+    assert functional.hessian(value, point).item() == pytest.approx(curvature)
+    assert func.jacfwd(func.jacfwd(value))(point).item() == pytest.approx(curvature)
+
+
+def test_third_derivative():
+    x, y, bias = (randn(*shape, dtype=torch.float64) for shape in [(2, 2), (3, 2), (3,)])
+    actual, expected = (
+        func.jacrev(func.hessian(lambda x, f=f: f(x, y, bias).sum()))(x) for f in (ours, formula)
+    )
+    assert_close(actual, expected)
+
+
+def test_no_bias_autocast_and_torch_ops():
+    x = randn(5, 3, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found = torch.ops.hipgrad.kernel_logsumexp(x, x.float())
+    assert found.dtype == torch.float32
+    assert_accurate(found, formula(x.double(), x.double(), 0 * x[:, 0]))
+
+
+@pytest.mark.large(8)
+@pytest.mark.parametrize(("features", "columns"), [(3, None), (64, None), (64, 40), (4, 200)])
+def test_memory(features, columns):
+    inputs = [
+        randn(40000, features),
+        randn(30000, features),
+        randn(30000, *[columns] * bool(columns)),
+    ]
+    grad = ours(*inputs)
+    allowed = 2**26 + 8 * sum(x.nbytes for x in inputs) + grad.nbytes
+    assert peak_bytes(lambda: step(ours, inputs, grad), DEVICE) <= allowed
+
+
+BAD_CALLS = [
+    (ValueError, "kernel must be one of", lambda x: hipgrad.kernel_matmul(x, x, x, kernel="rbf")),
+    (
+        RuntimeError,
+        "must be positive, but is 0",
+        lambda x: hipgrad.kernel_matmul(x, x, x, lengthscale=0),
+    ),
+    (RuntimeError, "but is nan", lambda x: hipgrad.kernel_logsumexp(x, x, lengthscale=math.nan)),
+    (
+        RuntimeError,
+        "one for each of 2 features",
+        lambda x: hipgrad.kernel_logsumexp(x, x, lengthscale=x[0, :, 0]),
+    ),
+    (RuntimeError, "values must have the shape", lambda x: hipgrad.kernel_matmul(x, x, x[0, :, 0])),
+    (RuntimeError, "values must have the shape", lambda x: hipgrad.kernel_matmul(x, x, x[:2])),
+    (RuntimeError, "values must have dtype", lambda x: hipgrad.kernel_matmul(x, x, x.double())),
+    (RuntimeError, "bias must have the shape", lambda x: hipgrad.kernel_logsumexp(x, x, x)),
+    (RuntimeError, "same number of features", lambda x: hipgrad.kernel_logsumexp(x, x[..., :1])),
+    (
+        RuntimeError,
+        "u must have",
+        lambda x: torch.ops.hipgrad._kernel_gradients(
+            [x, x, x[:1], x], None, None, 0, 1, False, 0, [True] * 4
+        ),
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "call"), BAD_CALLS, ids=[each[1] for each in BAD_CALLS]
+)
+def test_bad_input(error, message, call):
+    with pytest.raises(error, match=f"hipgrad.kernel_.*{message}"):
+        call(randn(3, 4, 2))
