@@ -53,10 +53,12 @@ def targets_for(x, ignored=0.2):
     return target.to(DEVICE)
 
 
-def aten(x, target, weight=None, **options):
-    return functional.cross_entropy(
-        x, target, None if weight is None else weight.double(), **options
-    )
+def aten(x, target, weight=None, label_smoothing=0.0, **options):
+    """Over long smoothed rows, the gradient of ATen's own log_softmax drifts by 1e-13."""
+    weight = None if weight is None else weight.double()
+    if label_smoothing:  # This projects the drift out.
+        x = x - x.logsumexp(1, True)
+    return functional.cross_entropy(x, target, weight, label_smoothing=label_smoothing, **options)
 
 
 def check(x, target, options="plain", reduction="mean", **more):

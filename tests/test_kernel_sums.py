@@ -193,7 +193,7 @@ def test_far_from_all_points(strategy, far):
     assert_accurate(actual[0], expected[0])
     assert all(x.isfinite().all() for x in actual)
     if strategy != "log-window":  # Each row's weights sum to 1, though they are uncertain.
-        assert_close(actual[3].sum().item(), len(x1), rtol=1e-5, atol=0)
+        assert actual[3].sum().item() == pytest.approx(len(x1), rel=1e-5)
 
 
 @pairwise(strategy=LOGS, kernel=["gaussian", "cauchy"], order=[-1, 1])
@@ -201,7 +201,8 @@ def test_bias_of_a_wide_range(strategy, kernel, order):
     (x1, x2, bias), lengthscale = case(strategy, torch.float64)
     bias = order * 3.0 * torch.arange(len(bias), device=DEVICE) + bias
     bias[::3] = -math.inf
-    check([x1, x2, bias], kernel=kernel, lengthscale=lengthscale)
+    functions = [partial(f, kernel=kernel, lengthscale=lengthscale) for f in (ours, formula)]
+    assert_close(*(step(f, [x1, x2, bias], x1[:, 0]) for f in functions), rtol=1e-10, atol=1e-13)
 
 
 @pairwise(strategy=LOGS, kernel=["gaussian", "laplacian", "distance"])
@@ -258,10 +259,12 @@ def test_curvature_at_a_repeated_point(kernel, curvature):
 
 def test_third_derivative():
     x, y, bias = (randn(*shape, dtype=torch.float64) for shape in [(2, 2), (3, 2), (3,)])
-    actual, expected = (
-        func.jacrev(func.hessian(lambda x, f=f: f(x, y, bias).sum()))(x) for f in (ours, formula)
-    )
-    assert_close(actual, expected)
+
+    def smooth(x, y, bias):
+        return (bias - (x[:, None] - y).square().sum(2) / 2).logsumexp(1)
+
+    third = [func.jacrev(func.hessian(lambda x, f=f: f(x, y, bias).sum())) for f in (ours, smooth)]
+    assert_close(third[0](x), third[1](x))
 
 
 def test_no_bias_autocast_and_torch_ops():

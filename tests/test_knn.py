@@ -199,6 +199,9 @@ def gathered(x1, x2, indices, p, squared):
     )
     delta = (x1[..., None, :] - neighbours).where(indices[..., None] >= 0, 1)
     distances = delta.square().sum(-1) if squared else torch.linalg.vector_norm(delta, p, -1)
+    if p == math.inf:  # Each feature that ties gets the whole gradient.
+        below = delta.abs() - distances.detach()[..., None]
+        distances = distances.detach() + (below * (below == 0)).sum(-1)
     return distances.where(indices >= 0, math.inf)
 
 
@@ -214,8 +217,6 @@ def test_gradients(metric, dtype, batches, k):
         randn(*batch, count, 19, dtype=dtype)
         for batch, count in zip(batches, (11, 30), strict=True)
     ]
-    if p in (0.5, math.inf):  # so that no difference is 0, and no two tie
-        inputs[0] = (inputs[0] / 7).to(dtype)
     indices = hipgrad.knn(*inputs, k, p, squared=squared)[1]
     reference = partial(gathered, indices=indices, p=p, squared=squared)
     assert_step_accurate(

@@ -26,7 +26,7 @@ ROUTED = {
     "torch.softmax": (lambda x: torch.softmax(x, 1), [(2, 5, 3, 4)], SOFTMAX),
     "Tensor.log_softmax": (lambda x: x.log_softmax(-1), [(6, 7)], SOFTMAX),
     "nn.Softmax": (torch.nn.Softmax(0), [(6, 7)], SOFTMAX),
-    "cross_entropy": (lambda x: F.cross_entropy(x, LABELS), [(6, 7)], ["softmax_.*Loss"]),
+    "cross_entropy": (lambda x: F.cross_entropy(x, LABELS), [(6, 7)], [SOFTMAX[0], "LossBackward"]),
     "F.pdist": (F.pdist, [(9, 4)], ["pair_", "point_"]),
     "cdist": (lambda a, b: torch.cdist(a, b, 1.5), [(2, 5, 4), (3, 4)], ["pair_", "point_"]),
     "cdist-p=1": (lambda a, b: torch.cdist(a, b, 1), [(5, 5), (5, 5)], ["pair_", "point_"]),
@@ -268,6 +268,7 @@ def test_opinfo_samples_with_gradients(name, dtype):
     for sample in opinfo_samples(name, dtype):
         if name == "cdist" and sample.input.numel() > 200:  # There ATen is the inexact one.
             continue
+        sample = sample.noncontiguous() if name == "contiguous" else sample
         expected = sample_step(functional_of(name), sample)
         with force():
             actual = sample_step(functional_of(name), sample)
@@ -348,7 +349,7 @@ def test_bloom():
     train(plain)
     with force():
         train(routed)
-        launched = kernels_of(lambda: copy.deepcopy(plain)(tokens, labels=tokens).loss.backward())
-    assert all(re.search(kernel, launched) for kernel in ["gemm_", "Loss", *SOFTMAX])
+    functions = {row.function for row in hipgrad.routing_report().rows if row.routed}
+    assert functions >= {"baddbmm", "bmm", "softmax", "cross_entropy", "copy_", "mul", "sum"}
     assert_close(*losses)
     assert_close(*([p.grad for p in model.parameters()] for model in (routed, plain)))

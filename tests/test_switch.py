@@ -48,19 +48,19 @@ def test_only():
 def test_the_report_has_each_outcome():
     small, large = randn(4, 5), torch.zeros(2048 if DEVICE == "cuda" else 64, 2048, device=DEVICE)
     z, wide = randn(2, 3, 3).to(torch.complex64), randn(30, 300, dtype=torch.float64)
-    with emulating(tiny=True), hipgrad.enable(only=["mul", "baddbmm", "cdist"]):
+    with emulating(tiny=True), hipgrad.enable(only=["div", "baddbmm", "cdist"]):
         for a, b in [(small, small[0]), (large, large), (large, large[0]), (large, large[1])]:
-            a * b
+            a / b
         torch.baddbmm(z, z, z)
         assert not kernels_of(lambda: torch.cdist(wide, wide))
     assert outcomes() == {
-        ("mul", ""): 2,
-        ("mul", "too small to gain"): 1,
-        ("mul", "ATen is as fast for this layout or shape"): 1,
+        ("div", ""): 2,
+        ("div", "too small to gain"): 1,
+        ("div", "ATen is as fast for this layout or shape"): 1,
         ("cdist", "ATen is as fast for this layout or shape"): 1,
         ("baddbmm", "types, devices or arguments that the kernels do not take"): 1,
     }
-    assert "aten::mul.Tensor" in hipgrad.routing_report()
+    assert "aten::div.Tensor" in hipgrad.routing_report()
 
 
 @pytest.mark.parametrize("faster", [False, True])

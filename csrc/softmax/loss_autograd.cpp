@@ -188,10 +188,12 @@ Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& in
   Tensor grads = Jacobian::widened(batch.first(grad, target.dim()));
   if (total) grads = grads / batch.first(*total, target.dim());
   grads = grads.expand_symint(targets.sym_sizes());
-  return for_each_weight(batch, weight, [&](const OptionalTensor& one, auto pick) {
+  const Tensor result = for_each_weight(batch, weight, [&](const OptionalTensor& one, auto pick) {
     return loss_backward_op().call(pick(grads), pick(inputs), pick(targets), one, std::nullopt,
                                    std::nullopt, ignore_index, smoothing);
   });
+  // The older vmap needs the mapped dimension of a tangent first in memory.
+  return batch.maps(input) ? result : result.contiguous();
 }
 
 }  // namespace

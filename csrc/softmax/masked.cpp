@@ -51,9 +51,10 @@ Tensor with_diagonal(const OptionalTensor& mask, const Tensor& input) {
              : shown.logical_and(*mask);
 }
 
-Tensor masked_softmax(const Tensor& input, OptionalTensor mask, int64_t dim,
+Tensor masked_softmax(const Tensor& input, const OptionalTensor& given, int64_t dim,
                       std::optional<ScalarType> dtype, double scale, bool is_causal) {
   const Tensor cast = cast_input(kChecks, input, dim, dtype);
+  OptionalTensor mask = given;
   if (mask) {
     check_mask(*mask, input);
     if (!kernels_read(*mask, cast)) mask = mask->to(real_type(cast.scalar_type()));

@@ -75,7 +75,7 @@ class Visitor {
     }
     if constexpr (kBiased && !(kOnline && kIsOwn))
       at(point, kLevel) =
-          read<Real>(side.level, entry_, row, 0) * (kIsOwn == kOwnIsColumn ? kLog2e<Real> : 1);
+          read<Real>(side.level, entry_, row, 0) * (kIsOwn == own_is_column() ? kLog2e<Real> : 1);
     return point;
   }
 
@@ -120,7 +120,6 @@ class Visitor {
 
  private:
   static constexpr bool kGradient = is_gradient(kPass), kOnline = kPass == Pass::kOnline;
-  static constexpr bool kOwnIsColumn = kPass == Pass::kColumnGradient;
   static constexpr bool kHasSums = kPass != Pass::kRowGradient,
                         kHasPulls = kGradient && kFeatures > 0;
   static constexpr int kLevel = kFeatures + kColumns;
@@ -130,6 +129,7 @@ class Visitor {
   static HIPGRAD_DEVICE auto& at(P& point, int index) {
     return point[index / kVectorWidth<Real>].word[index % kVectorWidth<Real>];
   }
+  static constexpr bool own_is_column() { return kPass == Pass::kColumnGradient; }
   static HIPGRAD_DEVICE int slot(int o) { return o * kThreads + threadIdx.x; }
 
   // What the terms of an own point's gradient by its squared distances have in common.
@@ -235,10 +235,10 @@ class Visitor {
       Real exponent = terms[o].exponent * rate;
       if constexpr (kBiased) {
         // Every pass rounds this alike, so the shift cancels however large it is.
-        exponent = fma(terms[o].exponent, rate, at(kOwnIsColumn ? own_[o] : other, kLevel));
+        exponent = fma(terms[o].exponent, rate, at(own_is_column() ? own_[o] : other, kLevel));
         if constexpr (kCareful && kOnline)
           raise_to(o, exponent + (kGaussian ? 0 : fast_log2(terms[o].factor)));
-        exponent += at(kOwnIsColumn ? other : own_[o], kLevel);
+        exponent += at(own_is_column() ? other : own_[o], kLevel);
         // Beside a factor of 0, it could be anything.
         if (!kGaussian && exponent > 126 && is_finite(exponent)) exponent = 126;
       }

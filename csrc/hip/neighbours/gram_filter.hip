@@ -97,8 +97,9 @@ HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& qu
 // From the squared distance of two parts to a bound on that of their points.
 HIPGRAD_DEVICE uint32_t lowered(int key, float moved, uint32_t member_mask) {
   if (key >= static_cast<int>(kInfinityBits) && is_finite(moved)) return UINT32_MAX;
-  const float square = fmax(bit_cast<float>(key & ~member_mask), std::numeric_limits<float>::min());
-  const float apart = fmax(fma(square * (1 - 0x1p-20F), fast_rsqrt(square), -moved), 0.0F);
+  const float square = fmax(bit_cast<float>(key & ~member_mask), 0.0F);
+  const float inverse = fast_rsqrt(fmax(square, std::numeric_limits<float>::min()));
+  const float apart = fmax(fma(square * (1 - 0x1p-20F), inverse, -moved), 0.0F);
   return (bit_cast<uint32_t>(apart * apart) & ~member_mask) | (key & member_mask);
 }
 
