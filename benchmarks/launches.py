@@ -9,13 +9,13 @@ import torch
 
 import hipgrad
 from hipgrad._explain import Launch
-from workload import FAMILIES, Workload
+from workload import FAMILIES, Workload, materialized
 
 
 def _launches(workload: Workload) -> Iterator[Launch]:
     with torch.device("meta"):
         described = workload.inputs()
-    inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in described]
+    inputs = [materialized(x) for x in described]
     found = hipgrad.explain(
         workload.ours, *(x.requires_grad_(bool(workload.backward)) for x in inputs)
     )

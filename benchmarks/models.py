@@ -64,8 +64,9 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
     losses, peaks = in_turn(seeded_loss), in_turn(peak)
     if abs(losses[1] / losses[0] - 1) > _LOSS_TOLERANCE and model.trains:
         raise SystemExit(f"{name}: the losses differ: {losses}")
-    count = options.rounds * (1 if model.in_mean else 4)
-    rounds = [in_turn(lambda: 1e3 * wall_seconds(step, "cuda", 2, 1)) for _ in range(count)]
+    # A model that is bound by the host is noisy, and gets many short turns.
+    count, calls = (options.rounds, 2) if model.in_mean else (12 * options.rounds, 1)
+    rounds = [in_turn(lambda: 1e3 * wall_seconds(step, "cuda", calls, 1)) for _ in range(count)]
     walls = [statistics.median(side) for side in zip(*rounds, strict=True)]
     gain, busy = statistics.median(plain / routed for plain, routed in rounds), in_turn(kernels)
     if options.kernels:

@@ -79,7 +79,7 @@ def kernel_times(call: Callable[[], object], calls: int = 3) -> dict[str, float]
         torch.cuda.synchronize()
     times: dict[str, float] = defaultdict(float)
     for event in profile.profiler.kineto_results.events():
-        if event.device_type() == torch.autograd.DeviceType.CUDA:
+        if event.device_type().name == "CUDA":
             times[event.name()] += event.duration_ns() / 1e3 / calls
     return times
 

@@ -99,6 +99,11 @@ def randn(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.randn(shape, dtype=dtype, device=device)
 
 
+def materialized(x: Tensor) -> Tensor:
+    """`x`, or for a meta tensor an unwritten one on the CPU, which is enough for a dry run."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") if x.is_meta else x
+
+
 def some(count: int) -> Tensor:
     """A few evenly spaced indices, from the first to the last, for a check on a sample."""
     return torch.linspace(0, count - 1, 24, dtype=torch.float64, device="cuda").long()

@@ -37,7 +37,7 @@ SHAPES = {
     name: shape if dim == 1 else (1, *shape) if dim == 0 else (math.prod(shape[:-1]), shape[-1])
     for name, (shape, dim, _) in test_softmax.STRATEGIES.items()
     if name != "scattered"
-}
+} | {"thread-rows": (3, 7, 1501), "thread-parts": (2, 301, 53)}
 OPTIONS = {
     "plain": (False, 0.0),
     "weighted": (True, 0.0),
@@ -57,7 +57,7 @@ def aten(x, target, weight=None, label_smoothing=0.0, **options):
     """Over long smoothed rows, the gradient of ATen's own log_softmax drifts by 1e-13."""
     weight = None if weight is None else weight.double()
     if label_smoothing:  # This projects the drift out.
-        x = x - x.logsumexp(1, True)
+        x = x - x.logsumexp(min(x.dim() - 1, 1), True)
     return functional.cross_entropy(x, target, weight, label_smoothing=label_smoothing, **options)
 
 
@@ -95,12 +95,14 @@ def test_backward_without_saved_summaries(strategy, smoothing):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("strategy", ["cluster-rows", "split-columns", "split-boxes"])
+@pytest.mark.parametrize(
+    "strategy", ["cluster-rows", "split-columns", "split-boxes", "thread-parts"]
+)
 def test_long_rows_are_read_once_each_way(strategy):
     x = randn(*SHAPES[strategy])
     loss = partial(hipgrad.cross_entropy, target=targets_for(x))
     launched = kernels_of(lambda: step(loss, [x], tensor(1)))
-    assert len(re.findall("softmax_(?:rows|columns|boxes)", launched)) == 2
+    assert len(re.findall("softmax_(?:rows|columns|boxes|threads)", launched)) == 2
 
 
 @pairwise(

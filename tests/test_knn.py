@@ -37,11 +37,12 @@ STRATEGIES = {
     "direct-one": ((2, MANY, 8), (2, 701, 8), 1, "refine_nearest"),
     "gram": ((MANY, 40), (1301, 40), 7, "gram_filter"),
     "gram-one": ((2, MANY, 13), (611, 13), 1, "gram_filter"),
+    "gram-spans": ((MANY // 2, 9), (5003, 9), 2, "gram_filter"),
     "gram-deep": ((MANY // 4, 203), (1301, 203), 3, "gram_filter"),
     "windows": ((3, 21, 19), (3, 301, 19), 70, "select"),
     "windows-split": ((3, 12), (20011, 12), 9, "merge_lists"),
 }
-FILTERS = ["direct", "direct-one", "gram", "gram-one"]
+FILTERS = ["direct", "direct-one", "gram", "gram-one", "gram-spans"]
 
 
 @pytest.fixture(autouse=True)

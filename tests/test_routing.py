@@ -311,11 +311,14 @@ def test_a_target_out_of_range_stops_the_program():
 
 
 @pytest.mark.kernels
-def test_logits_may_change_after_a_routed_loss():
+@pytest.mark.parametrize(
+    "make", [torch.clone, torch.positive, lambda x: x + 0], ids=["copy", "leaf", "sum"]
+)
+def test_logits_may_change_after_a_routed_loss(make):
     x = randn(6, 7).requires_grad_()
     (expected,) = torch.autograd.grad(F.cross_entropy(x, LABELS), x)
     with force():
-        logits = x.clone()
+        logits = make(x)
         loss = F.cross_entropy(logits, LABELS)
         logits.detach().zero_()
     assert_close(torch.autograd.grad(loss, x)[0], expected)

@@ -171,9 +171,10 @@ class Kernel:
 def _enumerators() -> dict[str, str]:
     """The name of each value of our enums, which a mangled name has as a number."""
     headers = "".join(path.read_text() for path in ROOT.glob("csrc/hip/*/*.h"))
+    code = re.sub("//.*", "", headers)
     return {
         f"({enum}){number}": name
-        for enum, names in re.findall(r"enum class (\w+) : \w+ \{(.*?)\}", headers)
+        for enum, names in re.findall(r"enum class (\w+) : \w+ \{([^}]*)\}", code)
         for number, name in enumerate(re.findall(r"\w+", names))
     }
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 import hipgrad
 from draws import Draws, moves_enough
 from hipgrad._measure import step
-from workload import Family, Work, Workload, label, randn, type_name
+from workload import Family, Work, Workload, label, materialized, randn, type_name
 
 _SCALE = 0.125
 _SAMPLE_ELEMENTS = 2**26  # of a row's gradient or result that are checked
@@ -39,7 +39,7 @@ def _loss(shape: tuple[int, ...], dtype: torch.dtype, *, nhwc: bool = False) -> 
         return [_logits(shape, dtype, nhwc)]
 
     def target() -> Tensor:
-        return held[0]
+        return materialized(held[0])
 
     def reference(inputs: Sequence[Tensor], grad: Tensor, _: Tensor) -> Sequence[Tensor]:
         # The classes go last, because a row's errors are measured against that row.
@@ -93,7 +93,7 @@ def _attention(
         return [_logits(shape, dtype, nhwc)]
 
     def ours(x: Tensor) -> Tensor:
-        mask = masks[0] if mask_shape else None
+        mask = materialized(masks[0]) if mask_shape else None
         return hipgrad.masked_softmax(x, mask, dim, scale=_SCALE, is_causal=mask is None)
 
     def peer(x: Tensor) -> Tensor:

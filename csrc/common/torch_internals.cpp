@@ -132,6 +132,15 @@ bool is_plain(const at::Tensor& tensor) {
 
 bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
+at::Tensor copy_on_write(const at::Tensor& tensor) {
+  const auto& maker = (tensor.is_view() ? tensor._base() : tensor).grad_fn();
+  const bool is_copy =
+      maker && (maker->name() == "ToCopyBackward0" || maker->name() == "CloneBackward0");
+  return is_copy && (tensor.is_cpu() || current_stream(tensor.device()) == nullptr)
+             ? tensor._lazy_clone()
+             : at::Tensor();
+}
+
 void override_kernel(torch::Library& library, const std::string& name, DispatchKey key,
                      Handler handler) {
   const size_t dot = std::min(name.find('.'), name.size());

@@ -79,6 +79,11 @@ bool is_plain(const at::Tensor& tensor);
 // Whether saved tensors pass through hooks, as they do in a checkpoint.
 bool has_saved_tensor_hooks();
 
+// A differentiable copy that shares the tensor's memory until either is written. The writer then
+// moves to a new address, by a copy on the default stream. So the result is undefined unless the
+// tensor is itself a plain copy, as `logits.float()` is, and that stream is the current one.
+at::Tensor copy_on_write(const at::Tensor& tensor);
+
 // A call on its way to one of ATen's kernels.
 struct Intercepted {
   const c10::FunctionSchema& schema;  // NOLINT(*-ref-data-members): It lives for one call.

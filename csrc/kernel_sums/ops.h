@@ -10,7 +10,8 @@
 //                      the operands, it is that of F's derivative along all those directions. So
 //                      each derivative of this operator is the operator again.
 //
-// The bias and the shift are constants. Tensors are float32 or float64, and have the shape
+// The bias and the shift are constants. With them, v must be a column of ones, which only serves to
+// carry derivatives. Tensors are float32 or float64, and have the shape
 // (batch, points, columns). With `exclude_self`, row i leaves out column i + self_offset.
 #pragma once
 

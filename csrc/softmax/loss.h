@@ -48,11 +48,12 @@ struct LossCall {
 void register_loss_entry(torch::Library& library, c10::DispatchKey key,
                          void (*solve)(const LossCall&));
 
-// The loss as enable() gives it. Like ATen's, it saves the log-softmax, so the caller may still
-// change the logits, and it stops the program on a target that is out of range.
-at::Tensor loss_saving_log_softmax(const at::Tensor& input, const at::Tensor& target,
-                                   const OptionalTensor& weight, int64_t reduction,
-                                   int64_t ignore_index, double smoothing, bool widen);
+// The loss as enable() gives it. As with ATen's, the caller may still change the logits, and a
+// target that is out of range stops the program. It saves a copy-on-write of the logits if it can,
+// and else their log-softmax.
+at::Tensor loss_as_torch(const at::Tensor& input, const at::Tensor& target,
+                         const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
+                         double smoothing, bool widen);
 
 // Each row's weight in the type `real`: 0 if it is ignored, and NaN if its target is out of range.
 at::Tensor row_weights(const at::Tensor& target, const at::Tensor& weight,

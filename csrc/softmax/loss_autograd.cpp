@@ -20,7 +20,7 @@ using at::Tensor;
 using at::TensorList;
 
 // For a shorter row, computing the summary again costs less than writing and reading it.
-constexpr int64_t kShortestSavedRowBytes = 512;
+constexpr int64_t kShortestSavedRowBytes = 256;
 
 // The tensors of both rules. The forward's has no kGrad.
 enum Slot : uint8_t { kInput, kTarget, kWeight, kTotal, kSaved, kGrad };
@@ -196,20 +196,27 @@ Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& in
   return batch.maps(input) ? result : result.contiguous();
 }
 
+// This only picks one number of each row, and checks the targets.
+Tensor picked_with_check(const Tensor& input, const Tensor& target, int64_t ignore_index) {
+  return at::nll_loss_nd(input.detach(), target, {}, at::Reduction::None, ignore_index);
+}
+
 }  // namespace
 
-Tensor loss_saving_log_softmax(const Tensor& input, const Tensor& target,
-                               const OptionalTensor& weight, int64_t reduction,
-                               int64_t ignore_index, double smoothing, bool widen) {
+Tensor loss_as_torch(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
+                     int64_t reduction, int64_t ignore_index, double smoothing, bool widen) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (const Tensor shared = internals::copy_on_write(input); shared.defined()) {
+    picked_with_check(shared, target, ignore_index);
+    return loss_op().call(shared, target, weight, reduction, ignore_index, smoothing, widen,
+                          /*save=*/false)[0];
+  }
   const Tensor log_softmax = forward_op().call(input, 1, /*log=*/true, /*fast=*/false, /*alpha=*/1,
                                                /*widen=*/false, /*contiguous=*/true);
   const Tensor constant = log_softmax.detach();
   const bool mean = reduction == at::Reduction::Mean, save = saves_summaries(input);
   const ScalarType real = real_type(input.scalar_type());
-  // This only picks one number of each row, and checks the targets.
-  const Tensor losses =
-      at::nll_loss_nd(constant, target, {}, at::Reduction::None, ignore_index).to(real);
+  const Tensor losses = picked_with_check(constant, target, ignore_index).to(real);
   Tensor loss, total, saved;
   if (weight || smoothing != 0) {
     const Tensors found =

@@ -68,9 +68,9 @@ Verdict judge_loss(Arguments args) {
 }
 
 Tensor loss(Arguments args) {
-  return loss_saving_log_softmax(args[0].toTensor(), args[1].toTensor(),
-                                 args[2].toOptional<Tensor>(), args[3].toInt(), args[4].toInt(),
-                                 args[5].toDouble(), widens(args[0].toTensor()));
+  return loss_as_torch(args[0].toTensor(), args[1].toTensor(), args[2].toOptional<Tensor>(),
+                       args[3].toInt(), args[4].toInt(), args[5].toDouble(),
+                       widens(args[0].toTensor()));
 }
 
 const routing::Routes kRoutes{

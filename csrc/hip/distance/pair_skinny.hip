@@ -5,6 +5,9 @@
 // coordinates are on their way to registers during the arithmetic. They are read one by one, so any
 // alignment is as fast. It is bound by reading the many points, or from about 8 of the few on by
 // arithmetic.
+//
+// With 64 KiB, its tiles leave a compute unit fewer than 8 waves. Each has a whole step's loads in
+// flight, which makes up for that.
 #include "hip/common/constants.h"
 #include "hip/common/raw_values.h"
 #include "hip/distance/pair_ops.h"
@@ -105,24 +108,33 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
       __syncthreads();
       const bool last = k + kStep >= features;
       fetch(last ? first + kThreads : first, last ? 0 : k + kStep);
+      const auto add_step = [&](auto count) {
 #pragma unroll 1
-      for (int feature = 0; feature < std::min(features - k, +kStep); feature += kWidth) {
-        const Features a[2] = {Features::load(&staged.many[my_point * kPitch + feature]),
-                               Features::load(&staged.many[(my_point + kHalf) * kPitch + feature])};
-        const int count = args_in_loop(skinny).few.count;
+        for (int feature = 0; feature < std::min(features - k, +kStep); feature += kWidth) {
+          const Features a[2] = {
+              Features::load(&staged.many[my_point * kPitch + feature]),
+              Features::load(&staged.many[(my_point + kHalf) * kPitch + feature])};
+          const int present = count();
 #pragma unroll
-        for (int group = 0; group < kFew; group += kGroup) {
-          if (group >= count) continue;
+          for (int group = 0; group < kFew; group += kGroup) {
+            if (group >= present) continue;
 #pragma unroll
-          for (int j = 0; j < kGroup / 2; ++j) {
-            const auto b = Features::load(&staged.few[(group + my_few + j) * kPitch + feature]);
+            for (int j = 0; j < kGroup / 2; ++j) {
+              const auto b = Features::load(&staged.few[(group + my_few + j) * kPitch + feature]);
 #pragma unroll
-            for (int e = 0; e < 2 * kWidth; ++e) {
-              Real& sum = recent[group + 2 * j + e % 2];
-              sum = norm.add(sum, a[e % 2][e / 2] - b[e / 2], {});
+              for (int e = 0; e < 2 * kWidth; ++e) {
+                Real& sum = recent[group + 2 * j + e % 2];
+                sum = norm.add(sum, a[e % 2][e / 2] - b[e / 2], {});
+              }
             }
           }
         }
+      };
+      // Without branches between the groups, their reads overlap the arithmetic.
+      if (kFew * sizeof(Real) <= 64 && few > kFew - kGroup) {
+        add_step([] { return kFew; });
+      } else {
+        add_step([&] { return static_cast<int>(args_in_loop(skinny).few.count); });
       }
       if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
 #pragma unroll

@@ -1,7 +1,8 @@
 // Sums of a kernel function over all pairs: problems, plans and launchers. Plain C++.
 //
 // Row point i and column point j have the weight K(i, j) * exp(bias[j]) * 2^shift[i], where the
-// bias and the shift are both there or both absent. All arrays have one batch dimension.
+// bias and the shift are both there or both absent. With them, the columns' values must be ones.
+// All arrays have one batch dimension.
 #pragma once
 
 #include <cstdint>

@@ -36,7 +36,7 @@ Plan plan(const Problem& problem, const Limits& limits) {
   const int64_t blocks =
       problem.entries * ceil_div(problem.own.count, kThreads * Registers::of(problem).points);
   const int64_t most =
-      std::min({distance::kMostPartialBytes / std::max<int64_t>(bytes, 1),
+      std::min({(distance::kMostPartialBytes + 4 * bytes) / std::max<int64_t>(bytes, 1),
                 problem.other.count / tuning.block_overhead, int64_t{8} * limits.compute_units});
   Plan best{};
   double least = INFINITY;

@@ -13,13 +13,19 @@ constexpr bool is_gradient(Pass pass) {
   return pass == Pass::kRowGradient || pass == Pass::kColumnGradient;
 }
 
+inline bool has_gaussian_path(const Problem& problem) {
+  return problem.kernel.profile == kGaussianProfile && problem.dtype == DType::kFloat32;
+}
+
 // What a thread keeps in registers. Features and columns are padded with zeros, and a window has no
 // features.
 struct Registers {
   int features, columns, points;
 
-  static constexpr Registers of(int features, int columns, Pass pass, int real_bytes) {
-    constexpr int kMostBytes = 600;
+  static constexpr Registers of(int features, int columns, Pass pass, int real_bytes,
+                                bool gaussian) {
+    // The other kernels need more for their own arithmetic.
+    const int most_bytes = gaussian ? 600 : 480;
     const int padded = features == 0   ? 0
                        : features <= 3 ? 3
                                        : std::max(power_of_two_for(features, 32), 8);
@@ -27,13 +33,13 @@ struct Registers {
     const int bytes =
         real_bytes * (is_gradient(pass) ? 3 * padded + 2 * across : padded + across + 8);
     return {padded, across,
-            4 * bytes <= kMostBytes && real_bytes == 4 ? 4
-            : 2 * bytes <= kMostBytes                  ? 2
+            4 * bytes <= most_bytes && real_bytes == 4 ? 4
+            : 2 * bytes <= most_bytes                  ? 2
                                                        : 1};
   }
   static Registers of(const Problem& problem) {
     return of(problem.window != nullptr ? 0 : problem.features, problem.columns, problem.pass,
-              size_of(problem.dtype));
+              size_of(problem.dtype), has_gaussian_path(problem));
   }
 };
 

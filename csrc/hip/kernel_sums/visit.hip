@@ -11,7 +11,7 @@ namespace hipgrad::hip::kernel_sums {
 namespace {
 
 constexpr int kStaged = kThreads;  // other points in shared memory at once
-constexpr int kFoldStages = 2;     // stages between two folds of the sums
+constexpr int kFoldStages = 4;     // stages between two folds of the sums
 
 template <class Real>
 struct Args {
@@ -36,11 +36,19 @@ class Visitor {
  public:
   using Real = R;
   static constexpr int kFeatures = kFeatureCount, kColumns = kColumnCount;
-  static constexpr int kOwn = Registers::of(kFeatures, kColumns, kPass, sizeof(Real)).points;
+  static constexpr int kOwn =
+      Registers::of(kFeatures, kColumns, kPass, sizeof(Real), kGaussian).points;
   static constexpr int kBlocks = kOwn * (kFeatures + kColumns) * sizeof(Real) <= 80 ? 4 : 2;
-  // A point's coordinates, its values and its level, which is an exponent of 2.
-  using Point = Array<Vector<Real, kVectorWidth<Real>>,
-                      ceil_div(kFeatures + kColumns + kBiased, kVectorWidth<Real>)>;
+  // With a bias, the columns' values are ones, and are not read.
+  static constexpr int kValues = kBiased && kPass != Pass::kColumnGradient ? 0 : kColumns;
+  static constexpr int kOwnValues = is_gradient(kPass) && !(kBiased && kValues > 0) ? kColumns : 0;
+  // A point's coordinates, its level (an exponent of 2) if there is a bias, and its values.
+  template <int kValueCount>
+  using PointWith = Array<Real, std::max(kFeatures + kBiased + kValueCount, 1)>;
+  using Point = PointWith<kValues>;
+  static constexpr int kWidth = kVectorWidth<Real>,
+                       kVectors = ceil_div(kFeatures + kBiased + kValues, kWidth);
+  using Staged = Array<Vector<Real, kWidth>, kVectors>;
 
   HIPGRAD_DEVICE Visitor(const Args<Real>& args, int64_t entry, int64_t first_own,
                          int64_t first_result)
@@ -50,37 +58,50 @@ class Visitor {
         first_result_(first_result),
         owned_(count_below(first_own, args.own.count, kOwn * kThreads)) {
 #pragma unroll
-    for (int o = 0; o < kOwn; ++o) {
-      own_[o] = load<true>(args_in_loop(args), args_in_loop(args).own,
-                           first_own + std::min(slot(o), owned_ - 1));
-      if constexpr (kOnline) at(own_[o], kLevel) = kNoShift<Real>;
-    }
+    for (int o = 0; o < kOwn; ++o)
+      own_[o] =
+          load<true, kOwnValues>(args_in_loop(args), first_own + std::min(slot(o), owned_ - 1));
     for_each_sum([](Real& total, Real& /*recent*/, Real /*factor*/) { total = 0; });
   }
 
   HIPGRAD_DEVICE bool is_idle() const { return wave_id() * kWave >= owned_; }
 
-  template <bool kIsOwn>
-  HIPGRAD_DEVICE Point load(const Args<Real>& args, const Side& side, int64_t row) const {
-    Point point{};
+  template <bool kIsOwn, int kValueCount>
+  HIPGRAD_DEVICE PointWith<kValueCount> load(const Args<Real>& args, int64_t row) const {
+    const Side& side = kIsOwn ? args.own : args.other;
+    PointWith<kValueCount> point;
 #pragma unroll
     for (int f = 0; f < kFeatures; ++f) {
       const Real coordinate = read<Real>(side.points, entry_, row, std::min(f, args.features - 1));
-      at(point, f) = f < args.features ? coordinate : 0;
+      point[f] = f < args.features ? coordinate : 0;
     }
 #pragma unroll
-    for (int c = 0; c < kColumns && (kGradient || !kIsOwn); ++c) {
+    for (int c = 0; c < kValueCount; ++c) {
       const Real value = read<Real>(side.values, entry_, row, std::min(c, args.columns - 1));
-      at(point, kFeatures + c) = c < args.columns ? value : 0;
+      point[kFeatures + kBiased + c] = c < args.columns ? value : 0;
     }
-    if constexpr (kBiased && !(kOnline && kIsOwn))
-      at(point, kLevel) =
-          read<Real>(side.level, entry_, row, 0) * (kIsOwn == own_is_column() ? kLog2e<Real> : 1);
+    if constexpr (kBiased && kIsOwn == (kPass == Pass::kColumnGradient)) {
+      point[kLevel] = read<Real>(side.level, entry_, row, 0) * kLog2e<Real>;
+    } else if constexpr (kBiased) {
+      point[kLevel] = kOnline ? kNoShift<Real> : read<Real>(side.level, entry_, row, 0);
+    }
     return point;
   }
 
+  static HIPGRAD_DEVICE void stage(const Point& point, Staged& staged) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      Array<Real, kWidth> values{};
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        if (v * kWidth + e < kFeatures + kBiased + kValues) values[e] = point[v * kWidth + e];
+      }
+      staged[v] = Vector<Real, kWidth>::of(values);
+    }
+  }
+
   // Visits `count` staged points, of which the first is other point `first`.
-  HIPGRAD_DEVICE void visit(const Point* staged, int64_t first, int count) {
+  HIPGRAD_DEVICE void visit(const Staged* staged, int64_t first, int count) {
     // The own point in slot `self + j` leaves out staged point j.
     const int self = count_below(args_.self_offset + first_own_ - kStaged, first,
                                  2 * kStaged + kOwn * kThreads) -
@@ -114,7 +135,7 @@ class Visitor {
     for (int o = 0; o < kOwn && kOnline; ++o) {
       if (slot(o) >= owned_) continue;
       args_.sums[first_result_ + slot(o)] = online_totals_[o];
-      args_.shifts[first_result_ + slot(o)] = at(own_[o], kLevel);
+      args_.shifts[first_result_ + slot(o)] = own_[o][kLevel];
     }
   }
 
@@ -122,43 +143,48 @@ class Visitor {
   static constexpr bool kGradient = is_gradient(kPass), kOnline = kPass == Pass::kOnline;
   static constexpr bool kHasSums = kPass != Pass::kRowGradient,
                         kHasPulls = kGradient && kFeatures > 0;
-  static constexpr int kLevel = kFeatures + kColumns;
+  static constexpr int kLevel = kFeatures, kFirstValue = kFeatures + kBiased;
   using Squares = Array<Real, kOwn>;
 
-  template <class P>
-  static HIPGRAD_DEVICE auto& at(P& point, int index) {
-    return point[index / kVectorWidth<Real>].word[index % kVectorWidth<Real>];
-  }
   static constexpr bool own_is_column() { return kPass == Pass::kColumnGradient; }
   static HIPGRAD_DEVICE int slot(int o) { return o * kThreads + threadIdx.x; }
 
   // What the terms of an own point's gradient by its squared distances have in common.
   HIPGRAD_DEVICE Real common_factor(int o) const {
     return args_.evaluate.scale * (kGaussian ? Real{-0.5} : 1) *
-           (kColumns == 1 ? at(own_[o], kFeatures) : 1);
+           (kOwnValues == 1 ? own_[o][kFirstValue] : 1);
+  }
+
+  // All loads come before the first store, which would otherwise make each wait for the one before.
+  template <size_t kCount, class F>
+  static HIPGRAD_DEVICE void update(Real* row, int count, Array<Real, kCount>& recent, Real factor,
+                                    F f) {
+    Array<Real, kCount> totals;
+#pragma unroll
+    for (int e = 0; e < int{kCount}; ++e) totals[e] = e < count ? row[e] : 0;
+#pragma unroll
+    for (int e = 0; e < int{kCount}; ++e) {
+      f(totals[e], recent[e], factor);
+      if (e < count) row[e] = totals[e];
+    }
   }
 
   // Calls `f(total, recent, factor)`. The totals are the results in global memory, which leaves the
   // registers to the points. Those of the online pass are rescaled, and so stay in registers.
   template <class F>
   HIPGRAD_DEVICE void for_each_sum(F f) {
-    const Args<Real>& args = args_in_loop(args_);
 #pragma unroll
     for (int o = 0; o < kOwn; ++o) {
+      const Args<Real>& args = args_in_loop(args_);
+      const int64_t point = first_result_ + o * kThreads + thread_in_loop();
       if constexpr (kOnline) {
         f(online_totals_[o], sums_[o][0], 1);
       } else if (slot(o) < owned_) {
-        const int64_t point = first_result_ + slot(o);
-#pragma unroll
-        for (int c = 0; c < kColumns && kHasSums; ++c) {
-          if (c < args.columns && args.sums != nullptr)
-            f(args.sums[point * args.columns + c], sums_[o][c], 1);
-        }
-#pragma unroll
-        for (int e = 0; e < kFeatures && kHasPulls; ++e) {
-          if (e < args.features && args.pulls != nullptr)
-            f(args.pulls[point * args.features + e], pulls_[o][e], 2 * common_factor(o));
-        }
+        if (kHasSums && args.sums != nullptr)
+          update(args.sums + point * args.columns, args.columns, sums_[o], 1, f);
+        if (kHasPulls && args.pulls != nullptr)
+          update(args.pulls + point * args.features, args.features, pulls_[o], 2 * common_factor(o),
+                 f);
       }
     }
   }
@@ -173,10 +199,10 @@ class Visitor {
 
   // The online normalizer (Milakov and Gimelshein) is lazy here. A batch keeps the shifts that it
   // finds, and only if its sums have grown too much does it undo them and return false.
-  HIPGRAD_DEVICE bool visit_batch(const Point* staged, Real* window) {
+  HIPGRAD_DEVICE bool visit_batch(const Staged* staged, Real* window) {
     constexpr int kUnrolled = kFeatures == 0                        ? 4
                               : !kGaussian                          ? 1
-                              : kOwn * (kFeatures + kColumns) <= 16 ? 8
+                              : kOwn * (kFeatures + kColumns) <= 16 ? kBatch
                                                                     : 2;
     constexpr Real kMostGrowth = 1 << 16;
     const auto before = sums_;
@@ -201,7 +227,7 @@ class Visitor {
 
   // Makes 2^level the largest weight so far, if it is.
   HIPGRAD_DEVICE void raise_to(int o, Real level) {
-    Real& shift = at(own_[o], kLevel);
+    Real& shift = own_[o][kLevel];
     if (!(-level < shift)) return;
     const Real next = fmax(-level, -kNoShift<Real>), rescale = power_of_two(next - shift);
     online_totals_[o] *= rescale;
@@ -212,13 +238,20 @@ class Visitor {
   // With kCareful, the own point in slot `left_out` skips this one, and the shifts follow each
   // term.
   template <bool kCareful>
-  HIPGRAD_DEVICE void add(const Point other, Squares squares, Real* window_row, int left_out) {
+  HIPGRAD_DEVICE void add(const Staged& staged, Squares squares, Real* window_row, int left_out) {
+    Array<Real, kVectors * kWidth> other;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const auto vector = staged[v];
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) other[v * kWidth + e] = vector[e];
+    }
     Array<Array<Real, std::max(kFeatures, 1)>, kOwn> deltas;
 #pragma unroll
     for (int o = 0; o < kOwn; ++o) {
 #pragma unroll
       for (int f = 0; f < kFeatures; ++f) {
-        const Real delta = deltas[o][f] = at(own_[o], f) - at(other, f);
+        const Real delta = deltas[o][f] = own_[o][f] - other[f];
         squares[o] = f == 0 ? delta * delta : fma(delta, delta, squares[o]);
       }
     }
@@ -235,26 +268,28 @@ class Visitor {
       Real exponent = terms[o].exponent * rate;
       if constexpr (kBiased) {
         // Every pass rounds this alike, so the shift cancels however large it is.
-        exponent = fma(terms[o].exponent, rate, at(own_is_column() ? own_[o] : other, kLevel));
+        exponent = fma(terms[o].exponent, rate, own_is_column() ? own_[o][kLevel] : other[kLevel]);
         if constexpr (kCareful && kOnline)
           raise_to(o, exponent + (kGaussian ? 0 : fast_log2(terms[o].factor)));
-        exponent += at(own_is_column() ? other : own_[o], kLevel);
+        exponent += own_is_column() ? other[kLevel] : own_[o][kLevel];
         // Beside a factor of 0, it could be anything.
         if (!kGaussian && exponent > 126 && is_finite(exponent)) exponent = 126;
       }
       const Real power = power_of_two(exponent), weight = terms[o].factor * power;
       Real pull = terms[o].slope * power;
-      if constexpr (kColumns == 1) {
-        pull *= at(other, kFeatures);
-      } else if constexpr (kGradient) {
-        Real dot = at(own_[o], kFeatures) * at(other, kFeatures);
+      if constexpr (kValues == 1) {
+        pull *= other[kFirstValue];
+      } else if constexpr (kOwnValues > 1) {
+        Real dot = own_[o][kFeatures] * other[kFeatures];
 #pragma unroll
-        for (int c = kFeatures + 1; c < kLevel; ++c) dot = fma(at(own_[o], c), at(other, c), dot);
+        for (int c = kFeatures + 1; c < kFeatures + kColumns; ++c)
+          dot = fma(own_[o][c], other[c], dot);
         pull *= dot;
       }
 #pragma unroll
       for (int c = 0; c < kColumns && kHasSums; ++c)
-        sums_[o][c] = fma(weight, at(other, kFeatures + c), sums_[o][c]);
+        sums_[o][c] =
+            kValues == 0 ? sums_[o][c] + weight : fma(weight, other[kFirstValue + c], sums_[o][c]);
 #pragma unroll
       for (int f = 0; f < kFeatures && kHasPulls; ++f)
         pulls_[o][f] = fma(pull, deltas[o][f], pulls_[o][f]);
@@ -266,7 +301,7 @@ class Visitor {
   const Args<Real>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   int64_t entry_, first_own_, first_result_;
   int owned_;
-  Array<Point, kOwn> own_;
+  Array<PointWith<kOwnValues>, kOwn> own_;
   Array<Array<Real, kColumns>, kOwn> sums_{};
   Array<Array<Real, std::max(kFeatures, 1)>, kOwn> pulls_{};
   Array<Real, kOwn> online_totals_{};
@@ -280,17 +315,16 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
   const int64_t first_result = digits.rest * args.own.count + first_own;
   const int64_t entry = digits.take(args.entries), begin = digits.rest * args.others_per_split;
   const int64_t end = std::min(begin + args.others_per_split, args.other.count);
-  auto& staged = shared<Array<typename V::Point, kStaged>>();
+  auto& staged = shared<Array<typename V::Staged, kStaged>>();
   V visitor(args, entry, first_own, first_result);
   int stages = 0;
 #pragma unroll 1
   for (int64_t first = begin; first < end; first += kStaged) {
     const int count = count_below(first, end, kStaged);
-    const auto& fresh = args_in_loop(args);
-    const auto point = visitor.template load<false>(fresh, fresh.other,
-                                                    first + std::min<int>(threadIdx.x, count - 1));
+    const auto point = visitor.template load<false, V::kValues>(
+        args_in_loop(args), first + std::min<int>(threadIdx.x, count - 1));
     __syncthreads();
-    staged[threadIdx.x] = point;
+    V::stage(point, staged[threadIdx.x]);
     __syncthreads();
     if (visitor.is_idle()) continue;
     visitor.visit(staged.item, first, count);
@@ -313,7 +347,7 @@ void launch_pass(const Problem& problem, const Plan& plan, const Queue& queue) {
                    array(problem.shifts)});
   };
   if constexpr (sizeof(Real) == 4) {
-    if (problem.kernel.profile == kGaussianProfile)
+    if (has_gaussian_path(problem))
       return start(Tag<Visitor<Real, kFeatures, kColumns, kPass, kBiased, true>>{});
   }
   // Without a bias, the columns' pass also serves the rows.

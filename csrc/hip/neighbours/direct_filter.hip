@@ -4,6 +4,7 @@
 // A block has 64 queries and 32 groups. A thread has 8 queries and one group, and takes a span of
 // that group's members at a time. It is bound by instructions: two for each pair and feature, and
 // one for each pair.
+#include "hip/common/constants.h"
 #include "hip/neighbours/search.h"
 
 namespace hipgrad::hip::neighbours {
@@ -28,13 +29,14 @@ struct StageLoader {
   Array<float, kOfQuery> query;
 
   // A point that does not exist is NaN, and so never the least.
-  HIPGRAD_DEVICE void load_point(const Search& search, int64_t offset, int feature, bool exists) {
+  HIPGRAD_DEVICE void load_point(const Search& search, int features, int64_t offset, int feature,
+                                 bool exists) {
     point[0] = std::numeric_limits<float>::quiet_NaN();
     if (!exists) return;
     with_stored<float>(search.dtype, [&]<class T>(Tag<T>) {
       const int64_t stride = search.gallery.feature_stride;
       const T* source = static_cast<const T*>(search.gallery.data) + offset + feature * stride;
-      const int present = search.features - feature;
+      const int present = features - feature;
       if (search.vectorized && present >= kDepth) {
         point = Vector<T, kDepth>::load(source).values();
         return;
@@ -91,6 +93,8 @@ HIPGRAD_DEVICE void add_feature(Sums& sums, const Stage& stage, int f) {
   }
 }
 
+// Points in the plane and in space have their number of features as a constant. It is 0 for others.
+template <int kFeatures>
 HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t member_mask,
                               const QueryTile& tile, int first_row, int first_group) {
   auto& stages = shared<Array<Stage, 2>>();
@@ -100,14 +104,16 @@ HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t
       tile.first.offset +
       std::min(first_row + thread % kQueries, tile.rows - 1) * search.queries.row_stride;
   const int members = ceil_div(tile.first.points, chunk.groups);
-  const bool one_stage = search.features <= kDepth;
+  const int features = kFeatures > 0 ? kFeatures : search.features;
+  const bool one_stage = features <= kDepth;
 
   StageLoader loader{};
   int next_point =
       group < chunk.groups ? group + thread / kGroups * chunk.groups : tile.first.points;
   const auto load = [&](int feature, bool with_queries) {
-    loader.load_point(search, tile.first.gallery_offset + next_point * search.gallery.row_stride,
-                      feature, next_point < tile.first.points);
+    loader.load_point(search, features,
+                      tile.first.gallery_offset + next_point * search.gallery.row_stride, feature,
+                      next_point < tile.first.points);
     if (with_queries) loader.load_query(search, query_offset, feature);
   };
   load(0, true);
@@ -121,21 +127,23 @@ HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t
     int feature = 0;
 #pragma unroll 1
     do {
-      const int depth = std::min(search.features - feature, +kDepth);
-      const bool is_last = feature + kDepth >= search.features;
+      const int depth = std::min(features - feature, +kDepth);
+      const bool is_last = feature + kDepth >= features;
       loader.commit(stages[slot], depth, !one_stage || member < 2 * kSpan);
       __syncthreads();
       if (is_last) next_point += kSpan * chunk.groups;
       load(is_last ? 0 : feature + kDepth, !one_stage);
       if (own_row < tile.rows) {
         if (feature == 0) add_feature<true>(sums, stages[slot], 0);
+#pragma unroll
+        for (int f = 1; f < kFeatures; ++f) add_feature<false>(sums, stages[slot], f);
 #pragma unroll 1
-        for (int f = feature == 0 ? 1 : 0; f < depth; ++f)
+        for (int f = feature == 0 ? 1 : 0; f < depth && kFeatures == 0; ++f)
           add_feature<false>(sums, stages[slot], f);
       }
       slot ^= 1;
       feature += kDepth;
-    } while (feature < search.features);
+    } while (feature < features);
     if (own_row >= tile.rows) continue;
 #pragma unroll
     for (int q = 0; q < kOwn; ++q) {
@@ -153,6 +161,7 @@ HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t
   }
 }
 
+template <int kFeatures>
 HIPGRAD_KERNEL(kBlock, 2)
 direct_filter_kernel(Slice<kBlock> slice, int items, int blocks, bool only_marked,
                      uint32_t member_mask, Chunk chunk, Search search) {
@@ -168,7 +177,7 @@ direct_filter_kernel(Slice<kBlock> slice, int items, int blocks, bool only_marke
     if (only_marked && uniform(fresh.marks[number]) == 0) continue;
     const QueryTile tile(args_in_loop(search), fresh, number);
     if (first_row < tile.rows)
-      summarise(search, chunk, member_mask, tile, first_row, digits.rest * kGroups);
+      summarise<kFeatures>(search, chunk, member_mask, tile, first_row, digits.rest * kGroups);
   }
 }
 
@@ -180,8 +189,12 @@ void launch_direct_filter(const Problem& problem, const Chunk& chunk, bool only_
   // Usually nothing is marked, so that grid is only as large as the card. It is odd, to spread a
   // tile's items over all blocks.
   const int blocks = only_marked ? std::min(items, 2 * queue.limits.compute_units - 1) : items;
-  launch<direct_filter_kernel>(queue, {blocks, kBlock}, items, blocks, only_marked,
-                               chunk.member_mask(), chunk, Search(problem, queue.limits));
+  const bool fixed = problem.features == 2 || problem.features == 3;
+  with_constant<0, 2, 3>(fixed ? static_cast<int>(problem.features) : 0, [&]<int kFeatures>() {
+    launch<direct_filter_kernel<kFeatures>>(queue, {blocks, kBlock}, items, blocks, only_marked,
+                                            chunk.member_mask(), chunk,
+                                            Search(problem, queue.limits));
+  });
 }
 
 }  // namespace hipgrad::hip::neighbours

@@ -6,6 +6,7 @@
 // belongs to group s + c % 16 * segments. A lane's accumulators in all 16 x 16 tiles of a row are
 // then those of the same queries and groups, and no lane needs another's. With many features it is
 // bound by the matrix cores and the L2 cache, and with few by the comparisons.
+#include "hip/common/constants.h"
 #include "hip/common/product.h"
 #include "hip/common/tile_loader.h"
 #include "hip/neighbours/search.h"
@@ -13,11 +14,12 @@
 namespace hipgrad::hip::neighbours {
 namespace {
 
-constexpr int kBlock = 256, kBlocks = 2, kDepth = 64;
+constexpr int kBlock = 256, kBlocks = 2;
 constexpr int kAhead = kCopiesAsync ? 2 : 1;  // steps whose loads are under way
 constexpr int kHeld = 3;                      // tiles whose terms are in shared memory
 
-using Operand = OperandTile<Half, kTile, kDepth, true>;
+template <int kDepth>
+using OperandOf = OperandTile<Half, kTile, kDepth, true>;
 using Product = BlockProduct<Half, kTile, kTile, kBlock, true, TileOfNormals<Half>, true>;
 using Unit = Product::Unit;
 constexpr int kEach = kTileSide * kTileSide / kWave;
@@ -52,6 +54,7 @@ struct Args {
 };
 
 // A step of a block's walk.
+template <int kDepth>
 struct Cursor {
   int segment, tile = 0, k = 0, slot = 0, held = 0;
 
@@ -69,38 +72,53 @@ struct Cursor {
 
 // Turns the products into squared distances, keeps the least of them, and clears the accumulators.
 // As signed integers, floats keep their order, except that the negative ones all count as 0 later.
+template <bool kSpans>
 HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& queries,
                                const Terms& gallery, int first_member, uint32_t member_mask) {
+  const auto tagged = [&](int square, int number) {
+    return static_cast<int>((square & ~member_mask) | number);
+  };
+  Array<Array<int, kEach>, Product::kDown> of_span;
 #pragma unroll
-  for (int j = 0; j < Product::kAcross; j += 2) {
+  for (int j = 0; j < kSpan; j += 2) {
     limit_scheduling();
+    // The compiler would otherwise add the two terms to each key, one by one.
+    const auto member = [&](int tile) {
+      return static_cast<int>(kSpans ? first_member : uniform(first_member + tile));
+    };
+    const int left = member(j), right = member(j + 1);
 #pragma unroll
     for (int i = 0; i < Product::kDown; ++i) {
 #pragma unroll
       for (int e = 0; e < kEach; ++e) {
         const auto a = queries.scale_and_norm[Product::first_row(i) + Unit::row(e)];
-        const auto key = [&](int tile) {
+        const auto square = [&](int tile) {
           const auto b = gallery.scale_and_norm[tile * kTileSide + Unit::column(e)];
-          float& value = product.accumulators[i][tile][e];
-          const float square = fma(value, -2 * a[0] * b[0], a[1] + b[1]);
-          value = 0;
-          return static_cast<int>((bit_cast<uint32_t>(square) & ~member_mask) |
-                                  (first_member + tile));
+          return bit_cast<int>(fma(product.accumulators[i][tile][e], a[0] * b[0], a[1] + b[1]));
         };
-        const int x = key(j), y = key(j + 1);
-        bounds[i][e].add(std::min(x, y), std::max(x, y));
+        if constexpr (kSpans) {
+          of_span[i][e] =
+              std::min(j == 0 ? square(j) : std::min(+of_span[i][e], square(j)), square(j + 1));
+          if (j + 2 == kSpan) bounds[i][e].add(tagged(of_span[i][e], left));
+        } else {
+          const int x = tagged(square(j), left), y = tagged(square(j + 1), right);
+          bounds[i][e].add(std::min(x, y), std::max(x, y));
+        }
       }
     }
   }
+  product = {};
 }
 
 // From the squared distance of two parts to a bound on that of their points.
 HIPGRAD_DEVICE uint32_t lowered(int key, float moved, uint32_t member_mask) {
-  if (key >= static_cast<int>(kInfinityBits) && is_finite(moved)) return UINT32_MAX;
+  // The test has no short circuit, so that it takes no branch.
+  const bool none = (key >= static_cast<int>(kInfinityBits)) & is_finite(moved);
   const float square = fmax(bit_cast<float>(key & ~member_mask), 0.0F);
   const float inverse = fast_rsqrt(fmax(square, std::numeric_limits<float>::min()));
   const float apart = fmax(fma(square * (1 - 0x1p-20F), inverse, -moved), 0.0F);
-  return (bit_cast<uint32_t>(apart * apart) & ~member_mask) | (key & member_mask);
+  return (bit_cast<uint32_t>(apart * apart) & ~member_mask) | (key & member_mask) |
+         (none ? UINT32_MAX : 0);
 }
 
 HIPGRAD_DEVICE void store_summaries(Bounds& bounds, const Terms& queries, const Terms& gallery,
@@ -125,10 +143,13 @@ HIPGRAD_DEVICE void store_summaries(Bounds& bounds, const Terms& queries, const 
   }
 }
 
+template <int kDepth, bool kSpans>
 HIPGRAD_KERNEL(kBlock, kBlocks)
 gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
   const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
+  using Operand = OperandOf<kDepth>;
+  const uint32_t member_mask = args.member_mask;
   const int thread = threadIdx.x, stages = kCopiesAsync ? kAhead + 1 : args.stages;
   Digits digits{block.index};
   const int number = digits.take(chunk.tiles),
@@ -152,14 +173,14 @@ gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
     return Operand{
         {reinterpret_cast<Half*>(dynamic_shared() + (2 * slot + side) * Operand::kBytes)}};
   };
-  const auto staged_queries = [&](const Cursor& at) {
+  const auto staged_queries = [&](const Cursor<kDepth>& at) {
     return staged(queries_stay ? at.k / kDepth : at.slot, 0);
   };
   Terms* const terms = reinterpret_cast<Terms*>(dynamic_shared() + 2 * stages * Operand::kBytes);
   Terms& query_terms = terms[kHeld];
   if (thread < kTile) {
-    const auto norm =
-        args.norms[0][first_points[0] + tile.first_row + std::min(thread, tile.rows - 1)];
+    auto norm = args.norms[0][first_points[0] + tile.first_row + std::min(thread, tile.rows - 1)];
+    norm.scale *= -2;
     query_terms.set(thread, norm, args.kept, moved_by(norm));
   }
 
@@ -177,7 +198,7 @@ gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
 
   Product product;
   Bounds bounds;
-  Cursor filling{first_segment}, draining{first_segment};
+  Cursor<kDepth> filling{first_segment}, draining{first_segment};
 #pragma unroll 1
   for (int step = -kAhead; step < steps; ++step) {
     await_copies<kAhead - 1>();
@@ -220,12 +241,12 @@ gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
     product.finish();
     if (step < 0) continue;
     if (draining.k + kDepth >= args.pitch) {
-      keep_least(bounds, product, query_terms, terms[draining.held], draining.tile * kSpan,
-                 args.member_mask);
+      keep_least<kSpans>(bounds, product, query_terms, terms[draining.held], draining.tile * kSpan,
+                         member_mask);
       if (draining.tile + 1 == tiles) {
         store_summaries(bounds, query_terms, terms[draining.held],
                         tile.summaries + draining.segment * kTileGroups, tile.rows, chunk.groups,
-                        args.member_mask);
+                        member_mask);
       }
     }
     draining.advance(args.pitch, tiles, stages);
@@ -236,14 +257,12 @@ gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
 
 void launch_gram_filter(const Problem& problem, const Chunk& chunk,
                         const distance::PartsLayout& layout, const void* parts,
-                        int segments_per_block, const Queue& queue) {
-  constexpr int kStageBytes = 2 * Operand::kBytes, kTermBytes = (kHeld + 1) * sizeof(Terms);
+                        int segments_per_block, SummaryLayout summaries, const Queue& queue) {
   const char* base = static_cast<const char*>(parts);
   // The roundings of a lane's sum of squares, of the sum over lanes, and of a squared distance.
   const int64_t roundings = 8 + problem.features / 256 + 5 + 5;
   Args args{.segments = chunk.groups / kTileGroups,
             .segments_per_block = segments_per_block,
-            .stages = pipeline_stages(kAhead + 1, kStageBytes + kTermBytes, kBlocks, queue.limits),
             .pitch = static_cast<int>(layout.pitch),
             .member_mask = chunk.member_mask(),
             .kept = 1 - static_cast<float>(roundings) * 0x1p-24F,
@@ -253,9 +272,22 @@ void launch_gram_filter(const Problem& problem, const Chunk& chunk,
     args.norms[side] =
         reinterpret_cast<const distance::PointNorm<float>*>(base + layout.norms_at[side]);
   }
-  const Grid grid{int64_t{chunk.tiles} * ceil_div(args.segments, segments_per_block), kBlock,
-                  args.stages * kStageBytes + kTermBytes};
-  launch<gram_filter_kernel>(queue, grid, args, chunk, Search(problem, queue.limits));
+  const auto start = [&]<int kDepth>() {
+    constexpr int kStageBytes = 2 * OperandOf<kDepth>::kBytes,
+                  kTermBytes = (kHeld + 1) * sizeof(Terms);
+    args.stages = pipeline_stages(kAhead + 1, kStageBytes + kTermBytes, kBlocks, queue.limits);
+    const Grid grid{int64_t{chunk.tiles} * ceil_div(args.segments, segments_per_block), kBlock,
+                    args.stages * kStageBytes + kTermBytes};
+    with_flag(summaries.span > 1, [&](auto spans) {
+      launch<gram_filter_kernel<kDepth, spans>>(queue, grid, args, chunk,
+                                                Search(problem, queue.limits));
+    });
+  };
+  // With 64 KiB, deeper stages would leave room for one block only.
+  if constexpr (!kSharedMemoryIsScarce) {
+    if (layout.pitch > 32) return start.operator()<64>();
+  }
+  start.operator()<32>();
 }
 
 }  // namespace hipgrad::hip::neighbours

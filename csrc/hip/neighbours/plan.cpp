@@ -63,7 +63,8 @@ bool suits_filter(const Problem& problem, bool gram, int groups, const Limits& l
   const auto& tuning = tuning_for(limits).neighbours;
   const auto points = static_cast<double>(problem.gallery.count);
   const auto features = static_cast<double>(problem.features);
-  const double terms = static_cast<double>(problem.query_count()) * points * (features + 32);
+  const double terms =
+      static_cast<double>(problem.query_count()) * points * (std::min(features, 256.0) + 32);
   const bool few_features = problem.features <= tuning.direct_features;
   if (problem.metric.p != 2 || problem.dtype == DType::kFloat64 || groups < 2 * wanted(problem) ||
       terms < static_cast<double>(tuning.filter_terms_per_unit) * limits.compute_units ||
@@ -106,6 +107,15 @@ int segments_per_block(const Problem& problem, const Chunk& chunk, const Limits&
   return ceil_div(segments, ceil_div(segments, std::max(segments / blocks, enough)));
 }
 
+// Bounds for whole spans save the filter comparisons, and cost the refinement points.
+bool suits_spans(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).neighbours;
+  const bool fits_a_team = wanted(problem) > 1 || refining_lanes(problem) * kSpan <= kMostTeamLanes;
+  return fits_a_team &&
+         static_cast<double>(problem.gallery.count) >=
+             tuning.span_points_per_byte * wanted(problem) * point_cost(problem, tuning);
+}
+
 void refine(const Problem& problem, const Chunk& chunk, SummaryLayout layout, int most_searched,
             const Queue& queue) {
   const bool single = wanted(problem) == 1;
@@ -124,7 +134,8 @@ int64_t input_bytes(const Problem& problem) {
 
 int refining_lanes(const Problem& problem) {
   constexpr int kLaneBytes = 4 * kVectorBytes;  // whose loads are in flight together
-  return power_of_two_for(ceil_div(problem.features * size_of(problem.dtype), kLaneBytes), 32);
+  return power_of_two_for(ceil_div(problem.features * size_of(problem.dtype), kLaneBytes),
+                          kMostTeamLanes);
 }
 
 Selection Selection::of(int64_t items, int64_t keys, int k, const Limits& limits) {
@@ -173,6 +184,7 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
   // Some groups are searched on any data, where two neighbours share one.
   const int most_searched = plan.groups / tuning_for(queue.limits).neighbours.hopeless_share + 4 +
                             2 * problem.k * problem.k / plan.groups;
+  const auto layout = SummaryLayout::gram(plan.groups, suits_spans(problem, queue.limits));
   for (chunk.first_tile = 0; chunk.first_tile < tiles; chunk.first_tile += chunk.tiles) {
     chunk.tiles = static_cast<int>(std::min(plan.chunk_tiles, tiles - chunk.first_tile));
     chunk.first_query = first_query(chunk.first_tile);
@@ -180,8 +192,8 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
         static_cast<int>(first_query(chunk.first_tile + chunk.tiles) - chunk.first_query);
     if (gram) {
       launch_gram_filter(problem, chunk, parts, workspace,
-                         segments_per_block(problem, chunk, queue.limits), queue);
-      refine(problem, chunk, SummaryLayout::gram(chunk), most_searched, queue);
+                         segments_per_block(problem, chunk, queue.limits), layout, queue);
+      refine(problem, chunk, layout, most_searched, queue);
       launch_direct_filter(problem, chunk, /*only_marked=*/true, queue);
       launch_refine(problem, chunk, SummaryLayout::direct(), chunk.hopeless, INT32_MAX, queue);
     } else {

@@ -193,18 +193,18 @@ HIPGRAD_DEVICE bool search_summaries(Shortlist<uint32_t>& shortlist, const Pendi
   const Neighbour last_taken = shortlist.limit();
   for (int rank = thread; rank < shortlist.size(); rank += threads)
     pending.at(Pending::kSpans, rank) = static_cast<int>(shortlist[rank].index);
-  Array<int, 2> counts{shortlist.size(), 0};
+  int spans = shortlist.size(), searched = 0;
   shortlist.reset(search.k);
 
 #pragma unroll 1
   for (int first = 0;;) {
-    most_searched -= counts[Pending::kGroups];
+    most_searched -= searched;
     if (most_searched < 0) return false;
     if (thread < 2) pending.count(thread) = 0;
 #pragma unroll 1
     for (int kind = 0; kind < 2; ++kind)
-      look_into(shortlist, pending, kind, kind == 0 ? counts[0] : counts[1], summaries, work,
-                search, query);
+      look_into(shortlist, pending, kind, kind == Pending::kSpans ? spans : searched, summaries,
+                work, search, query);
     shortlist.trim();
     if (first >= groups) return true;
 
@@ -227,7 +227,8 @@ HIPGRAD_DEVICE bool search_summaries(Shortlist<uint32_t>& shortlist, const Pendi
           crowded |= pending.push(Pending::kGroups, at + b);
       }
     } while (__syncthreads_or(crowded) == 0 && first < groups);
-    counts = {pending.count(0), pending.count(1)};
+    spans = pending.count(Pending::kSpans);
+    searched = pending.count(Pending::kGroups);
     __syncthreads();
   }
 }
@@ -241,7 +242,8 @@ refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most
   const Pending pending{
       reinterpret_cast<int*>(dynamic_shared() + Shortlist<uint32_t>::bytes(selection.capacity)),
       Pending::capacity_for(selection)};
-  const int items = list.count != nullptr ? *list.count : chunk.queries;
+  int items = chunk.queries;
+  if (list.count != nullptr) items = std::min(items, +*list.count);
 #pragma unroll 1
   for (int item = block.index; item < items; item += selection.blocks) {
     const int local = list.count != nullptr ? list.queries[item] : item;
@@ -265,8 +267,8 @@ refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most
 void launch_refine_nearest(const Problem& problem, const Chunk& chunk, SummaryLayout layout,
                            const Queue& queue) {
   // A span's members take a lane each, and long rows of summaries take more lanes.
-  const int team =
-      power_of_two_for(std::max(refining_lanes(problem) * layout.span, chunk.groups / 8), kMinWave);
+  const int team = power_of_two_for(
+      std::max(refining_lanes(problem) * layout.span, chunk.groups / 8), kMostTeamLanes);
   launch<refine_nearest_kernel>(queue, {ceil_div(int64_t{chunk.queries} * team, kBlock), kBlock},
                                 log2_of(team), Refinement(problem, chunk, layout),
                                 Search(problem, queue.limits));

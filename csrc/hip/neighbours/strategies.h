@@ -49,8 +49,8 @@ struct SummaryLayout {
   int segments;  // If not 0, summary s * kTileGroups + c is that of group s + c * segments.
 
   static constexpr SummaryLayout direct() { return {kSpan, 0}; }
-  static constexpr SummaryLayout gram(const Chunk& chunk) {
-    return {1, chunk.groups / kTileGroups};
+  static constexpr SummaryLayout gram(int groups, bool spans) {
+    return {spans ? kSpan : 1, groups / kTileGroups};
   }
 
   constexpr int group_at(int position) const {
@@ -68,6 +68,7 @@ struct Selection {
 };
 
 inline constexpr int kMostSelectThreads = 256;
+inline constexpr int kMostTeamLanes = 32;  // that reduce by shuffles, on any card
 
 // The lanes that share one distance in the refinement.
 int refining_lanes(const Problem& problem);
@@ -75,7 +76,7 @@ int refining_lanes(const Problem& problem);
 // With `only_marked`, it does just the tiles that have a hopeless query.
 void launch_direct_filter(const Problem&, const Chunk&, bool only_marked, const Queue&);
 void launch_gram_filter(const Problem&, const Chunk&, const distance::PartsLayout&,
-                        const void* parts, int segments_per_block, const Queue&);
+                        const void* parts, int segments_per_block, SummaryLayout, const Queue&);
 // Finds the single nearest point where one look at the summaries settles it.
 void launch_refine_nearest(const Problem&, const Chunk&, SummaryLayout, const Queue&);
 // Does the queries in `list`, or all if it is empty. A query that has to search more than

@@ -65,6 +65,8 @@ struct NeighbourTuning {
   // The same for a pair of a window, and for each of its features in float32.
   double window_pair_bytes = 16, window_feature_bytes = 0.08;
   int direct_blocks_per_unit = 8, gram_blocks_per_unit = 16;  // what the filters aim for
+  // The matrix cores bound whole spans if the gallery has this many points for each byte refined.
+  double span_points_per_byte = 16;
   int gram_least_steps = 8;            // A block needs this many to pay for filling its pipeline.
   int select_threads_per_unit = 1024;  // With fewer, a query gets more threads.
   // The direct filter takes over from a query that has to search more than one in this many groups.
@@ -143,6 +145,12 @@ struct SoftmaxTuning {
   // The vectors that a thread of kColumns parks. They leave room for four blocks on a compute unit,
   // or for three.
   int usual_parked_vectors = 10, most_parked_vectors = 16;
+
+  // A loss gives each thread a row if adjacent rows fill this many bytes, unless its rows are
+  // aligned and this long. A thread takes several rows of up to so many elements.
+  int least_thread_run_bytes = 32, shortest_loss_column_bytes = 1024, longest_shared_thread_row = 8;
+  // Longer rows are cut into parts of at least this length, to fill the card this many times.
+  int longest_thread_row = 256, shortest_thread_part = 64, thread_rounds = 12;
 
   int box_bytes = 24 << 10;  // the shared memory of a block whose rows are short
   int blocks_per_unit = 8;   // Small problems get smaller boxes, to give a compute unit this many.

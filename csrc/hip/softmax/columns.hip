@@ -15,6 +15,7 @@ struct Columns {
   int across, across_log2;  // threads
   int per_thread;
   bool clustered;
+  bool shares_other;         // whether the other input is broadcast over some rows
   int summaries_at;          // in shared memory, after the parked inputs
   Array<int64_t, 3> stride;  // along a row
   int64_t key_step;          // from one row of a group to the next
@@ -56,7 +57,9 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
         (i == kInput ? args.input : args.other) + start[i] + first * columns.stride[i];
 #pragma unroll 4
     for (int k = 0; k < count; ++k, source += down * columns.stride[i]) {
-      if constexpr (sizeof(Parked) == kVectorBytes) {
+      // Many threads may read the same part of a mask, and only a plain load keeps it in the L1
+      // cache.
+      if (sizeof(Parked) == kVectorBytes && !(Op::kFused && i == kOther && columns.shares_other)) {
         copy_async(&parked[(k * kInputs + i) * kThreads], source);
       } else {
         parked[(k * kInputs + i) * kThreads] = Parked::load(source);
@@ -175,10 +178,17 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
   const int layers = kThreads / std::max(plan.lanes, queue.limits.wave_size);
   const int slots = (layers + (plan.clustered ? cluster : 0)) * plan.lanes * width;
   const Grid grid{plan.blocks, kThreads, parked_bytes + slots * summary_bytes(problem), cluster};
-  const Columns columns{plan.lanes,      log2_of(plan.lanes),
-                        plan.per_thread, plan.clustered,
-                        parked_bytes,    {stride[kInput], stride[kOther], stride[kResult]},
-                        key_step,        Indexer<4>(groups, queue.limits)};
+  const bool shares_other =
+      std::ranges::any_of(problem.kept, [](const auto& dim) { return dim.stride[kOther] == 0; });
+  const Columns columns{plan.lanes,
+                        log2_of(plan.lanes),
+                        plan.per_thread,
+                        plan.clustered,
+                        shares_other,
+                        parked_bytes,
+                        {stride[kInput], stride[kOther], stride[kResult]},
+                        key_step,
+                        Indexer<4>(groups, queue.limits)};
   with_op(problem, [&]<class Op>(Op op) {
     static_assert(sizeof(Slot<Op>) == sizeof(typename Op::Summary));
     // The plan gives inputs of two types to another strategy.

@@ -113,6 +113,25 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   return shaped(across, ceil_div(length, usual / inputs_of(problem) * (kThreads / across)));
 }
 
+Plan plan_thread_rows(const Problem& problem, const Limits& limits) {
+  const auto& tuning = tuning_for(limits).softmax;
+  constexpr int kLongestPart = 4096;  // A longer running sum would drift.
+  const int64_t length = problem.reduced[0].size, rows = count_of(problem.kept);
+  const int64_t card = int64_t{tuning.least_threads_per_unit} * limits.compute_units;
+  // Parts cost a second launch, unless the summaries were saved.
+  const bool splits =
+      rows < card || length > tuning.longest_thread_row || (problem.backward && streams(problem));
+  const int64_t parts = splits ? std::min(ceil_div(tuning.thread_rounds * card, rows),
+                                          length / tuning.shortest_thread_part)
+                               : 1;
+  const auto each = static_cast<int>(std::min<int64_t>(
+      round_up(ceil_div(length, std::max<int64_t>(parts, 1)), kThreadElements), kLongestPart));
+  const bool several = problem.loss->smoothing == 0 && problem.input_dtype != DType::kFloat64 &&
+                       length <= tuning.longest_shared_thread_row && rows >= kMostThreadRows * card;
+  return {Strategy::kThreadRows, kThreads, several ? kMostThreadRows : 1, each,
+          ceil_div(length, each)};
+}
+
 // A box of one element, whose first dimension is the longest reduced one.
 Box empty_box(const Problem& problem) {
   Space dims = problem.reduced;
@@ -215,13 +234,22 @@ Plan choose(const Problem& problem, const Limits& limits) {
   if (is_vectorized(problem, problem.reduced, problem.kept))
     return plan_rows(problem, true, limits);
   const bool one_type = element_bytes(problem, kOther) == element_bytes(problem, kInput);
-  if (one_type && !problem.causal && is_vectorized(problem, problem.kept, problem.reduced))
-    return plan_columns(problem, limits);
+  const bool columns =
+      one_type && !problem.causal && is_vectorized(problem, problem.kept, problem.reduced);
+  const Dim<4>&along = problem.reduced[0], &across = problem.kept[0];
+  const int bytes = size_of(problem.input_dtype);
+  if (problem.loss && across.stride[kInput] == 1 &&
+      std::ranges::max(along.stride) * bytes <= UINT32_MAX &&
+      across.size * bytes >=
+          (getenv("RUN") ? atoi(getenv("RUN")) : tuning.least_thread_run_bytes) &&
+      (!columns || along.size * bytes <
+                       (getenv("COL") ? atoi(getenv("COL")) : tuning.shortest_loss_column_bytes))) {
+    return plan_thread_rows(problem, limits);
+  }
+  if (columns) return plan_columns(problem, limits);
 
-  const Dim<4>& along = problem.reduced[0];
   const bool long_rows =
-      along.stride[kResult] == 1 &&
-      along.size * size_of(problem.input_dtype) >= tuning.shortest_misaligned_row_bytes &&
+      along.stride[kResult] == 1 && along.size * bytes >= tuning.shortest_misaligned_row_bytes &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
   return long_rows ? plan_rows(problem, false, limits) : plan_boxes(problem, limits);
 }
@@ -235,6 +263,8 @@ int64_t blocks_of(const Problem& problem, const Plan& plan) {
       return ceil_div(rows, plan.threads / plan.lanes) * plan.parts;
     case Strategy::kColumns:
       return ceil_div(rows, plan.lanes * width_of(problem)) * plan.parts;
+    case Strategy::kThreadRows:
+      return ceil_div(rows, kThreads * plan.lanes) * plan.parts;
     default:
       return plan.box.boxes();
   }
@@ -265,7 +295,8 @@ Plan plan(const Problem& problem, const Limits& limits) {
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
-  constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_boxes};
+  constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_boxes,
+                                  launch_threads};
   const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
   if (problem.backward && streams(problem))
     return launch(problem, plan, {Phase::kApply, problem.loss->saved, 1, nullptr}, queue);

@@ -61,11 +61,13 @@ struct Problem {
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kShortRows, kRows, kColumns, kBoxes } strategy;
-  int threads;        // in a block
-  int lanes;          // how many threads share a row; for kColumns, how many lie across the rows
-  int per_thread;     // how many vectors of a row a thread takes; for kBoxes, how many elements
-  int64_t parts = 1;  // how many blocks share a row
+  enum class Strategy : uint8_t { kShortRows, kRows, kColumns, kBoxes, kThreadRows } strategy;
+  int threads;  // in a block
+  // How many threads share a row. For kColumns it is how many lie across the rows, and for
+  // kThreadRows how many rows a thread has.
+  int lanes;
+  int per_thread;  // how many vectors of a row a thread takes; for the last two, how many elements
+  int64_t parts = 1;       // how many blocks share a row
   bool clustered = false;  // Those exchange their summaries in a cluster, or else between kernels.
   // For kBoxes. The reduced dimensions come first, and rows run along the first of those.
   Box box;

@@ -23,6 +23,8 @@ inline constexpr int kShortRowVectors = 2;  // for each input
 // A thread of kBoxes keeps this many elements of a row in registers at once.
 inline constexpr int kHeldElements = 16;
 inline constexpr int kMaxBoxThreads = 256;
+// A thread of kThreadRows has this many loads in flight, from one row or from this many short ones.
+inline constexpr int kThreadElements = 16, kMostThreadRows = 4;
 
 // A row that no block or cluster can hold is read twice: once for its parts' summaries, and again
 // after these were joined.
@@ -93,6 +95,7 @@ void launch_short_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_columns(const Problem&, const Plan&, Pass, const Queue&);
 void launch_boxes(const Problem&, const Plan&, Pass, const Queue&);
+void launch_threads(const Problem&, const Plan&, Pass, const Queue&);
 void launch_join(const Problem&, const Plan&, Pass, const Queue&);
 void launch_total(const Problem&, const Plan&, void* partial_sums, const Queue&);
 
