@@ -305,9 +305,10 @@ def test_errors_are_torchs(call):
 
 @pytest.mark.kernels
 @pytest.mark.skipif(ON_GPU, reason="a failed assertion on the device would end the other tests")
-def test_a_target_out_of_range_stops_the_program():
+@pytest.mark.parametrize("make", [torch.clone, torch.positive])
+def test_a_target_out_of_range_stops_the_program(make):
     with force(), pytest.raises((RuntimeError, IndexError)):
-        F.cross_entropy(randn(6, 5).requires_grad_(), LABELS)
+        F.cross_entropy(make(randn(6, 5).requires_grad_()), LABELS)
 
 
 @pytest.mark.kernels

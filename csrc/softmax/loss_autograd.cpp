@@ -1,6 +1,7 @@
 // cross_entropy's derivatives and batching rules. Only the gradient has a kernel. The others are
 // composed from it and from softmax, in the arithmetic type.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/nll_loss_nd.h>
 #include <ATen/ops/ones.h>
@@ -196,18 +197,15 @@ Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& in
   return batch.maps(input) ? result : result.contiguous();
 }
 
-// This only picks one number of each row, and checks the targets.
-Tensor picked_with_check(const Tensor& input, const Tensor& target, int64_t ignore_index) {
-  return at::nll_loss_nd(input.detach(), target, {}, at::Reduction::None, ignore_index);
-}
-
 }  // namespace
 
 Tensor loss_as_torch(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                      int64_t reduction, int64_t ignore_index, double smoothing, bool widen) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (const Tensor shared = internals::copy_on_write(input); shared.defined()) {
-    picked_with_check(shared, target, ignore_index);
+    const Tensor valid =
+        target.clamp(0, input.size(1) - 1).eq(target).logical_or_(target.eq(ignore_index));
+    at::_assert_async(valid.all(), "cross_entropy: a target is out of range");
     return loss_op().call(shared, target, weight, reduction, ignore_index, smoothing, widen,
                           /*save=*/false)[0];
   }
@@ -216,7 +214,9 @@ Tensor loss_as_torch(const Tensor& input, const Tensor& target, const OptionalTe
   const Tensor constant = log_softmax.detach();
   const bool mean = reduction == at::Reduction::Mean, save = saves_summaries(input);
   const ScalarType real = real_type(input.scalar_type());
-  const Tensor losses = picked_with_check(constant, target, ignore_index).to(real);
+  // This only picks one number of each row, and checks the targets.
+  const Tensor losses =
+      at::nll_loss_nd(constant, target, {}, at::Reduction::None, ignore_index).to(real);
   Tensor loss, total, saved;
   if (weight || smoothing != 0) {
     const Tensors found =

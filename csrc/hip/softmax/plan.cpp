@@ -22,8 +22,7 @@ bool streams(const Problem& problem) {
 }
 
 // Whether every operand is made of aligned vectors along the first of `inner`.
-bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer) {
-  const int width = width_of(problem);
+bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer, int width) {
   const Space rest(inner.begin() + 1, inner.end());
   return inner[0].size % width == 0 && every_operand([&](size_t operand) {
            return inner[0].stride[operand] == 1 && steps_by(rest, operand, width) &&
@@ -113,23 +112,38 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   return shaped(across, ceil_div(length, usual / inputs_of(problem) * (kThreads / across)));
 }
 
-Plan plan_thread_rows(const Problem& problem, const Limits& limits) {
+// It gives no plan where another strategy is faster.
+std::optional<Plan> plan_thread_rows(const Problem& problem, bool has_columns,
+                                     const Limits& limits) {
   const auto& tuning = tuning_for(limits).softmax;
   constexpr int kLongestPart = 4096;  // A longer running sum would drift.
-  const int64_t length = problem.reduced[0].size, rows = count_of(problem.kept);
+  const Dim<4>&along = problem.reduced[0], &across = problem.kept[0];
+  const int bytes = size_of(problem.input_dtype);
+  if (!problem.loss || across.stride[kInput] != 1 ||
+      std::ranges::max(along.stride) * bytes > UINT32_MAX ||
+      (has_columns && along.size * bytes >= (getenv("COL") ? atoi(getenv("COL"))
+                                                           : tuning.shortest_loss_column_bytes))) {
+    return std::nullopt;
+  }
+  const bool vectorized = problem.loss->smoothing == 0 && bytes < 8 &&
+                          is_vectorized(problem, problem.kept, problem.reduced, kThreadWidth);
+  const int width = vectorized ? kThreadWidth : 1;
+  if (across.size * bytes < (getenv("RUN")       ? atoi(getenv("RUN"))
+                             : width * bytes > 2 ? tuning.least_thread_run_bytes
+                                                 : tuning.least_half_run_bytes))
+    return std::nullopt;
+
+  const int64_t threads = count_of(problem.kept) / width;
   const int64_t card = int64_t{tuning.least_threads_per_unit} * limits.compute_units;
   // Parts cost a second launch, unless the summaries were saved.
-  const bool splits =
-      rows < card || length > tuning.longest_thread_row || (problem.backward && streams(problem));
-  const int64_t parts = splits ? std::min(ceil_div(tuning.thread_rounds * card, rows),
-                                          length / tuning.shortest_thread_part)
-                               : 1;
-  const auto each = static_cast<int>(std::min<int64_t>(
-      round_up(ceil_div(length, std::max<int64_t>(parts, 1)), kThreadElements), kLongestPart));
-  const bool several = problem.loss->smoothing == 0 && problem.input_dtype != DType::kFloat64 &&
-                       length <= tuning.longest_shared_thread_row && rows >= kMostThreadRows * card;
-  return {Strategy::kThreadRows, kThreads, several ? kMostThreadRows : 1, each,
-          ceil_div(length, each)};
+  const bool splits = 2 * threads < card || along.size > tuning.longest_thread_row ||
+                      (problem.backward && streams(problem));
+  const int64_t parts = std::min(ceil_div(tuning.thread_rounds * card, threads),
+                                 along.size / tuning.shortest_thread_part);
+  const int64_t each = std::min<int64_t>(
+      round_up(ceil_div(along.size, splits && parts > 1 ? parts : 1), kThreadChunk), kLongestPart);
+  return Plan{Strategy::kThreadRows, kThreads, width, static_cast<int>(each),
+              ceil_div(along.size, each)};
 }
 
 // A box of one element, whose first dimension is the longest reduced one.
@@ -231,25 +245,18 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
 Plan choose(const Problem& problem, const Limits& limits) {
   const auto& tuning = tuning_for(limits).softmax;
   if (problem.reduced.size() > 1) return plan_boxes(problem, limits);
-  if (is_vectorized(problem, problem.reduced, problem.kept))
+  if (is_vectorized(problem, problem.reduced, problem.kept, width_of(problem)))
     return plan_rows(problem, true, limits);
   const bool one_type = element_bytes(problem, kOther) == element_bytes(problem, kInput);
-  const bool columns =
-      one_type && !problem.causal && is_vectorized(problem, problem.kept, problem.reduced);
-  const Dim<4>&along = problem.reduced[0], &across = problem.kept[0];
-  const int bytes = size_of(problem.input_dtype);
-  if (problem.loss && across.stride[kInput] == 1 &&
-      std::ranges::max(along.stride) * bytes <= UINT32_MAX &&
-      across.size * bytes >=
-          (getenv("RUN") ? atoi(getenv("RUN")) : tuning.least_thread_run_bytes) &&
-      (!columns || along.size * bytes <
-                       (getenv("COL") ? atoi(getenv("COL")) : tuning.shortest_loss_column_bytes))) {
-    return plan_thread_rows(problem, limits);
-  }
+  const bool columns = one_type && !problem.causal &&
+                       is_vectorized(problem, problem.kept, problem.reduced, width_of(problem));
+  if (const auto by_threads = plan_thread_rows(problem, columns, limits)) return *by_threads;
   if (columns) return plan_columns(problem, limits);
 
+  const Dim<4>& along = problem.reduced[0];
   const bool long_rows =
-      along.stride[kResult] == 1 && along.size * bytes >= tuning.shortest_misaligned_row_bytes &&
+      along.stride[kResult] == 1 &&
+      along.size * size_of(problem.input_dtype) >= tuning.shortest_misaligned_row_bytes &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
   return long_rows ? plan_rows(problem, false, limits) : plan_boxes(problem, limits);
 }

@@ -1,9 +1,9 @@
 // A loss over strided rows that lie side by side, with any alignment.
 //
-// A thread takes one row, a part of one, or a few short ones, and adjacent threads take adjacent
-// rows. So what is done once a row needs no exchange. That is much of the work of a loss with few
-// classes. A gradient without saved summaries reads all but the shortest rows again, from the
-// cache. It is bound by memory, or for half types nearly by instructions.
+// A thread takes a vector of adjacent rows, or one row if they are misaligned, and all of their
+// length or a part of it. So what is done once a row needs no exchange, and that is much of the
+// work of a loss with few classes. A gradient without saved summaries reads all but the shortest
+// rows again, from the cache. It is bound by memory, or with few classes by instructions.
 #include "hip/softmax/args.h"
 
 namespace hipgrad::hip::softmax {
@@ -13,6 +13,7 @@ struct Threads {
   int per_part;
   uint32_t tiles;             // blocks over the rows
   Array<uint32_t, 3> stride;  // along a row, in bytes
+  int64_t key_step;           // from one row of a vector to the next
   Indexer<4> start;
 };
 
@@ -23,38 +24,40 @@ HIPGRAD_DEVICE T* along(T* first, uint32_t stride, uint32_t position) {
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{stride} * position);
 }
 
-// The same few positions of each of a thread's rows.
+// The same few positions of each of a thread's rows. The other input is the same for all of them.
 template <class Op, int kRows>
 struct Chunk {
-  static constexpr int kLength = kThreadElements / kRows;
+  static constexpr int kLength = kRows == 1 ? kThreadChunk : kThreadChunk / 2;
 
-  Array<const typename Op::Input*, kRows> input;
-  Array<const typename Op::Other*, kRows> other;
+  const typename Op::Input* input;
+  const typename Op::Other* other;
   Array<int, kRows> target;
-  typename Op::Real x[kRows][kLength], y[kRows][kLength];
+  Vector<typename Op::Input, kRows> x[kLength];
+  typename Op::Other y[kLength];
 
   // Past the end of the row, its last element is read again.
   HIPGRAD_DEVICE void load(const Threads& threads, int first, int count) {
 #pragma unroll
     for (int k = 0; k < kLength; ++k) {
       const int position = std::min(first + k, count - 1);
-#pragma unroll
-      for (int n = 0; n < kRows; ++n) {
-        x[n][k] = widen(*along(input[n], threads.stride[kInput], position));
-        y[n][k] = Op::kInputs == 2 ? widen(*along(other[n], threads.stride[kOther], position)) : 0;
-      }
+      x[k] =
+          Vector<typename Op::Input, kRows>::load(along(input, threads.stride[kInput], position));
+      if constexpr (Op::kInputs == 2) y[k] = *along(other, threads.stride[kOther], position);
     }
   }
 
-  // Calls `f(n, k, item)` for the elements that exist.
+  // Calls `f(k, items)` for the positions that exist.
   template <class F>
   HIPGRAD_DEVICE void for_each(const Op& op, int first, int count, F f) const {
     const auto visit = [&](int present) {
 #pragma unroll
       for (int k = 0; k < kLength; ++k) {
         if (k >= present) break;
+        Array<typename Op::Item, kRows> items;
 #pragma unroll
-        for (int n = 0; n < kRows; ++n) f(n, k, op.item(x[n][k], y[n][k], target[n] - first == k));
+        for (int n = 0; n < kRows; ++n)
+          items[n] = op.item(x[k][n], Op::kInputs == 2 ? widen(y[k]) : 0, target[n] - first == k);
+        f(k, items);
       }
     };
     count - first >= kLength ? visit(kLength) : visit(count - first);
@@ -62,82 +65,82 @@ struct Chunk {
 };
 
 template <class Op, int kRows>
-HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 1
-                         : Op::kInputs == 2             ? 2
-                         : kRows == 1                   ? 4
-                                                        : 3)
+HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8            ? 1
+                         : Op::kInputs == 2                        ? 2
+                         : kRows * sizeof(typename Op::Input) <= 8 ? 4
+                                                                   : 3)
 softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const Block block = slice.wait_for_previous_kernel();
   constexpr int kLength = Chunk<Op, kRows>::kLength;
   const Op& op = args.op;
   Digits digits{args.number_of(block)};
-  const int64_t first_row = int64_t{digits.take(threads.tiles)} * kThreads * kRows + threadIdx.x;
+  const int64_t first_row = (int64_t{digits.take(threads.tiles)} * kThreads + threadIdx.x) * kRows;
   const uint32_t part = digits.rest;
   const int begin = static_cast<int>(part) * threads.per_part;
   const int count = count_below(begin, args.length, threads.per_part);
-  const auto exists = [&](int n) { return first_row + n * kThreads < args.rows; };
+  // The forward's spare threads repeat the first rows, since the whole wave has to reach the
+  // shuffles.
+  const bool exists = first_row < args.rows;
+  if (Op::kWritesResult && !exists) return;
+  const auto start = threads.start(exists ? first_row : 0);
+  const auto key_of = [&](int n) { return start[kKey] + n * threads.key_step; };
 
-  // Spare threads repeat the last row, and store the same gradient.
   Chunk<Op, kRows> chunk;
-  Array<int64_t, kRows> keys;
-  Array<typename Op::Result*, kRows> results;
-#pragma unroll
-  for (int n = 0; n < kRows; ++n) {
-    const auto start = threads.start(std::min(first_row + n * kThreads, args.rows - 1));
-    chunk.input[n] = along(args.input + start[kInput], threads.stride[kInput], begin);
-    chunk.other[n] = along(args.other + start[kOther], threads.stride[kOther], begin);
-    results[n] = along(args.result + start[kResult], threads.stride[kResult], begin);
-    keys[n] = start[kKey];
-  }
+  chunk.input = along(args.input + start[kInput], threads.stride[kInput], begin);
+  chunk.other = along(args.other + start[kOther], threads.stride[kOther], begin);
   chunk.load(threads, 0, count);
 #pragma unroll
-  for (int n = 0; n < kRows; ++n) chunk.target[n] = op.target_of(keys[n]) - begin;
+  for (int n = 0; n < kRows; ++n) chunk.target[n] = op.target_of(key_of(n)) - begin;
 
   Array<typename Op::Summary, kRows> summaries;
   if (args.applies_only()) {
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) summaries[n] = args.summary(keys[n], keys[n]);
+    for (int n = 0; n < kRows; ++n) summaries[n] = args.summary(first_row + n, key_of(n));
   } else {
 #pragma unroll 1
     for (int first = 0; first < count; first += kLength) {
       if (first > 0) chunk.load(threads, first, count);
       const auto each = [&](auto take) {
-        chunk.for_each(op, first, count, [&](int n, int /*k*/, auto item) { take(n, item); });
-      };
-      const auto found = op.template summarize<kRows>(each, [](auto x, auto) { return x; });
+        chunk.for_each(op, first, count, [&](int /*k*/, const auto& items) {
 #pragma unroll
-      for (int n = 0; n < kRows; ++n)
-        summaries[n] = first == 0 ? found[n] : op(summaries[n], found[n]);
+          for (int n = 0; n < kRows; ++n) take(n, items[n]);
+        });
+      };
+      auto found = op.template summarize<kRows>(each, [](auto x, auto) { return x; });
+#pragma unroll
+      for (int n = 0; n < kRows && first > 0; ++n) found[n] = op(summaries[n], found[n]);
+      summaries = found;
     }
   }
   if (args.phase == Phase::kSummarize) {
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) {
-      if (exists(n)) args.summary(keys[n], keys[n], part) = summaries[n];
-    }
+    for (int n = 0; n < kRows && exists; ++n)
+      args.summary(first_row + n, key_of(n), part) = summaries[n];
     return;
   }
 
   if constexpr (Op::kWritesResult) {
     Array<typename Op::Factors, kRows> factors;
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) factors[n] = op.factors(summaries[n], keys[n]);
+    for (int n = 0; n < kRows; ++n) factors[n] = op.factors(summaries[n], key_of(n));
+    auto* const result = along(args.result + start[kResult], threads.stride[kResult], begin);
     // It starts with the chunk that it holds.
     const int held = args.applies_only() ? 0 : (count - 1) / kLength * kLength;
 #pragma unroll 1
     for (int first = held; first >= 0 && first < count; first += held == 0 ? kLength : -kLength) {
       if (first != held) chunk.load(threads, first, count);
-      chunk.for_each(op, first, count, [&](int n, int k, auto item) {
-        *along(results[n], threads.stride[kResult], first + k) =
-            narrow<typename Op::Result>(op.apply(factors[n], item));
+      chunk.for_each(op, first, count, [&](int k, const auto& items) {
+        Array<typename Op::Real, kRows> values;
+#pragma unroll
+        for (int n = 0; n < kRows; ++n) values[n] = op.apply(factors[n], items[n]);
+        args.template blend<kRows>(along(result, threads.stride[kResult], first + k), values);
       });
     }
   } else {
     typename Args<Op>::Sums sums{};
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) {
-      if (exists(n)) sums = Plus{}(sums, op.finish(summaries[n], keys[n]));
-    }
+    for (int n = 0; n < kRows && exists; ++n)
+      sums = Plus{}(sums, op.finish(summaries[n], key_of(n)));
     args.add_up(sums, block);
   }
 }
@@ -152,10 +155,11 @@ void launch_threads(const Problem& problem, const Plan& plan, Pass pass, const Q
   const Threads threads{plan.per_thread,
                         static_cast<uint32_t>(plan.blocks / plan.parts),
                         {bytes(kInput), bytes(kOther), bytes(kResult)},
+                        problem.kept[0].stride[kKey],
                         Indexer<4>(problem.kept, queue.limits)};
   with_element(problem.input_dtype, [&]<class X>(Tag<X>) {
     with_loss_op<X>(problem, [&]<class Op>(Op op) {
-      with_constant<1, kMostThreadRows>(plan.lanes, [&]<int kRows>() {
+      with_constant<1, kThreadWidth>(plan.lanes, [&]<int kRows>() {
         if constexpr (kRows == 1 || (sizeof(X) < 8 && !Op::kSmoothed))
           launch<softmax_threads_kernel<Op, kRows>>(queue, {plan.blocks, kThreads},
                                                     Args<Op>(op, problem, plan, pass), threads);
