@@ -19,7 +19,7 @@ def _ratios(row: dict[str, Any]) -> tuple[float, float | None]:
 def draw(run: dict[str, Any], path: str) -> None:
     """Saves a dot for each row and a bar at each family's mean, from the benchmark's JSON."""
     families = run["families"]
-    figure = Figure(figsize=(8.5, 3.6), layout="constrained")
+    figure = Figure(figsize=(8.5, 0.8 + 0.4 * len(families)), layout="constrained")
     of_floor, against_peer = panels = figure.subplots(1, 2, sharey=True)
     for line, family in enumerate(families.values()):
         rows = [_ratios(row) for row in family["rows"] if row["in_mean"]]

@@ -37,7 +37,12 @@ SHAPES = {
     name: shape if dim == 1 else (1, *shape) if dim == 0 else (math.prod(shape[:-1]), shape[-1])
     for name, (shape, dim, _) in test_softmax.STRATEGIES.items()
     if name != "scattered"
-} | {"thread-rows": (3, 7, 1501), "thread-vectors": (3, 21, 364), "thread-parts": (2, 301, 260)}
+} | {
+    "thread-rows": (3, 7, 1501),
+    "thread-pairs": (2, 2, 301),
+    "thread-vectors": (3, 21, 364),
+    "thread-parts": (2, 301, 260),
+}
 OPTIONS = {
     "plain": (False, 0.0),
     "weighted": (True, 0.0),

@@ -121,10 +121,10 @@ class Box {
   }
 
   Tensor without_self(const Tensor& pairs, double filler) const {
-    const Tensor whole = pairs.expand(squares_[0].sizes());
+    Tensor whole = pairs.expand(squares_[0].sizes());
     const auto offset = call_.self_offset_from(window_.first_row(), window_.first_column());
     if (!offset) return whole;
-    const Tensor copy = whole.clone();
+    Tensor copy = whole.clone();
     copy.diagonal(*offset, 1, 2).fill_(filler);
     return copy;
   }

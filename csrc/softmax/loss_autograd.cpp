@@ -21,7 +21,7 @@ using at::Tensor;
 using at::TensorList;
 
 // For a shorter row, computing the summary again costs less than writing and reading it.
-constexpr int64_t kShortestSavedRowBytes = 256;
+constexpr int64_t kShortestSavedRowBytes = 128;
 
 // The tensors of both rules. The forward's has no kGrad.
 enum Slot : uint8_t { kInput, kTarget, kWeight, kTotal, kSaved, kGrad };

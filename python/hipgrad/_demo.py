@@ -33,11 +33,44 @@ def _cases(n: int) -> list[_Case]:
     def both(name: str, **options: float) -> tuple[Function, Function]:
         return partial(getattr(hipgrad, name), **options), partial(getattr(torch, name), **options)
 
+    def loss(function: Function) -> Function:
+        return lambda x: function(x, torch.arange(len(x), device=x.device))
+
     return [
         _Case("pdist", hipgrad.pdist, torch.pdist, [(n, 128)]),
         _Case("cdist p=3", *both("cdist", p=3), [(n, 32)] * 2),
+        _Case(
+            "knn",
+            lambda a, b: hipgrad.knn(a, b, 4)[0],
+            lambda a, b: torch.cdist(a, b).topk(4, largest=False).values,
+            [(n, 32), (8 * n, 32)],
+        ),
+        _Case(
+            "kernel_matmul",
+            partial(hipgrad.kernel_matmul, kernel="cauchy"),
+            lambda a, b, values: (1 / (1 + torch.cdist(a, b).square())) @ values,
+            [(4 * n, 3), (4 * n, 3), (4 * n, 2)],
+        ),
+        _Case(
+            "kernel_logsumexp",
+            hipgrad.kernel_logsumexp,
+            lambda a, b: (torch.cdist(a, b).square() / -2).logsumexp(1),
+            [(4 * n, 3)] * 2,
+        ),
         _Case("softmax", *both("softmax", dim=1), [(n // 128, 21, 256, 256)]),
         _Case("log_softmax", *both("log_softmax", dim=-1), [(n, 8191)]),
+        _Case(
+            "masked_softmax",
+            partial(hipgrad.masked_softmax, scale=0.125),
+            lambda x, mask: (x * 0.125 + mask).softmax(-1),
+            [(n // 8, 256, 256), (256, 256)],
+        ),
+        _Case(
+            "cross_entropy",
+            loss(hipgrad.cross_entropy),
+            loss(torch.nn.functional.cross_entropy),
+            [(n, 8191)],
+        ),
         _Case("add", *both("add"), [(4 * n, 4096), (4096,)]),
         _Case("sub", *both("sub"), [(n // 4, 1, 256), (512, 256)]),
         _Case("mul", *both("mul"), [(n // 32, 64, 56, 56), (64, 1, 1)]),
@@ -60,6 +93,7 @@ def _cases(n: int) -> list[_Case]:
 
 
 def _run(case: _Case, device: str) -> _Row:
+    torch.manual_seed(0)
     inputs = [torch.randn(shape, device=device) for shape in case.shapes]
     grad = torch.randn_like(case.aten(*inputs))
     ours, aten = (partial(step, function, inputs, grad) for function in (case.ours, case.aten))

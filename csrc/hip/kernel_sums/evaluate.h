@@ -46,7 +46,7 @@ struct Evaluator {
 // An offset that no pair has, if there is none.
 inline int64_t offset_or_none(std::optional<int64_t> self_offset) {
   constexpr int64_t kFar = int64_t{1} << 60;
-  return std::clamp(self_offset.value_or(kFar), -kFar, kFar);
+  return std::min(std::max(self_offset.value_or(kFar), -kFar), kFar);
 }
 
 }  // namespace hipgrad::hip::kernel_sums

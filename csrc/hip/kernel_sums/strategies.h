@@ -32,10 +32,11 @@ struct Registers {
     const int across = columns == 1 ? 1 : columns <= 4 ? 4 : kMostColumns;
     const int bytes =
         real_bytes * (is_gradient(pass) ? 3 * padded + 2 * across : padded + across + 8);
-    return {padded, across,
-            4 * bytes <= most_bytes && real_bytes == 4 ? 4
-            : 2 * bytes <= most_bytes                  ? 2
-                                                       : 1};
+    // More points gain little, and would leave small problems with too few threads.
+    const int most_points = real_bytes == 8 ? 2 : gaussian && padded == 3 && across == 1 ? 8 : 4;
+    int points = 1;
+    while (points < most_points && 2 * points * bytes <= most_bytes) points *= 2;
+    return {padded, across, points};
   }
   static Registers of(const Problem& problem) {
     return of(problem.window != nullptr ? 0 : problem.features, problem.columns, problem.pass,

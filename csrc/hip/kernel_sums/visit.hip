@@ -69,7 +69,7 @@ class Visitor {
   template <bool kIsOwn, int kValueCount>
   HIPGRAD_DEVICE PointWith<kValueCount> load(const Args<Real>& args, int64_t row) const {
     const Side& side = kIsOwn ? args.own : args.other;
-    PointWith<kValueCount> point;
+    PointWith<kValueCount> point{};
 #pragma unroll
     for (int f = 0; f < kFeatures; ++f) {
       const Real coordinate = read<Real>(side.points, entry_, row, std::min(f, args.features - 1));
@@ -200,10 +200,9 @@ class Visitor {
   // The online normalizer (Milakov and Gimelshein) is lazy here. A batch keeps the shifts that it
   // finds, and only if its sums have grown too much does it undo them and return false.
   HIPGRAD_DEVICE bool visit_batch(const Staged* staged, Real* window) {
-    constexpr int kUnrolled = kFeatures == 0                        ? 4
-                              : !kGaussian                          ? 1
-                              : kOwn * (kFeatures + kColumns) <= 16 ? kBatch
-                                                                    : 2;
+    constexpr int kUnrolled = !kGaussian                  ? (kFeatures == 0 ? 4 : 1)
+                              : kFeatures + kColumns <= 4 ? 8
+                                                          : 2 * kWideUnroll;
     constexpr Real kMostGrowth = 1 << 16;
     const auto before = sums_;
     const int64_t pitch = kFeatures == 0 ? args_.own.count : 0;
@@ -214,7 +213,7 @@ class Visitor {
       for (int j = 0; j < kUnrolled; ++j) squares[j] = read_window(window + (first + j) * pitch);
 #pragma unroll
       for (int j = 0; j < kUnrolled; ++j) {
-        if (kFeatures > 3) limit_scheduling();
+        if (kFeatures > 3 || (kFeatures > 0 && kWave == 32)) limit_scheduling();
         add<false>(staged[first + j], squares[j], window + (first + j) * pitch, -1);
       }
     }

@@ -57,8 +57,8 @@ struct FixedPoint {
 template <class Norm>
 HIPGRAD_KERNEL(kBlock, 4)
 neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) {
-  using Real = typename Norm::Real;
   const int64_t index = slice.wait_for_previous_kernel().thread();
+  using Real = typename Norm::Real;
   if (index >= args.coordinates) return;
   const auto [query, feature] = args.by_features(index);
   const auto [entry, row] = args.by_queries(query);

@@ -94,7 +94,7 @@ HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& qu
         const auto a = queries.scale_and_norm[Product::first_row(i) + Unit::row(e)];
         const auto square = [&](int tile) {
           const auto b = gallery.scale_and_norm[tile * kTileSide + Unit::column(e)];
-          return bit_cast<int>(fma(product.accumulators[i][tile][e], a[0] * b[0], a[1] + b[1]));
+          return bit_cast<int>(fmaf(product.accumulators[i][tile][e], a[0] * b[0], a[1] + b[1]));
         };
         if constexpr (kSpans) {
           of_span[i][e] =
@@ -284,10 +284,8 @@ void launch_gram_filter(const Problem& problem, const Chunk& chunk,
     });
   };
   // With 64 KiB, deeper stages would leave room for one block only.
-  if constexpr (!kSharedMemoryIsScarce) {
-    if (layout.pitch > 32) return start.operator()<64>();
-  }
-  start.operator()<32>();
+  constexpr int kShallow = 32, kDeep = kSharedMemoryIsScarce ? kShallow : 64;
+  layout.pitch > kShallow ? start.operator()<kDeep>() : start.operator()<kShallow>();
 }
 
 }  // namespace hipgrad::hip::neighbours

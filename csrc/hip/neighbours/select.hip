@@ -45,7 +45,7 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, S
         static_cast<const Real*>(window.distances) + int64_t{row} * window.columns + begin;
     const auto key_of = [&](int at) {
       const Real distance = distances[at];
-      const bool taken = distance == distance && first + at != query.self;
+      const bool taken = distance >= 0 && first + at != query.self;
       return taken ? Key<Bits>{static_cast<Bits>(first + at), bit_cast<Bits>(distance)}
                    : Key<Bits>::none();
     };

@@ -147,8 +147,9 @@ struct SoftmaxTuning {
   int usual_parked_vectors = 10, most_parked_vectors = 16;
 
   // A loss gives each thread its own rows if adjacent rows fill this many bytes, or this many if it
-  // reads half types one by one. Aligned rows of this length go to kColumns.
-  int least_thread_run_bytes = 64, least_half_run_bytes = 512, shortest_loss_column_bytes = 256;
+  // reads half types one by one. Aligned rows of the next lengths go to kColumns.
+  int least_thread_run_bytes = 64, least_half_run_bytes = 512;
+  int shortest_column = 12, shortest_half_column = 128;
   // Longer rows are cut into parts of at least this length, to fill the card this many times.
   int longest_thread_row = 256, shortest_thread_part = 64, thread_rounds = 12;
 

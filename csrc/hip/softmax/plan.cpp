@@ -40,7 +40,10 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
     const auto per_thread = static_cast<int>(ceil_div(vectors, lanes * parts));
     return Plan{strategy, threads, lanes, per_thread, parts};
   };
-  if (vectorized && vectors <= int64_t{kShortRowVectors} * limits.wave_size) {
+  // A loss that streams has much to do once a row, and so gives a lane more of it.
+  const bool few_lanes =
+      streams(problem) && vectors > (getenv("V") ? atoi(getenv("V")) : kRowVectors);
+  if (vectorized && !few_lanes && vectors <= int64_t{kShortRowVectors} * limits.wave_size) {
     // One vector is half a sector, so a row of two has a lane for each.
     const int lanes = power_of_two_for(
         std::max<int64_t>(ceil_div(vectors, kShortRowVectors), std::min<int64_t>(vectors, 2)),
@@ -121,16 +124,15 @@ std::optional<Plan> plan_thread_rows(const Problem& problem, bool has_columns,
   const int bytes = size_of(problem.input_dtype);
   if (!problem.loss || across.stride[kInput] != 1 ||
       std::ranges::max(along.stride) * bytes > UINT32_MAX ||
-      (has_columns && along.size * bytes >= (getenv("COL") ? atoi(getenv("COL"))
-                                                           : tuning.shortest_loss_column_bytes))) {
+      (has_columns &&
+       along.size >= (bytes == 2 ? tuning.shortest_half_column : tuning.shortest_column))) {
     return std::nullopt;
   }
   const bool vectorized = problem.loss->smoothing == 0 && bytes < 8 &&
                           is_vectorized(problem, problem.kept, problem.reduced, kThreadWidth);
   const int width = vectorized ? kThreadWidth : 1;
-  if (across.size * bytes < (getenv("RUN")       ? atoi(getenv("RUN"))
-                             : width * bytes > 2 ? tuning.least_thread_run_bytes
-                                                 : tuning.least_half_run_bytes))
+  if (across.size * bytes <
+      (width * bytes > 2 ? tuning.least_thread_run_bytes : tuning.least_half_run_bytes))
     return std::nullopt;
 
   const int64_t threads = count_of(problem.kept) / width;
@@ -141,7 +143,8 @@ std::optional<Plan> plan_thread_rows(const Problem& problem, bool has_columns,
   const int64_t parts = std::min(ceil_div(tuning.thread_rounds * card, threads),
                                  along.size / tuning.shortest_thread_part);
   const int64_t each = std::min<int64_t>(
-      round_up(ceil_div(along.size, splits && parts > 1 ? parts : 1), kThreadChunk), kLongestPart);
+      round_up(ceil_div(along.size, splits && parts > 1 ? parts : 1), kThreadBytes / 4),
+      kLongestPart);
   return Plan{Strategy::kThreadRows, kThreads, width, static_cast<int>(each),
               ceil_div(along.size, each)};
 }

@@ -23,8 +23,8 @@ inline constexpr int kShortRowVectors = 2;  // for each input
 // A thread of kBoxes keeps this many elements of a row in registers at once.
 inline constexpr int kHeldElements = 16;
 inline constexpr int kMaxBoxThreads = 256;
-// A thread of kThreadRows has this many loads in flight, or half as many of vectors of this width.
-inline constexpr int kThreadChunk = 16, kThreadWidth = 4;
+// A thread of kThreadRows has up to this many bytes in flight, from one row or from this many.
+inline constexpr int kThreadBytes = 64, kThreadWidth = 4;
 
 // A row that no block or cluster can hold is read twice: once for its parts' summaries, and again
 // after these were joined.

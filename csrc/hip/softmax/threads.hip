@@ -25,20 +25,21 @@ HIPGRAD_DEVICE T* along(T* first, uint32_t stride, uint32_t position) {
 }
 
 // The same few positions of each of a thread's rows. The other input is the same for all of them.
-template <class Op, int kRows>
+template <class Op, int kRows, int kLength>
 struct Chunk {
-  static constexpr int kLength = kRows == 1 ? kThreadChunk : kThreadChunk / 2;
+  static constexpr int kGroup = std::max(kLength / 4, 2);
 
   const typename Op::Input* input;
   const typename Op::Other* other;
   Array<int, kRows> target;
-  Vector<typename Op::Input, kRows> x[kLength];
-  typename Op::Other y[kLength];
+  Vector<typename Op::Input, kRows> x[kLength]{};
+  typename Op::Other y[kLength]{};
 
-  // Past the end of the row, its last element is read again.
+  // The loads come in groups without a branch. Past the row's end, its last element is read again.
   HIPGRAD_DEVICE void load(const Threads& threads, int first, int count) {
 #pragma unroll
     for (int k = 0; k < kLength; ++k) {
+      if (k >= kGroup && first + k / kGroup * kGroup >= count) continue;
       const int position = std::min(first + k, count - 1);
       x[k] =
           Vector<typename Op::Input, kRows>::load(along(input, threads.stride[kInput], position));
@@ -52,7 +53,7 @@ struct Chunk {
     const auto visit = [&](int present) {
 #pragma unroll
       for (int k = 0; k < kLength; ++k) {
-        if (k >= present) break;
+        if (k >= present) continue;
         Array<typename Op::Item, kRows> items;
 #pragma unroll
         for (int n = 0; n < kRows; ++n)
@@ -64,14 +65,12 @@ struct Chunk {
   }
 };
 
-template <class Op, int kRows>
-HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8            ? 1
-                         : Op::kInputs == 2                        ? 2
-                         : kRows * sizeof(typename Op::Input) <= 8 ? 4
-                                                                   : 3)
+template <class Op, int kRows, int kLength>
+HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 2
+                         : Op::kSmoothed || kWave == 64 ? 3
+                                                        : 4)
 softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const Block block = slice.wait_for_previous_kernel();
-  constexpr int kLength = Chunk<Op, kRows>::kLength;
   const Op& op = args.op;
   Digits digits{args.number_of(block)};
   const int64_t first_row = (int64_t{digits.take(threads.tiles)} * kThreads + threadIdx.x) * kRows;
@@ -85,7 +84,7 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const auto start = threads.start(exists ? first_row : 0);
   const auto key_of = [&](int n) { return start[kKey] + n * threads.key_step; };
 
-  Chunk<Op, kRows> chunk;
+  Chunk<Op, kRows, kLength> chunk;
   chunk.input = along(args.input + start[kInput], threads.stride[kInput], begin);
   chunk.other = along(args.other + start[kOther], threads.stride[kOther], begin);
   chunk.load(threads, 0, count);
@@ -160,9 +159,15 @@ void launch_threads(const Problem& problem, const Plan& plan, Pass pass, const Q
   with_element(problem.input_dtype, [&]<class X>(Tag<X>) {
     with_loss_op<X>(problem, [&]<class Op>(Op op) {
       with_constant<1, kThreadWidth>(plan.lanes, [&]<int kRows>() {
-        if constexpr (kRows == 1 || (sizeof(X) < 8 && !Op::kSmoothed))
-          launch<softmax_threads_kernel<Op, kRows>>(queue, {plan.blocks, kThreads},
-                                                    Args<Op>(op, problem, plan, pass), threads);
+        if constexpr (kRows == 1 || (sizeof(X) < 8 && !Op::kSmoothed)) {
+          // A chunk's spare positions cost instructions, so the shortest rows have a short one.
+          constexpr int kLong = kThreadBytes / std::max<int>(kRows * sizeof(X), 4) / Op::kInputs,
+                        kShort = 4;
+          with_constant<0, 1>(problem.reduced[0].size <= kShort, [&]<int kIsShort>() {
+            launch<softmax_threads_kernel<Op, kRows, kIsShort ? kShort : kLong>>(
+                queue, {plan.blocks, kThreads}, Args<Op>(op, problem, plan, pass), threads);
+          });
+        }
       });
     });
   });
