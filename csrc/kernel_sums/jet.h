@@ -57,7 +57,7 @@ class Jet {
     Jet value, slope;
     value.parts_.assign(parts_.begin(), middle);
     slope.parts_.assign(middle, parts_.end());
-    const Jet result = value.through(plain, derivative);
+    Jet result = value.through(plain, derivative);
     return {result, derivative(value, result) * slope,
             static_cast<size_t>(std::countr_zero(value.parts_.size()))};
   }
