@@ -41,8 +41,7 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
     return Plan{strategy, threads, lanes, per_thread, parts};
   };
   // A loss that streams has much to do once a row, and so gives a lane more of it.
-  const bool few_lanes =
-      streams(problem) && vectors > (getenv("V") ? atoi(getenv("V")) : kRowVectors);
+  const bool few_lanes = streams(problem) && vectors > kRowVectors;
   if (vectorized && !few_lanes && vectors <= int64_t{kShortRowVectors} * limits.wave_size) {
     // One vector is half a sector, so a row of two has a lane for each.
     const int lanes = power_of_two_for(
