@@ -13,8 +13,8 @@ HIPGRAD_KERNEL(kBlock, 4)
 pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count,
                     Divider by_columns, Divider by_rows, int64_t self_offset, Real* window,
                     Real* grad) {
-  const int64_t first =
-      int64_t{slice.wait_for_previous_kernel().index} * kBlock * kEach + threadIdx.x;
+  const Block block = slice.wait_for_previous_kernel();
+  const int64_t first = int64_t{block.index} * kBlock * kEach + threadIdx.x;
   Array<Real, kEach> squares, grads{};
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
