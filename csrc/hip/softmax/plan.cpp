@@ -234,12 +234,20 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
       return plan_threads(std::move(box), problem, clustered, limits);
     }
   }
-  Box box = empty;
   const int most = std::min(tuning.split_box_bytes, room);
-  add_rows(box, problem, most, tuning.split_segment_bytes);
   std::vector<int> reduced(problem.reduced.size());
   std::iota(reduced.begin(), reduced.end(), 0);
-  box.grow({{reduced}}, [&](const Box& larger) { return larger.shared_bytes() <= most; });
+  const auto split_box = [&](int64_t least_part) {
+    Box box = empty;
+    if (least_part > 1) box.resize(0, least_part);
+    add_rows(box, problem, most, tuning.split_segment_bytes);
+    box.grow({{reduced}}, [&](const Box& larger) { return larger.shared_bytes() <= most; });
+    return box;
+  };
+  // A mask in another layout can fill a box with rows, whose summaries would outweigh their parts.
+  const int64_t least_part = std::min<int64_t>(length, 32);
+  Box box = split_box(1);
+  if (problem.scale && box.extent(0) < least_part) box = split_box(least_part);
   add_rows(box, problem, usual);
   return plan_threads(std::move(box), problem, false, limits);
 }
