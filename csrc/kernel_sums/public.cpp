@@ -93,8 +93,7 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
     x = (x - centre) / divisor;
     y = (y - centre) / divisor;
   }
-  c10::SymInt entries = 1;
-  for (const c10::SymInt& size : shape) entries *= size;
+  const c10::SymInt entries = c10::multiply_integers(shape);
   const auto in_one_batch = [&](const Tensor& side) {
     c10::SymDimVector whole = shape;
     whole.append({side.sym_size(-2), side.sym_size(-1)});

@@ -27,7 +27,8 @@ class Edges {
       c10::SymDimVector shape(points[side].sym_sizes());
       shape.back() = 1;
       if (side == 1) shape[shape.size() - 2] = 1;
-      const Tensor first = at::arange(product(shape), indices.options()).view_symint(shape);
+      const Tensor first =
+          at::arange(c10::multiply_integers(shape), indices.options()).view_symint(shape);
       const Tensor rows = side == 0 ? first : first * at::Scalar(points[1].sym_size(-2)) + indices;
       rows_[side] = at::where(indices >= 0, rows, at::Scalar(row_count(side)));
     }
@@ -46,13 +47,8 @@ class Edges {
   }
 
  private:
-  static c10::SymInt product(c10::SymIntArrayRef sizes) {
-    c10::SymInt count = 1;
-    for (const c10::SymInt& size : sizes) count *= size;
-    return count;
-  }
   c10::SymInt row_count(size_t side) const {
-    return product(points_[side].sym_sizes().slice(0, points_[side].dim() - 1));
+    return c10::multiply_integers(points_[side].sym_sizes().slice(0, points_[side].dim() - 1));
   }
   distance::Derivatives derivatives() const { return {metric_, pairs_}; }
   Tensor for_pairs(const Tensor& grad) const {

@@ -10,8 +10,6 @@
 namespace hipgrad::hip::distance {
 namespace {
 
-constexpr int64_t kAlignment = 256;  // of each array in the workspace
-
 bool suits_gram(const Metric& metric, DType dtype, int64_t features,
                 const std::array<Points, 2>& points, const Limits& limits) {
   return limits.has_matrix_cores && metric.p == 2 && points[0].direction == nullptr &&

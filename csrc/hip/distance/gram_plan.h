@@ -9,6 +9,8 @@
 
 namespace hipgrad::hip::distance {
 
+inline constexpr int64_t kAlignment = 256;  // of each array in the workspace
+
 // How the matrix cores get a coordinate: as a sum of parts.
 struct PartFormat {
   DType part;

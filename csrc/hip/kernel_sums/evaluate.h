@@ -1,7 +1,7 @@
 // The kernel functions, as the GPU evaluates them.
 #pragma once
 
-#include "hip/common/reduce.h"
+#include "hip/distance/norms.h"
 #include "hip/kernel_sums/strategies.h"
 
 namespace hipgrad::hip::kernel_sums {
@@ -11,7 +11,7 @@ inline constexpr Real kLog2e = std::numbers::log2e_v<Real>;
 
 // The shift of a row that has no term yet.
 template <class Real>
-inline constexpr Real kNoShift = std::numeric_limits<Real>::max();
+inline constexpr Real kNoShift = distance::kLargest<Real>;
 
 HIPGRAD_DEVICE float power_of_two(float exponent) { return flushing_exp2(exponent); }
 HIPGRAD_DEVICE double power_of_two(double exponent) { return exp2(exponent); }
@@ -28,14 +28,14 @@ struct Evaluator {
   // One branch on the profile serves all of a thread's pairs.
   template <size_t kCount>
   HIPGRAD_DEVICE Array<Terms<Real>, kCount> operator()(const Array<Real, kCount>& squares) const {
-    constexpr Real kSmallest = std::numeric_limits<Real>::min(),
-                   kLargest = std::numeric_limits<Real>::max();
     Array<Terms<Real>, kCount> terms;
     with_profile(profile, [&]<class Profile>(Profile) {
 #pragma unroll
       for (size_t e = 0; e < kCount; ++e) {
         const Real square = squares[e] * scale;
-        const Real inverse = square < kSmallest ? 0 : fast_rsqrt(fmin(square, kLargest));
+        const Real inverse = square < distance::kSmallest<Real>
+                                 ? 0
+                                 : fast_rsqrt(fmin(square, distance::kLargest<Real>));
         terms[e] = Profile::at(Radius<Real>{square, square * inverse, inverse});
       }
     });

@@ -11,8 +11,10 @@
 
 namespace hipgrad::hip::neighbours {
 
-inline constexpr int kTile =
-    128;  // queries of a tile, and gallery points of a tile on matrix cores
+using distance::kAlignment;
+
+// The queries of a tile, and the gallery points of a tile on matrix cores.
+inline constexpr int kTile = 128;
 // A tile of the gallery has this many groups, and kSpan members of each.
 inline constexpr int kTileGroups = 16, kSpan = kTile / kTileGroups;
 
@@ -102,8 +104,6 @@ void run_windows(const Problem&, void* workspace, const Queue&);
 
 // The bytes of the distinct points of both sides.
 int64_t input_bytes(const Problem& problem);
-
-inline constexpr int64_t kAlignment = 256;  // of each array in the workspace
 
 // For each row of a gradient that is a scatter.
 struct alignas(8) RowScale {
