@@ -1,5 +1,5 @@
 # Each target sets up what it needs (see tools/python.sh). ARGS go to pytest or the benchmark.
-.PHONY: build demo test test-gpu test-cpu sanitize sanitize-gpu sanitize-emulator amd cuda lint bench
+.PHONY: build demo test test-gpu test-cpu sanitize sanitize-gpu sanitize-emulator coverage amd cuda lint bench
 .NOTPARALLEL:
 
 python_with = $$(bash tools/python.sh ninja numpy $(1))
@@ -54,6 +54,14 @@ sanitize-emulator:
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 \
 	  $$python -m pytest -q --capture=sys tests/test_every_strategy.py $(ARGS)
+
+# Lists the branches of the routes and of the autograd rules that no test takes.
+coverage:
+	$(PYTHON) -m tools.build emulate-gfx942 --coverage
+	find build/emulate-gfx942-coverage -name '*.gcda' -delete
+	$(call test_build,emulate-gfx942-coverage) $(ARGS)
+	$(call python_with,gcovr) -m gcovr build/emulate-gfx942-coverage --filter csrc/ --txt-metric branch \
+	  --exclude-throw-branches --exclude-unreachable-branches
 
 # The assembled toolchain's HIP runtime needs the C++ library that came with it, and PyTorch would
 # load the system's first.

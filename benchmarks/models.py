@@ -1,4 +1,4 @@
-"""Times a training step of whole models, plain and under `enable()`, in turns."""
+"""Checks and times a training step of whole models, plain and under `enable()`, in turns."""
 
 import argparse
 import contextlib
@@ -7,8 +7,10 @@ import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 sys.path.append(str(Path(__file__).parent.parent / "python"))  # a build in place
 
@@ -18,26 +20,38 @@ from model_zoo import MODELS, Model
 from timing import kernel_times
 
 _LOSS_TOLERANCE = 2e-3  # relative; both sides round to bfloat16, but not at the same places
+_GRADIENT_TOLERANCE = 0.1  # for each parameter, likewise
+_Measure = TypeVar("_Measure")
+
+
+def _largest_difference(plain: list[Tensor], routed: list[Tensor]) -> float:
+    """The largest relative L2 difference of a parameter's gradient. It is NaN if any is."""
+    norms = torch.stack([x.float().norm() for x in plain])
+    errors = torch.stack([(x.float() - y).norm() for x, y in zip(plain, routed, strict=True)])
+    # A gradient that is zero in exact arithmetic is the rounding of larger ones.
+    return (errors / (norms + norms.max() / 100)).max().item()
 
 
 def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
     """Prints a row of the table, and returns the gain in wall time."""
     torch.manual_seed(0)
     with torch.device("cuda"):
-        module, next_loss = model.make()
+        module, loss_of = model.make(model.rows, model.length)
     # With a rate of 0, both sides do all their work on the same weights.
     optimizer = torch.optim.AdamW(module.parameters(), lr=0, fused=True)
 
-    def step() -> torch.Tensor:
+    def forward() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=model.autocast):
-            loss = next_loss()
+            return loss_of(module)
+
+    def step() -> None:
+        loss = forward()
         if model.trains:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        return loss.detach()
 
-    def in_turn(measure: Callable[[], float]) -> list[float]:
+    def in_turn(measure: Callable[[], _Measure]) -> list[_Measure]:
         found = []
         for routed in (False, True):
             with (
@@ -46,9 +60,20 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
                 found.append(measure())
         return found
 
-    def seeded_loss() -> float:
+    def loss_and_gradients() -> list[Tensor]:
         torch.manual_seed(1)
-        return step().item()
+        loss = forward()
+        found = torch.autograd.grad(loss, list(module.parameters()), allow_unused=True)
+        return [loss.detach(), *(x for x in found if x is not None)]
+
+    def checked_difference() -> float:
+        plain, routed = in_turn(loss_and_gradients)
+        if not abs(routed[0] / plain[0] - 1) <= _LOSS_TOLERANCE:
+            raise SystemExit(f"{name}: the losses differ: {plain[0]} and {routed[0]}")
+        difference = _largest_difference(plain[1:], routed[1:])
+        if not difference <= _GRADIENT_TOLERANCE:
+            raise SystemExit(f"{name}: a parameter's gradients differ by {difference:.1%}")
+        return difference
 
     def peak() -> float:
         torch.cuda.reset_peak_memory_stats()
@@ -61,9 +86,9 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
             print(f"{times[kernel] / 1e3:8.2f} ms  {kernel[:200]}")
         return sum(times.values()) / 1e3
 
-    losses, peaks = in_turn(seeded_loss), in_turn(peak)
-    if abs(losses[1] / losses[0] - 1) > _LOSS_TOLERANCE and model.trains:
-        raise SystemExit(f"{name}: the losses differ: {losses}")
+    difference = f"{checked_difference():.1%}" if model.trains else ""
+    in_turn(step)  # The first step makes the optimizer's state.
+    peaks = in_turn(peak)
     # A model that is bound by the host is noisy, and gets many short turns.
     count, calls = (options.rounds, 2) if model.in_mean else (12 * options.rounds, 1)
     rounds = [in_turn(lambda: 1e3 * wall_seconds(step, "cuda", calls, 1)) for _ in range(count)]
@@ -74,7 +99,7 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
     print(
         f"| {name} | {walls[0]:.1f} / {walls[1]:.1f} | {gain:.2f}x | {busy[0]:.1f} / {busy[1]:.1f} "
         f"| {busy[0] / busy[1]:.2f}x | {peaks[0]:.1f} / {peaks[1]:.1f} "
-        f"| {losses[0]:.4f} / {losses[1]:.4f} |",
+        f"| {difference} |",
         flush=True,
     )
     return gain
@@ -91,7 +116,9 @@ def _main() -> None:
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; each pair is plain / enabled"
     )
     print(
-        "| model | step, ms | gain | kernels, ms | gain | peak, GiB | loss |\n" + "| --- " * 7 + "|"
+        "| model | step, ms | gain | kernels, ms | gain | peak, GiB | gradients |\n"
+        + "| --- " * 7
+        + "|"
     )
     gains = []
     for name, model in MODELS.items():

@@ -4,7 +4,11 @@ import contextlib
 import ctypes
 import itertools
 import math
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ import hipgrad
 from hipgrad._accuracy import accuracy
 from hipgrad._explain import dry_run
 from hipgrad._measure import step
+from hipgrad._routing import force
 
 TARGET = hipgrad.build_info()["target"]
 EMULATED = TARGET.startswith("emulate")
@@ -25,20 +30,69 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 HALVES = DTYPES[:2]
 BOTH = [False, True]
+# The emulator can add as any card does, and a GPU only as itself.
+ARITHMETICS = [None, "hopper", "ampere"] if EMULATED else [None]
+PACKAGE = Path(hipgrad.__file__).parent
 
 emulator = ctypes.CDLL(hipgrad._extension.library.__file__) if EMULATED else None
 
 
 @contextlib.contextmanager
-def emulating(*, tiny):
-    """Few compute units, three blocks a launch, 64-bit indices, and threads in reverse order."""
+def emulating(*, tiny, adds_as=None):
+    """The tiny device has few compute units, three blocks a launch and 64-bit indices.
+
+    It runs its threads in reverse order. With `adds_as`, the matrix instructions add as the tensor
+    cores of "ampere" or "hopper" do.
+    """
     if EMULATED:
         emulator.emulator_configure(tiny, tiny)
+    if EMULATED and adds_as:
+        emulator.emulator_add_as_nvidia(adds_as == "hopper")
     try:
         yield
     finally:
         if EMULATED:
             emulator.emulator_configure(False, False)
+
+
+@contextlib.contextmanager
+def tf32(allowed=True):
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def routed_functions():
+    return {row.function for row in hipgrad.routing_report().rows if row.routed}
+
+
+@contextlib.contextmanager
+def routing(*expected):
+    """Forces routing, and then checks that it took calls of these functions."""
+    with force():
+        yield
+    assert routed_functions() >= set(expected), hipgrad.routing_report()
+
+
+def python(*arguments, path=PACKAGE.parent, **options):
+    environment = os.environ | {"PYTHONPATH": str(path)}
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, **options
+    )
+
+
+def assert_stops_the_program(code, message):
+    """A failed assertion on a GPU would end the other tests, so there `code` gets a process."""
+    code = f"import torch, hipgrad\nwith torch.device('{DEVICE}'):\n    {code}"
+    if ON_GPU:
+        finished = python("-c", f"{code}\ntorch.cuda.synchronize()")
+        assert finished.returncode != 0
+        assert torch.version.hip or re.search(message, finished.stdout + finished.stderr)
+    else:
+        with pytest.raises((RuntimeError, IndexError), match=message):
+            exec(code)
 
 
 def kernels_of(call):
@@ -128,6 +182,17 @@ def assert_accurate(actual, reference, *, slack=1, what="result"):
     assert found.excess <= slack, f"{what}: {found}"
 
 
+def error_of(actual, reference):
+    """The L2 distance from a float64 reference, over the elements where that is finite."""
+    return (actual.double() - reference).where(reference.isfinite(), 0).norm().item()
+
+
+def assert_as_accurate(actual, plain, reference, *, what="result"):
+    """The manual's guarantee, or on ill-conditioned data three times the error of plain torch."""
+    if accuracy(actual, reference).excess > 1:
+        assert error_of(actual, reference) <= 3 * error_of(plain, reference), what
+
+
 def assert_step_accurate(function, reference, inputs, grad_layout=lambda grad: grad):
     """Compares a result and its gradients with those of `reference` in float64."""
     with torch.no_grad():
@@ -150,6 +215,21 @@ def assert_same_bits(actual, expected):
 def hessian_and_products(loss, inputs, directions):
     products = [f(loss, inputs, directions) for f in (functional.hvp, functional.vhp)]
     return products, functional.hessian(loss, inputs)
+
+
+def derivatives_along(function, x, direction):
+    """The tangent, and the second derivative of a loss on the result in each mix of modes."""
+
+    def loss(x):
+        return function(x).sin().sum()
+
+    return [
+        torch.func.jvp(function, (x,), (direction,))[1],
+        torch.func.jvp(torch.func.grad(loss), (x,), (direction,))[1],
+        torch.func.grad(lambda x: torch.func.jvp(loss, (x,), (direction,))[1])(x),
+        functional.vhp(loss, x, direction)[1],
+        functional.hvp(loss, x, direction)[1],
+    ]
 
 
 def opinfo_samples(name, dtype):

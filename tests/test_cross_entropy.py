@@ -23,6 +23,8 @@ from support import (
     any_layout,
     assert_accurate,
     assert_same_bits,
+    assert_stops_the_program,
+    derivatives_along,
     kernels_of,
     opinfo_samples,
     pairwise,
@@ -234,22 +236,54 @@ def test_ignore_index_beyond_the_classes(dtype):
     )
 
 
-@pairwise(
-    strategy=["short-rows", "cluster-rows", "columns", "boxes"],
-    bad=[-1, 2**32, 2**62, "classes"],
-    options=OPTIONS,
+@pytest.mark.parametrize(
+    ("strategy", "bad"),
+    [
+        ("short-rows", -1),
+        ("cluster-rows", 2**32),
+        ("columns", 2**62),
+        ("boxes", None),
+        ("thread-rows", None),
+    ],
 )
-def test_target_out_of_range_makes_its_row_nan(strategy, bad, options):
+def test_a_target_out_of_range_stops_the_program(strategy, bad):
+    shape = SHAPES[strategy]
+    code = (
+        f"x = torch.ones{shape}; target = x[:, 0].long(); target.view(-1)[-1] = {bad or shape[1]}; "
+        "hipgrad.cross_entropy(x, target)"
+    )
+    assert_stops_the_program(code, "hipgrad.cross_entropy: target must be a class")
+
+
+@pairwise(strategy=SHAPES, value=[math.nan, -math.inf, math.inf], options=OPTIONS)
+def test_an_ignored_row_has_no_effect_whatever_it_holds(strategy, value, options):
     weighted, smoothing = OPTIONS[options]
     x = randn(*SHAPES[strategy])
-    target = targets_for(x)
-    target.view(-1)[-1] = x.shape[1] if bad == "classes" else bad
+    target, grad = targets_for(x), randn(*x.select(1, 0).shape)
+    target.view(-1)[0] = -100
     weight = randn(x.shape[1]).abs() if weighted else None
-    loss = partial(hipgrad.cross_entropy, target=target, weight=weight, label_smoothing=smoothing)
-    losses, gradient = step(partial(loss, reduction="none"), [x], torch.ones_like(target))
-    for broken in (losses.isnan(), gradient.isnan().all(1), gradient.isnan().any(1)):
-        assert broken.flatten().tolist() == [False] * (target.numel() - 1) + [True]
-    assert loss(x).isnan()
+    loss = partial(
+        hipgrad.cross_entropy,
+        target=target,
+        weight=weight,
+        reduction="none",
+        label_smoothing=smoothing,
+    )
+    ignored = target == -100
+    spoiled = step(
+        loss, [x.masked_fill(ignored.unsqueeze(1), value)], grad.masked_fill(ignored, value)
+    )
+    assert_close(spoiled, step(loss, [x], grad), rtol=0, atol=0)
+
+
+@pairwise(value=[math.nan, -math.inf], reduction=REDUCTIONS, smoothing=[0.0, 0.2])
+def test_an_ignored_row_has_no_higher_derivative(value, reduction, smoothing):
+    x, direction, target = randn(3, 5), randn(3, 5), tensor([1, -100, 4], torch.long)
+    loss = partial(
+        hipgrad.cross_entropy, target=target, reduction=reduction, label_smoothing=smoothing
+    )
+    spoiled = (each.index_fill(0, target[:1], value) for each in (x, direction))
+    assert_close(derivatives_along(loss, *spoiled), derivatives_along(loss, x, direction))
 
 
 @pytest.mark.parametrize("strategy", SHAPES)

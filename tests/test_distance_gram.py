@@ -1,6 +1,7 @@
 """Euclidean distances on matrix cores, on data that breaks the Gram formula."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -20,6 +21,8 @@ from support import (
     emulating,
     kernels_of,
     randn,
+    routing,
+    tf32,
 )
 
 pytestmark = pytest.mark.matrix_cores
@@ -151,15 +154,31 @@ def test_float64(name):
 @pytest.mark.parametrize("name", ["normal", "offset", "mixture", "shuffled-clusters"])
 def test_tf32_keeps_its_looser_bound(name):
     x = DATA[name]()
-    plain, grad = kernels_of_step(x), torch.randn_like(ours(x))
-    torch.set_float32_matmul_precision("high")
-    try:
-        launched, actual = kernels_of_step(x), step(ours, [x], grad)
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    points = [x, x[3:].flip(0)]
+    plain, grad = kernels_of_step(*points), torch.randn_like(ours(*points))
+    with tf32():
+        launched, actual = kernels_of_step(*points), step(ours, points, grad)
     assert launched != plain
-    for pair in zip(actual, step(aten, [x.double()], grad), strict=True):
+    for pair in zip(actual, step(aten, [x.double() for x in points], grad), strict=True):
         assert_accurate(*pair, slack=1e-3 / 2e-5)
+
+
+@pytest.mark.parametrize("module", [hipgrad, torch], ids=["direct", "routed"])
+@pytest.mark.parametrize("name", ["pdist", "cdist"])
+def test_tf32_does_not_reach_what_torch_keeps_exact(name, module):
+    def function(x):
+        if name == "pdist":
+            return module.pdist(x)
+        return module.cdist(x, x.flip(0), compute_mode="donot_use_mm_for_euclid_dist")
+
+    x = DATA["normal"]()
+    grad = torch.randn_like(function(x))
+    with routing(name) if module is torch else nullcontext():
+        expected = step(function, [x], grad)
+        with tf32():
+            assert "gram" in kernels_of(lambda: function(x))
+            for pair in zip(step(function, [x], grad), expected, strict=True):
+                assert_same_bits(*pair)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

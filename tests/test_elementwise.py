@@ -180,6 +180,16 @@ def test_mixed_types(dtypes, strategy):
     check_mixed("mul", a, b)
 
 
+@pairwise(strategy=STRATEGIES, dtype=[torch.float16, torch.float32])
+def test_any_byte_of_a_bool_but_0_counts_as_1(strategy, dtype):
+    x, other = operands_of(strategy, dtype)
+    flags = torch.randint(4, other.shape, device=DEVICE).byte() * 67
+    grad = torch.randn_like(x * other)
+    masks = (flags.view(torch.bool), flags != 0)
+    actual, expected = (step(partial(hipgrad.mul, other=mask), [x], grad) for mask in masks)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("mask_type", [torch.bool, torch.uint8, torch.int8, torch.int64])
 @pytest.mark.parametrize("shape", [(9, 40), (40,), (9, 1), ()])
 @pytest.mark.parametrize("dtype", DTYPES)

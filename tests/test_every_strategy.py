@@ -34,6 +34,10 @@ def nearest(k, x1, x2):
     return hipgrad.knn(x1, x2, k)[0]
 
 
+def scaled_sums(x1, x2, weights, lengthscales):
+    return test_kernel_sums.ours(x1, x2, weights, lengthscale=3 + lengthscales.abs())
+
+
 def loss(x):
     target = torch.arange(x.select(1, 0).numel()).view_as(x.select(1, 0)) % x.shape[1]
     return hipgrad.cross_entropy(x, target.to(DEVICE))
@@ -58,6 +62,11 @@ CASES = {
     **{
         f"sums-{name}": (test_kernel_sums.ours, test_kernel_sums.shapes_of(name))
         for name in test_kernel_sums.STRATEGIES
+    },
+    **{
+        f"scaled-sums-{name}": (scaled_sums, [*shapes, shapes[0][1:]])
+        for name in test_kernel_sums.STRATEGIES
+        for shapes in [test_kernel_sums.shapes_of(name)]
     },
     **{f"mul-{name}": (hipgrad.mul, c[:2]) for name, c in test_elementwise.STRATEGIES.items()},
     **{

@@ -5,7 +5,7 @@ import torch
 
 import hipgrad
 from calls import every_call
-from support import EMULATED, ON_GPU, assert_same_bits, randn
+from support import EMULATED, ON_GPU, assert_same_bits, randn, routing
 
 
 @every_call
@@ -26,6 +26,24 @@ def test_nothing_is_written():
     before = out.clone()
     hipgrad.explain(hipgrad.softmax, x, 1, out=out)
     assert_same_bits(out, before)
+
+
+def test_code_that_goes_on_with_the_results():
+    def vote(x, labels):
+        votes = labels[hipgrad.knn(x, x, 3)[1]]
+        return labels[hipgrad.reorder(votes, (1, 0))], hipgrad.softmax(x, 1).multinomial(1)
+
+    x = randn(40, 5)
+    assert len(hipgrad.explain(vote, x, torch.arange(40, device=x.device)).launches) >= 3
+    torch.testing.assert_close(hipgrad.softmax(x, 1), x.softmax(1))
+
+
+@pytest.mark.kernels
+def test_routed_calls_still_give_their_results():
+    x, copy = randn(4, 5), randn(5, 4)
+    with routing("copy_"):
+        assert "reorder" in hipgrad.explain(copy.copy_, x.T).strategy
+    assert_same_bits(copy, x.T)
 
 
 def test_an_error_ends_the_dry_run():

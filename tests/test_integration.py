@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hipgrad
-from calls import CALLS, every_call, everything, loss_and_gradients
+from calls import CALLS, WithoutGradient, every_call, everything, loss_and_gradients
 from hipgrad._measure import step
 from support import DEVICE, LAYOUTS, ON_GPU, assert_same_bits, randn
 
@@ -180,6 +180,22 @@ def test_none_in_place_of_a_tensor_is_named(call):
             continue
         with pytest.raises(TypeError, match=f": {name} must be a tensor, but is None"):
             call.ours(*inputs[:index], None, *inputs[index + 1 :])
+
+
+@every_call
+def test_a_freed_storage_is_named(call):
+    for index in range(len(call.shapes)):
+        inputs = call.inputs()
+        inputs[index].untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match=r"hipgrad\.\w+: \w+ needs a storage of \d+ bytes"):
+            call.ours(*inputs)
+
+
+@every_call
+def test_no_incoming_gradient_leaves_none(call):
+    inputs = [x.requires_grad_() for x in call.inputs()]
+    WithoutGradient.apply(call.ours(*inputs)).sum().backward()
+    assert all(x.grad is None for x in inputs)
 
 
 @every_call

@@ -17,6 +17,8 @@ from support import (
     BOTH,
     DEVICE,
     DTYPES,
+    LAYOUTS,
+    ON_GPU,
     any_layout,
     assert_accurate,
     assert_step_accurate,
@@ -34,17 +36,24 @@ KERNELS = {
     "cauchy": lambda r: 1 / (1 + r * r),
     "distance": lambda r: r,
 }
+# The logarithms of those that underflow.
+LOG_KERNELS = {
+    "gaussian": lambda r: -r * r / 2,
+    "laplacian": lambda r: -r,
+    "matern32": lambda r: (3**0.5 * r).log1p() - 3**0.5 * r,
+    "matern52": lambda r: (5**0.5 * r + 5 * r * r / 3).log1p() - 5**0.5 * r,
+}
 # For each: rows, points and features, the columns of values (None for a logsumexp), and a kernel.
 STRATEGIES = {
     "registers": (601, 707, 3, 1, "Visitor<float, 3, 1"),
     "few-columns": (70, 301, 7, 3, "Visitor<float, 8, 4"),
     "wide": (270, 75, 13, 11, "Visitor<float, 16, 12"),
     "chunks": (33, 50, 29, 17, "Visitor<float, 32, 12"),
-    "window": (75, 141, 37, 1, "Visitor<float, 0, 1"),
+    "window": (75, 141, 37, 1, "window_rows"),
     "products": (41, 77, 35, 5, "pair_weights"),
     "log-registers": (601, 707, 2, None, "join_shifted"),
     "log-wide": (40, 301, 21, None, "Visitor<float, 32, 1"),
-    "log-window": (75, 141, 37, None, "Visitor<float, 0, 1"),
+    "log-window": (75, 141, 37, None, "window_rows"),
 }
 LOGS = [name for name in STRATEGIES if name.startswith("log")]
 
@@ -72,7 +81,7 @@ def formula(x1, x2, weights, log=None, kernel="gaussian", lengthscale=1.0, exclu
     kept = ~torch.eye(*r.shape[-2:], dtype=torch.bool, device=r.device) | (not exclude_self)
     if not log:
         return (KERNELS[kernel](r) * kept) @ weights
-    logs = -r * r / 2 if kernel == "gaussian" else KERNELS[kernel](r.where(kept, 1)).log()
+    logs = LOG_KERNELS.get(kernel, lambda r: KERNELS[kernel](r).log())(r.where(kept, 1))
     return (logs.where(kept, -math.inf) + weights[..., None, :]).logsumexp(-1)
 
 
@@ -192,8 +201,127 @@ def test_far_from_all_points(strategy, far):
     expected = step(formula, [x.double() for x in inputs], torch.ones_like(x1[:, 0]))
     assert_accurate(actual[0], expected[0])
     assert all(x.isfinite().all() for x in actual)
-    if strategy != "log-window":  # Each row's weights sum to 1, though they are uncertain.
-        assert actual[3].sum().item() == pytest.approx(len(x1), rel=1e-5)
+    # Each row's weights sum to 1, though they are uncertain.
+    assert actual[3].sum().item() == pytest.approx(len(x1), rel=1e-5)
+
+
+@pairwise(strategy=LOGS, kernel=["gaussian", "matern32"], tiny=BOTH)
+def test_sharp_weights_sum_to_one_in_every_mode(strategy, kernel, tiny):
+    (x1, x2, bias), _ = case(strategy)
+    x1 = x1[:40] + 3
+
+    def lse(bias):
+        return hipgrad.kernel_logsumexp(x1, x2, bias, kernel=kernel, lengthscale=1e-4)
+
+    ones = torch.ones_like(x1[:, 0])
+    assert_close(func.jvp(lse, (bias,), (torch.ones_like(bias),))[1], ones)
+    rows = torch.eye(len(x1), device=DEVICE)[:3]
+    assert_close(torch.vmap(func.vjp(lse, bias)[1])(rows)[0].sum(1), ones[:3])
+    # Saved tensors may come back with other strides.
+    with torch.autograd.graph.saved_tensors_hooks(LAYOUTS["reversed"], lambda x: x):
+        assert_close(step(lse, [bias], ones)[1].sum(), ones.sum())
+
+
+@pytest.mark.large(8)
+@pytest.mark.parametrize(("rows", "points"), [(9000, 8000), (1500, 400000)], ids=["whole", "split"])
+def test_sharp_weights_over_several_windows(rows, points):
+    """A window has whole rows only if enough of them fit."""
+    inputs = [randn(rows, 64), randn(points, 64), randn(points)]
+    _, of_x1, _, of_bias = step(partial(ours, lengthscale=1e-3), inputs, 1 + 0 * inputs[0][:, 0])
+    assert of_bias.sum().item() == pytest.approx(rows, rel=1e-5)
+    nearest = inputs[1][hipgrad.knn(*inputs[:2], 1)[1][:, 0]]
+    right = torch.isclose(of_x1, 1e6 * (nearest - inputs[0]), rtol=1e-3, atol=100).all(1)
+    assert right.float().mean() > 0.99  # A few rows have two points that are almost as near.
+
+
+@pairwise(
+    strategy=LOGS,
+    kernel=["gaussian", "laplacian"],
+    bias=[torch.finfo().min, 3e38, torch.finfo().max],
+)
+def test_the_largest_biases(strategy, kernel, bias):
+    (x1, x2, ones), _ = case(strategy)
+    found = step(partial(ours, kernel=kernel), [x1, x2, bias + 0 * ones], torch.ones_like(x1[:, 0]))
+    assert_close(found[0], torch.full_like(found[0], bias), rtol=3e-7, atol=0)
+    assert found[3].sum().item() == pytest.approx(len(x1), rel=1e-5)
+
+
+@pairwise(
+    strategy=["registers", "window", "products", "chunks"],
+    kernel=[name for name in KERNELS if name != "distance"],
+    tensor_shape=[None, (), "features"],
+)
+def test_a_lengthscale_whose_square_underflows(strategy, kernel, tensor_shape):
+    (_, x, values), _ = case(strategy)
+    shape = x.shape[1:] if tensor_shape == "features" else tensor_shape
+    lengthscale = 1e-25 if shape is None else torch.full(shape, 1e-25, device=DEVICE)
+    function = partial(ours, kernel=kernel, lengthscale=lengthscale)
+    result, of_x1, of_x2, of_values = step(function, [x, x, values], values)
+    assert_close((result, of_values), (values, values))
+    assert not of_x1.any()
+    assert not of_x2.any()
+
+
+@pytest.mark.parametrize(
+    "lengthscale", [0.7, torch.tensor(0.7), tensor(0.7), tensor([0.7])], ids=str
+)
+def test_far_padding_leaves_a_lengthscale_its_digits(lengthscale):
+    x1, x2, values = tensor([[0.0]]), tensor([[1e9], [1.3]]), tensor([[0.0], [1.0]])
+    found = hipgrad.kernel_matmul(x1, x2, values, lengthscale=lengthscale)
+    assert found.item() == pytest.approx(0.178264, rel=1e-5)
+
+
+@pairwise(
+    strategy=STRATEGIES,
+    per_feature=BOTH,
+    kernel=["gaussian", "matern52", "cauchy"],
+    dtype=DTYPES[2:],
+    tiny=BOTH,
+)
+def test_a_tensor_scales_differences_in_clusters_far_apart(
+    strategy, per_feature, kernel, dtype, tiny
+):
+    (x1, x2, weights), lengthscale = case(strategy, dtype)
+    far = 1e4 if dtype == torch.float32 else 1e10
+    x1, x2 = (x + far * (torch.arange(len(x), device=DEVICE)[:, None] % 3 - 1) for x in (x1, x2))
+    shape = x1.shape[1:] if per_feature else ()
+    inputs = [
+        x1,
+        x2,
+        weights.abs(),
+        lengthscale * (1 + torch.rand(shape, dtype=dtype, device=DEVICE)),
+    ]
+    functions = [
+        lambda *xs, f=f: f(*xs[:3], kernel=kernel, lengthscale=xs[3]) for f in (ours, formula)
+    ]
+    assert_step_accurate(*functions, inputs, torch.abs)
+
+
+@pairwise(strategy=LOGS, kernel=KERNELS, value=[math.nan, math.inf, 1e30])
+def test_a_bias_of_minus_infinity_hides_its_point(strategy, kernel, value):
+    (x1, x2, bias), lengthscale = case(strategy)
+    function = partial(ours, kernel=kernel, lengthscale=lengthscale)
+    expected = step(function, [x1, x2[9:], bias[9:]], x1[:, 0])
+    x2[:9], bias[:9] = value, -math.inf
+    result, of_x1, of_x2, of_bias = step(function, [x1, x2, bias], x1[:, 0])
+    assert_close((result, of_x1, of_x2[9:], of_bias[9:]), expected, rtol=1e-4, atol=1e-5)
+    assert not of_x2[:9].any()
+    assert not of_bias[:9].any()
+    assert func.jvp(lambda x2: function(x1, x2, bias), (x2,), (x2,))[1].isfinite().all()
+
+
+def test_linearize():
+    inputs = tuple(randn(*shape) for shape in [(4, 2), (5, 2), (5,)])
+    assert_close(func.linearize(ours, *inputs)[1](*inputs), func.jvp(formula, inputs, inputs)[1])
+
+
+@pytest.mark.kernels
+def test_many_columns_of_values_stay_within_the_bound_on_memory():
+    inputs = [randn(20000, 3), randn(64, 3), randn(64, 2048)]
+    workspace = hipgrad.explain(ours, *inputs).workspace_bytes
+    assert 2**22 < workspace <= 2**26
+    if ON_GPU:
+        assert peak_bytes(lambda: ours(*inputs), DEVICE) <= 4 * 20000 * 2048 + workspace + 2**25
 
 
 @pairwise(strategy=LOGS, kernel=["gaussian", "cauchy"], order=[-1, 1])
@@ -214,7 +342,7 @@ def test_rows_without_terms(strategy, kernel):
         (lse, [x1, x2[:0]]),
         (lambda x: lse(x, x, exclude_self=True), [x1[:1]]),
     ]:
-        result, *gradients = step(function, inputs, inputs[0][:, 0])
+        result, *gradients = step(function, inputs, inputs[0][:, 0] * math.nan)
         assert (result == -math.inf).all()
         assert not any(x.any() for x in gradients)
 
@@ -233,8 +361,9 @@ def test_a_long_sum_does_not_drift():
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("log", BOTH)
-def test_second_derivatives(kernel, log):
-    shapes = [(4, 2), (5, 2), (5,) if log else (5, 2), (2,)]
+@pytest.mark.parametrize("lengthscales", [(), (2,)])
+def test_second_derivatives(kernel, log, lengthscales):
+    shapes = [(4, 2), (5, 2), (5,) if log else (5, 2), lengthscales]
     inputs = [(randn(*shape, dtype=torch.float64).abs() + 0.5).requires_grad_() for shape in shapes]
 
     def function(*xs):
@@ -310,7 +439,7 @@ BAD_CALLS = [
         RuntimeError,
         "u must have",
         lambda x: torch.ops.hipgrad._kernel_gradients(
-            [x, x, x[:1], x], None, None, 0, 1, False, 0, [True] * 4
+            [x, x, x[:1], x, x[:, :1, :0]], None, None, 0, 1, False, 0, 15
         ),
     ),
 ]

@@ -22,6 +22,7 @@ from support import (
     assert_accurate,
     assert_same_bits,
     assert_step_accurate,
+    assert_stops_the_program,
     emulating,
     kernels_of,
     pairwise,
@@ -80,7 +81,8 @@ def check(x1, x2, k, p=2.0, *, ties_are_exact=False, squared=False, **options):
     ordered = indices.sort().values
     assert not ((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any()
     assert distances.dtype == x1.dtype
-    assert_accurate(distances, nearest.where(~nearest.isnan(), math.inf) ** (2 if squared else 1))
+    missing = nearest.isnan() & ~x1.isnan().any(-1, True)
+    assert_accurate(distances, nearest.where(~missing, math.inf) ** (2 if squared else 1))
     return distances, indices
 
 
@@ -128,8 +130,10 @@ def test_any_shape_and_layout(data):
         )
         for _ in range(2)
     ]
-    lengths = torch.randint(-1, 80, sides[1].shape[:-2], device=DEVICE) if size(1) else None
-    check(*sides, size(40), exclude_self=bool(size(1)), lengths=lengths)
+    points, k, exclude_self = sides[1].shape[-2], size(40), bool(size(1))
+    lengths = torch.randint(points + 1, sides[1].shape[:-2], device=DEVICE) if size(1) else None
+    k = min(k, max(points - exclude_self, 0)) if lengths is None else k
+    check(*sides, k, exclude_self=exclude_self, lengths=lengths)
 
 
 def clusters(x, spread):
@@ -164,7 +168,7 @@ def test_equal_distances_go_to_the_lowest_index(strategy, values, dtype):
 def test_repeated_points_are_each_others_neighbours(strategy):
     x, _, k = case(strategy)
     count, twice = x.shape[-2], torch.cat([x, x], -2)
-    distances, indices = check(twice, twice, k, exclude_self=True)
+    distances, indices = check(twice, twice, min(k, count), exclude_self=True)
     assert not distances[..., 0].any()
     assert (indices[..., 0] == torch.arange(2 * count, device=DEVICE).roll(count)).all()
 
@@ -174,10 +178,45 @@ def test_lengths_and_nan(strategy):
     x1, x2, k = case(strategy)
     x1, x2 = (x.flatten(0, -2)[-x.shape[-2] :].clone() for x in (x1, x2))
     x1[1, -1] = x2[5, 0] = math.nan
-    lengths = torch.tensor([0, k // 2, len(x2) // 3, len(x2) + 999], device=DEVICE).int()
-    indices = check(x1, x2.expand(4, -1, -1), k, lengths=lengths)[1]
+    lengths = torch.tensor([0, k // 2, len(x2) // 3, len(x2)], device=DEVICE).int()
+    distances, indices = check(x1, x2.expand(4, -1, -1), k, lengths=lengths)
+    assert distances[:, 1].isnan().all()
     assert (indices[:, 1] == -1).all()
     assert (indices != 5).all()
+
+
+@pytest.mark.parametrize("length", [-1, 6])
+def test_a_length_out_of_range_stops_the_program(length):
+    code = f"x = torch.ones(2, 5, 3); hipgrad.knn(x, x, 2, lengths=torch.tensor([5, {length}]))"
+    assert_stops_the_program(code, "hipgrad.knn: lengths must be from 0")
+
+
+@pytest.mark.parametrize("p", [2, 3, 2.5])
+@pytest.mark.parametrize("features", [148, 1100])
+def test_equal_distances_where_features_may_be_split(features, p):
+    with emulating(tiny=False):
+        x1, x2 = ((randn(count, features) > 0).float() for count in (32, 730))
+        counts = torch.cdist(x1, x2, 1)
+        assert torch.equal(hipgrad.knn(x1, x2, 20, p)[1], counts.argsort(stable=True)[:, :20])
+
+
+@pytest.mark.kernels
+def test_float64_squares_that_overflow():
+    x1, x2 = randn(5, 3, dtype=torch.float64), randn(40, 3, dtype=torch.float64)
+    distances, indices = hipgrad.knn(2.0**600 * x1, 2.0**600 * x2, 4)
+    assert_close((distances / 2.0**600, indices), hipgrad.knn(x1, x2, 4))
+
+
+def test_a_gallery_of_the_largest_size_is_taken():
+    x = torch.empty(2**30, 1, device="meta")
+    assert hipgrad.knn(x[:2], x, 1)[1].shape == (2, 1)
+
+
+@pytest.mark.large(8)
+def test_a_gallery_of_the_largest_size():
+    x = torch.ones(2**30, 1, dtype=torch.float16, device=DEVICE)
+    x[-1] = 0
+    assert hipgrad.knn(x[-1:], x, 2)[1].tolist() == [[2**30 - 1, 0]]
 
 
 @pytest.mark.parametrize("squared", BOTH)
@@ -191,7 +230,13 @@ def test_squares_that_overflow(strategy, squared):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("points", [700, 40000])
 def test_the_largest_k(points, dtype):
-    check(randn(2, 2, dtype=dtype), randn(points, 2, dtype=dtype), 1024, exclude_self=True)
+    check(
+        randn(2, 2, dtype=dtype),
+        randn(points, 2, dtype=dtype),
+        1024,
+        exclude_self=True,
+        lengths=torch.tensor(points, device=DEVICE),
+    )
 
 
 def gathered(x1, x2, indices, p, squared):
@@ -218,10 +263,11 @@ def test_gradients(metric, dtype, batches, k):
         randn(*batch, count, 19, dtype=dtype)
         for batch, count in zip(batches, (11, 30), strict=True)
     ]
-    indices = hipgrad.knn(*inputs, k, p, squared=squared)[1]
+    knn = partial(hipgrad.knn, k=k, p=p, squared=squared, lengths=torch.tensor(30, device=DEVICE))
+    indices = knn(*inputs)[1]
     reference = partial(gathered, indices=indices, p=p, squared=squared)
     assert_step_accurate(
-        lambda a, b: hipgrad.knn(a, b, k, p, squared=squared)[0],
+        lambda a, b: knn(a, b)[0],
         reference,
         inputs,
         LAYOUTS["reversed"],
@@ -242,6 +288,14 @@ def test_gradient_rows_have_scales_of_their_own():
     x1, x2 = tensor([[1.0], [101.0], [200.0]]), tensor([[0.0], [100.0], [200.0], [999.0]])
     found = step(lambda a, b: hipgrad.knn(a, b, 1)[0], [x1, x2], tensor([[1e30], [1e-30], [1.0]]))
     assert_close(found[2], tensor([[-1e30], [-1e-30], [0], [0]]), rtol=1e-6, atol=0)
+
+
+def test_a_term_that_is_not_finite_stays_in_its_element():
+    x1, x2 = tensor([[1.0, 1e30, -1e30], [2.0, 0.0, 0.0]]), tensor([[0.0, 0.0, 0.0]])
+    found = step(
+        lambda a, b: hipgrad.knn(a, b, 1, squared=True)[0], [x1, x2], tensor([[1e10], [1e10]])
+    )
+    assert_close(found[2], tensor([[-6e10, -math.inf, math.inf]]))
 
 
 @pytest.mark.parametrize("squared", BOTH)
@@ -285,6 +339,8 @@ def test_memory_and_several_chunks(features, k, p):
 BAD_CALLS = [
     ("k must be from 0 to 1024, but is 1025", lambda x: hipgrad.knn(x, x, 1025)),
     ("k must be from 0 to 1024, but is -1", lambda x: hipgrad.knn(x, x, -1)),
+    ("k is 5, but x2 has only 4 points", lambda x: hipgrad.knn(x, x, 5)),
+    ("exclude_self leaves one out", lambda x: hipgrad.knn(x, x, 4, exclude_self=True)),
     ("p must be non-negative", lambda x: hipgrad.knn(x, x, 1, -1)),
     ("squared=True needs p=2", lambda x: hipgrad.knn(x, x, 1, 1, squared=True)),
     ("same number of features", lambda x: hipgrad.knn(x, x[..., :1], 1)),

@@ -24,6 +24,7 @@ from support import (
     any_layout,
     assert_accurate,
     assert_same_bits,
+    derivatives_along,
     pairwise,
     randn,
 )
@@ -175,6 +176,38 @@ def test_rows_that_are_masked_throughout(strategy, additive):
     mask = torch.full((), -INF if additive else False, device=DEVICE).expand(x.shape).contiguous()
     masked = partial(hipgrad.masked_softmax, mask=mask, dim=dim)
     assert not any(each.any() for each in step(masked, [x], x))
+
+
+@pairwise(strategy=CASES, mask=MASKS[1:], value=[math.nan, INF, -INF])
+def test_a_hidden_position_has_no_effect_whatever_it_holds_or_receives(strategy, mask, value):
+    x, dim = case(strategy)
+    mask, grad = mask_of(mask, x.shape, x.dtype), torch.randn_like(x)
+    hidden = mask == (-INF if mask.is_floating_point() else False)
+    masked = partial(hipgrad.masked_softmax, mask=mask, dim=dim)
+    spoiled = step(masked, [x.masked_fill(hidden, value)], grad.masked_fill(hidden, value))
+    assert_close(spoiled, step(masked, [x], grad), rtol=0, atol=0)
+
+
+@pairwise(mask=MASKS[:3], dim=[0, 1], value=[math.nan, INF])
+def test_a_hidden_position_has_no_higher_derivative(mask, dim, value):
+    x, direction, mask = randn(5, 6), randn(5, 6), mask_of(mask, (5, 6), torch.float32)
+    masked = partial(hipgrad.masked_softmax, mask=mask, dim=dim, is_causal=True)
+    hidden = masked(x) == 0
+    spoiled = [each.masked_fill(hidden, value) for each in (x, direction)]
+    assert_close(masked(spoiled[0]), masked(x))
+    assert_close(derivatives_along(masked, *spoiled), derivatives_along(masked, x, direction))
+
+
+def test_entropy_of_a_masked_row():
+    x, mask = randn(4, 9), randn(4, 9) > -0.5
+
+    def reference(x):
+        return torch.special.entr(aten(x, mask).where(mask, 1)).sum()
+
+    def entropy(x):
+        return torch.special.entr(hipgrad.masked_softmax(x, mask)).sum()
+
+    assert_close(torch.func.grad(entropy)(x), torch.func.grad(reference)(x))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

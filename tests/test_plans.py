@@ -116,6 +116,7 @@ def two_sets(rng, most_features):
 def knn(rng):
     (shapes, pairs), k, p = two_sets(rng, 4096), size(rng, 1024), rng.choice([1, 2, 2, 2])
     shapes[1] = (rng.choice([shapes[1][0], 1]), *shapes[1][1:])
+    k = min(k, shapes[1][1])
     elements = max(pairs, math.prod(shapes[0][:2]) * k)
     return (
         lambda a, b: hipgrad.knn(a, b, k, p)[0],

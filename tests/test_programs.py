@@ -4,7 +4,6 @@ import json
 import os
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,17 +11,9 @@ import pytest
 
 import hipgrad
 from hipgrad import _demo
-from support import DEVICE, EMULATED, ON_GPU, TARGET
+from support import DEVICE, EMULATED, ON_GPU, PACKAGE, TARGET, python
 
-PACKAGE = Path(hipgrad.__file__).parent
 EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-def python(*arguments, path=PACKAGE.parent):
-    environment = os.environ | {"PYTHONPATH": str(path)}
-    return subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
-    )
 
 
 @pytest.mark.skipif(EMULATED, reason="its sizes are too large to emulate")
@@ -54,6 +45,34 @@ def test_run_a_script(tmp_path):
     finished = python("-m", "hipgrad", "run", script, "--json", "--", "run")
     assert (finished.returncode, finished.stdout) == (3, "__main__ True --json -- run\n")
     assert "overrid" not in finished.stderr.lower()
+
+
+LIKE_PYTHON = """
+import atexit, os, pickle, subprocess, sys
+
+class Checkpoint:
+    pass
+
+print(__file__, sys.argv, sys.path, sys.flags, "torch" in sys.modules, os.getenv("CUSTOMIZED"))
+atexit.register(lambda: print(len(pickle.dumps(Checkpoint()))))
+if len(sys.argv) == 1:
+    subprocess.run([sys.executable, __file__, "child"], check=True)
+import torch
+assert ("hipgrad" in sys.modules and sys.modules["hipgrad"].is_enabled()) == {enabled}
+"""
+
+
+def test_run_is_python_with_routing_once_torch_is_imported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.environ['CUSTOMIZED'] = 'yes'")
+    printed = []
+    for run in ([], ["-m", "hipgrad", "run"]):
+        (tmp_path / "train.py").write_text(LIKE_PYTHON.format(enabled=bool(run)))
+        path = f"{PACKAGE.parent}{os.pathsep}{tmp_path}"
+        finished = python("-Bu", *run, "train.py", path=path, cwd=tmp_path)
+        assert finished.returncode == 0, finished.stderr
+        printed.append(finished.stdout)
+    assert printed[1] == printed[0]
+    assert printed[0].count("False yes") == 2
 
 
 SPAWNER = """

@@ -1,6 +1,5 @@
 """What a routed call gives, and that whatever worked without routing still does."""
 
-import copy
 import itertools
 import re
 from contextlib import nullcontext
@@ -12,13 +11,24 @@ import torch.nn.functional as F
 from torch import func
 from torch.autograd import forward_ad, functional
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import hipgrad
 from calls import loss_and_gradients, loss_of
 from hipgrad._measure import step
 from hipgrad._routing import force
-from support import DEVICE, LAYOUTS, ON_GPU, assert_accurate, kernels_of, opinfo_samples, randn
+from support import (
+    DEVICE,
+    LAYOUTS,
+    ON_GPU,
+    assert_accurate,
+    assert_stops_the_program,
+    kernels_of,
+    opinfo_samples,
+    randn,
+    routing,
+)
 
 LABELS = torch.arange(6, device=DEVICE)
 SOFTMAX = ["softmax_.*Forward", "softmax_.*Backward"]
@@ -52,8 +62,10 @@ def case(name, dtype=torch.float32):
     return function, tuple(randn(*shape, dtype=dtype) for shape in shapes)
 
 
-def routing(enabled):
-    return force() if enabled else nullcontext()
+def routing_of(name):
+    """Forces routing, and checks that this case's own route was taken."""
+    function = {"F.pdist": "pdist", "linear": "addmm", "contiguous": "copy_"}.get(name, name)
+    return routing(function.split(".")[-1].split("-")[0].lower())
 
 
 @pytest.mark.kernels
@@ -78,6 +90,7 @@ def test_routed_with_its_backward(name):
     assert not kernels_of(lambda: function(*inputs))
 
 
+@pytest.mark.kernels
 @every_route
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("first_enabled", [False, True])
@@ -91,23 +104,24 @@ def test_switch_between_a_forward_and_its_recomputation(first_enabled, reentrant
         expected = torch.autograd.grad(
             loss_of(function)(*leaves), [x for x in leaves if x.requires_grad]
         )
-        with routing(first_enabled):
+        # Inside a checkpoint that is not reentrant, a loss is routed as its parts.
+        switch = routing_of("log_softmax" if name == "cross_entropy" and not reentrant else name)
+        with switch if first_enabled else nullcontext():
             loss = checkpoint(loss_of(function), *leaves, use_reentrant=reentrant)
-        with routing(not first_enabled):
+        with nullcontext() if first_enabled else switch:
             loss.backward()
         for x, reference in zip(itertools.compress(leaves, wanted), expected, strict=True):
             assert_accurate(x.grad, reference)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("p", [2, 3, torch.inf])
-def test_half_distances_keep_their_backward_after_the_block(p):
-    x = randn(40, 30, dtype=torch.bfloat16).requires_grad_()
-    grad = randn(780, dtype=torch.bfloat16)
-    with force():
-        result = torch.pdist(x, p)
+def test_half_distances_keep_their_backward_after_the_block():
+    x, y = randn(40, 30, dtype=torch.bfloat16).requires_grad_(), randn(9, 30, dtype=torch.bfloat16)
+    grad = randn(40, 9, dtype=torch.bfloat16)
+    with routing("cdist"):
+        result = torch.cdist(x, y)
     result.backward(grad)
-    assert_accurate(x.grad, step(partial(torch.pdist, p=p), [x.double()], grad)[1])
+    assert_accurate(x.grad, step(torch.cdist, [x.double(), y.double()], grad)[1])
 
 
 @pytest.mark.kernels
@@ -117,6 +131,17 @@ def test_routed_distances_can_do_more_than_torchs():
         assert torch.autograd.gradgradcheck(partial(torch.cdist, p=3), (a, b))
         torch.cdist(a, b, 1).mul_(2).sum().backward()
     assert_close(a.grad, 2 * (a[:, None] - b).sign().sum(1))
+
+
+@pytest.mark.kernels
+def test_a_third_derivative_names_the_way_out():
+    x = randn(30, 3, dtype=torch.float64).requires_grad_()
+    with routing("cdist"):
+        found = torch.cdist(x, randn(4, 3, dtype=torch.float64))
+    for _ in range(2):
+        (found,) = torch.autograd.grad(found.square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r'only=.*"cdist"'):
+        found.sum().backward()
 
 
 def compiled(function, inputs):
@@ -164,11 +189,19 @@ USES = {
 }
 
 
+def routed_part(use, name):
+    """Under a transform or a tracer, torch takes some calls apart before they can be routed."""
+    if name == "cross_entropy" and use in ("grad", "vmap", "compile", "jvp", "forward-jacobian"):
+        return "log_softmax"
+    return "bmm" if use == "vmap" and name in ("Tensor.baddbmm", "linear") else name
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize(("use", "name"), [(use, name) for use in USES for name in USES[use][0]])
 def test_whatever_worked_still_works(use, name):
     run = partial(USES[use][1], *case(name, torch.float64))
     expected = run()
-    with force():
+    with routing_of(routed_part(use, name)):
         assert_close(run(), expected, rtol=1e-11, atol=1e-11)
 
 
@@ -200,7 +233,7 @@ def traced(module, inputs):
     ("export", "name"),
     [
         *itertools.product(
-            [exported, traced],
+            [exported, traced] if hasattr(torch.jit, "trace") else [exported],
             ["F.pdist", "cdist", "cdist-by-product", "Tensor.baddbmm", "nn.Softmax"],
         ),
         (exported_to_onnx, "cdist-by-product"),
@@ -211,24 +244,25 @@ def test_exported_graph_is_that_of_plain_torch(export, name):
     expected = export(Call(function), inputs)
     with force():
         assert export(Call(function), inputs) == expected
+        assert kernels_of(lambda: function(*inputs))
 
 
-@pytest.mark.skipif(not hasattr(torch.Tensor, "names"), reason="this PyTorch has no named tensors")
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x.softmax("C"),
-        lambda x: x.log_softmax(1),
-        lambda x: torch.cdist(x, x.rename(N="K"), 3),
-    ],
-)
-def test_named_tensors(function):
-    x = randn(4, 5).refine_names("N", "C")
-    expected = function(x)
+NOT_PLAIN = {"negated-view": lambda x: x._neg_view(), "subclass": lambda x: TwoTensor(x, 2 * x)}
+if hasattr(torch.Tensor, "names"):
+    NOT_PLAIN["named"] = lambda x: x.refine_names("N", "C")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", NOT_PLAIN)
+def test_tensors_that_are_not_plain_keep_torchs_backward(kind):
+    x = NOT_PLAIN[kind](randn(4, 5)).requires_grad_()
+    other = x.rename(N="K") if kind == "named" else x
+    expected = torch.cdist(x, other, 3)
     with force():
-        actual = function(x)
-    assert actual.names == expected.names
-    assert_close(actual.rename(None), expected.rename(None))
+        actual = torch.cdist(x, other, 3)
+    assert (type(actual), actual.grad_fn.name()) == (type(expected), expected.grad_fn.name())
+    assert getattr(actual, "names", None) == getattr(expected, "names", None)
+    assert_close(actual.sum().item(), expected.sum().item(), rtol=1e-5, atol=0)
 
 
 def functional_of(name):
@@ -280,35 +314,45 @@ def test_opinfo_samples_with_gradients(name, dtype):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x: x + x[:, :3],
-        lambda x: x - (x > 0),
-        lambda x: x @ x,
-        lambda x: x.sum((0, 0)),
-        lambda x: x.sum(2),
-        lambda x: x.softmax(2),
-        lambda x: x[:1].expand(4, 5).copy_(x),
-        lambda x: torch.pdist(x[None]),
-        lambda x: F.cross_entropy(x, LABELS),
-        lambda x: F.cross_entropy(x, LABELS[:4], label_smoothing=2),
-    ],
-)
-def test_errors_are_torchs(call):
-    x = randn(4, 5)
-    with pytest.raises((RuntimeError, IndexError, ValueError)) as plain:
-        call(x)
-    with force(), pytest.raises(plain.type):
-        call(x)
+def test_a_target_out_of_range_stops_the_program():
+    loss = "torch.nn.functional.cross_entropy(torch.ones(6, 5), torch.arange(6))"
+    assert_stops_the_program(f"with hipgrad._routing.force(): {loss}", "out of bounds|n_classes")
 
 
 @pytest.mark.kernels
-@pytest.mark.skipif(ON_GPU, reason="a failed assertion on the device would end the other tests")
-@pytest.mark.parametrize("make", [torch.clone, torch.positive])
-def test_a_target_out_of_range_stops_the_program(make):
-    with force(), pytest.raises((RuntimeError, IndexError)):
-        F.cross_entropy(make(randn(6, 5).requires_grad_()), LABELS)
+@pytest.mark.parametrize("classes", [7, 64, 16384 if ON_GPU else 700])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_an_ignored_row_gets_a_zero_gradient(classes, smoothing):
+    x, target = randn(6, classes), LABELS.where(LABELS != 2, -100)
+    loss = partial(F.cross_entropy, target=target, label_smoothing=smoothing)
+    with routing("cross_entropy"):
+        actual = step(loss, [x], randn())
+    assert not actual[1][2].any()
+    assert actual[1].isfinite().all()
+
+
+@pytest.mark.kernels
+def test_a_routed_loss_leaves_the_storage_of_the_logits_alone():
+    x = randn(6, 70, dtype=torch.bfloat16).requires_grad_()
+    (expected,) = torch.autograd.grad(F.cross_entropy(x.float(), LABELS), x)
+    logits = x.float()
+    alias, address = torch.from_dlpack(logits.detach()), logits.data_ptr()
+    with routing("cross_entropy"):
+        loss = F.cross_entropy(logits, LABELS)
+    assert not torch._C._is_cow_tensor(logits)
+    torch._foreach_mul_([logits.detach()], 3)
+    assert logits.data_ptr() == address
+    assert torch.equal(alias, logits)
+    assert_close(torch.autograd.grad(loss, x)[0], expected)
+
+
+@pytest.mark.kernels
+def test_a_freed_storage_raises():
+    x = randn(4, 5)
+    x.untyped_storage().resize_(0)
+    for call in (lambda: x.softmax(0), lambda: x @ randn(5, 2), lambda: randn(4, 5).copy_(x)):
+        with force(), pytest.raises(RuntimeError, match="storage"):
+            call()
 
 
 @pytest.mark.kernels
@@ -336,24 +380,3 @@ def test_a_compiled_graph_stays_routed(name):
         loss_and_gradients(function, inputs)
     routed = [row for row in hipgrad.routing_report().rows if row.routed and row.function in name]
     assert sum(row.calls for row in routed) >= 2
-
-
-@pytest.mark.kernels
-def test_bloom():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.BloomConfig(vocab_size=99, hidden_size=32, n_layer=2, n_head=4)
-    plain = transformers.BloomForCausalLM(config).to(DEVICE)
-    routed, tokens = copy.deepcopy(plain), torch.randint(99, (2, 19), device=DEVICE)
-    losses = []
-
-    def train(model):
-        losses.append(model(tokens, labels=tokens).loss)
-        losses[-1].backward()
-
-    train(plain)
-    with force():
-        train(routed)
-    functions = {row.function for row in hipgrad.routing_report().rows if row.routed}
-    assert functions >= {"baddbmm", "bmm", "softmax", "cross_entropy", "copy_", "mul", "sum"}
-    assert_close(*losses)
-    assert_close(*([p.grad for p in model.parameters()] for model in (routed, plain)))

@@ -7,7 +7,7 @@ import torch
 
 import hipgrad
 from hipgrad import _routing
-from support import DEVICE, emulating, kernels_of, randn
+from support import DEVICE, emulating, kernels_of, python, randn
 
 pytestmark = pytest.mark.kernels
 
@@ -18,10 +18,9 @@ def outcomes():
 
 def test_nests_and_holds_for_every_thread():
     def routed():
-        """Only hipgrad takes these distances."""
-        x = randn(3, 2, dtype=torch.float16)
+        x = randn(3, 2)
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(torch.pdist, x).exception() is None
+            return bool(pool.submit(kernels_of, lambda: torch.pdist(x)).result())
 
     assert not hipgrad.is_enabled()
     hipgrad.enable()
@@ -33,6 +32,51 @@ def test_nests_and_holds_for_every_thread():
     hipgrad.disable()
     assert not hipgrad.is_enabled()
     assert not routed()
+
+
+def test_one_switch_entered_twice_inside_another():
+    with hipgrad.enable():
+        inner = hipgrad.enable(only="cdist")
+        for _ in range(2):
+            with inner, inner:
+                assert not kernels_of(lambda: randn(3).softmax(0))
+            assert kernels_of(lambda: randn(3).softmax(0))
+    assert not hipgrad.is_enabled()
+
+
+def test_a_block_that_pauses_routing_still_ends_it():
+    with hipgrad.enable():
+        hipgrad.disable()
+        hipgrad.enable()
+    assert not hipgrad.is_enabled()
+
+
+SWITCHING = """
+import threading, torch, hipgrad
+
+def train():
+    x = torch.randn(4, 5, device="{device}", requires_grad=True)
+    while not done.is_set():
+        (x * x[0] + 1).softmax(1).sum(0).sum().backward()
+        steps.append(1)
+
+done, steps = threading.Event(), []
+threads = [threading.Thread(target=train) for _ in range(3)]
+for thread in threads:
+    thread.start()
+while len(steps) < 1500 and all(thread.is_alive() for thread in threads):
+    with hipgrad.enable(only=None if len(steps) % 2 else "mul"):
+        pass
+print(all(thread.is_alive() for thread in threads))
+done.set()
+for thread in threads:
+    thread.join()
+"""
+
+
+def test_switching_while_other_threads_train():
+    finished = python("-c", SWITCHING.format(device=DEVICE))
+    assert (finished.returncode, finished.stdout) == (0, "True\n"), finished.stderr
 
 
 def test_only():
@@ -84,6 +128,25 @@ def test_benchmark_keeps_results():
     with hipgrad.enable(benchmark=True):
         actual = torch.autograd.grad(torch.pdist(x.softmax(1)).sum(), x)
     torch.testing.assert_close(actual, expected)
+
+
+def test_dynamo_does_not_trace_the_timing(monkeypatch):
+    def referee(ours, atens, device):
+        traced.append(torch.compiler.is_compiling())
+        return bool(torch.ones(()) + 1)
+
+    def broken(x):
+        for _ in range(2):  # After a graph break in a loop, Dynamo runs the whole frame eagerly.
+            torch._dynamo.graph_break()
+            x = x.softmax(0)
+        return x
+
+    traced = []
+    torch.compiler.reset()
+    monkeypatch.setattr(_routing, "is_faster", referee)
+    with hipgrad.enable(benchmark=True):
+        torch.compile(broken, backend="eager")(randn(23, 3))
+    assert traced == [False]
 
 
 @pytest.mark.gpu

@@ -8,8 +8,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipgrad
-from hipgrad._measure import peak_bytes
-from hipgrad._routing import force
 from support import kernels_of, randn
 
 
@@ -76,16 +74,6 @@ def test_a_dispatch_mode_shows_in_the_dispatch_keys():
         with Watcher():
             torch.pdist(x).sum().backward()
     assert set(seen) == {"aten"}
-
-
-@pytest.mark.kernels
-def test_a_routed_loss_shares_the_memory_of_a_cast():
-    x = randn(64, 4096, dtype=torch.bfloat16).requires_grad_()
-    target = torch.zeros(64, dtype=torch.long, device=x.device)
-    with force():
-        logits = x.float().view(64, -1)
-        peak = peak_bytes(lambda: torch.nn.functional.cross_entropy(logits, target), x.device.type)
-    assert peak < logits.nbytes / 10
 
 
 @pytest.mark.gpu

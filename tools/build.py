@@ -55,7 +55,9 @@ def target_flags(tools: Toolchain) -> list[str]:
     return [f'-DHIPGRAD_{name}="{value}"' for name, value in strings.items()]
 
 
-def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, library: Path) -> None:
+def _write_graph(
+    graph: ninja.Writer, tools: Toolchain, folder: Path, library: Path, coverage: bool
+) -> None:
     graph.rule("compile", "$command_line -MD -MF $out.d -c $in -o $out", "$in", depfile="$out.d")
     graph.rule("link", f"{CXX} -shared $in -o $out $libraries", "$out")
     objects: list[str] = []
@@ -76,37 +78,47 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, library: P
     entries = {CSRC / "module.cpp", *CSRC.glob("*/*.cpp")}
     if tools.target == "cpu":
         entries -= {*CSRC.glob("*/gpu.cpp"), *CSRC.glob("*/routes.cpp")}
-    add(entries, host_folder, [*host, "-include", header], after=f"{header}.gch")
+    covered = {
+        path for path in entries if coverage and re.search("rout|autograd|masked", path.name)
+    }
+    add(covered, folder / host_folder, [*host, "-O0", "--coverage"])
+    add(entries - covered, host_folder, [*host, "-include", header], after=f"{header}.gch")
     add([CSRC / "target.cpp"], folder / host_folder, host + target_flags(tools))
 
     ccache = ["ccache"] if shutil.which("ccache") else []
     if tools.target != "cpu":
+        kernel_folder = Path(folder.name.removesuffix("-coverage"))
         kernels = set(CSRC.glob("hip/*/*.hip"))
         if tools.emulated:
             kernels -= {*CSRC.glob("hip/platform/*.hip"), *MATRIX_KERNELS}
             alike = "emulate-gfx942" if "gfx9" in tools.target else "emulate-gfx1100"
             shared = toolchain(alike, sanitize=folder.name.endswith("sanitized"))
-            add(kernels, Path(folder.name.replace(tools.target, alike)), ccache + shared.compile)
+            add(
+                kernels,
+                Path(kernel_folder.name.replace(tools.target, alike)),
+                ccache + shared.compile,
+            )
             kernels = {*MATRIX_KERNELS, *ROOT.glob("tests/emulator/*.cpp")}
-        add(kernels, folder, ccache + tools.compile)
+        add(kernels, kernel_folder, ccache + tools.compile)
         add(CSRC.glob("hip/*/*.cpp"), Path("plans"), [*ccache, CXX, *PLAIN_FLAGS])
 
     libraries = [f"-L{TORCH_DIR / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", *tools.link]
+    libraries += ["--coverage"] * coverage
     graph.build(str(library), "link", objects, variables={"libraries": shlex.join(libraries)})
 
 
-def build(target: str, *, sanitize: bool = False) -> Path:
+def build(target: str, *, sanitize: bool = False, coverage: bool = False) -> Path:
     """Builds what is out of date, and returns the library."""
     if torch.__version__ < "2.10.0.dev0":
         raise SystemExit(f"hipgrad needs PyTorch 2.10 or newer, but this is {torch.__version__}")
     tools = toolchain(target, sanitize=sanitize)
     print(f"hipgrad: target {target}", *tools.architectures, f"for PyTorch {torch.__version__}")
-    folder = Path(target + "-sanitized" * sanitize)
+    folder = Path(target + "-sanitized" * sanitize + "-coverage" * coverage)
     home = ROOT / "build"
     (home / folder).mkdir(parents=True, exist_ok=True)
     graph = home / folder / f"{MODULE}.ninja"
     with graph.open("w") as file:
-        _write_graph(ninja.Writer(file), tools, folder, folder / LIBRARY)
+        _write_graph(ninja.Writer(file), tools, folder, folder / LIBRARY, coverage)
     # With a base folder, ccache shares objects between checkouts.
     environment = {"CCACHE_BASEDIR": str(ROOT), **os.environ}
     jobs = f"-j{len(os.sched_getaffinity(0))}"
@@ -123,8 +135,15 @@ def _main() -> None:
     )
     parser.add_argument("target", nargs="?", choices=TARGETS)
     parser.add_argument("--sanitize", action="store_true", help="emulate under ASan and UBSan")
+    parser.add_argument(
+        "--coverage", action="store_true", help="count the branches of routes and rules"
+    )
     arguments = parser.parse_args()
-    library = build(arguments.target or default_target(), sanitize=arguments.sanitize)
+    library = build(
+        arguments.target or default_target(),
+        sanitize=arguments.sanitize,
+        coverage=arguments.coverage,
+    )
     package = ROOT / "python/hipgrad"
     if arguments.target:
         ignored = shutil.ignore_patterns("*.so", "__pycache__")

@@ -1,8 +1,11 @@
 #include "common/checks.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <algorithm>
 
 #include "common/dry_run.h"
+#include "common/torch_internals.h"
 
 namespace hipgrad {
 namespace {
@@ -19,11 +22,12 @@ void Checks::in_range(std::string_view name, int64_t dim, int64_t rank) const {
                     ", ", rank - 1, "], but is ", dim);
 }
 
-void Checks::one_of(std::string_view name, std::string_view value,
-                    std::initializer_list<std::string_view> choices) const {
-  TORCH_CHECK_VALUE(std::ranges::count(choices, value) > 0, "hipgrad.", op_, ": ", name,
-                    " must be one of \"", c10::Join("\", \"", choices), "\", but is \"", value,
-                    '"');
+size_t Checks::one_of(std::string_view name, std::string_view value,
+                      std::initializer_list<std::string_view> choices) const {
+  const size_t place = std::ranges::find(choices, value) - choices.begin();
+  TORCH_CHECK_VALUE(place < choices.size(), "hipgrad.", op_, ": ", name, " must be one of \"",
+                    c10::Join("\", \"", choices), "\", but is \"", value, '"');
+  return place;
 }
 
 double Checks::real(std::string_view name, const at::Scalar& number) const {
@@ -37,6 +41,14 @@ void Checks::strided(Argument argument) const {
   that(!argument.tensor.is_nested(), argument.name, " must be a dense tensor, but is nested");
   that(argument.tensor.layout() == at::kStrided, argument.name,
        " must be a dense tensor, but has layout ", argument.tensor.layout());
+
+  // FSDP frees a parameter by resizing its storage, which leaves the shape as it was.
+  const at::Tensor& tensor = argument.tensor;
+  if (!internals::is_plain(tensor) || tensor.is_meta()) return;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.element_size(), tensor.storage_offset());
+  that(tensor.storage().nbytes() >= needed, argument.name, " needs a storage of ", needed,
+       " bytes, but its storage has ", tensor.storage().nbytes());
 }
 
 void Checks::float_type(std::string_view name, at::ScalarType dtype) const {

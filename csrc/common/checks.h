@@ -35,11 +35,12 @@ class Checks {
 
   // A dimension, which may count from the end. Raises IndexError.
   void in_range(std::string_view name, int64_t dim, int64_t rank) const;
-  // Raises ValueError.
-  void one_of(std::string_view name, std::string_view value,
-              std::initializer_list<std::string_view> choices) const;
+  // Returns the value's place among the choices, or raises ValueError.
+  size_t one_of(std::string_view name, std::string_view value,
+                std::initializer_list<std::string_view> choices) const;
   double real(std::string_view name, const at::Scalar& number) const;
-  // The first check of every tensor. Raises TypeError for None.
+  // The first check of every tensor: it is dense, and its storage holds all its elements. Raises
+  // TypeError for None.
   void strided(Argument argument) const;
   void float_type(std::string_view name, at::ScalarType dtype) const;
   // Strided, and of one of the four float types.

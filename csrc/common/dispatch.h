@@ -1,12 +1,16 @@
 // Finding and registering operators in PyTorch's dispatcher.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/Metaprogramming.h>
 #include <torch/library.h>
 
 #include <optional>
+#include <string>
 #include <vector>
 
+#include "common/dry_run.h"
 #include "common/target.h"
 
 namespace hipgrad {
@@ -39,6 +43,20 @@ inline void define(torch::Library& library, const char* schema) {
 template <class Kernel>
 void add_kernel(torch::Library& library, const char* name, c10::DispatchKey key, Kernel kernel) {
   library.impl(name, torch::dispatch(key, std::move(kernel)));
+}
+
+// Adds an entry: the kernel of one backend that allocates an operator's results and writes them.
+template <class Kernel>
+void add_entry(torch::Library& library, const char* name, c10::DispatchKey key, Kernel kernel) {
+  [&]<class Result, class... Args>(Result (* /*signature*/)(Args...)) {
+    add_kernel(library, name, key, [kernel](Args... args) {
+      Result result = kernel(args...);
+      DryRun::fill_results(result);
+      return result;
+    });
+  }(static_cast<
+      typename c10::guts::infer_function_traits_t<std::remove_pointer_t<Kernel>>::func_type*>(
+      nullptr));
 }
 
 // Goes on to an operator's autocast kernel if autocast is on, and else to its composite kernel.

@@ -10,8 +10,13 @@
 //   jvp(inputs, results, tangents)   a tangent for each result
 //
 // An undefined tensor stands for an absent input, and for a gradient or a tangent that is zero.
+// backward() is called only if one of `grads` is defined.
 // backward() and jvp() must be made of operators, so that they can be differentiated and batched.
 #pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 #include <bitset>
@@ -42,6 +47,16 @@ template <class Op, class... Args>
 auto call_below_autograd(const Op& op, Args&&... args) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   return op.call(std::forward<Args>(args)...);
+}
+
+inline bool any_defined(at::TensorList tensors) {
+  return std::ranges::any_of(tensors, &at::Tensor::defined);
+}
+
+inline Tensors joined(std::initializer_list<at::TensorList> lists) {
+  Tensors all;
+  for (const at::TensorList list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
 }
 
 // The sum of two terms, either of which may be undefined.
@@ -83,14 +98,18 @@ struct Function : torch::autograd::Function<Function<Rule>> {
 
   // The results are computed before, because apply() turns gradients off for every level of
   // torch.func. Tensors are saved afterwards, when the results have their tangents.
-  static Tensors forward(torch::autograd::AutogradContext* /*ctx*/, at::TensorList /*inputs*/,
+  static Tensors forward(torch::autograd::AutogradContext* ctx, at::TensorList /*inputs*/,
                          Computed computed) {
+    ctx->set_materialize_grads(false);
     return computed.results.vec();
   }
 
   static Tensors backward(torch::autograd::AutogradContext* ctx, const Tensors& grads) {
     const c10::IValue* packed = ctx->saved_data["settings"].toTupleRef().elements().begin();
     const Needs present(packed++->toInt());
+    Tensors gradients(present.count() + 1);
+    // An optimizer skips a parameter whose gradient is None, but not one whose gradient is zeros.
+    if (!any_defined(grads)) return gradients;
     Rule rule{};
     std::apply([&](auto&... fields) { (settings::unpack(*packed++, fields), ...); },
                rule.settings());
@@ -101,7 +120,6 @@ struct Function : torch::autograd::Function<Function<Rule>> {
       needs[input] = present[input] && ctx->needs_input_grad(edge++);
     }
     Tensors found = rule.backward(ctx->get_saved_variables(), grads, needs);
-    Tensors gradients(present.count() + 1);
     for (size_t input = 0, edge = 0; input < found.size(); ++input) {
       if (present[input]) gradients[edge++] = std::move(found[input]);
     }

@@ -5,8 +5,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <algorithm>
-
 #include "common/dispatch.h"
 #include "common/dry_run.h"
 #include "common/torch_internals.h"
@@ -32,7 +30,7 @@ class Gpu {
   void solve(const Problem& problem) const {
     const auto chosen = plan(problem, queue_.limits);
     if (dry_run_) {
-      dry_run_->workspace_bytes = std::max(dry_run_->workspace_bytes, chosen.workspace_bytes);
+      dry_run_->needs_workspace(chosen.workspace_bytes);
       alignas(hip::kVectorBytes) char never_touched = 0;
       return run(problem, chosen, &never_touched, queue_);
     }

@@ -10,6 +10,8 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 // It is in PyTorch's GPU library, on both vendors. It is weak so that a GPU build of hipgrad can be
 // imported under a CPU build of PyTorch.
@@ -21,13 +23,14 @@ namespace {
 
 using c10::DispatchKey;
 
-class Override final : public c10::OperatorKernel {
- public:
-  Override(Handler handler, c10::SafeKernelFunction original)
-      : handler_(std::move(handler)), original_(std::move(original)) {}
+struct Override {
+  const std::atomic<bool>* active;
+  Handler handler;
+  c10::SafeKernelFunction original;
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
+    if (!*active) return original.callBoxed(op, keys, stack);
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     const bool plain = !keys.has(DispatchKey::Python) &&
                        std::ranges::all_of(arguments, [](const c10::IValue& argument) {
@@ -35,18 +38,33 @@ class Override final : public c10::OperatorKernel {
                        });
     const auto run_original = [&] {
       torch::jit::Stack copy = arguments.vec();
-      original_.callBoxed(op, keys, &copy);
+      original.callBoxed(op, keys, &copy);
     };
-    at::Tensor result = handler_({op.schema(), arguments, plain, run_original});
-    if (!result.defined()) return original_.callBoxed(op, keys, stack);
+    at::Tensor result = handler({op.schema(), arguments, plain, run_original});
+    if (!result.defined()) return original.callBoxed(op, keys, stack);
     torch::jit::drop(*stack, arguments.size());
     stack->emplace_back(std::move(result));
   }
-
- private:
-  Handler handler_;
-  c10::SafeKernelFunction original_;
 };
+
+// The dispatcher reads its table without a lock, so while a kernel is being registered another
+// thread may see the new function beside the old functor. Each override therefore has a function of
+// its own, which needs no functor. Overrides are never destroyed.
+constexpr size_t kMostOverrides = 64;
+std::array<std::atomic<const Override*>, kMostOverrides> overrides;
+
+template <size_t kSlot>
+void call_override(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  (*overrides[kSlot])(op, keys, stack);
+}
+
+template <size_t... kSlots>
+torch::CppFunction kernel_of_slot(size_t slot, std::index_sequence<kSlots...> /*slots*/) {
+  constexpr std::array<torch::CppFunction (*)(), kMostOverrides> kMakers{
+      torch::CppFunction::makeFromBoxedFunction<call_override<kSlots>>...};
+  return kMakers[slot]();
+}
 
 struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -132,26 +150,21 @@ bool is_plain(const at::Tensor& tensor) {
 
 bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
-at::Tensor copy_on_write(const at::Tensor& tensor) {
-  const auto& maker = (tensor.is_view() ? tensor._base() : tensor).grad_fn();
-  const bool is_copy =
-      maker && (maker->name() == "ToCopyBackward0" || maker->name() == "CloneBackward0");
-  return is_copy && (tensor.is_cpu() || current_stream(tensor.device()) == nullptr)
-             ? tensor._lazy_clone()
-             : at::Tensor();
-}
-
-void override_kernel(torch::Library& library, const std::string& name, DispatchKey key,
+void override_kernel(const std::string& name, DispatchKey key, const std::atomic<bool>& active,
                      Handler handler) {
-  const size_t dot = std::min(name.find('.'), name.size());
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  static size_t used = 0;
+  const size_t dot = std::min(name.find('.'), name.size()), slot = used++;
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
       name.substr(0, dot).c_str(), name.c_str() + std::min(dot + 1, name.size()));
-  auto kernel =
-      std::make_unique<Override>(std::move(handler), op.getComputedKernelForDispatchKey(key));
+  overrides.at(slot) =
+      new Override{&active, std::move(handler), op.getComputedKernelForDispatchKey(key)};
   IgnoreWarnings ignored;  // PyTorch warns of the first kernel that is overridden.
   const c10::WarningUtils::WarningHandlerGuard guard(&ignored);
-  library.impl(name.c_str(),
-               torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  library.impl(
+      name.c_str(),
+      torch::dispatch(key, kernel_of_slot(slot, std::make_index_sequence<kMostOverrides>{})));
 }
 
 }  // namespace hipgrad::internals

@@ -3,14 +3,19 @@
 #pragma once
 
 #include <ATen/FuncTorchTLS.h>
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 namespace hipgrad::internals {
 
@@ -79,11 +84,6 @@ bool is_plain(const at::Tensor& tensor);
 // Whether saved tensors pass through hooks, as they do in a checkpoint.
 bool has_saved_tensor_hooks();
 
-// A differentiable copy that shares the tensor's memory until either is written. The writer then
-// moves to a new address, by a copy on the default stream. So the result is undefined unless the
-// tensor is itself a plain copy, as `logits.float()` is, and that stream is the current one.
-at::Tensor copy_on_write(const at::Tensor& tensor);
-
 // A call on its way to one of ATen's kernels.
 struct Intercepted {
   const c10::FunctionSchema& schema;  // NOLINT(*-ref-data-members): It lives for one call.
@@ -95,9 +95,10 @@ struct Intercepted {
 // Gives an operator's result, or an undefined tensor to decline the call.
 using Handler = std::function<at::Tensor(const Intercepted&)>;
 
-// Puts `handler` in front of the kernel that an operator has for `key`, while `library` lives. The
-// name may end in a dot and an overload's name.
-void override_kernel(torch::Library& library, const std::string& name, c10::DispatchKey key,
+// Puts `handler` in front of the kernel that an operator has for `key`, for the rest of the
+// process. It sees calls while `active` is set. The name may end in a dot and an overload's name.
+// Callers take turns, but other threads may be inside the operator.
+void override_kernel(const std::string& name, c10::DispatchKey key, const std::atomic<bool>& active,
                      Handler handler);
 
 }  // namespace hipgrad::internals

@@ -11,8 +11,11 @@ struct Rule {
   int64_t sides;
   Mask mask{};  // the sides that the operator has a result for
   Tensor distance;
+  int64_t compute_mode = kDifferences;
 
-  auto settings() { return std::tie(metric.p, metric.squared, sides, mask[0], mask[1]); }
+  auto settings() {
+    return std::tie(metric.p, metric.squared, sides, mask[0], mask[1], compute_mode);
+  }
   Tensors saved(TensorList inputs, TensorList /*results*/) const {
     return joined({inputs, distance});
   }
@@ -26,12 +29,14 @@ struct Rule {
   }
 
   Derivatives at(TensorList inputs, const Tensor& cache) const {
-    return {metric, group(inputs, 0), cache};
+    return {metric, group(inputs, 0), cache, compute_mode};
   }
 
   void refuse_third_derivative(bool asked) const {
     TORCH_CHECK_NOT_IMPLEMENTED(!asked,
-                                "hipgrad: distances have no third derivative for p=", metric.p);
+                                "hipgrad: distances have no third derivative for p=", metric.p,
+                                ". If this is torch's own call under hipgrad.enable(), an only= "
+                                "without \"cdist\" and \"pdist\" leaves it to torch.");
   }
 };
 
@@ -97,21 +102,25 @@ struct DistanceCurvature : Rule {
   }
 };
 
-Tensors forward(TensorList points, double p, bool squared, bool save) {
-  if (!is_tracked(points)) return call_below_autograd(forward_op(), points, p, squared, save);
+Tensors forward(TensorList points, double p, bool squared, bool save, int64_t compute_mode) {
+  if (!is_tracked(points))
+    return call_below_autograd(forward_op(), points, p, squared, save, compute_mode);
   const Metric metric{p, squared};
   check_points(points, metric);
   const bool caches = !metric.is_sum() && !recomputes_distances(points, p);
-  Tensors results = call_below_autograd(forward_op(), points, p, squared, save || caches);
+  Tensors results =
+      call_below_autograd(forward_op(), points, p, squared, save || caches, compute_mode);
   const Tensor cache = caches ? results.back() : Tensor();
-  differentiate(Distance{{metric, std::ssize(points), {}, cache}}, points, results[0]);
+  differentiate(Distance{{metric, std::ssize(points), {}, cache, compute_mode}}, points,
+                results[0]);
   if (!save) results.resize(1);
   return results;
 }
 
 Tensors backward(const Tensor& grad, TensorList points, const Saved& distance, double p,
-                 bool squared, Mask mask) {
-  Tensors results = call_below_autograd(backward_op(), grad, points, distance, p, squared, mask);
+                 bool squared, Mask mask, int64_t compute_mode) {
+  Tensors results =
+      call_below_autograd(backward_op(), grad, points, distance, p, squared, mask, compute_mode);
   if (is_tracked(grad) || is_tracked(points)) {
     differentiate(
         DistanceBackward{{{p, squared}, std::ssize(points), mask, distance.value_or(Tensor())}},
@@ -151,12 +160,12 @@ Tensor autocast_cdist(const Tensor& x1, const Tensor& x2, double p,
 
 }  // namespace
 
-Tensor distances_saving_as_aten(TensorList points, double p) {
+Tensor distances_saving_as_aten(TensorList points, double p, ComputeMode mode) {
   const Metric metric{p, false};
-  Tensor result = call_below_autograd(forward_op(), points, p, false, /*save=*/false)[0];
+  Tensor result = call_below_autograd(forward_op(), points, p, false, /*save=*/false, mode)[0];
   // Our backward of a plain sum does not read the result, so that may still be changed in place.
   const Tensor cache = metric.is_sum() ? Tensor(result.variable_data()) : result;
-  differentiate(Distance{{metric, std::ssize(points), {}, cache}}, points, result);
+  differentiate(Distance{{metric, std::ssize(points), {}, cache, mode}}, points, result);
   return result;
 }
 

@@ -7,15 +7,16 @@ namespace {
 using at::Tensor;
 using at::TensorList;
 
-Tensors forward(const Batch& batch, TensorList points, double p, bool squared, bool save) {
-  return forward_op().call(mapped(batch, points), p, squared, save);
+Tensors forward(const Batch& batch, TensorList points, double p, bool squared, bool save,
+                int64_t compute_mode) {
+  return forward_op().call(mapped(batch, points), p, squared, save, compute_mode);
 }
 
 Tensors backward(const Batch& batch, const Tensor& grad, TensorList points, const Saved& distance,
-                 double p, bool squared, Mask mask) {
+                 double p, bool squared, Mask mask, int64_t compute_mode) {
   return like_sides(batch,
                     backward_op().call(batch.first(grad), mapped(batch, points),
-                                       mapped(batch, distance), p, squared, mask),
+                                       mapped(batch, distance), p, squared, mask, compute_mode),
                     points, mask);
 }
 

@@ -68,9 +68,8 @@ class Box {
   }
 
   Tensor distance() const {
-    constexpr int64_t kFromDifferences = 2;
     if (metric_.squared) return delta().square_().sum(-1);
-    if (metric_.p == 2) return at::_cdist_forward(a_, b_, 2, kFromDifferences);
+    if (metric_.p == 2) return at::_cdist_forward(a_, b_, 2, int64_t{kDifferences});
     const Tensor size = delta().abs_();
     if (metric_.p == 0) return at::where(size > 0, 1, size).sum(-1);
     if (metric_.p == 1) return size.sum(-1);

@@ -11,16 +11,6 @@ namespace hipgrad::distance {
 using at::Tensor;
 using at::TensorList;
 
-inline Tensors joined(std::initializer_list<TensorList> lists) {
-  Tensors all;
-  for (const TensorList list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
-}
-
-inline bool any_defined(TensorList tensors) {
-  return std::ranges::any_of(tensors, &Tensor::defined);
-}
-
 // From a tensor for each side in `mask` to a list with a place for every side.
 inline Tensors by_side(TensorList tensors, Mask mask, size_t sides) {
   Tensors all(sides);
@@ -45,6 +35,7 @@ struct Derivatives {
   Metric metric;
   TensorList points;
   Tensor cache;
+  int64_t compute_mode = kDifferences;  // of the gradient
 
   // Our forward does not save distances that the gradient can do without, and ATen saves the
   // rounded ones of a half type. Those are computed again.
@@ -56,7 +47,7 @@ struct Derivatives {
     if (is_cached()) return cache.detach();
     Tensors constants;
     for (const Tensor& side : points) constants.push_back(side.detach());
-    return forward_op().call(constants, metric.p, false, /*save=*/true).back();
+    return forward_op().call(constants, metric.p, false, /*save=*/true, kDifferences).back();
   }
 
   // J directions.
@@ -71,7 +62,7 @@ struct Derivatives {
     if (!grad.defined() || mask == Mask{}) return Tensors(points.size());
     const bool needed = is_cached() || !recomputes_distances(points, metric.p);
     return by_side(backward_op().call(grad, points, needed ? if_defined(distance()) : std::nullopt,
-                                      metric.p, metric.squared, mask),
+                                      metric.p, metric.squared, mask, compute_mode),
                    mask, points.size());
   }
 

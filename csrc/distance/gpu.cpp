@@ -15,9 +15,13 @@ using hip::distance::PairLayout;
 // A window's tangents, and at worst a copy of its distances, beside 32 MiB of partial sums.
 constexpr int64_t kWindowBytes = int64_t{12} << 20;
 
-bool allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
+bool allows_tf32(const Call& call) {
+  constexpr int64_t kMostRowsFromDifferences = 25;  // as in torch.cdist
+  const bool large = std::max(call.points.front().size(-2), call.points.back().size(-2)) >
+                     kMostRowsFromDifferences;
+  return (call.compute_mode == kProduct || (call.compute_mode == kProductIfLarge && large)) &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
 }
 
 // One side of the pairs.
@@ -56,6 +60,7 @@ struct Pairs {
   Metric metric;
   bool condensed;
   Operand rows, columns;
+  bool allows_tf32 = false;
 
   int64_t pair_dims() const { return condensed ? 1 : 2; }
 
@@ -85,7 +90,7 @@ struct Pairs {
                                          .result = result.mutable_data_ptr(),
                                          .result_dtype = dtype_of(result),
                                          .unrounded = mutable_or_null(unrounded),
-                                         .allows_tf32 = allows_tf32()});
+                                         .allows_tf32 = allows_tf32});
   }
 
   // The gradient of each side whose result is defined, or its curvature if the operands have
@@ -118,7 +123,7 @@ struct Pairs {
         .saved_layout = layout_of(distance),
         .results = {mutable_or_null(results[0]), mutable_or_null(results[1])},
         .result_dtype = dtype_of(results[results[0].defined() ? 0 : 1]),
-        .allows_tf32 = allows_tf32()});
+        .allows_tf32 = allows_tf32});
   }
 
   Pairs within(const Window& window) const {
@@ -189,7 +194,7 @@ void solve(const Call& call) {
   const Gpu gpu(call.points[0].device());
   const Operand rows = Operand::of(call, 0);
   const Pairs pairs{call.metric, call.is_condensed(), rows,
-                    call.is_condensed() ? rows : Operand::of(call, 1)};
+                    call.is_condensed() ? rows : Operand::of(call, 1), allows_tf32(call)};
   if (call.order() == 2) return second_tangent(gpu, call, pairs);
   if (!call.grad.defined())
     return pairs.for_each_pair(gpu, call.distance, call.results[0], call.results[1]);

@@ -106,9 +106,9 @@ class Checked {
   c10::SymDimVector shape_;  // of the distances
 };
 
-at::Tensor distances(at::TensorList points, double p, bool squared) {
+at::Tensor distances(at::TensorList points, double p, bool squared, ComputeMode mode) {
   check_points(points, {p, squared});
-  return forward_op().call(points, p, squared, /*save=*/false)[0];
+  return forward_op().call(points, p, squared, /*save=*/false, mode)[0];
 }
 
 }  // namespace
@@ -152,59 +152,62 @@ bool recomputes_distances(at::TensorList points, double p) {
 }
 
 at::Tensor pdist(const at::Tensor& input, double p, bool squared) {
-  return distances({input}, p, squared);
+  return distances({input}, p, squared, kDifferences);
 }
 
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
                  std::optional<std::string_view> compute_mode, bool squared) {
-  if (compute_mode) {
-    Checks("cdist").one_of("compute_mode", *compute_mode,
-                           {"use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist",
-                            "donot_use_mm_for_euclid_dist"});
-  }
-  return distances({x1, x2}, p, squared);
+  const size_t mode =
+      !compute_mode
+          ? 0
+          : Checks("cdist").one_of("compute_mode", *compute_mode,
+                                   {"use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist",
+                                    "donot_use_mm_for_euclid_dist"});
+  return distances({x1, x2}, p, squared, static_cast<ComputeMode>(mode));
 }
 
 void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&)) {
   using at::Tensor, at::TensorList;
-  add_kernel(library, "_distance", key,
-             [solve](TensorList points, double p, bool squared, bool save) {
-               Checked checked(points, {p, squared});
-               const at::ScalarType dtype = checked.dtype();
-               checked.call.results[0] = checked.empty_pairs(dtype);
-               if (save && !checked.call.metric.is_sum() && dtype != real_type(dtype)) {
-                 checked.call.results[1] = checked.empty_pairs(real_type(dtype));
-               }
-               return checked.finish(solve);
-             });
-  add_kernel(library, "_distance_backward", key,
-             [solve](const Tensor& grad, TensorList points, const Saved& distance, double p,
-                     bool squared, Mask mask) {
-               Checked checked(points, {p, squared});
-               checked.take_grad(grad, mask);
-               if (distance || !recomputes_distances(points, p)) checked.take_distance(distance);
-               return checked.finish(solve);
-             });
-  add_kernel(library, "_distance_tangent", key,
-             [solve](TensorList points, TensorList directions, const Saved& distance, double p,
-                     bool squared) {
-               Checked checked(points, {p, squared});
-               checked.take_directions(directions, 2);
-               if (checked.call.order() == 2) checked.require_curved();
-               checked.take_distance(distance);
-               checked.call.results[0] = checked.empty_pairs(checked.dtype());
-               return checked.finish(solve)[0];
-             });
-  add_kernel(library, "_distance_curvature", key,
-             [solve](const Tensor& grad, TensorList points, TensorList directions,
-                     const Tensor& distance, double p, Mask mask) {
-               Checked checked(points, {p, false});
-               checked.require_curved();
-               checked.take_grad(grad, mask);
-               checked.take_directions(directions, 1);
-               checked.take_distance(distance);
-               return checked.finish(solve);
-             });
+  add_entry(library, "_distance", key,
+            [solve](TensorList points, double p, bool squared, bool save, int64_t compute_mode) {
+              Checked checked(points, {p, squared});
+              checked.call.compute_mode = compute_mode;
+              const at::ScalarType dtype = checked.dtype();
+              checked.call.results[0] = checked.empty_pairs(dtype);
+              if (save && !checked.call.metric.is_sum() && dtype != real_type(dtype)) {
+                checked.call.results[1] = checked.empty_pairs(real_type(dtype));
+              }
+              return checked.finish(solve);
+            });
+  add_entry(library, "_distance_backward", key,
+            [solve](const Tensor& grad, TensorList points, const Saved& distance, double p,
+                    bool squared, Mask mask, int64_t compute_mode) {
+              Checked checked(points, {p, squared});
+              checked.call.compute_mode = compute_mode;
+              checked.take_grad(grad, mask);
+              if (distance || !recomputes_distances(points, p)) checked.take_distance(distance);
+              return checked.finish(solve);
+            });
+  add_entry(library, "_distance_tangent", key,
+            [solve](TensorList points, TensorList directions, const Saved& distance, double p,
+                    bool squared) {
+              Checked checked(points, {p, squared});
+              checked.take_directions(directions, 2);
+              if (checked.call.order() == 2) checked.require_curved();
+              checked.take_distance(distance);
+              checked.call.results[0] = checked.empty_pairs(checked.dtype());
+              return checked.finish(solve)[0];
+            });
+  add_entry(library, "_distance_curvature", key,
+            [solve](const Tensor& grad, TensorList points, TensorList directions,
+                    const Tensor& distance, double p, Mask mask) {
+              Checked checked(points, {p, false});
+              checked.require_curved();
+              checked.take_grad(grad, mask);
+              checked.take_directions(directions, 1);
+              checked.take_distance(distance);
+              return checked.finish(solve);
+            });
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
@@ -215,11 +218,13 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
       "cdist(Tensor x1, Tensor x2, float p=2.0, str? compute_mode=None, *, bool squared=False) "
       "-> Tensor",
       TORCH_FN(cdist));
-  define(m, "_distance(Tensor[] points, float p, bool squared, bool save) -> Tensor[]");
+  define(m,
+         "_distance(Tensor[] points, float p, bool squared, bool save, int compute_mode=2) -> "
+         "Tensor[]");
   define(
       m,
       "_distance_backward(Tensor grad, Tensor[] points, Tensor? distance, float p, bool squared, "
-      "bool[2] mask) -> Tensor[]");
+      "bool[2] mask, int compute_mode=2) -> Tensor[]");
   define(m,
          "_distance_tangent(Tensor[] points, Tensor[] directions, Tensor? distance, float p, "
          "bool squared) -> Tensor");

@@ -24,9 +24,14 @@ using hip::distance::Metric;
 using Mask = std::array<bool, 2>;
 using Saved = OptionalTensor;
 
-using ForwardOp = Tensors(at::TensorList points, double p, bool squared, bool save);
+// torch.cdist's modes, by its own numbers. They say when torch takes a matrix product for p=2, and
+// only then may our kernels follow its TF32 setting.
+enum ComputeMode : uint8_t { kProductIfLarge, kProduct, kDifferences };
+
+using ForwardOp = Tensors(at::TensorList points, double p, bool squared, bool save,
+                          int64_t compute_mode);
 using BackwardOp = Tensors(const at::Tensor& grad, at::TensorList points, const Saved& distance,
-                           double p, bool squared, Mask mask);
+                           double p, bool squared, Mask mask, int64_t compute_mode);
 using TangentOp = at::Tensor(at::TensorList points, at::TensorList directions,
                              const Saved& distance, double p, bool squared);
 using CurvatureOp = Tensors(const at::Tensor& grad, at::TensorList points,
@@ -65,7 +70,7 @@ c10::SymDimVector batch_shape(at::TensorList points, const Checks& checks);
 bool recomputes_distances(at::TensorList points, double p);
 
 // The distances, with a backward that saves what ATen's operators save: the points and the result.
-at::Tensor distances_saving_as_aten(at::TensorList points, double p);
+at::Tensor distances_saving_as_aten(at::TensorList points, double p, ComputeMode mode);
 
 // The gradient of the first of `points`, given their distances as ATen saves them.
 at::Tensor first_gradient(const at::Tensor& grad, at::TensorList points, double p,
@@ -79,6 +84,7 @@ struct Call {
   // With `grad`, the result for each side that is wanted. Without it, the result and perhaps its
   // float32 form.
   std::array<at::Tensor, 2> results;
+  int64_t compute_mode = kDifferences;
 
   bool is_condensed() const { return points.size() == 1; }
   // How many sets of directions there are.

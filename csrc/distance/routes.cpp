@@ -1,6 +1,9 @@
 // The routes of pdist and cdist. Those of ATen's backward operators serve compiled graphs and
 // transforms, where the derivative formulas are ATen's.
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "common/gpu.h"
+#include "common/layout.h"
 #include "distance/ops.h"
 #include "routing/route.h"
 
@@ -9,32 +12,53 @@ namespace {
 
 using at::Tensor;
 using routing::Arguments;
+using routing::supported_if;
 using routing::Verdict;
 
-Verdict supported_if(bool supported) {
-  return supported ? Verdict::kRouted : Verdict::kUnsupported;
+// ATen takes half types only where it computes the distances from a matrix product.
+bool has_aten_kernel(const Tensor& x, const c10::IValue& p) {
+  return x.element_size() > 2 && p.toDouble() >= 0;
+}
+
+bool is_matrix_of_pdist(const Tensor& x) { return x.dim() == 2 && x.is_contiguous(); }
+
+bool are_sides_of_cdist(const Tensor& x1, const Tensor& x2) {
+  return x1.dim() >= 2 && x2.dim() >= 2 && x1.size(-1) == x2.size(-1) &&
+         broadcasts(x1.sym_sizes().slice(0, x1.dim() - 2), x2.sym_sizes().slice(0, x2.dim() - 2));
 }
 
 template <bool kAtAutograd>
-Tensor distances(at::TensorList points, double p) {
-  if (kAtAutograd) return distances_saving_as_aten(points, p);
+Tensor distances(at::TensorList points, double p, ComputeMode mode) {
+  if (kAtAutograd) return distances_saving_as_aten(points, p, mode);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return forward_op().call(points, p, /*squared=*/false, /*save=*/false)[0];
+  return forward_op().call(points, p, /*squared=*/false, /*save=*/false, mode)[0];
 }
 
 // (self, p)
 Verdict judge_pdist(Arguments args) {
-  return supported_if(routing::are_alike(args, 1) && args[0].toTensor().dim() == 2);
+  const Tensor& x = args[0].toTensor();
+  return supported_if(routing::are_alike(args, 1) && has_aten_kernel(x, args[1]) &&
+                      is_matrix_of_pdist(x));
 }
 
 template <bool kAtAutograd>
 Tensor route_pdist(Arguments args) {
-  return distances<kAtAutograd>(args[0].toTensor(), args[1].toDouble());
+  return distances<kAtAutograd>(args[0].toTensor(), args[1].toDouble(), kDifferences);
+}
+
+// Whether the incoming gradient and the saved distances of a backward both have this shape.
+bool are_pairs(Arguments args, c10::SymIntArrayRef shape) {
+  const Tensor &grad = args.front().toTensor(), &distance = args.back().toTensor();
+  return routing::are_alike({grad, distance}, 2) && grad.sym_sizes() == shape &&
+         distance.sym_sizes() == shape;
 }
 
 // (grad, self, p, pdist)
 Verdict judge_pdist_backward(Arguments args) {
-  return supported_if(routing::are_alike(args, 2) && args[1].toTensor().dim() == 2);
+  const Tensor& x = args[1].toTensor();
+  return supported_if(routing::are_alike(args, 2) && has_aten_kernel(x, args[2]) &&
+                      is_matrix_of_pdist(x) &&
+                      are_pairs(args, {x.sym_size(0) * (x.sym_size(0) - 1) / 2}));
 }
 
 Tensor route_pdist_backward(Arguments args) {
@@ -43,19 +67,31 @@ Tensor route_pdist_backward(Arguments args) {
 }
 
 // (x1, x2, p, compute_mode)
-Verdict judge_cdist(Arguments args) { return supported_if(routing::are_alike(args, 2)); }
+Verdict judge_cdist(Arguments args) {
+  const Tensor& x1 = args[0].toTensor();
+  const int64_t mode = args[3].isNone() ? 0 : args[3].toInt();
+  return supported_if(routing::are_alike(args, 2) && has_aten_kernel(x1, args[2]) &&
+                      are_sides_of_cdist(x1, args[1].toTensor()) && mode >= 0 &&
+                      mode <= kDifferences);
+}
 
 template <bool kAtAutograd>
 Tensor route_cdist(Arguments args) {
-  return distances<kAtAutograd>({args[0].toTensor(), args[1].toTensor()}, args[2].toDouble());
+  return distances<kAtAutograd>({args[0].toTensor(), args[1].toTensor()}, args[2].toDouble(),
+                                kDifferences);
 }
 
-// (grad, x1, x2, p, cdist). ATen's result has all batch dimensions of `grad`.
+// (grad, x1, x2, p, cdist). Under vmap, ATen's rule may give the two pair arrays different shapes.
 Verdict judge_cdist_backward(Arguments args) {
-  return supported_if(routing::are_alike(args, 3) && args[0].toTensor().dim() >= 2 &&
-                      args[1].toTensor().dim() >= 2);
+  const Tensor &x1 = args[1].toTensor(), &x2 = args[2].toTensor();
+  if (!routing::are_alike(args, 3) || !has_aten_kernel(x1, args[3]) || !are_sides_of_cdist(x1, x2))
+    return Verdict::kUnsupported;
+  c10::SymDimVector shape = batch_shape({x1, x2}, Checks("cdist"));
+  shape.append({x1.sym_size(-2), x2.sym_size(-2)});
+  return supported_if(are_pairs(args, shape));
 }
 
+// ATen's result has all batch dimensions of `grad`.
 Tensor route_cdist_backward(Arguments args) {
   const Tensor &grad = args[0].toTensor(), &x1 = args[1].toTensor();
   at::DimVector shape(grad.sizes());
@@ -67,14 +103,15 @@ Tensor route_cdist_backward(Arguments args) {
 // (x1, x2), where torch.cdist has chosen a matrix product.
 Verdict judge_euclidean(Arguments args) {
   const Tensor& x1 = args[0].toTensor();
-  if (!routing::are_alike(args, 2) || x1.dim() < 2) return Verdict::kUnsupported;
+  if (!routing::are_alike(args, 2) || !are_sides_of_cdist(x1, args[1].toTensor()))
+    return Verdict::kUnsupported;
   return routing::routed_if(
       !hip::distance::suits_blas(dtype_of(x1), x1.size(-1), routing::limits_for(x1)));
 }
 
 template <bool kAtAutograd>
 Tensor route_euclidean(Arguments args) {
-  return distances<kAtAutograd>({args[0].toTensor(), args[1].toTensor()}, 2);
+  return distances<kAtAutograd>({args[0].toTensor(), args[1].toTensor()}, 2, kProduct);
 }
 
 const routing::Routes kRoutes{

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "distance/ops.h"
 
@@ -11,6 +12,13 @@ namespace hipgrad::distance {
 // are one run of the condensed result.
 class Window {
  public:
+  // How large a window may be.
+  struct Bound {
+    int64_t elements;
+    int64_t per_point = 0;    // A window has an element for each pair, and these for each point.
+    bool whole_rows = false;  // If set, it has all columns, even if one row is too large.
+  };
+
   // Calls `visit` with windows of at most `most` pairs (or one row of pdist) that cover the result.
   template <class Visit>
   static void cover(const Call& call, int64_t most, const Visit& visit) {
@@ -22,20 +30,27 @@ class Window {
     }
     whole.ranges_.push_back({0, call.points.front().size(-2) - (whole.condensed_ ? 1 : 0)});
     whole.ranges_.push_back({0, call.points.back().size(-2)});
-    whole.halve(most, visit);
+    whole.halve({most}, visit);
   }
 
   // The same for a dense box of pairs of this shape.
   template <class Visit>
-  static void cover(at::IntArrayRef shape, int64_t most, const Visit& visit) {
+  static void cover(at::IntArrayRef shape, Bound most, const Visit& visit) {
     Window whole;
     for (const int64_t size : shape) whole.ranges_.push_back({0, size});
     whole.halve(most, visit);
   }
 
+  int64_t elements(int64_t per_point) const {
+    int64_t count = row().size() * column().size() + (row().size() + column().size()) * per_point;
+    for (size_t dim = 0; dim + 2 < ranges_.size(); ++dim) count *= ranges_[dim].size();
+    return count;
+  }
   int64_t first_row() const { return row().begin; }
   int64_t first_column() const { return column().begin; }
 
+  // Its part of a tensor that has no points.
+  at::Tensor entries(const at::Tensor& tensor) const { return in_batch(tensor, 2); }
   // Its part of a tensor in the shape of the first points, of the second, and of the result.
   at::Tensor rows(const at::Tensor& points) const { return cut(in_batch(points, 2), -2, row()); }
   at::Tensor columns(const at::Tensor& points) const {
@@ -73,13 +88,13 @@ class Window {
 
   // Batch dimensions are split first, then the longer side.
   template <class Visit>
-  void halve(int64_t most, const Visit& visit) const {  // NOLINT(misc-no-recursion)
-    int64_t count = 1;
-    for (const Range& range : ranges_) count *= range.size();
+  void halve(Bound most, const Visit& visit) const {  // NOLINT(misc-no-recursion)
     size_t dim = 0;
     while (dim + 2 < ranges_.size() && ranges_[dim].size() == 1) ++dim;
-    if (dim + 2 == ranges_.size() && !condensed_ && column().size() > row().size()) ++dim;
-    if (count <= most || ranges_[dim].size() == 1) return visit(*this);
+    if (dim + 2 == ranges_.size() && !condensed_ && !most.whole_rows &&
+        column().size() > row().size())
+      ++dim;
+    if (elements(most.per_point) <= most.elements || ranges_[dim].size() == 1) return visit(*this);
 
     Window low = *this;
     Window high = *this;

@@ -146,8 +146,8 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
     if (solve && !results.empty()) solve(call);
     return results;
   };
-  add_kernel(library, "_binary", key, forward);
-  add_kernel(library, "_binary_backward", key, backward);
+  add_entry(library, "_binary", key, forward);
+  add_entry(library, "_binary_backward", key, backward);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

@@ -38,6 +38,13 @@ bool aten_vectorizes(const Tensor& a, const Tensor& b) {
           (a.is_non_overlapping_and_dense() && a.strides() == b.strides()));
 }
 
+// ATen rounds a 0-dimensional tensor on the device to the result's type, and our kernels do not.
+bool aten_rounds(const Tensor& operand, const Tensor& placed, at::ScalarType dtype) {
+  return operand.device() == placed.device() &&
+         !operand.unsafeGetTensorImpl()->is_wrapped_number() &&
+         c10::promoteTypes(operand.scalar_type(), dtype) != dtype;
+}
+
 // (self, other), and for add and sub also alpha.
 Verdict judge_binary(Arguments args) {
   const Tensor &a = args[0].toTensor(), &b = args[1].toTensor();
@@ -51,9 +58,12 @@ Verdict judge_binary(Arguments args) {
     if (is_host_number(x)) return is_float(x.scalar_type()) || integer;
     return x.device() == placed.device() && (is_float(x.scalar_type()) || flags);
   };
-  const bool real_alpha = args.size() == 2 || args[2].isDouble() || args[2].isInt();
-  if (count == 0 || !is_read(a) || !is_read(b) || !real_alpha || !is_float(result_type(a, b)))
+  if (count == 0 || !is_read(a) || !is_read(b)) return Verdict::kUnsupported;
+  const at::ScalarType dtype = result_type(a, b);
+  if (!is_float(dtype) || (args.size() > 2 && !routing::fits(args[2], dtype)) ||
+      aten_rounds(a, placed, dtype) || aten_rounds(b, placed, dtype)) {
     return Verdict::kUnsupported;
+  }
   return routing::routed_if(!aten_vectorizes(a, b));
 }
 

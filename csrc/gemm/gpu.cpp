@@ -175,14 +175,18 @@ void write_product(const Tensor& result, const Bias& input, const Tensor& batch1
   }
 }
 
+bool is_writable_as_result(const Tensor& tensor) {
+  return tensor.is_contiguous() && hip::is_aligned(tensor.const_data_ptr(), hip::kVectorBytes);
+}
+
 bool suits_blas(const Tensor& batch1, const Tensor& batch2) {
   const auto problem = problem_of(batch1, batch2, 1);
   return !problem || suits_blas(*problem, hip::limits_of(batch1.device().index()));
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  add_kernel(m, "_baddbmm", kernel_key(), TORCH_FN(product));
-  add_kernel(m, "_baddbmm_backward", kernel_key(), TORCH_FN(gradients));
+  add_entry(m, "_baddbmm", kernel_key(), product);
+  add_entry(m, "_baddbmm_backward", kernel_key(), gradients);
 }
 
 }  // namespace hipgrad::gemm

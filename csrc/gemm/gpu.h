@@ -5,7 +5,11 @@
 
 namespace hipgrad::gemm {
 
-// Writes a checked product to `result`, which is contiguous.
+// Whether a tensor is contiguous and aligned like a new one, as the kernels need their results to
+// be.
+bool is_writable_as_result(const at::Tensor& tensor);
+
+// Writes a checked product to such a `result`.
 void write_product(const at::Tensor& result, const Bias& input, const at::Tensor& batch1,
                    const at::Tensor& batch2, double beta, double alpha, std::string_view algo);
 

@@ -191,7 +191,7 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   define(m,
          "_baddbmm_backward(Tensor grad, Tensor batch1, Tensor batch2, SymInt[]? input_shape, "
          "float beta, float alpha, str algo) -> Tensor[]");
-  add_kernel(m, "_baddbmm", kCpuEntryKey, TORCH_FN(product_on_cpu));
+  add_entry(m, "_baddbmm", kCpuEntryKey, product_on_cpu);
   add_kernel(m, "_baddbmm", c10::DispatchKey::Meta, TORCH_FN(product_on_meta));
   // Only the GPU entry shares reads between the gradients. This serves meta tensors and vmap too.
   for (const auto key :

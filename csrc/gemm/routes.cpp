@@ -1,5 +1,8 @@
 // The routes of the matrix products. Compiled graphs call the forms with `out`.
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
 
 #include "common/layout.h"
 #include "gemm/gpu.h"
@@ -11,17 +14,6 @@ namespace {
 using at::Tensor;
 using routing::Arguments;
 using routing::Verdict;
-
-// (self, batch1, batch2, beta, alpha). It is routed whatever its size, for its backward.
-Verdict judge_baddbmm(Arguments args) {
-  const bool real = !args[3].isComplexDouble() && !args[4].isComplexDouble();
-  return routing::are_alike(args, 3) && real ? Verdict::kRouted : Verdict::kUnsupported;
-}
-
-Tensor route_baddbmm(Arguments args) {
-  return product_op().call(args[0].toTensor(), args[1].toTensor(), args[2].toTensor(),
-                           args[3].toScalar().toDouble(), args[4].toScalar().toDouble(), "auto");
-}
 
 // (self, mat2), or with a bias (self, mat1, mat2, beta, alpha). Either may be followed by `out`.
 template <int64_t kRank, bool kBiased>
@@ -36,32 +28,35 @@ struct Product {
     return shape;
   }
 
-  static bool is_supported(Arguments args, const Tensor& a, const Tensor& b,
-                           at::IntArrayRef shape) {
-    if (!routing::are_alike(args, kTensors) || a.size(-1) != b.size(-2) ||
-        (kRank == 3 && a.size(0) != b.size(0))) {
+  static bool is_supported(Arguments args) {
+    const Tensor &a = args[kTensors - 2].toTensor(), &b = args[kTensors - 1].toTensor();
+    if (!routing::are_alike(args, kTensors) || a.dim() != kRank || b.dim() != kRank ||
+        a.size(-1) != b.size(-2) || (kRank == 3 && a.size(0) != b.size(0))) {
       return false;
     }
-    if (kBiased && (args[3].isComplexDouble() || args[4].isComplexDouble() ||
-                    !expands_to(args[0].toTensor().sym_sizes(), c10::fromIntArrayRefSlow(shape)))) {
+    const at::DimVector shape = shape_of(a, b);
+    if (kBiased &&
+        (!routing::fits(args[3], a.scalar_type()) || !routing::fits(args[4], a.scalar_type()) ||
+         !expands_to(args[0].toTensor().sym_sizes(), c10::fromIntArrayRefSlow(shape)))) {
       return false;
     }
     if (args.size() == kOut) return true;
     const Tensor& out = args[kOut].toTensor();
     const auto is_aliased = [&](const c10::IValue& x) { return out.is_alias_of(x.toTensor()); };
-    return out.sizes() == shape && out.is_contiguous() && out.dtype() == a.dtype() &&
-           out.device() == a.device() && std::ranges::none_of(args.slice(0, kTensors), is_aliased);
+    return out.sizes() == at::IntArrayRef(shape) && is_writable_as_result(out) &&
+           out.dtype() == a.dtype() && out.device() == a.device() &&
+           std::ranges::none_of(args.slice(0, kTensors), is_aliased);
   }
 
   // The vendor's library adds a bias as it goes, so the plan is asked without one.
   static Verdict judge(Arguments args) {
     const Tensor &a = args[kTensors - 2].toTensor(), &b = args[kTensors - 1].toTensor();
     if (a.dim() != kRank || b.dim() != kRank) return Verdict::kUnsupported;
-    const at::DimVector shape = shape_of(a, b);
     // A large matrix against a few vectors, as in generation, is only streamed. It counts as small.
-    const int64_t elements = c10::multiply_integers(shape) + 2 * std::min(a.numel(), b.numel());
+    const int64_t elements =
+        c10::multiply_integers(shape_of(a, b)) + 2 * std::min(a.numel(), b.numel());
     if (routing::is_small(elements * a.element_size(), a)) return Verdict::kSmall;
-    if (!is_supported(args, a, b, shape)) return Verdict::kUnsupported;
+    if (!is_supported(args)) return Verdict::kUnsupported;
     return routing::routed_if(a.numel() > 0 && b.numel() > 0 &&
                               !suits_blas(batched(a), batched(b)));
   }
@@ -80,6 +75,16 @@ struct Product {
 using Bmm = Product<3, false>;
 using Mm = Product<2, false>;
 using Addmm = Product<2, true>;
+
+// (self, batch1, batch2, beta, alpha). It is routed whatever its size, for its backward.
+Verdict judge_baddbmm(Arguments args) {
+  return routing::supported_if(Product<3, true>::is_supported(args));
+}
+
+Tensor route_baddbmm(Arguments args) {
+  return product_op().call(args[0].toTensor(), args[1].toTensor(), args[2].toTensor(),
+                           args[3].toScalar().toDouble(), args[4].toScalar().toDouble(), "auto");
+}
 
 const routing::Routes kRoutes{
     {"aten::baddbmm", "baddbmm", judge_baddbmm, route_baddbmm, route_baddbmm},

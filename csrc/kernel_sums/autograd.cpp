@@ -1,6 +1,8 @@
 // Derivatives and batching rules. Every derivative is a call of _kernel_gradients (see ops.h).
+#include <ATen/ops/zeros_like.h>
+
 #include "common/batching.h"
-#include "distance/derivatives.h"
+#include "common/function.h"
 #include "kernel_sums/ops.h"
 
 namespace hipgrad::kernel_sums {
@@ -8,37 +10,32 @@ namespace {
 
 using at::Tensor;
 using at::TensorList;
-using distance::any_defined;
-using distance::joined;
 
-// Both rules save their inputs, and then the bias and the shift. In a set, an undefined tensor is
-// zero.
+// Both rules save their inputs, and then the bias and the normalizers. In a set, an undefined
+// tensor is zero.
 struct Rule {
   int64_t profile;
   double lengthscale;
   bool exclude_self;
   int64_t self_offset;
-  Mask mask{};  // the operands that the operator has a result for
-  Tensor bias, shift;
+  int64_t mask = 0;  // the operands that the operator has a result for
+  Tensor bias, normalizers;
 
-  auto settings() {
-    return std::tie(profile, lengthscale, exclude_self, self_offset, mask[0], mask[1], mask[2],
-                    mask[3]);
-  }
+  auto settings() { return std::tie(profile, lengthscale, exclude_self, self_offset, mask); }
   Tensors saved(TensorList inputs, TensorList /*results*/) const {
-    return joined({inputs, bias, shift});
+    return joined({inputs, bias, normalizers});
   }
 
-  // `constants` ends with the bias and the shift. The result has a place for every operand.
+  // `constants` ends with the bias and the normalizers. The result has a place for every operand.
   Tensors gradients(Tensors sets, TensorList constants, Mask wanted) const {
     Tensors all(kOperands);
-    if (wanted == Mask{}) return all;
+    if (wanted.none()) return all;
     for (size_t index = kOperands; index < sets.size(); ++index) {
       if (!sets[index].defined()) sets[index] = at::zeros_like(sets[index % kOperands]);
     }
-    const Tensors found = gradients_op().call(sets, if_defined(constants[constants.size() - 2]),
-                                              if_defined(constants.back()), profile, lengthscale,
-                                              exclude_self, self_offset, wanted);
+    const Tensors found = gradients_op().call(
+        sets, if_defined(constants[constants.size() - 2]), if_defined(constants.back()), profile,
+        lengthscale, exclude_self, self_offset, static_cast<int64_t>(wanted.to_ulong()));
     for (size_t operand = 0, next = 0; operand < kOperands; ++operand) {
       if (wanted[operand]) all[operand] = found[next++];
     }
@@ -46,20 +43,18 @@ struct Rule {
   }
 };
 
-// Its inputs are x, y and v.
+// Its inputs are a set without u.
 struct Product : Rule {
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
-    if (!grads[0].defined()) return {};
-    const Tensors found = gradients({saved[0], saved[1], grads[0], saved[2]}, saved,
-                                    {needs[0], needs[1], false, needs[2]});
-    return {found[kX], found[kY], found[kV]};
+    Tensors set = saved.slice(0, kOperands).vec();
+    set[kU] = grads[0];
+    return gradients(set, saved, needs.to_ulong());
   }
 
   Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
-    const Tensors sets{inputs[0], inputs[1],   at::zeros_like(results[0]),
-                       inputs[2], tangents[0], tangents[1],
-                       {},        tangents[2]};
-    return {gradients(sets, {bias, shift}, {false, false, true, false})[kU]};
+    Tensors sets = joined({inputs, tangents});
+    sets[kU] = at::zeros_like(results[0]);
+    return {gradients(sets, {bias, normalizers}, 1 << kU)[kU]};
   }
 };
 
@@ -79,10 +74,10 @@ struct Gradients : Rule {
     const TensorList sets = saved.slice(0, saved.size() - 2);
     Tensors direction(kOperands), found;
     for (size_t operand = 0, next = 0; operand < kOperands; ++operand) {
-      if (mask[operand]) direction[operand] = grads[next++];
+      if (Mask(mask)[operand]) direction[operand] = grads[next++];
     }
     for (size_t first = 0; first < sets.size(); first += kOperands) {
-      const Mask wanted{needs[first], needs[first + 1], needs[first + 2], needs[first + 3]};
+      const Mask wanted = (needs >> first).to_ulong();
       found = joined({found, along(sets, first / kOperands, direction, saved, wanted)});
     }
     return found;
@@ -91,8 +86,8 @@ struct Gradients : Rule {
   Tensors jvp(TensorList sets, TensorList /*results*/, TensorList tangents) const {
     Tensors sums(kOperands);
     for (size_t first = 0; first < sets.size(); first += kOperands) {
-      const Tensors terms =
-          along(sets, first / kOperands, tangents.slice(first, kOperands), {bias, shift}, mask);
+      const Tensors terms = along(sets, first / kOperands, tangents.slice(first, kOperands),
+                                  {bias, normalizers}, mask);
       std::ranges::transform(sums, terms, sums.begin(), sum_of);
     }
     std::erase_if(sums, [](const Tensor& sum) { return !sum.defined(); });
@@ -100,28 +95,24 @@ struct Gradients : Rule {
   }
 };
 
-Tensors product(const Tensor& x, const Tensor& y, const Tensor& v, const OptionalTensor& bias,
-                int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset) {
-  Tensors results = call_below_autograd(product_op(), x, y, v, bias, profile, lengthscale,
+Tensors product(const Tensor& x, const Tensor& y, const Tensor& v, const Tensor& l,
+                const OptionalTensor& bias, int64_t profile, double lengthscale, bool exclude_self,
+                int64_t self_offset) {
+  Tensors results = call_below_autograd(product_op(), x, y, v, l, bias, profile, lengthscale,
                                         exclude_self, self_offset);
-  differentiate(Product{{profile,
-                         lengthscale,
-                         exclude_self,
-                         self_offset,
-                         {},
-                         bias.value_or(Tensor()),
-                         bias ? results[1] : Tensor()}},
-                {x, y, v}, results[0]);
+  differentiate(Product{{profile, lengthscale, exclude_self, self_offset, 0,
+                         bias.value_or(Tensor()), bias ? results[2] : Tensor()}},
+                {x, y, Tensor(), v, l}, results[0]);
   return results;
 }
 
-Tensors gradients(TensorList sets, const OptionalTensor& bias, const OptionalTensor& shift,
+Tensors gradients(TensorList sets, const OptionalTensor& bias, const OptionalTensor& normalizers,
                   int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset,
-                  Mask mask) {
-  Tensors results = call_below_autograd(gradients_op(), sets, bias, shift, profile, lengthscale,
-                                        exclude_self, self_offset, mask);
+                  int64_t mask) {
+  Tensors results = call_below_autograd(gradients_op(), sets, bias, normalizers, profile,
+                                        lengthscale, exclude_self, self_offset, mask);
   differentiate(Gradients{{profile, lengthscale, exclude_self, self_offset, mask,
-                           bias.value_or(Tensor()), shift.value_or(Tensor())}},
+                           bias.value_or(Tensor()), normalizers.value_or(Tensor())}},
                 sets, results);
   return results;
 }
@@ -139,22 +130,22 @@ Tensors unmapped(const Batch& batch, Tensors results, const Tensor& x) {
 }
 
 Tensors batched_product(const Batch& batch, const Tensor& x, const Tensor& y, const Tensor& v,
-                        const OptionalTensor& bias, int64_t profile, double lengthscale,
-                        bool exclude_self, int64_t self_offset) {
+                        const Tensor& l, const OptionalTensor& bias, int64_t profile,
+                        double lengthscale, bool exclude_self, int64_t self_offset) {
   return unmapped(
       batch,
-      product_op().call(mapped(batch, x), mapped(batch, y), mapped(batch, v), mapped(batch, bias),
-                        profile, lengthscale, exclude_self, self_offset),
+      product_op().call(mapped(batch, x), mapped(batch, y), mapped(batch, v), mapped(batch, l),
+                        mapped(batch, bias), profile, lengthscale, exclude_self, self_offset),
       x);
 }
 
 Tensors batched_gradients(const Batch& batch, TensorList sets, const OptionalTensor& bias,
-                          const OptionalTensor& shift, int64_t profile, double lengthscale,
-                          bool exclude_self, int64_t self_offset, Mask mask) {
+                          const OptionalTensor& normalizers, int64_t profile, double lengthscale,
+                          bool exclude_self, int64_t self_offset, int64_t mask) {
   Tensors all;
   for (const Tensor& x : sets) all.push_back(mapped(batch, x));
   return unmapped(batch,
-                  gradients_op().call(all, mapped(batch, bias), mapped(batch, shift), profile,
+                  gradients_op().call(all, mapped(batch, bias), mapped(batch, normalizers), profile,
                                       lengthscale, exclude_self, self_offset, mask),
                   sets[0]);
 }

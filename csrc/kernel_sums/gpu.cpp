@@ -3,6 +3,12 @@
 // products.
 #include "distance/gpu.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <utility>
+
 #include "distance/window.h"
 #include "gemm/ops.h"
 #include "kernel_sums/ops.h"
@@ -11,10 +17,17 @@ namespace hipgrad::kernel_sums {
 namespace {
 
 using at::Tensor;
+using distance::kDifferences;
 using distance::mutable_or_null;
 using distance::Window;
+using hip::kernel_sums::Matrix;
 using hip::kernel_sums::Pass;
 using hip::kernel_sums::Problem;
+
+Matrix matrix_of(const Tensor& x) {
+  return {data_or_null(x), broadcast_stride(x, -3), broadcast_stride(x, -2),
+          broadcast_stride(x, -1)};
+}
 
 struct Side {
   Tensor points, values, level;
@@ -26,12 +39,7 @@ struct Side {
   }
 
   hip::kernel_sums::Side describe() const {
-    const auto matrix = [](const Tensor& x) {
-      return x.defined() ? hip::kernel_sums::Matrix{x.const_data_ptr(), x.stride(0), x.stride(1),
-                                                    x.stride(2)}
-                         : hip::kernel_sums::Matrix{};
-    };
-    return {points.size(1), matrix(points), matrix(values), matrix(level)};
+    return {points.size(1), matrix_of(points), matrix_of(values), matrix_of(level)};
   }
 
   Tensor empty(int64_t columns) const {
@@ -43,21 +51,32 @@ struct Side {
 struct Pairs {
   hip::kernel_sums::Kernel kernel;
   Side rows, columns;
+  Tensor scales;  // the inverses of the lengthscales, if those are a tensor
   std::optional<int64_t> self_offset;
 
   Pairs transposed() const {
-    return {kernel, columns, rows, self_offset ? std::optional(-*self_offset) : std::nullopt};
+    return {kernel, columns, rows, scales,
+            self_offset ? std::optional(-*self_offset) : std::nullopt};
+  }
+  Pairs within(const Window& window, const Call& call) const {
+    return {kernel, rows.mapped([&](const Tensor& x) { return window.rows(x); }),
+            columns.mapped([&](const Tensor& x) { return window.columns(x); }),
+            scales.defined() ? window.entries(scales) : scales,
+            call.self_offset_from(window.first_row(), window.first_column())};
   }
   bool is_biased() const { return columns.level.defined(); }
-  Tensor squares() const {
-    return distance::forward_op().call({rows.points, columns.points}, 2, /*squared=*/true,
-                                       /*save=*/false)[0];
+  bool scales_each_feature() const { return scales.defined() && scales.size(2) > 1; }
+
+  // A window for a scale for each feature is already scaled.
+  hip::kernel_sums::Kernel kernel_for(const Tensor& window) const {
+    return {kernel.profile, kernel.lengthscale,
+            window.defined() && scales_each_feature() ? Matrix{} : matrix_of(scales)};
   }
 
   // The rows are the own points.
   Problem problem(Pass pass, const Tensor& sums, const Tensor& pulls = {},
                   const Tensor& window = {}) const {
-    return {.kernel = kernel,
+    return {.kernel = kernel_for(window),
             .pass = pass,
             .dtype = dtype_of(rows.points),
             .entries = rows.points.size(0),
@@ -68,18 +87,53 @@ struct Pairs {
             .self_offset = self_offset,
             .window = mutable_or_null(window),
             .sums = mutable_or_null(sums),
-            .pulls = mutable_or_null(pulls),
-            .shifts = pass == Pass::kOnline ? rows.level.mutable_data_ptr() : nullptr,
-            .entry_stride = pass == Pass::kOnline ? sums.stride(0) : 0};
+            .pulls = mutable_or_null(pulls)};
+  }
+
+  // Writes the rows' normalizers, and their `logs` if that is defined.
+  void normalize(const Gpu& gpu, const Tensor& logs, const Tensor& window = {},
+                 bool continues = false) const {
+    Problem online = problem(Pass::kOnline, {}, {}, window);
+    online.normalizers = rows.level.mutable_data_ptr();
+    online.logs = mutable_or_null(logs);
+    online.entry_rows = rows.level.stride(0) / 2;
+    online.continues = continues;
+    gpu.solve(online);
+  }
+
+  hip::kernel_sums::ScaledProblem scaled_problem(const Tensor& window,
+                                                 const Tensor& stretches = {}) const {
+    return {dtype_of(window),
+            window.size(0),
+            static_cast<int>(scales.size(2)),
+            rows.describe(),
+            columns.describe(),
+            matrix_of(scales),
+            window.mutable_data_ptr(),
+            mutable_or_null(stretches)};
+  }
+
+  Tensor squares(const Gpu& gpu) const {
+    if (!scales_each_feature())
+      return distance::forward_op().call({rows.points, columns.points}, 2, /*squared=*/true,
+                                         /*save=*/false, kDifferences)[0];
+    Tensor window = rows.empty(columns.points.size(1));
+    gpu.solve(scaled_problem(window));
+    return window;
   }
 };
 
 // `results` are dense.
-void in_registers(const Gpu& gpu, const Pairs& pairs,
-                  const std::array<Tensor, kOperands>& results) {
-  if (results[kU].defined())
-    return gpu.solve(
-        pairs.problem(pairs.is_biased() ? Pass::kOnline : Pass::kProduct, results[kU]));
+void in_registers(const Gpu& gpu, const Pairs& pairs, const Operands& results) {
+  if (results[kU].defined()) return gpu.solve(pairs.problem(Pass::kProduct, results[kU]));
+  if (results[kL].defined()) {
+    const Tensor of_rows = pairs.rows.empty(pairs.rows.points.size(2));
+    const DryRun::Temporaries counted(static_cast<int64_t>(of_rows.nbytes()));
+    Problem problem = pairs.problem(Pass::kRowGradient, {}, of_rows);
+    problem.stretches = true;
+    gpu.solve(problem);
+    results[kL].copy_(of_rows.sum_to_size(results[kL].sizes()));
+  }
   if (results[kX].defined()) gpu.solve(pairs.problem(Pass::kRowGradient, {}, results[kX]));
   if (!results[kY].defined() && !results[kV].defined()) return;
   const Pass pass =
@@ -87,7 +141,7 @@ void in_registers(const Gpu& gpu, const Pairs& pairs,
   gpu.solve(pairs.transposed().problem(pass, results[kV], results[kY]));
 }
 
-// A few columns of values at a time. Each adds its share to the points' gradients.
+// A few columns of values at a time. Each adds its share to the other gradients.
 void in_chunks_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
   const int64_t columns = all.columns.values.size(2);
   for (int64_t first = 0; first < columns; first += hip::kernel_sums::kMostColumns) {
@@ -97,12 +151,15 @@ void in_chunks_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
     Pairs pairs = all;
     pairs.rows.values = chunk(all.rows.values);
     pairs.columns.values = chunk(all.columns.values);
-    std::array<Tensor, kOperands> targets = call.results, parts;
+    Operands targets = call.results, parts;
+    int64_t bytes = 0;
     for (size_t operand = 0; operand < kOperands; ++operand) {
-      if (operand >= kU) targets[operand] = chunk(targets[operand]);
-      if (targets[operand].defined())
-        parts[operand] = at::empty(targets[operand].sizes(), targets[operand].options());
+      if (operand == kU || operand == kV) targets[operand] = chunk(targets[operand]);
+      if (!targets[operand].defined()) continue;
+      parts[operand] = at::empty(targets[operand].sizes(), targets[operand].options());
+      bytes += static_cast<int64_t>(parts[operand].nbytes());
     }
+    const DryRun::Temporaries counted(bytes);
     in_registers(gpu, pairs, parts);
     for (size_t operand = 0; operand < kOperands; ++operand) {
       if (parts[operand].defined()) targets[operand].add_(parts[operand]);
@@ -114,51 +171,62 @@ Tensor multiply(const Tensor& a, const Tensor& b) {
   return gemm::product_op().call(std::nullopt, a, b, /*beta=*/0, /*alpha=*/1, "auto");
 }
 
-void add_product(const Gpu& gpu, const Pairs& pairs, const Tensor& sums, bool continues) {
-  // Adjacent threads own adjacent points, so the own side has to be the window's last dimension.
-  const Tensor window = pairs.transposed().squares();
-  if (pairs.is_biased()) {
-    Problem problem = pairs.problem(Pass::kOnline, sums, {}, window);
-    problem.continues = continues;
-    return gpu.solve(problem);
-  }
-  const Tensor part = pairs.rows.empty(1);
-  gpu.solve(pairs.problem(Pass::kProduct, part, {}, window));
-  sums.add_(part);
-}
-
-void in_window(const Gpu& gpu, const Pairs& pairs, const Call& call, const Window& window) {
-  const auto& results = call.results;
+// Adds a window's share to `results`, and overwrites its `squares`.
+void add_window(const Gpu& gpu, const Pairs& pairs, const Tensor& squares, const Operands& results,
+                const Window& window) {
   const bool one_column = pairs.columns.values.size(2) == 1;
-  if (one_column && call.is_product())
-    return add_product(gpu, pairs, window.rows(results[kU]), window.first_column() > 0);
+  if (one_column && results[kU].defined()) {
+    const Tensor part = pairs.rows.empty(1);
+    gpu.solve(pairs.problem(Pass::kProduct, part, {}, squares));
+    window.rows(results[kU]).add_(part);
+    return;
+  }
 
   const distance::Mask moved{results[kX].defined(), results[kY].defined()};
-  const Tensor squares = pairs.squares();
-  Tensor grad, of_values;
+  Tensor grad, of_values, distances;
+  // A square that has overflowed has no weight, and must not make NaN of that.
+  if (results[kL].defined() && !pairs.scales_each_feature()) distances = squares.nan_to_num(NAN);
   if (one_column) {
     if (results[kV].defined()) of_values = pairs.columns.empty(1);
     gpu.solve(pairs.transposed().problem(Pass::kColumnGradient, of_values, {}, squares));
     grad = squares;
   } else {
-    if (moved != distance::Mask{}) grad = multiply(pairs.rows.values, pairs.columns.values.mT());
-    gpu.solve(hip::kernel_sums::WeightsProblem{pairs.kernel, dtype_of(squares), squares.size(0),
-                                               squares.size(1), squares.size(2), pairs.self_offset,
-                                               squares.mutable_data_ptr(), mutable_or_null(grad)});
+    if (moved != distance::Mask{} || results[kL].defined())
+      grad = multiply(pairs.rows.values, pairs.columns.values.mT());
+    gpu.solve(hip::kernel_sums::WeightsProblem{
+        pairs.kernel_for(squares), dtype_of(squares), squares.size(0), squares.size(1),
+        squares.size(2), pairs.self_offset, squares.mutable_data_ptr(), mutable_or_null(grad)});
     if (results[kU].defined())
       window.rows(results[kU]).add_(multiply(squares, pairs.columns.values));
     if (results[kV].defined()) of_values = multiply(squares.mT(), pairs.rows.values);
   }
   if (of_values.defined()) window.columns(results[kV]).add_(of_values);
+
+  if (distances.defined()) {
+    window.entries(results[kL])
+        .addcmul_(std::exchange(distances, {}).mul_(grad).sum({1, 2}, /*keepdim=*/true),
+                  pairs.scales, 2);
+  } else if (results[kL].defined()) {
+    const Tensor stretches = at::empty(pairs.scales.sizes(), grad.options());
+    gpu.solve(pairs.scaled_problem(grad, stretches));
+    window.entries(results[kL]).add_(stretches);
+  }
   if (moved == distance::Mask{}) return;
-  const Tensors pulls = distance::backward_op().call(
-      grad, {pairs.rows.points, pairs.columns.points}, {}, 2, /*squared=*/true, moved);
+  const Tensors pulls =
+      distance::backward_op().call(grad, {pairs.rows.points, pairs.columns.points}, {}, 2,
+                                   /*squared=*/true, moved, kDifferences);
   if (moved[0]) window.rows(results[kX]).add_(pulls.front());
   if (moved[1]) window.columns(results[kY]).add_(pulls.back());
 }
 
-// The pairs of a window. They leave room for the distances' own workspace.
-int64_t window_pairs(const Call& call) {
+// How many arrays of a window's size live at once.
+int64_t window_copies(const Call& call) {
+  return 1 + (call.sets[kV].size(2) > 1 && !call.is_product()) +
+         (call.results[kL].defined() && !call.scales_each_feature());
+}
+
+// Windows leave room for the distances' own workspace.
+Window::Bound window_bound(const Call& call) {
   const auto distinct = [](const Tensor& x) {
     return x.stride(0) == 0 ? x.numel() / x.size(0) : x.numel();
   };
@@ -166,31 +234,72 @@ int64_t window_pairs(const Call& call) {
   const int64_t input_bytes =
       size * (distinct(call.sets[kX]) + distinct(call.sets[kY]) + distinct(call.sets[kV]));
   const int64_t bytes = std::min<int64_t>((16 << 20) + 7 * input_bytes / 2, 512 << 20);
-  return bytes / size / (call.sets[kV].size(2) > 1 && !call.is_product() ? 2 : 1);
+  return {bytes / size / window_copies(call), call.sets[kV].size(2)};
+}
+
+void in_windows(const Gpu& gpu, Pairs all, const Call& call) {
+  // A window of whole rows reads all of y, which costs too much for fewer rows than this.
+  constexpr int64_t kLeastRowsPerFeature = 4;
+  const int64_t rows = call.pairs()[1], columns = call.pairs()[2];
+  Window::Bound bound = window_bound(call);
+  const auto for_each_window = [&](const auto& visit) {
+    Window::cover(call.pairs(), bound, [&](const Window& window) {
+      const DryRun::Temporaries counted(window.elements(bound.per_point) * window_copies(call) *
+                                        all.rows.points.element_size());
+      const Pairs pairs = all.within(window, call);
+      visit(pairs, pairs.squares(gpu), window);
+    });
+  };
+  const auto normalize = [&](const Pairs& pairs, const Tensor& squares, const Window& window) {
+    pairs.normalize(gpu, call.logs.defined() ? window.rows(call.logs) : Tensor(), squares,
+                    window.first_column() > 0);
+  };
+  all.columns.points = call.shown(all.columns.points);
+  if (call.logs.defined()) return for_each_window(normalize);
+
+  // The last bit of a square depends on its window's shape and strides, which need not be those of
+  // the forward. So a gradient finds its own normalizers: from each window if those have whole
+  // rows, and else in a first sweep over the same windows.
+  if (all.is_biased()) {
+    all.rows.level = all.rows.empty(2);
+    bound.whole_rows = bound.elements / columns >=
+                       std::min(rows + 1, kLeastRowsPerFeature * all.rows.points.size(2));
+    if (!bound.whole_rows) for_each_window(normalize);
+  }
+  for_each_window([&](const Pairs& pairs, const Tensor& squares, const Window& window) {
+    if (bound.whole_rows) normalize(pairs, squares, window);
+    add_window(gpu, pairs, squares, call.results, window);
+  });
+  for (const Operand side : {kX, kY}) {
+    if (call.results[side].defined() && !call.has_lengthscales())
+      call.results[side].mul_(call.scale()).mul_(call.scale());
+  }
 }
 
 void solve(const Call& call) {
   if (call.order() > 0 || (call.results[kU].defined() && !call.is_product())) return compose(call);
   const Gpu gpu(call.sets[kX].device());
   const Pairs all{call.kernel,
-                  {call.sets[kX], call.sets[kU], call.shift},
+                  {call.sets[kX], call.sets[kU], call.normalizers},
                   {call.sets[kY], call.sets[kV], call.bias},
+                  call.has_lengthscales() ? call.sets[kL].reciprocal() : Tensor(),
                   call.self_offset};
   const int64_t columns = call.sets[kV].size(2);
   const bool fits = hip::kernel_sums::suits_registers(all.rows.points.size(2), columns,
                                                       dtype_of(all.rows.points), gpu.limits());
-  if (fits && columns <= hip::kernel_sums::kMostColumns)
-    return in_registers(gpu, all, call.results);
-  for (const Tensor& result : call.results) {
-    if (result.defined()) result.zero_();
+  if (fits && columns <= hip::kernel_sums::kMostColumns) {
+    call.logs.defined() ? all.normalize(gpu, call.logs) : in_registers(gpu, all, call.results);
+  } else {
+    for (const Tensor& result : call.results) {
+      if (result.defined()) result.zero_();
+    }
+    fits ? in_chunks_of_columns(gpu, all, call) : in_windows(gpu, all, call);
   }
-  if (fits) return in_chunks_of_columns(gpu, all, call);
-  Window::cover(call.pairs(), window_pairs(call), [&](const Window& window) {
-    const Pairs pairs{call.kernel, all.rows.mapped([&](const Tensor& x) { return window.rows(x); }),
-                      all.columns.mapped([&](const Tensor& x) { return window.columns(x); }),
-                      call.self_offset_from(window.first_row(), window.first_column())};
-    in_window(gpu, pairs, call, window);
-  });
+  // The kernels leave out the squares of the scales, which alone may be out of range.
+  for (const Operand operand : {kX, kY, kL}) {
+    if (call.results[operand].defined() && call.has_lengthscales())
+      call.results[operand].mul_(all.scales).mul_(operand == kL ? -all.scales : all.scales);
+  }
 }
 
 }  // namespace

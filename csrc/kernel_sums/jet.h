@@ -3,9 +3,15 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include <algorithm>
+#include <bit>
+#include <functional>
+
 #include "common/function.h"
+#include "hip/kernel_sums/profiles.h"
 
 namespace hipgrad::kernel_sums {
 
@@ -31,6 +37,12 @@ class Jet {
     Jet result = *this;
     for (at::Tensor& part : result.parts_) part = part.defined() ? f(part) : part;
     return result;
+  }
+
+  // Two jets of points with the same directions, as one.
+  static Jet side_by_side(const Jet& a, const Jet& b) {
+    return by_part(
+        a, b, [&](size_t set) { return a[set].defined() ? at::cat({a[set], b[set]}, 1) : a[set]; });
   }
 
   // Leibniz's rule, for one set of directions.
@@ -78,6 +90,17 @@ class Jet {
   Jet exp() const {
     return through([](const at::Tensor& x) { return x.exp(); },
                    [](const Jet& /*x*/, const Jet& power) { return power; });
+  }
+  // Only the value is capped, since the derivatives there are multiplied by 0.
+  friend Jet capped(Jet t) {
+    using hip::kernel_sums::kCap;
+    t.parts_[0] = t[0].clamp_max(t[0].dtype() == at::kFloat ? kCap<float> : kCap<double>);
+    return t;
+  }
+  // Its derivatives are 0 at 0.
+  Jet sqrt() const {
+    return through([](const at::Tensor& x) { return x.sqrt(); },
+                   [](const Jet& x, const Jet& /*root*/) { return Jet(0.5) * x.rsqrt(); });
   }
   // It is 0 at 0, and so are its derivatives.
   Jet rsqrt() const {

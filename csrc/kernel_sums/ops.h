@@ -1,21 +1,28 @@
 // The private operators of the sums over pairs, and the checked form of their arguments.
 //
-// All come from one function of four operands, the points x and y and their values u and v:
+// All come from one function of five operands: the points x and y, their values u and v, and the
+// lengthscales l.
 //
-//   F = sum over i and j of K(x[i], y[j]) * exp(bias[j]) * 2^shift[i] * dot(u[i], v[j])
+//   F = sum over i and j of K((x[i] - y[j]) / l) * exp(bias[j]) * c[i] * dot(u[i], v[j])
 //
-//   _kernel_product    The gradient of F by u. With a bias, it chooses a shift that keeps this in
-//                      range, and returns that too.
-//   _kernel_gradients  The gradient of F by each operand in `mask`. If further sets of four follow
+//   _kernel_product    The gradient of F by u. With a bias, that is a column of ones, and it also
+//                      returns each row's logsumexp and its normalizer.
+//   _kernel_gradients  The gradient of F by each operand in `mask`. If further sets of five follow
 //                      the operands, it is that of F's derivative along all those directions. So
 //                      each derivative of this operator is the operator again.
 //
-// The bias and the shift are constants. With them, v must be a column of ones, which only serves to
-// carry derivatives. Tensors are float32 or float64, and have the shape
-// (batch, points, columns). With `exclude_self`, row i leaves out column i + self_offset.
+// The bias and c are constants. Without a bias, c is 1. With one, c makes each row's weights sum to
+// 1, and v must be a column of ones, which only serves to carry derivatives. The normalizers are a
+// cache of c, and only a path that rounds every pair as the forward did may use them.
+//
+// Tensors are float32 or float64, and have the shape (batch, points, columns). l has one row, with
+// a column for each feature, one for all, or none if `lengthscale` is to count. With
+// `exclude_self`, row i leaves out column i + self_offset.
 #pragma once
 
 #include <array>
+#include <bitset>
+#include <optional>
 
 #include "common/checks.h"
 #include "common/dispatch.h"
@@ -23,16 +30,18 @@
 
 namespace hipgrad::kernel_sums {
 
-enum Operand : uint8_t { kX, kY, kU, kV, kOperands };
-using Mask = std::array<bool, kOperands>;
+enum Operand : uint8_t { kX, kY, kU, kV, kL, kOperands };
+using Mask = std::bitset<kOperands>;
+using Operands = std::array<at::Tensor, kOperands>;
 inline constexpr size_t kMostSets = 5;
 
 using ProductOp = Tensors(const at::Tensor& x, const at::Tensor& y, const at::Tensor& v,
-                          const OptionalTensor& bias, int64_t profile, double lengthscale,
-                          bool exclude_self, int64_t self_offset);
+                          const at::Tensor& l, const OptionalTensor& bias, int64_t profile,
+                          double lengthscale, bool exclude_self, int64_t self_offset);
+// `mask` has a bit for each operand.
 using GradientsOp = Tensors(at::TensorList sets, const OptionalTensor& bias,
-                            const OptionalTensor& shift, int64_t profile, double lengthscale,
-                            bool exclude_self, int64_t self_offset, Mask mask);
+                            const OptionalTensor& normalizers, int64_t profile, double lengthscale,
+                            bool exclude_self, int64_t self_offset, int64_t mask);
 
 inline const auto& product_op() {
   static const auto op = find_op<ProductOp>("hipgrad::_kernel_product");
@@ -46,14 +55,18 @@ inline const auto& gradients_op() {
 
 // One checked call that has pairs, features and values.
 struct Call {
-  Tensors sets;  // For a product, u is undefined, and the shift is a result.
-  at::Tensor bias, shift;
+  Tensors sets;  // For a product, u is undefined.
+  at::Tensor bias, normalizers;
   hip::kernel_sums::Kernel kernel;
   std::optional<int64_t> self_offset;
-  std::array<at::Tensor, kOperands> results;
+  // A product with a bias has only `logs` and `normalizers` to write.
+  Operands results;
+  at::Tensor logs;
 
   bool is_product() const { return !sets[kU].defined(); }
   size_t order() const { return sets.size() / kOperands - 1; }
+  bool has_lengthscales() const { return sets[kL].size(2) > 0; }
+  bool scales_each_feature() const { return sets[kL].size(2) > 1; }
   std::array<int64_t, 3> pairs() const {
     return {sets[kX].size(0), sets[kX].size(1), sets[kY].size(1)};
   }
@@ -61,6 +74,10 @@ struct Call {
   std::optional<int64_t> self_offset_from(int64_t row, int64_t column) const {
     return self_offset ? std::optional(*self_offset + row - column) : std::nullopt;
   }
+  // The inverse of `lengthscale`, within the range of the tensors' type.
+  double scale() const;
+  // `points`, like y, with zeros in place of those that a bias of -inf hides.
+  at::Tensor shown(const at::Tensor& points) const;
 };
 
 // Does any call with ATen and the distances' operators, a window of pairs at a time.

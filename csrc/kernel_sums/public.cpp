@@ -2,8 +2,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/sort.h>
+#include <c10/util/accumulate.h>
 
 #include "common/layout.h"
 #include "distance/derivatives.h"
@@ -17,22 +16,9 @@ using at::Tensor;
 int64_t profile_named(std::string_view kernel, const Checks& checks) {
   return std::apply(
       [&](auto... profiles) {
-        const std::initializer_list<std::string_view> names{profiles.kName...};
-        checks.one_of("kernel", kernel, names);
-        return std::ranges::find(names, kernel) - names.begin();
+        return static_cast<int64_t>(checks.one_of("kernel", kernel, {profiles.kName...}));
       },
       hip::kernel_sums::Profiles{});
-}
-
-// Each feature's median over nine points, which is near the data despite an outlier.
-Tensor centre_of(const Tensor& points) {
-  constexpr int kSamples = 9;
-  if (points.sym_size(-2) == 0) return points.new_zeros({});
-  const Tensor rows = at::arange(kSamples, points.options().dtype(at::kLong)) *
-                      at::Scalar((points.sym_size(-2) - 1) / (kSamples - 1));
-  return std::get<0>(at::sort(points.detach().index_select(-2, rows), -2))
-      .narrow(-2, kSamples / 2, 1)
-      .nan_to_num(0, 0, 0);
 }
 
 void check_lengthscales(const Tensor& lengthscales, const Tensor& x1, const Checks& checks) {
@@ -44,16 +30,16 @@ void check_lengthscales(const Tensor& lengthscales, const Tensor& x1, const Chec
               " features, but has shape ", lengthscales.sym_sizes());
 }
 
-// The log of sums that were scaled by 2^shift. An empty sum has no gradient.
-Tensor logarithm(const Tensor& sums, const Tensor& shift) {
-  const Tensor empty = sums == 0;
-  return sums.masked_fill(empty, 1)
-      .log()
-      .sub(shift, std::numbers::ln2)
-      .masked_fill(empty, -INFINITY);
+// The lengthscales as one row on the device of `x`. It is empty if there are none.
+Tensor as_row(const OptionalTensor& lengthscales, const Tensor& x) {
+  if (!lengthscales) return x.new_empty({1, 0});
+  const Tensor real = lengthscales->to(x.scalar_type());
+  // A number on the host goes with the launch of a product, and so needs no copy.
+  return (real.device() == x.device() ? real : x.new_ones({}) * real)
+      .reshape_symint({1, real.sym_numel()});
 }
 
-// `weights` are the values, or with `log` the bias. A tensor of `lengthscales` divides the points.
+// `weights` are the values, or with `log` the bias.
 Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalTensor& weights,
                       bool log, std::string_view kernel, double lengthscale,
                       const OptionalTensor& lengthscales, std::optional<int64_t> self_offset) {
@@ -87,12 +73,7 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
 
   const at::ScalarType real =
       x1.is_cpu() && !target().is_emulated() ? at::kDouble : real_type(x1.scalar_type());
-  Tensor x = x1.to(real), y = x2.to(real);
-  if (lengthscales) {
-    const Tensor centre = centre_of(y), divisor = lengthscales->to(real);
-    x = (x - centre) / divisor;
-    y = (y - centre) / divisor;
-  }
+  const Tensor x = x1.to(real), y = x2.to(real);
   const c10::SymInt entries = c10::multiply_integers(shape);
   const auto in_one_batch = [&](const Tensor& side) {
     c10::SymDimVector whole = shape;
@@ -107,14 +88,13 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
     bias = in_one_batch(values.detach());
     values = (values - values.detach()).nan_to_num().exp();
   }
-  const Tensors found =
-      product_op().call(in_one_batch(x), in_one_batch(y), in_one_batch(values), bias, profile,
-                        lengthscale, self_offset.has_value(), self_offset.value_or(0));
+  const Tensors found = product_op().call(
+      in_one_batch(x), in_one_batch(y), in_one_batch(values), in_one_batch(as_row(lengthscales, x)),
+      bias, profile, lengthscale, self_offset.has_value(), self_offset.value_or(0));
   shape.push_back(x1.sym_size(-2));
   if (!log) shape.push_back(values.sym_size(-1));
-  return (log ? logarithm(found[0], found[1]) : found[0])
-      .reshape_symint(shape)
-      .to(x1.scalar_type());
+  // The ones add nothing to the logsumexp but its derivatives.
+  return (log ? found[1] + found[0].log() : found[0]).reshape_symint(shape).to(x1.scalar_type());
 }
 
 template <bool kLog, class Weights>

@@ -5,8 +5,6 @@
 namespace hipgrad::neighbours {
 namespace {
 
-using distance::joined;
-
 // Both rules save the points, the indices, and then what else they need.
 struct Rule {
   Metric metric;
@@ -26,7 +24,6 @@ struct Knn : Rule {
   }
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
-    if (!grads[0].defined()) return {};
     const Mask wanted{needs[0], needs[1]};
     const Tensor cache = saved[3].defined() ? saved[3].detach() : Tensor();
     return distance::by_side(

@@ -1,5 +1,8 @@
 // The CPU entry: float64 distances of a few queries at a time, and a stable sort.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/sort.h>
+#include <ATen/ops/where.h>
 
 #include "neighbours/edges.h"
 
@@ -19,8 +22,9 @@ void search(const Search& call) {
   for (int64_t first = 0; first < queries; first += step) {
     const auto rows = [&](const Tensor& x) { return x.slice(-2, first, first + step); };
     const Tensor own = rows(call.queries).to(at::kDouble);
-    const Tensor all = distance::forward_op().call({own, gallery}, call.metric.p,
-                                                   call.metric.squared, /*save=*/false)[0];
+    const Tensor all =
+        distance::forward_op().call({own, gallery}, call.metric.p, call.metric.squared,
+                                    /*save=*/false, distance::kDifferences)[0];
     // NaN is sorted last, and stands for a point that is left out.
     if (call.lengths.defined())
       all.masked_fill_(numbers >= call.lengths.unsqueeze(-1).unsqueeze(-1), NAN);
@@ -30,7 +34,7 @@ void search(const Search& call) {
     const Tensor missing = distances.isnan();
     rows(call.indices)
         .copy_(at::constant_pad_nd(indices, {0, k - points}).masked_fill_(missing, -1));
-    distances.masked_fill_(missing, INFINITY);
+    distances = at::where(missing, missing_distances(own), distances);
     rows(call.distances).copy_(distances);
     if (call.unrounded.defined()) rows(call.unrounded).copy_(distances);
   }

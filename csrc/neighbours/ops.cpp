@@ -1,7 +1,9 @@
 // Schemas, argument checks, shapes and the public operator.
 #include "neighbours/ops.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/where.h>
 
 #include "common/layout.h"
 #include "hip/neighbours/neighbours.h"
@@ -40,11 +42,16 @@ void check_lengths(const Tensor& lengths, const Tensor& x2, c10::SymIntArrayRef 
 }
 
 void solve(Search search, const Solver& solver) {
+  if (search.lengths.defined()) {
+    search.lengths = search.lengths.to(at::kLong);
+    at::_assert_async(search.lengths.clamp(0, search.gallery.size(-2)).eq(search.lengths).all(),
+                      "hipgrad.knn: lengths must be from 0 to the number of points in x2");
+  }
   if (search.indices.numel() == 0) return;
   if (search.gallery.size(-2) == 0) {
     search.indices.fill_(-1);
-    search.distances.fill_(INFINITY);
-    if (search.unrounded.defined()) search.unrounded.fill_(INFINITY);
+    search.distances.copy_(missing_distances(search.queries));
+    if (search.unrounded.defined()) search.unrounded.copy_(search.distances);
     return;
   }
   // Points without features are as far apart as points with one feature that is 0.
@@ -52,7 +59,6 @@ void solve(Search search, const Solver& solver) {
     at::DimVector shape(side->sizes());
     if (std::exchange(shape.back(), 1) == 0) *side = side->new_zeros(shape);
   }
-  if (search.lengths.defined()) search.lengths = search.lengths.to(at::kLong);
   solver.search(search);
 }
 
@@ -60,6 +66,12 @@ std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, do
                                bool squared, bool exclude_self, const OptionalTensor& lengths) {
   kChecks.strided({"x1", x1});
   kChecks.strided({"x2", x2});
+  if (!lengths && k > 0 && k <= kMostNeighbours && x2.dim() >= 2) {
+    const c10::SymInt points = x2.sym_size(-2);
+    kChecks.that(points.sym_ge(k + (exclude_self ? 1 : 0)).expect_true(__FILE__, __LINE__), "k is ",
+                 k, ", but x2 has only ", points, " points",
+                 exclude_self ? ", and exclude_self leaves one out" : "");
+  }
   const Tensors found =
       forward_op().call({x1, x2}, lengths, k, p, squared,
                         exclude_self ? std::optional<int64_t>(0) : std::nullopt, /*save=*/false);
@@ -68,56 +80,60 @@ std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, do
 
 }  // namespace
 
+Tensor missing_distances(const Tensor& queries) {
+  return at::where(queries.isnan().any(-1, /*keepdim=*/true), NAN, INFINITY);
+}
+
 void register_entry(torch::Library& library, c10::DispatchKey key, std::optional<Solver> solver) {
-  add_kernel(library, "_knn", key,
-             [solver](TensorList points, const OptionalTensor& lengths, int64_t k, double p,
-                      bool squared, std::optional<int64_t> self_offset, bool save) {
-               const Metric metric{p, squared};
-               const c10::SymDimVector shape = checked_shape(points, metric, k);
-               if (lengths) check_lengths(*lengths, points[1], shape);
-               const auto empty = [&](at::ScalarType dtype) {
-                 return at::empty_symint(shape, points[0].options().dtype(dtype));
-               };
-               const at::ScalarType dtype = points[0].scalar_type();
-               Tensors results{empty(dtype), empty(at::kLong)};
-               if (save && !metric.is_sum() && dtype != real_type(dtype))
-                 results.push_back(empty(real_type(dtype)));
-               if (solver) {
-                 solve({points[0], points[1], lengths.value_or(Tensor()), metric, self_offset,
-                        results[0], results[1], results.size() > 2 ? results[2] : Tensor()},
-                       *solver);
-               }
-               return results;
-             });
-  add_kernel(library, "_knn_backward", key,
-             [solver](const Tensor& grad, TensorList points, const Tensor& indices,
-                      const OptionalTensor& distances, double p, bool squared, Mask mask) {
-               Gradient call{points, {p, squared}, grad, indices};
-               kChecks.strided({"indices", indices});
-               const c10::SymDimVector shape =
-                   checked_shape(points, call.metric, indices.dim() > 0 ? indices.sym_size(-1) : 0);
-               const Argument x1{"x1", points[0]};
-               kChecks.matches({"indices", indices}, x1, shape, at::kLong);
-               kChecks.matches({"grad", grad}, x1, shape, x1.tensor.scalar_type());
-               if (!call.metric.is_sum()) {
-                 call.distances = distances.value_or(Tensor());
-                 kChecks.matches({"distances", call.distances}, x1, shape,
-                                 real_type(grad.scalar_type()));
-               }
-               Tensors results;
-               for (const size_t side : {0, 1}) {
-                 if (!mask[side]) continue;
-                 call.results[side] = at::empty_symint(points[side].sym_sizes(), grad.options());
-                 results.push_back(call.results[side]);
-               }
-               if (!solver) return results;
-               if (grad.numel() > 0 && points[1].numel() > 0 && p != 0) {
-                 solver->gradient(call);
-               } else {
-                 for (const Tensor& result : results) result.zero_();
-               }
-               return results;
-             });
+  add_entry(library, "_knn", key,
+            [solver](TensorList points, const OptionalTensor& lengths, int64_t k, double p,
+                     bool squared, std::optional<int64_t> self_offset, bool save) {
+              const Metric metric{p, squared};
+              const c10::SymDimVector shape = checked_shape(points, metric, k);
+              if (lengths) check_lengths(*lengths, points[1], shape);
+              const auto empty = [&](at::ScalarType dtype) {
+                return at::empty_symint(shape, points[0].options().dtype(dtype));
+              };
+              const at::ScalarType dtype = points[0].scalar_type();
+              Tensors results{empty(dtype), empty(at::kLong)};
+              if (save && !metric.is_sum() && dtype != real_type(dtype))
+                results.push_back(empty(real_type(dtype)));
+              if (solver) {
+                solve({points[0], points[1], lengths.value_or(Tensor()), metric, self_offset,
+                       results[0], results[1], results.size() > 2 ? results[2] : Tensor()},
+                      *solver);
+              }
+              return results;
+            });
+  add_entry(library, "_knn_backward", key,
+            [solver](const Tensor& grad, TensorList points, const Tensor& indices,
+                     const OptionalTensor& distances, double p, bool squared, Mask mask) {
+              Gradient call{points, {p, squared}, grad, indices};
+              kChecks.strided({"indices", indices});
+              const c10::SymDimVector shape =
+                  checked_shape(points, call.metric, indices.dim() > 0 ? indices.sym_size(-1) : 0);
+              const Argument x1{"x1", points[0]};
+              kChecks.matches({"indices", indices}, x1, shape, at::kLong);
+              kChecks.matches({"grad", grad}, x1, shape, x1.tensor.scalar_type());
+              if (!call.metric.is_sum()) {
+                call.distances = distances.value_or(Tensor());
+                kChecks.matches({"distances", call.distances}, x1, shape,
+                                real_type(grad.scalar_type()));
+              }
+              Tensors results;
+              for (const size_t side : {0, 1}) {
+                if (!mask[side]) continue;
+                call.results[side] = at::empty_symint(points[side].sym_sizes(), grad.options());
+                results.push_back(call.results[side]);
+              }
+              if (!solver) return results;
+              if (grad.numel() > 0 && points[1].numel() > 0 && p != 0) {
+                solver->gradient(call);
+              } else {
+                for (const Tensor& result : results) result.zero_();
+              }
+              return results;
+            });
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

@@ -1,8 +1,8 @@
 // The private operators of knn, and the checked form of their arguments. `points` is {x1, x2}.
 //
 //   _knn           distances and indices; with `save`, also the distances' float32 form if they
-//   were
-//                  rounded. With a `self_offset`, query i leaves out point i + self_offset.
+//                  were rounded. With a `self_offset`, query i leaves out point i + self_offset.
+//                  Its k may exceed the gallery, as that of a shard does.
 //   _knn_backward  the gradient of each side in `mask`
 #pragma once
 
@@ -50,6 +50,10 @@ struct Solver {
   void (*search)(const Search&);
   void (*gradient)(const Gradient&);
 };
+
+// The distance of a neighbour that is missing, as (..., n, 1): NaN for a query that has a NaN, and
+// else infinity.
+at::Tensor missing_distances(const at::Tensor& queries);
 
 // Without a solver, the operators only check their arguments and make their results.
 void register_entry(torch::Library& library, c10::DispatchKey key, std::optional<Solver> solver);

@@ -108,7 +108,7 @@ void copy_on_cpu(const Tensor& target, const Tensor& source) {
 void register_entry(torch::Library& library, c10::DispatchKey key, Copy* copy) {
   const auto add = [&]<class... Settings>(const char* name,
                                           Tensor (*op)(Copy*, const Tensor&, Settings...)) {
-    add_kernel(library, name, key, [=](const Tensor& input, Settings... settings) {
+    add_entry(library, name, key, [=](const Tensor& input, Settings... settings) {
       return op(copy, input, std::move(settings)...);
     });
   };

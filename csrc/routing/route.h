@@ -11,6 +11,9 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "hip/common/routing.h"
 
 namespace hipgrad::routing {
@@ -58,9 +61,17 @@ inline bool is_small(int64_t bytes, const at::Tensor& on) {
 
 inline int64_t bytes_of(const at::Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
 
+inline Verdict supported_if(bool supported) {
+  return supported ? Verdict::kRouted : Verdict::kUnsupported;
+}
+
 inline Verdict routed_if(bool faster) { return faster ? Verdict::kRouted : Verdict::kSlower; }
 
 // Whether the first `count` arguments have one device and one of the four float types.
 bool are_alike(Arguments args, size_t count);
+
+// Whether ATen takes this alpha or beta for tensors of a float type: it is real, and in the range
+// of their arithmetic type.
+bool fits(const c10::IValue& factor, at::ScalarType dtype);
 
 }  // namespace hipgrad::routing

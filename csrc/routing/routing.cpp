@@ -1,11 +1,16 @@
 // Puts the routes in front of ATen's kernels, decides each call, and counts the verdicts.
 #include "routing/routing.h"
 
+#include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/overflows.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "common/checks.h"
@@ -22,6 +27,8 @@ using Signature = std::vector<int64_t>;
 
 struct Entry {
   Route route;
+  bool installed = false;
+  std::atomic<bool> active = false;
   std::array<std::atomic<int64_t>, static_cast<size_t>(Verdict::kCount)> counts{};
   std::mutex mutex;  // for `timed`
   std::map<Signature, bool> timed;
@@ -29,8 +36,9 @@ struct Entry {
 
 struct State {
   std::deque<Entry> entries;
-  Settings settings;
-  std::optional<torch::Library> library;
+  std::atomic<bool> forced = false, benchmarks = false;
+  std::mutex mutex;  // for `referee`, and for installing routes
+  std::shared_ptr<const Referee> referee;
 };
 
 // It is never destroyed at exit, when the dispatcher and Python may be gone.
@@ -76,7 +84,11 @@ Verdict measured(Entry& entry, const internals::Intercepted& call, Verdict plann
     if (const auto known = entry.timed.find(signature); known != entry.timed.end())
       return verdict(known->second);
   }
-  if (DryRun::current() != nullptr) return planned;
+  const auto referee = [] {
+    const std::scoped_lock lock(state().mutex);
+    return state().referee;
+  }();
+  if (!*referee || DryRun::current() != nullptr) return planned;
   const at::NoGradGuard no_grad;
   const auto ours = [&] { entry.route.below_autograd(call.arguments); };
   const auto atens = [&] {
@@ -87,7 +99,7 @@ Verdict measured(Entry& entry, const internals::Intercepted& call, Verdict plann
   const Tensor& first = call.arguments[0].toTensor();
   const Tensor& placed =
       first.is_cpu() && call.arguments[1].isTensor() ? call.arguments[1].toTensor() : first;
-  const std::optional<bool> faster = state().settings.referee(ours, atens, placed.device());
+  const std::optional<bool> faster = (*referee)(ours, atens, placed.device());
   if (!faster) return planned;
   const std::scoped_lock lock(entry.mutex);
   return verdict(entry.timed.emplace(std::move(signature), *faster).first->second);
@@ -97,24 +109,36 @@ Verdict decide(Entry& entry, const internals::Intercepted& call) {
   if (!call.plain) return Verdict::kNotPlain;
   const Verdict planned = entry.route.judge(call.arguments);
   if (planned > Verdict::kSlower) return planned;
-  const Settings& settings = state().settings;
-  if (settings.forced) return Verdict::kRouted;
+  if (is_forced()) return Verdict::kRouted;
   // A route that sits only at autograd gains in its backward, which cannot be timed here.
-  return settings.referee && entry.route.below_autograd != nullptr ? measured(entry, call, planned)
-                                                                   : planned;
+  return state().benchmarks && entry.route.below_autograd != nullptr
+             ? measured(entry, call, planned)
+             : planned;
+}
+
+// A judge sees shapes and types. This raises where ATen would read freed memory.
+void check_tensors(const Route& route, const internals::Intercepted& call) {
+  for (size_t index = 0; index < call.arguments.size(); ++index) {
+    if (const c10::IValue& value = call.arguments[index]; value.isTensor())
+      Checks(route.function).strided({call.schema.arguments()[index].name(), value.toTensor()});
+  }
 }
 
 void install(Entry& entry, c10::DispatchKey key, Tensor (*run)(Arguments), bool is_last) {
   if (run == nullptr) return;
-  const auto handle = [&entry, run, is_last](const internals::Intercepted& call) {
+  const auto handle = [&entry, key, run, is_last](const internals::Intercepted& call) {
     if (timing_aten) return Tensor();
     const Verdict verdict = decide(entry, call);
     // A call that is declined at autograd comes back below it, and is counted there.
     if (verdict == Verdict::kRouted || is_last)
       entry.counts[static_cast<size_t>(verdict)].fetch_add(1, std::memory_order_relaxed);
-    return verdict == Verdict::kRouted ? run(call.arguments) : Tensor();
+    if (verdict != Verdict::kRouted) return Tensor();
+    check_tensors(entry.route, call);
+    Tensor result = run(call.arguments);
+    // A dry run has only recorded the launches, and torch's own call must still give its result.
+    return DryRun::current() != nullptr && key == kernel_key() ? Tensor() : result;
   };
-  internals::override_kernel(*state().library, entry.route.op, key, handle);
+  internals::override_kernel(entry.route.op, key, entry.active, handle);
 }
 
 }  // namespace
@@ -123,7 +147,7 @@ Routes::Routes(std::initializer_list<Route> routes) {
   for (const Route& route : routes) state().entries.emplace_back(route);
 }
 
-bool is_forced() { return state().settings.forced; }
+bool is_forced() { return state().forced; }
 
 bool are_alike(Arguments args, size_t count) {
   const Tensor& first = args[0].toTensor();
@@ -134,18 +158,30 @@ bool are_alike(Arguments args, size_t count) {
          });
 }
 
+bool fits(const c10::IValue& factor, at::ScalarType dtype) {
+  if (factor.isInt()) return true;
+  return factor.isDouble() && (dtype == at::kDouble || !c10::overflows<float>(factor.toDouble()));
+}
+
 void configure(Settings settings) {
   State& all = state();
-  all.library.reset();
-  all.settings = std::move(settings);
-  all.library.emplace(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  const bool benchmarks = settings.referee != nullptr;
+  // Destroying a referee takes Python's lock, so the old one outlives ours.
+  auto referee = std::make_shared<const Referee>(std::move(settings.referee));
+  const std::scoped_lock lock(all.mutex);
+  std::swap(all.referee, referee);
+  all.benchmarks = benchmarks;
+  all.forced = settings.forced;
   const c10::DispatchKey backend = kernel_key();
   const c10::DispatchKey autograd =
       c10::getAutogradKeyFromBackend(c10::toBackendComponent(backend));
   for (Entry& entry : all.entries) {
-    if (!all.settings.functions.contains(entry.route.function)) continue;
-    install(entry, autograd, entry.route.at_autograd, entry.route.below_autograd == nullptr);
-    install(entry, backend, entry.route.below_autograd, /*is_last=*/true);
+    const bool wanted = settings.functions.contains(entry.route.function);
+    if (wanted && !std::exchange(entry.installed, true)) {
+      install(entry, autograd, entry.route.at_autograd, entry.route.below_autograd == nullptr);
+      install(entry, backend, entry.route.below_autograd, /*is_last=*/true);
+    }
+    entry.active = wanted;
   }
 }
 

@@ -23,6 +23,8 @@ struct Settings {
   bool forced = false;              // Routes whatever the kernels can do, however small. For tests.
 };
 
+// It is safe while other threads make calls. A route is registered with the dispatcher when it is
+// first wanted, and after that only a flag changes.
 void configure(Settings settings);
 
 // How many calls of a function's operator had one Verdict.

@@ -1,4 +1,8 @@
 // Derivatives, batching rules, autocast, and the bookkeeping of the operators that write to `out`.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/variable.h>
+
 #include "common/batching.h"
 #include "common/function.h"
 #include "softmax/jacobian.h"
@@ -33,7 +37,8 @@ struct SoftmaxBackward : Jacobian {
     Tensors found(2);
     if (needs[0]) found[0] = push(grads[0], saved[1]);
     if (!needs[1]) return found;
-    const Tensor g = widened(saved[0]), y = probabilities(saved[1]), v = widened(grads[0]);
+    const Tensor g = visible(saved[0], saved[1]), y = probabilities(saved[1]),
+                 v = visible(grads[0], saved[1]);
     const Tensor unscaled = log ? -v * y * sum(g) : v * (g - sum(g * y)) - g * sum(v * y);
     found[1] = (unscaled * (alpha * unscale)).to(saved[1].scalar_type());
     return found;
@@ -43,9 +48,10 @@ struct SoftmaxBackward : Jacobian {
     Tensor total;
     if (tangents[0].defined()) total = pull(tangents[0], inputs[1], inputs[1].scalar_type());
     if (tangents[1].defined()) {
-      const Tensor g = widened(inputs[0]), y = probabilities(inputs[1]), v = widened(tangents[1]);
+      const Tensor g = visible(inputs[0], inputs[1]), y = probabilities(inputs[1]),
+                   v = visible(tangents[1], inputs[1]);
       const Tensor unscaled = log ? -v * y * sum(g) : v * (g - sum(g * y)) - y * sum(g * v);
-      total = sum_of(total, unscaled * (alpha * unscale));
+      total = sum_of(total, visible(unscaled * (alpha * unscale), inputs[1]));
     }
     return {total.to(input_dtype)};
   }
@@ -62,10 +68,10 @@ Tensor forward(const Tensor& input, IntArrayRef dim, bool log, bool fast, double
 }
 
 Tensor backward(const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
-                ScalarType input_dtype, double alpha, double unscale, bool causal) {
+                ScalarType input_dtype, double alpha, double unscale, int64_t masking) {
   Tensor result = call_below_autograd(backward_op(), grad, output, dim, log, input_dtype, alpha,
-                                      unscale, causal);
-  differentiate(SoftmaxBackward{{at::DimVector(dim), log, input_dtype, alpha, unscale, causal}},
+                                      unscale, masking);
+  differentiate(SoftmaxBackward{{at::DimVector(dim), log, input_dtype, alpha, unscale, masking}},
                 {grad, output}, result);
   return result;
 }
@@ -79,10 +85,10 @@ Tensor batched_forward(const Batch& batch, const Tensor& input, IntArrayRef dim,
 
 Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& output,
                         IntArrayRef dim, bool log, ScalarType input_dtype, double alpha,
-                        double unscale, bool causal) {
+                        double unscale, int64_t masking) {
   const Tensor result =
       backward_op().call(batch.first(grad, 1), batch.first(output, 1), after_mapped(dim), log,
-                         input_dtype, alpha, unscale, causal);
+                         input_dtype, alpha, unscale, masking);
   return output.dim() == 0 ? result.squeeze(1) : result;
 }
 

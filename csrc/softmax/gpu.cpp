@@ -44,7 +44,7 @@ void solve_on(const Tensor& input, const Tensor& other, const Tensor& result,
 void solve(const Call& call) {
   if (call.input.numel() == 0) return;
   const auto query = [&](int64_t dim) {
-    return int64_t{call.causal && dim == call.input.dim() - 2};
+    return int64_t{call.masking == Masking::kCausal && dim == call.input.dim() - 2};
   };
   solve_on(call.input, call.grad.defined() ? call.grad : call.mask, call.result, call.reduced,
            query,
@@ -54,8 +54,9 @@ void solve(const Call& call) {
             .unscale = call.unscale,
             .alpha = call.alpha,
             .beta = call.beta,
+            .masked = call.masking != Masking::kNone,
             .scale = call.scale,
-            .causal = call.causal});
+            .causal = call.masking == Masking::kCausal});
 }
 
 void solve_loss(const LossCall& call) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
 
 #include "softmax/ops.h"
 
@@ -14,9 +15,9 @@ struct Jacobian {
   bool log;
   at::ScalarType input_dtype;
   double alpha, unscale;
-  bool causal = false;
+  int64_t masking = Masking::kNone;
 
-  auto settings() { return std::tie(dim, log, input_dtype, alpha, unscale, causal); }
+  auto settings() { return std::tie(dim, log, input_dtype, alpha, unscale, masking); }
 
   static at::Tensor widened(const at::Tensor& x) { return x.to(real_type(x.scalar_type())); }
   at::Tensor sum(const at::Tensor& x) const { return x.sum(dim, /*keepdim=*/true); }
@@ -25,9 +26,14 @@ struct Jacobian {
     return log ? unscaled.exp() : unscaled;
   }
 
+  // `x` in the arithmetic type, with 0 in the positions that a mask has hidden.
+  at::Tensor visible(const at::Tensor& x, const at::Tensor& output) const {
+    return masking == Masking::kNone ? widened(x) : at::where(output == 0, 0, widened(x));
+  }
+
   // The transposed Jacobian at `output`, times `grad`.
   at::Tensor pull(const at::Tensor& grad, const at::Tensor& output, at::ScalarType dtype) const {
-    return backward_op().call(grad, output, dim, log, dtype, alpha, unscale, causal);
+    return backward_op().call(grad, output, dim, log, dtype, alpha, unscale, masking);
   }
 
   // The Jacobian at `output`, times `tangent`. Without the logarithm, it is symmetric.

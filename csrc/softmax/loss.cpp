@@ -4,7 +4,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/where.h>
 
 #include "common/layout.h"
 #include "hip/softmax/softmax.h"
@@ -68,6 +67,11 @@ void solve_on_cpu(const LossCall& call) {
   const int64_t classes = call.input.size(1);
   const Tensor target = call.target.unsqueeze(1), ignored = target == call.ignore_index;
   const Tensor index = target.clamp(0, classes - 1);
+  const Tensor outside =
+      target.masked_select((index != target).logical_and_(ignored.logical_not()));
+  TORCH_CHECK_INDEX(
+      outside.numel() == 0, "hipgrad.cross_entropy: target must be a class of input, ",
+      "or ignore_index, but holds ", outside[0].item<int64_t>(), " for ", classes, " classes");
   const Tensor weights = row_weights(target, call.weight, classes, call.ignore_index, at::kDouble);
   const Tensor sharp = weights * (1 - call.smoothing);
   const Tensor smooth = along_classes(call.weight.defined() ? call.weight.to(at::kDouble)
@@ -91,7 +95,7 @@ void solve_on_cpu(const LossCall& call) {
         .scatter_(1, index, spread * own - sharp * others)
         .div_(sum)
         .sub_(smooth);
-    call.result.copy_(terms.mul_(at::where(ignored, 0, grad)));
+    call.result.copy_(terms.mul_(grad).masked_fill_(ignored, 0));
     return;
   }
   const Tensor log_sum = (others + (own - 1)).log1p();
@@ -160,7 +164,7 @@ Tensor row_weights(const Tensor& target, const Tensor& weight, const c10::SymInt
   const Tensor found = weight.defined()
                            ? weight.to(real).gather(0, (index * valid).reshape(-1)).view_as(index)
                            : valid.to(real);
-  return found.masked_fill(valid.logical_not(), kNaN).masked_fill(index == ignore_index, 0);
+  return found.masked_fill(index == ignore_index, 0);
 }
 
 void register_loss_entry(torch::Library& library, c10::DispatchKey key,
@@ -211,8 +215,8 @@ void register_loss_entry(torch::Library& library, c10::DispatchKey key,
     }
     return result;
   };
-  add_kernel(library, "_cross_entropy", key, forward);
-  add_kernel(library, "_cross_entropy_backward", key, backward);
+  add_entry(library, "_cross_entropy", key, forward);
+  add_entry(library, "_cross_entropy_backward", key, backward);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

@@ -5,8 +5,7 @@
 //                            `total` is the sum of the rows' weights if the loss is a mean, and
 //                            `saved` has each row's summary if `save`. Otherwise they are empty.
 //   _cross_entropy_backward  the input's gradient, from one `grad` or one for each row. It divides
-//   by
-//                            `total`, and without `saved` it computes the summaries again.
+//                            by `total`, and without `saved` it computes the summaries again.
 #pragma once
 
 #include <ATen/core/Reduction.h>
@@ -48,14 +47,13 @@ struct LossCall {
 void register_loss_entry(torch::Library& library, c10::DispatchKey key,
                          void (*solve)(const LossCall&));
 
-// The loss as enable() gives it. As with ATen's, the caller may still change the logits, and a
-// target that is out of range stops the program. It saves a copy-on-write of the logits if it can,
-// and else their log-softmax.
-at::Tensor loss_as_torch(const at::Tensor& input, const at::Tensor& target,
-                         const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
-                         double smoothing, bool widen);
+// The loss as enable() gives it. Like ATen's, it saves the log-probabilities, so the caller may
+// still change the logits.
+at::Tensor loss_of_log_softmax(const at::Tensor& input, const at::Tensor& target,
+                               const OptionalTensor& weight, int64_t reduction,
+                               int64_t ignore_index, double smoothing, bool widen);
 
-// Each row's weight in the type `real`: 0 if it is ignored, and NaN if its target is out of range.
+// Each row's weight in the type `real`. It is 0 if the row is ignored.
 at::Tensor row_weights(const at::Tensor& target, const at::Tensor& weight,
                        const c10::SymInt& classes, int64_t ignore_index, at::ScalarType real);
 

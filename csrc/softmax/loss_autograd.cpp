@@ -1,11 +1,11 @@
 // cross_entropy's derivatives and batching rules. Only the gradient has a kernel. The others are
 // composed from it and from softmax, in the arithmetic type.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/nll_loss_nd.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "common/batching.h"
@@ -39,11 +39,18 @@ struct Loss {
                                    smoothing);
   }
 
+  // `x` with zeros in the ignored rows. It has their shape, with or without the classes.
+  Tensor counted(const Tensor& x, TensorList of) const {
+    const Tensor ignored = of[kTarget].to(at::kLong) == ignore_index;
+    return at::where(x.dim() > ignored.dim() ? ignored.unsqueeze(1) : ignored, 0, x);
+  }
+
   // The derivative along `direction` of each row's share of the loss, or of their sum.
   Tensor slope(const Tensor& direction, TensorList of, const Tensor& like) const {
     Tensors wide = of.vec();
     wide[kInput] = Jacobian::widened(of[kInput]);
-    const Tensor terms = gradient(at::ones({}, wide[kInput].options()), wide) * direction;
+    const Tensor terms =
+        gradient(at::ones({}, wide[kInput].options()), wide) * counted(direction, of);
     return (like.dim() == 0 ? terms.sum() : terms.sum(1)).to(like.scalar_type());
   }
 
@@ -57,11 +64,13 @@ struct Loss {
       factor = of[kWeight].defined() ? factor + of[kWeight].to(real).mean() * smoothing
                                      : factor + smoothing;
     }
-    const Tensor ignored = of[kTarget].to(at::kLong) == ignore_index;
     if (of[kTotal].defined()) factor = factor / of[kTotal];
-    factor = (factor.masked_fill(ignored, 0) * of[kGrad]).unsqueeze(1);
+    factor = (counted(factor, of) * counted(of[kGrad], of)).unsqueeze(1);
     const Jacobian jacobian{{1}, /*log=*/false, real, 1, 1};
-    return jacobian.push(direction, softmax::softmax(input, 1, real, "accurate", 1)) * factor;
+    return counted(jacobian.push(counted(direction, of),
+                                 softmax::softmax(counted(input, of), 1, real, "accurate", 1)) *
+                       factor,
+                   of);
   }
 };
 
@@ -199,41 +208,45 @@ Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& in
 
 }  // namespace
 
-Tensor loss_as_torch(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-                     int64_t reduction, int64_t ignore_index, double smoothing, bool widen) {
+// The value follows ATen's own steps, which read one number of each row unless the loss is
+// smoothed. The gradient is one pass of our kernel, where ATen's takes a fill and two.
+Tensor loss_of_log_softmax(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
+                           int64_t reduction, int64_t ignore_index, double smoothing, bool widen) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  if (const Tensor shared = internals::copy_on_write(input); shared.defined()) {
-    const Tensor valid =
-        target.clamp(0, input.size(1) - 1).eq(target).logical_or_(target.eq(ignore_index));
-    at::_assert_async(valid.all(), "cross_entropy: a target is out of range");
-    return loss_op().call(shared, target, weight, reduction, ignore_index, smoothing, widen,
-                          /*save=*/false)[0];
-  }
+  const ScalarType real = real_type(input.scalar_type());
+  const int64_t classes = input.size(1);
   const Tensor log_softmax = forward_op().call(input, 1, /*log=*/true, /*fast=*/false, /*alpha=*/1,
                                                /*widen=*/false, /*contiguous=*/true);
   const Tensor constant = log_softmax.detach();
-  const bool mean = reduction == at::Reduction::Mean, save = saves_summaries(input);
-  const ScalarType real = real_type(input.scalar_type());
-  // This only picks one number of each row, and checks the targets.
-  const Tensor losses =
+  // This checks the targets, and gives 0 for an ignored row.
+  const Tensor surprise =
       at::nll_loss_nd(constant, target, {}, at::Reduction::None, ignore_index).to(real);
-  Tensor loss, total, saved;
-  if (weight || smoothing != 0) {
-    const Tensors found =
-        loss_op().call(constant, target, weight, reduction, ignore_index, smoothing, widen, save);
-    std::tie(loss, total, saved) = std::tie(found[0], found[1], found[2]);
-  } else {
-    loss = reduction == at::Reduction::None ? losses.clone() : losses.sum();
-    if (mean) loss.div_(total = target.ne(ignore_index).sum(real));
-    if (!widen) loss = loss.to(input.scalar_type());
-    // The LossSummary of probabilities that sum to 1, with 0 for their maximum.
-    const Tensor picked = losses.flatten().neg();
-    if (save) saved = at::stack({at::zeros_like(picked), picked.expm1().neg_(), picked}, 1);
+  const Tensor weights =
+      weight ? row_weights(target, *weight, classes, ignore_index, real) : target != ignore_index;
+  Tensor losses = weight ? surprise * weights : surprise;
+
+  // The fields of a LossSummary, for probabilities that sum to 1 and a shift of 0.
+  Tensors summary;
+  if (saves_summaries(input)) {
+    const Tensor picked = surprise.neg();
+    summary = {at::zeros_like(picked), picked.expm1().neg_(), picked};
   }
-  differentiate(
-      LossOfLogSoftmax{{{ignore_index, smoothing}}, log_softmax},
-      {input, target, weight.value_or(Tensor()), mean ? total : Tensor(), save ? saved : Tensor()},
-      loss);
+  if (smoothing != 0) {
+    const Tensor gap =
+        (weight ? constant * along_classes(*weight, input) : constant).sum(1, false, real).neg_();
+    losses = (losses * (1 - smoothing) + gap * (smoothing / static_cast<double>(classes)))
+                 .masked_fill_(target == ignore_index, 0);
+    const Tensor mass = weight ? weight->sum(real) : gap.new_full({}, classes);
+    if (!summary.empty()) summary = joined({summary, gap, mass.expand_as(gap)});
+  }
+
+  const Tensor total = reduction == at::Reduction::Mean ? weights.sum(real) : Tensor();
+  Tensor loss = reduction == at::Reduction::None ? losses.clone() : losses.sum();
+  if (total.defined()) loss.div_(total);
+  if (!widen) loss = loss.to(input.scalar_type());
+  const Tensor saved = summary.empty() ? Tensor() : at::stack(summary, -1).flatten(0, -2);
+  differentiate(LossOfLogSoftmax{{{ignore_index, smoothing}}, log_softmax},
+                {input, target, weight.value_or(Tensor()), total, saved}, loss);
   return loss;
 }
 

@@ -24,6 +24,8 @@ const auto& masked_op() {
   return op;
 }
 
+Masking masking_of(bool causal) { return causal ? Masking::kCausal : Masking::kMask; }
+
 void check_mask(const Tensor& mask, const Tensor& input) {
   kChecks.strided({"mask", mask});
   kChecks.same_device({"mask", mask}, {"input", input});
@@ -110,10 +112,11 @@ Tensor forward(const Tensor& input, const OptionalTensor& mask, int64_t dim, dou
   Tensor result = call_below_autograd(masked_op(), input, mask, dim, scale, causal, widen);
   const Tensor additive = mask && mask->is_floating_point() ? *mask : Tensor();
   const Tensor& shaped = additive.defined() ? additive : input;
-  differentiate(MaskedSoftmax{{{dim}, /*log=*/false, input.scalar_type(), scale, 1, causal},
-                              c10::SymDimVector(shaped.sym_sizes()),
-                              shaped.scalar_type()},
-                {input, additive}, result);
+  differentiate(
+      MaskedSoftmax{{{dim}, /*log=*/false, input.scalar_type(), scale, 1, masking_of(causal)},
+                    c10::SymDimVector(shaped.sym_sizes()),
+                    shaped.scalar_type()},
+      {input, additive}, result);
   return result;
 }
 
@@ -151,13 +154,13 @@ void register_masked_entry(torch::Library& library, c10::DispatchKey key,
              .input = input,
              .result = result,
              .reduced = reduced,
-             .causal = causal,
+             .masking = masking_of(causal),
              .scale = scale,
              .mask = mask.value_or(Tensor())});
     }
     return result;
   };
-  add_kernel(library, "_masked_softmax", key, entry);
+  add_entry(library, "_masked_softmax", key, entry);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

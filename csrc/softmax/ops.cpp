@@ -69,18 +69,18 @@ Tensor softmax_backward(const Tensor& grad, const Tensor& output, IntArrayRef di
   const ScalarType dtype = checked_input_dtype(grad, output, input_dtype);
   checked_dims(kBackwardChecks, output, dim);
   return backward_op().call(grad, output, dim, log, dtype, kBackwardChecks.real("alpha", alpha),
-                            /*unscale=*/1, /*causal=*/false);
+                            /*unscale=*/1, Masking::kNone);
 }
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 void mask_on_cpu(const Tensor& logits, const Call& call) {
   if (call.mask.defined() && call.mask.is_floating_point()) {
-    logits.add_(call.mask);
+    logits.add_(call.mask).masked_fill_(call.mask == kHidden, kHidden);
   } else if (call.mask.defined()) {
     logits.masked_fill_(call.mask.logical_not(), kHidden);
   }
-  if (call.causal)
+  if (call.masking == Masking::kCausal)
     logits.masked_fill_(at::ones({logits.size(-2), logits.size(-1)}, at::kBool).triu_(1), kHidden);
 }
 
@@ -95,14 +95,14 @@ void solve_on_cpu(const Call& call) {
   if (call.grad.defined()) {
     Tensor grad = call.grad.to(at::kDouble);
     value.mul_(call.unscale);
-    if (call.causal) {
-      grad = grad.tril();
-      value.tril_();
-    }
+    if (call.masking == Masking::kCausal) value.tril_();
+    const Tensor hidden = call.masking != Masking::kNone ? value == 0 : Tensor();
+    if (hidden.defined()) grad = grad.masked_fill(hidden, 0);
     value = call.log ? grad - value.exp_().mul_(grad.sum(dims, true))
                      : value * (grad - (grad * value).sum(dims, true));
-  } else if (call.scale) {
-    mask_on_cpu(value.mul_(*call.scale), call);
+    if (hidden.defined()) value.masked_fill_(hidden, 0);
+  } else if (call.masking != Masking::kNone) {
+    mask_on_cpu(value.mul_(call.scale), call);
     const Tensor max = value.amax(dims, true);
     value.sub_(max).exp_();
     value.div_(value.sum(dims, true)).masked_fill_(max == kHidden, 0);
@@ -167,16 +167,22 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
     return result;
   };
   const auto backward = [solve](const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
-                                ScalarType input_dtype, double alpha, double unscale, bool causal) {
+                                ScalarType input_dtype, double alpha, double unscale,
+                                int64_t masking) {
     checked_input_dtype(grad, output, input_dtype);
     const auto reduced = checked_dims(kBackwardChecks, output, dim);
-    kBackwardChecks.that(!causal || (!log && are_matrix_rows(output, reduced)),
+    kBackwardChecks.that(
+        masking == Masking::kNone || ((masking == Masking::kMask || masking == Masking::kCausal) &&
+                                      !log && unscale == 1 && reduced.count() == 1),
+        "masking must be 0, or 1 or 2 for an unscaled softmax over one dimension, but is ",
+        masking);
+    kBackwardChecks.that(masking != Masking::kCausal || are_matrix_rows(output, reduced),
                          "causal needs a softmax over the last of at least 2 dimensions");
     Tensor result =
         empty_like_operands(output.sym_sizes(), output, output.options().dtype(input_dtype));
     if (solve)
-      solve(
-          {kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale, causal});
+      solve({kBackwardChecks, output, grad, result, reduced, log, false, alpha, 0, unscale,
+             static_cast<Masking>(masking)});
     return result;
   };
   const auto blend = [solve](const Tensor& out, const Tensor& input, IntArrayRef dim,
@@ -200,8 +206,8 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
         check_out(call, {"grad", grad}, dtype, solve != nullptr);
         if (solve) solve(call);
       };
-  add_kernel(library, "_softmax", key, forward);
-  add_kernel(library, "_softmax_backward", key, backward);
+  add_entry(library, "_softmax", key, forward);
+  add_entry(library, "_softmax_backward", key, backward);
   add_kernel(library, "_softmax_blend", key, blend);
   add_kernel(library, "_softmax_backward_blend", key, backward_blend);
   register_masked_entry(library, key, solve);
@@ -227,7 +233,7 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   define(
       m,
       "_softmax_backward(Tensor grad, Tensor output, int[1] dim, bool log, ScalarType input_dtype, "
-      "float alpha, float unscale, bool causal=False) -> Tensor");
+      "float alpha, float unscale, int masking=0) -> Tensor");
   define(m,
          "_softmax_blend(Tensor(a!) out, Tensor input, int[1] dim, ScalarType? dtype, bool log, "
          "str algo, float alpha, float beta) -> ()");

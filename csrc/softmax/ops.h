@@ -2,13 +2,12 @@
 //
 //   _softmax                 alpha * softmax; `widen` gives a float32 result of a half input, and
 //                            `contiguous` a contiguous one instead of the input's memory format
-//   _softmax_backward        alpha * the gradient, at the softmax `output * unscale`; `causal`
-//   takes
-//                            both as 0 above the diagonal
+//   _softmax_backward        alpha * the gradient, at the softmax `output * unscale`; `masking` is
+//                            a Masking
 //   _softmax_blend           out = alpha * softmax + beta * out
 //   _softmax_backward_blend  out = alpha * the gradient + beta * out
 //   _masked_softmax          softmax(input * scale + mask), for a mask of a type that the kernels
-//   read
+//                            read
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -22,11 +21,15 @@
 
 namespace hipgrad::softmax {
 
+// Which positions are hidden. For a gradient, kMask hides those whose softmax is 0. kCausal also
+// hides those above the diagonal, without reading them.
+enum Masking : uint8_t { kNone, kMask, kCausal };
+
 using ForwardOp = at::Tensor(const at::Tensor& input, at::IntArrayRef dim, bool log, bool fast,
                              double alpha, bool widen, bool contiguous);
 using BackwardOp = at::Tensor(const at::Tensor& grad, const at::Tensor& output, at::IntArrayRef dim,
                               bool log, at::ScalarType input_dtype, double alpha, double unscale,
-                              bool causal);
+                              int64_t masking);
 
 inline const auto& forward_op() {
   static const auto op = find_op<ForwardOp>("hipgrad::_softmax");
@@ -51,8 +54,8 @@ struct Call {
   std::bitset<64> reduced;
   bool log = false, fast = false;
   double alpha = 1, beta = 0, unscale = 1;
-  bool causal = false;
-  std::optional<double> scale;  // of a masked softmax
+  Masking masking = kNone;
+  double scale = 1;  // of a masked softmax's input
   at::Tensor mask;
 };
 

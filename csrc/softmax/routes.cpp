@@ -2,6 +2,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "common/function.h"
+#include "hip/softmax/softmax.h"
 #include "routing/route.h"
 #include "softmax/loss.h"
 #include "softmax/ops.h"
@@ -13,8 +14,16 @@ using at::Tensor;
 using routing::Arguments;
 using routing::Verdict;
 
+bool has_dim(const Tensor& tensor, int64_t dim) {
+  const int64_t rank = std::max<int64_t>(tensor.dim(), 1);
+  return -rank <= dim && dim < rank && rank <= 64;
+}
+
+// ATen converts only float16 as it goes.
 Verdict judge_forward(Arguments args) {
-  return routing::are_alike(args, 1) ? Verdict::kRouted : Verdict::kUnsupported;
+  const Tensor& input = args[0].toTensor();
+  return routing::supported_if(routing::are_alike(args, 1) && has_dim(input, args[1].toInt()) &&
+                               (!args[2].toBool() || input.dtype() == at::kHalf));
 }
 
 // (self, dim, half_to_float)
@@ -26,15 +35,19 @@ Tensor forward(Arguments args) {
 
 // Our result has the layout of `output`, and ATen's is contiguous.
 Verdict judge_backward(Arguments args) {
-  return routing::are_alike(args, 2) && args[1].toTensor().is_contiguous() ? Verdict::kRouted
-                                                                           : Verdict::kUnsupported;
+  const Tensor &grad = args[0].toTensor(), &output = args[1].toTensor();
+  const at::ScalarType dtype = args[3].toScalarType();
+  return routing::supported_if(
+      routing::are_alike(args, 2) && output.is_contiguous() && grad.sizes() == output.sizes() &&
+      has_dim(output, args[2].toInt()) &&
+      (output.dtype() == dtype || (output.dtype() == at::kFloat && dtype == at::kHalf)));
 }
 
 // (grad_output, output, dim, input_dtype)
 template <bool kLog>
 Tensor backward(Arguments args) {
   return backward_op().call(args[0].toTensor(), args[1].toTensor(), args[2].toInt(), kLog,
-                            args[3].toScalarType(), /*alpha=*/1, /*unscale=*/1, /*causal=*/false);
+                            args[3].toScalarType(), /*alpha=*/1, /*unscale=*/1, Masking::kNone);
 }
 
 // On a GPU, autocast gives torch's loss of half logits in float32.
@@ -48,7 +61,8 @@ Verdict judge_loss(Arguments args) {
   constexpr int kLaunches = 4;
   const Tensor &input = args[0].toTensor(), &target = args[1].toTensor();
   if (routing::is_small(routing::bytes_of(input) / kLaunches, input)) return Verdict::kSmall;
-  if (!is_float(input.scalar_type()) || input.dim() < 2 || input.numel() == 0 || has_tangent(input))
+  if (!is_float(input.scalar_type()) || input.dim() < 2 || input.numel() == 0 ||
+      has_tangent(input) || input.size(1) > hip::softmax::kMaxClasses)
     return Verdict::kUnsupported;
   at::DimVector rows(input.sizes());
   rows.erase(rows.begin() + 1);
@@ -68,9 +82,9 @@ Verdict judge_loss(Arguments args) {
 }
 
 Tensor loss(Arguments args) {
-  return loss_as_torch(args[0].toTensor(), args[1].toTensor(), args[2].toOptional<Tensor>(),
-                       args[3].toInt(), args[4].toInt(), args[5].toDouble(),
-                       widens(args[0].toTensor()));
+  return loss_of_log_softmax(args[0].toTensor(), args[1].toTensor(), args[2].toOptional<Tensor>(),
+                             args[3].toInt(), args[4].toInt(), args[5].toDouble(),
+                             widens(args[0].toTensor()));
 }
 
 const routing::Routes kRoutes{

@@ -24,14 +24,13 @@ def _main() -> int:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures CPU memory
         return 0 if demo(as_json=options.json) else 1
 
-    if not options.is_module and not Path(options.script).is_file():
+    if not options.is_module and not Path(options.script).exists():
         run.error(f"there is no file {options.script}")
     # The parser would drop a "--" among the arguments.
     command = sys.argv[sys.argv.index(options.script, sys.argv.index("run") + 1) :]
     run_program(
-        command, is_module=options.is_module, benchmark=options.benchmark, report=options.report
+        ["-m"] * options.is_module + command, benchmark=options.benchmark, report=options.report
     )
-    return 0
 
 
 if __name__ == "__main__":

@@ -49,7 +49,8 @@ def cdist(
         x1: Points of shape (..., n, m).
         x2: Points of shape (..., k, m). The batch dimensions of the two broadcast.
         p: Any number from 0 to infinity.
-        compute_mode: One of the values that `torch.cdist` takes. It has no effect.
+        compute_mode: One of the values that `torch.cdist` takes. It only says whether torch's TF32
+            setting applies, as it does where torch would take a matrix product.
         squared: Whether to leave out the root. It needs p=2.
 
     Returns:

@@ -62,7 +62,7 @@ def _kernel_name(signature: str) -> str:
 
 
 def dry_run(call: Callable[[], Any], card: dict[str, int] | None = None) -> tuple[Any, Explanation]:
-    """The unwritten result of `call` and its launches, on the present card or on `card`."""
+    """The stand-in result of `call` and its launches, on the present card or on `card`."""
     # A dry run belongs to a thread, and autograd has threads of its own for GPUs.
     with torch.autograd.set_multithreading_enabled(False):
         result, launches, workspace_bytes = library.dry_run(call, card)
@@ -74,7 +74,8 @@ def explain(function: Callable[..., Any], *args: Any, **keywords: Any) -> Explan
     """Gives the strategy, launches and workspace that a call would use, without running it.
 
     The call's arguments are checked and its result is allocated, but no kernel of hipgrad runs and
-    no argument changes. Whatever else `function` does still happens, on unwritten results.
+    no argument changes. Whatever else `function` does still happens, on results that are all 1, or
+    0 for integers such as indices.
 
     Args:
         function: One of hipgrad's functions, or any function that calls them.

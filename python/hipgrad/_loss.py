@@ -63,7 +63,7 @@ def cross_entropy(
     Args:
         input: Logits of shape (C,), (N, C) or (N, C, ...), in any layout.
         target: Class indices, of that shape without C, or probabilities of that shape. An index
-            that is out of range makes its row's loss NaN.
+            that is out of range stops the program, as in torch.
         weight: A weight for each class.
         ignore_index: An index whose rows add nothing to the loss or to the gradient.
         reduction: "mean" (weighted by the targets' classes), "sum" or "none".

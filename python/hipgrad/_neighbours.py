@@ -46,7 +46,11 @@ def _on_shards(
     parts = math.prod(shards.mesh.size(axis) for axis in shards.axes(1, -2))
     if parts > 1:  # Half types are merged before they are rounded.
         x1, x2 = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (x1, x2))
-        lengths = None if lengths is None else lengths.long() - first_point
+    if parts > 1 and lengths is not None:
+        lengths = lengths.long()
+        valid = lengths.clamp(0, args[1].shape[-2]) == lengths
+        torch._assert_async(valid.all(), "hipgrad.knn: lengths must be from 0 to the size of x2")
+        lengths = (lengths - first_point).clamp(0, x2.shape[-2])
     offset = shards.first(0, -2) - first_point if exclude_self else None
     distances, indices = torch.ops.hipgrad._knn([x1, x2], lengths, k, p, squared, offset, False)
     whole = torch.empty(*shards.whole[0].shape[:-1], parts * k, device="meta")
@@ -76,7 +80,7 @@ def knn(
     Args:
         x1: The queries, of shape (..., n, m).
         x2: The gallery, of shape (..., l, m). The batch dimensions of the two broadcast.
-        k: How many neighbours, up to 1024.
+        k: How many neighbours, up to 1024. Without `lengths`, `x2` must have that many.
         p: Any number from 0 to infinity.
         squared: Whether to leave out the root. It needs p=2.
         exclude_self: Whether query i leaves out index i.
@@ -84,8 +88,8 @@ def knn(
 
     Returns:
         The distances and the int64 indices, each of shape (..., n, k), nearest first. Equal
-        distances go to the lowest index. Where there are too few points, the distance is infinite
-        and the index is -1.
+        distances go to the lowest index. Where a set has too few real points, the distance is
+        infinite and the index is -1. A query with a NaN gets NaN and -1.
 
     Example:
         >>> hipgrad.knn(torch.zeros(1, 2), torch.tensor([[3.0, 4.0], [6.0, 8.0], [0.0, 1.0]]), 2)

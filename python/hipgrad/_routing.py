@@ -1,8 +1,11 @@
 """The switch that sends torch's own calls to hipgrad. It is carried out in csrc/routing."""
 
+import itertools
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from hipgrad._extension import library
 from hipgrad._referee import is_faster
@@ -20,47 +23,58 @@ _NAMES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class _Switch:
-    """One `enable()`. As a context manager, it undoes itself."""
-
-    routes: frozenset[str]
+class _Settings(NamedTuple):
+    routes: frozenset[str] = frozenset()
     benchmark: bool = False
     forced: bool = False  # For tests: routes all that the kernels can do, however small or slow.
 
-    def turn_on(self) -> "_Switch":
-        """Puts these settings in force."""
-        with _lock:
-            if not _in_force:
-                library.reset_routing_counts()
-            _in_force.append(self)
-            _configure()
-        return self
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        with _lock:
-            if _in_force:
-                _in_force.remove(self if self in _in_force else _in_force[-1])
-                _configure()
-
-
-_lock = threading.Lock()
-_in_force: list[_Switch] = []  # The last one holds.
-_configured = [(frozenset[str](), False, False)]
+_lock = threading.RLock()
+_numbers = itertools.count()
+_in_force: dict[int, _Settings] = {}  # by the number of their `enable()`; the last one holds
 
 
 def _configure() -> None:
-    """A nested enable() with the same options changes nothing, and so is safe beside threads."""
-    last = _in_force[-1] if _in_force else _Switch(frozenset())
-    settings = (last.routes, last.benchmark, last.forced)
-    if settings != _configured[0]:
-        library.configure_routing(
-            set(last.routes), is_faster if last.benchmark else None, last.forced
-        )
-        _configured[0] = settings
+    routes, benchmark, forced = next(reversed(_in_force.values()), _Settings())
+    # A routed call may run inside a compiled function, where Dynamo would trace the timing.
+    referee = torch.compiler.disable(is_faster) if benchmark else None
+    library.configure_routing(set(routes), referee, forced)
+
+
+def _turn_on(settings: _Settings) -> int:
+    with _lock:
+        if not _in_force:
+            library.reset_routing_counts()
+        number = next(_numbers)
+        _in_force[number] = settings
+        _configure()
+        return number
+
+
+def _turn_off(number: int) -> None:
+    """Undoes that `enable()`, or if `disable()` has already done so, the latest one after it."""
+    with _lock:
+        latest = max(_in_force, default=-1)
+        if latest >= number:
+            del _in_force[number if number in _in_force else latest]
+            _configure()
+
+
+class _Switch:
+    """One `enable()`. Each `with` block holds its settings, and undoes them at its end."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self._settings = settings
+        self._unclaimed = _turn_on(settings)  # The first block takes this over.
+        self._blocks: list[int] = []
+
+    def __enter__(self) -> None:
+        with _lock:
+            number, self._unclaimed = self._unclaimed, -1
+            self._blocks.append(number if number in _in_force else _turn_on(self._settings))
+
+    def __exit__(self, *_: object) -> None:
+        _turn_off(self._blocks.pop())
 
 
 def _routes_of(only: str | Iterable[str] | None) -> frozenset[str]:
@@ -72,14 +86,14 @@ def _routes_of(only: str | Iterable[str] | None) -> frozenset[str]:
 
 def force() -> _Switch:
     """The same as `enable()`, but it also routes calls that are too small or would be slower."""
-    return _Switch(_routes_of(None), forced=True).turn_on()
+    return _Switch(_Settings(_routes_of(None), forced=True))
 
 
 def enable(*, only: str | Iterable[str] | None = None, benchmark: bool = False) -> _Switch:
     """Sends torch's own calls on the GPU to hipgrad, where that is faster.
 
     It holds for the whole process, until a matching `disable()`. If calls nest, the options of the
-    innermost hold.
+    innermost hold. Other threads may be inside torch's calls meanwhile.
 
     Args:
         only: The names of the torch functions to route, such as "softmax" or "contiguous".
@@ -94,7 +108,7 @@ def enable(*, only: str | Iterable[str] | None = None, benchmark: bool = False) 
         ...     torch.pdist(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
         tensor([5.])
     """
-    return _Switch(_routes_of(only), benchmark).turn_on()
+    return _Switch(_Settings(_routes_of(only), benchmark))
 
 
 def disable() -> None:
@@ -110,9 +124,7 @@ def disable() -> None:
         False
     """
     with _lock:
-        if _in_force:
-            _in_force.pop()
-            _configure()
+        _turn_off(max(_in_force, default=0))
 
 
 def is_enabled() -> bool:

@@ -1,50 +1,30 @@
-"""Runs a program under `enable()`, and with it the processes that it spawns."""
+"""Starts a program in a new interpreter, with the hook in `_startup` on its path."""
 
-import atexit
-import multiprocessing.spawn
+import json
 import os
-import runpy
+import re
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import hipgrad
+from typing import NoReturn
 
 
-def _print_report() -> None:
-    report = hipgrad.routing_report()
-    if report.rows or multiprocessing.parent_process() is None:
-        print(f"hipgrad, in process {os.getpid()}:\n{report}", file=sys.stderr)
+def _interpreter_options() -> list[str]:
+    """What stands before `-m hipgrad` on this process's command line."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if not options[-1].startswith("-"):
+        options[-2:] = ["".join(options[-2:])]
+    # The -m may share its dash with other options, as in -um.
+    shared = re.sub("m.*", "", options.pop())
+    return options if shared == "-" else [*options, shared]
 
 
-def _start(benchmark: bool, report: bool) -> None:
-    hipgrad.enable(benchmark=benchmark)
-    if report:
-        atexit.register(_print_report)
-
-    # A spawned child unpickles this data before anything else. A forked one inherits the switch.
-    prepare = multiprocessing.spawn.get_preparation_data
-
-    def prepare_and_start(name: str) -> dict[str, Any]:
-        return {**prepare(name), "hipgrad": _StartOnArrival(benchmark, report)}
-
-    multiprocessing.spawn.get_preparation_data = prepare_and_start
-
-
-class _StartOnArrival(NamedTuple):
-    benchmark: bool
-    report: bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _start, tuple(self)
-
-
-def run(command: list[str], *, is_module: bool, benchmark: bool, report: bool) -> None:
-    """Does what `python script ...` or `python -m module ...` does."""
-    sys.argv = command
-    _start(benchmark, report)
-    if is_module:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = str(Path(command[0]).resolve().parent)
-        runpy.run_path(command[0], run_name="__main__")
+def run(command: list[str], *, benchmark: bool, report: bool) -> NoReturn:
+    """Replaces this process with `python *command`."""
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise SystemExit("hipgrad run: python's -E, -I and -S would keep routing from starting")
+    package = Path(__file__).resolve().parent
+    path = [str(package / "_startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = {"prefix": sys.prefix, "pid": os.getpid(), "benchmark": benchmark, "report": report}
+    environment = {"PYTHONPATH": os.pathsep.join(path), "HIPGRAD_RUN": json.dumps(settings)}
+    arguments = [sys.executable, *_interpreter_options(), *command]
+    os.execve(sys.executable, arguments, os.environ | environment)

@@ -15,6 +15,9 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+Arithmetic arithmetic;
+
 namespace {
 
 using hipgrad::hip::kWave;
@@ -56,6 +59,7 @@ struct Thread {
 std::mutex launching;
 Limits limits = real_device();  // NOLINT(*-throwing-static-initialization)
 bool reversed = false;
+const char* failed_assertion = nullptr;
 bool votes_so_far = false, last_vote = false;  // at the next barrier, and at the last one
 
 Fiber scheduler;
@@ -96,6 +100,7 @@ void run_wave(uint32_t first) {
     for (uint32_t position = 0; position < kWave; ++position) {
       threadIdx.x = first + in_order(position, kWave);
       scheduler.switch_to(current().fiber);
+      if (failed_assertion != nullptr) require(false, std::exchange(failed_assertion, nullptr));
       exchanging += current().state == State::kAtExchange;
     }
     require(exchanging == 0 || exchanging == kWave, "only part of a wave reached a lane exchange");
@@ -166,6 +171,11 @@ void* static_shared(const void* key, size_t bytes) {
   return shared_objects.try_emplace(key, bytes, kNaN).first->second.data();
 }
 
+void stop(const char* message) {
+  failed_assertion = message;
+  wait(State::kDone);
+}
+
 void* dynamic_shared() { return static_shared(nullptr, 0); }
 
 int lane() { return static_cast<int>(threadIdx.x % kWave); }
@@ -179,6 +189,14 @@ extern "C" {
 [[gnu::visibility("default")]] void emulator_configure(bool tiny, bool reversed) {
   emulator::limits = tiny ? emulator::tiny_device() : emulator::real_device();
   emulator::reversed = reversed;
+  emulator::arithmetic = {};
+}
+
+// Makes the matrix instructions add as NVIDIA's tensor cores do, until the next configuration.
+[[gnu::visibility("default")]] void emulator_add_as_nvidia(bool hopper) {
+  emulator::arithmetic = hopper ? emulator::Arithmetic{16, 25} : emulator::Arithmetic{8, 24};
+  emulator::limits.matrix_sum_loss =
+      hopper ? hipgrad::hip::kHopperSumLoss : hipgrad::hip::kAmpereSumLoss;
 }
 
 // Whether a kernel with this launch bound may run with a block of this size.

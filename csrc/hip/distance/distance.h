@@ -80,6 +80,9 @@ struct PairProblem {
   DType result_dtype;
   void* unrounded;  // if not null, gets the result too, in real_of(dtype)
   bool allows_tf32;
+  // Splits of the features each take a root of their own, so distances that are equal may differ in
+  // their last bit. This rules those splits out, and is not for p=2.
+  bool keeps_ties = false;
 
   // Whether both sides are the same points, as in pdist and in cdist(x, x).
   bool is_symmetric() const { return condensed || are_same(rows, columns, batch); }

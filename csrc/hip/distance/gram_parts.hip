@@ -35,11 +35,6 @@ struct Args {
   int64_t centre_stride;
 };
 
-// What a distance may lose, relatively, and what the matrix cores' sums lose for each instruction.
-struct ErrorBudget {
-  float allowed, of_first_parts;
-};
-
 template <class Real>
 HIPGRAD_DEVICE Real median(Real a, Real b, Real c) {
   return fmax(fmin(a, b), fmin(fmax(a, b), c));
@@ -58,12 +53,12 @@ gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int feature
   const Points& points = sampled.points;
   const int64_t first =
       sampled.batch(entry)[0] + (feature < features ? feature : 0) * points.feature_stride;
-  const int64_t spacing = (points.count - 1) / 8 * points.row_stride;
   Real nine[9];
   with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
 #pragma unroll
     for (int n = 0; n < 9; ++n)
-      nine[n] = widen(static_cast<const T*>(points.data)[first + n * spacing]);
+      nine[n] = widen(static_cast<const T*>(
+          points.data)[first + n * (points.count - 1) / 8 * points.row_stride]);
   });
   const auto of_three = [&](int n) { return median(nine[n], nine[n + 3], nine[n + 6]); };
   const Real centre = median(of_three(0), of_three(1), of_three(2));
@@ -178,7 +173,7 @@ HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args ar
 // rounded to integers, whose products the matrix cores sum exactly.
 template <int kParts>
 HIPGRAD_KERNEL(kBlock, 5)
-gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
+gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss loss) {
   const LaneShare<float> share(args, slice.wait_for_previous_kernel());
   constexpr int kWidth = kWidthOf<float>;
   // Outside these, a product of two scales would underflow, or a sum of two norms overflow.
@@ -199,10 +194,11 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
   const float scale = bit_cast<float>(bit_cast<uint32_t>(bound) & 0x7f800000) * 0x1p-10F;
   const auto inverse = bit_cast<float>(0x7f000000 - bit_cast<uint32_t>(scale));
 
-  // kCarried is the sum of the running sums of kHigh, over the matrix cores' instructions.
-  enum : uint8_t { kHigh, kLow, kLastPart, kLost, kCarried };
+  // kCarried and kCarriedLast add up each part's running squared norm over the instructions, which
+  // take 16 features each. Within a group of 32 features they may come in any order.
+  enum : uint8_t { kHigh, kLow, kLost, kCarried, kCarriedLast };
   const auto instructions_from = [&](int first) {
-    const int count = (share.end - first) / 16 + 4;
+    const int count = 2 * (ceil_div(share.end, 32) - first / 32);
     return static_cast<float>(count);
   };
   Array<float, 5> sums{};
@@ -218,7 +214,7 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
     const auto last = Vector<Half, kWidth>::of(normal);
     if (kParts == 2) share.store(0, first, Vector<Half, kWidth>::of(whole));
     share.store(kParts - 1, first, last);
-    float high = 0;
+    float high = 0, of_last = 0;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
       const float lost = rest[e] - last[e];
@@ -226,22 +222,20 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, ErrorBudget budget) {
       sums[kLost] += lost * lost;
       if (kParts == 1) continue;
       sums[kLow] += last[e] * fma(2.0F, whole[e], last[e]);
-      sums[kLastPart] += last[e] * last[e];
+      of_last += last[e] * last[e];
     }
     sums[kHigh] += high;
     sums[kCarried] += high * instructions_from(first);
+    sums[kCarriedLast] += of_last * instructions_from(first);
   });
   sums = reduce_lanes(sums, share.lanes(), Plus{});
 
   // `moved` is how far the parts are from the centred point. `truncated` is this point's share of
   // what the sums of a squared distance can lose.
   const float moved = sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh]);
-  const float reach = moved / budget.allowed;
-  const float truncated =
-      budget.of_first_parts * sums[kCarried] +
-      16 * kRoundoff * instructions_from(share.begin) * sqrt(sums[kHigh] * sums[kLastPart]);
-  const float least =
-      (2 * reach * reach + truncated / budget.allowed) * scale * scale + kLeastSquare;
+  const float reach = moved / allowed;
+  const float truncated = loss.of_first * sums[kCarried] + loss.of_second * sums[kCarriedLast];
+  const float least = (2 * reach * reach + truncated / allowed) * scale * scale + kLeastSquare;
   share.store({sums[kHigh] * scale * scale, (kParts == 2 ? sums[kLow] * scale : moved) * scale,
                scale, norm < kMostSquare ? least : kInfinity<float>});
 }
@@ -293,13 +287,14 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, int64_t features_pe
 
 void launch_parts_for_distances(const PartsLayout& layout, int64_t features_per_split,
                                 float allowed, void* workspace, const Queue& queue) {
+  const bool only_exact = size_of(layout.dtype) == 2 && layout.format.count == 1;
   const auto [args, grid] =
-      begin_parts(layout, features_per_split, true, size_of(layout.dtype) == 2, workspace, queue);
+      begin_parts(layout, features_per_split, true, only_exact, workspace, queue);
   if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
-  const bool exact = layout.format.count == 2 && queue.limits.architecture != Architecture::kRdna;
-  const ErrorBudget budget{allowed, exact ? 0 : 0x1p-23F};
-  layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, budget)
-                           : launch<gram_float16_parts_kernel<1>>(queue, grid, args, budget);
+  const auto loss =
+      SumLoss::of(layout.format, std::min(features_per_split, layout.features), queue.limits);
+  layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, allowed, loss)
+                           : launch<gram_float16_parts_kernel<1>>(queue, grid, args, allowed, loss);
 }
 
 // bfloat16 needs no centre, because its single part is exact and its tolerance wide.

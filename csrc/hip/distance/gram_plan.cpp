@@ -29,7 +29,7 @@ int64_t most_partial_bytes(const PartsLayout& layout) {
 
 PartsLayout layout_of(const PairProblem& problem, int64_t splits) {
   return {problem.dtype,
-          PartFormat::for_distances(problem.dtype, problem.allows_tf32),
+          PartFormat::for_distances(problem.result_dtype, problem.allows_tf32),
           problem.features,
           {problem.rows, problem.columns},
           problem.batch,
@@ -42,6 +42,20 @@ float allowed_error(const PairProblem& problem) {
   if (problem.result_dtype == DType::kFloat16) return 4e-4F;
   if (problem.result_dtype == DType::kBFloat16) return 2e-3F;
   return problem.allows_tf32 ? 4e-3F : 9e-6F;
+}
+
+// The longest split of the features for which the bound on the sums' loss keeps usual pairs, whose
+// squared distance is above this share of their points' squared norms.
+int64_t longest_split(const PairProblem& problem, PartFormat format, float share,
+                      const Limits& limits) {
+  int64_t features = 8192;
+  for (; problem.dtype != DType::kFloat64 && features > kFoldTerms; features /= 2) {
+    const SumLoss loss = SumLoss::of(format, features, limits);
+    const float of_norm =
+        loss.of_first + loss.of_second * loss.second_to_first * loss.second_to_first;
+    if (of_norm * static_cast<float>(features) / 32 <= share * allowed_error(problem)) break;
+  }
+  return features;
 }
 
 int64_t cell_count(const PairProblem& problem, int64_t splits) {
@@ -110,8 +124,10 @@ GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
 
 // Matrix cores truncate, so a sum in their accumulators shrinks a little with every step. Three
 // parts are summed outside of them.
-int64_t most_steps(DType dtype, PartFormat format) {
-  return dtype == DType::kBFloat16 ? 2048 : format.count == 2 ? 256 : GramTiling::kMostCount;
+int64_t most_steps(DType dtype, PartFormat format, const Limits& limits) {
+  if (dtype != DType::kBFloat16 && format.count != 2) return GramTiling::kMostCount;
+  return (dtype == DType::kBFloat16 ? 2048 : 256) /
+         (limits.matrix_sum_loss > kHopperSumLoss ? 2 : 1);
 }
 
 struct TimedPlan {
@@ -132,7 +148,7 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
     PointPlan plan{.strategy = PointPlan::Strategy::kGram, .gram_features = features};
     const GramTiling all = tiling_of(problem, plan);
     const int64_t across = all.across, tiles = all.split_tiles, steps = all.steps;
-    const int64_t fewest = ceil_div(steps, most_steps(problem.dtype, layout.format));
+    const int64_t fewest = ceil_div(steps, most_steps(problem.dtype, layout.format, limits));
     const int products =
         layout.format.count * (layout.format.count + 1) / 2 + (layout.format.count == 1);
     const double step_cycles =
@@ -200,6 +216,18 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
   centres_at = reserve(centres * pitch * real_bytes);
 }
 
+// With one part, a product's running sum is at most the mean of the two running squared norms. With
+// two, the products of the first parts are exact, except on RDNA. The other three share an
+// accumulator, and |a0| |b1| is at most (r |a0|^2 + |b1|^2 / r) / 2 for any ratio r.
+SumLoss SumLoss::of(PartFormat format, int64_t features, const Limits& limits) {
+  const float loss = limits.matrix_sum_loss;
+  if (format.count == 1) return {loss, 0, 0};
+  // The second part is what rounding to integers left, and the first has a norm of 2^11 to 2^12.
+  const float ratio = std::sqrt(static_cast<float>(features) / 12) / 2900;
+  const float of_integers = limits.architecture == Architecture::kRdna ? loss : 0;
+  return {3 * loss * ratio + of_integers, 3 * loss * (1 / ratio + 1), ratio};
+}
+
 Dims<2> PartsLayout::point_strides() const {
   Dims<2> dims = batch;
   for (const int side : {0, 1}) {
@@ -220,7 +248,7 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycl
       direct_cycles < tuning.gram_launches * limits.launch_cycles) {
     return std::nullopt;
   }
-  const auto format = PartFormat::for_distances(problem.dtype, problem.allows_tf32);
+  const auto format = PartFormat::for_distances(problem.result_dtype, problem.allows_tf32);
   const auto tiles = [&](int side) {
     return count_of(problem.batch) * PairTile{side, 0}.count(problem.rows.count,
                                                              problem.columns.count,
@@ -232,21 +260,20 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycl
       3 * tiles(2 * kGramCell) <= tiles(kGramCell) &&
       problem.features > tuning.gram_small_tile_features * (format.count - 1);
 
-  // The error bound grows with the features of a split, and would keep few pairs past this. RDNA's
-  // matrix cores do not sum integers exactly, and no card does so for the single part of a half
-  // type.
-  const bool truncates = problem.dtype != DType::kFloat64 && allowed_error(problem) < 1e-5 &&
-                         (format.count == 1 || limits.architecture == Architecture::kRdna);
-  const int64_t longest = !truncates ? 8192 : format.count == 1 ? 768 : 512;
+  // The error bound grows with the features of a split. Unrelated points have a share of about 1,
+  // so a split must keep those, and where there is room it also keeps closer ones.
+  constexpr float kUnrelated = 0.7F, kCloser = 0.4F;
+  const auto splits_for = [&](float share) {
+    return ceil_div(problem.features, longest_split(problem, format, share, limits));
+  };
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
-  const int64_t most = most_partial_bytes(layout_of(problem, 0)) / bytes;
-  const int64_t fewest = ceil_div(problem.features, longest);
-  if (fewest > std::max<int64_t>(most, 1)) return std::nullopt;
+  const int64_t most = std::max<int64_t>(most_partial_bytes(layout_of(problem, 0)) / bytes, 1);
+  if (splits_for(kUnrelated) > most) return std::nullopt;
   const int64_t filling =
       int64_t{tuning.gram_small_tiles_per_unit} * limits.compute_units / tiles(kGramCell);
-  const int64_t wanted = std::max(fewest, std::min({most, filling,
-                                                    problem.features * size_of(format.part) *
-                                                        format.count / tuning.gram_split_bytes}));
+  const int64_t useful =
+      problem.features * size_of(format.part) * format.count / tuning.gram_split_bytes;
+  const int64_t wanted = std::min(most, std::max(splits_for(kCloser), std::min(filling, useful)));
   const int64_t each = round_up(ceil_div(problem.features, wanted), kFoldTerms);
   const int64_t splits = ceil_div(problem.features, each);
   const int64_t partial_bytes = splits > 1 ? round_up(splits * bytes, kAlignment) : 0;

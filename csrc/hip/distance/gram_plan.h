@@ -16,9 +16,9 @@ struct PartFormat {
   DType part;
   int count;
 
-  static constexpr PartFormat for_distances(DType dtype, bool allows_tf32) {
-    if (dtype == DType::kFloat64) return {dtype, 1};
-    return {DType::kFloat16, dtype == DType::kFloat32 && !allows_tf32 ? 2 : 1};
+  static constexpr PartFormat for_distances(DType result_dtype, bool allows_tf32) {
+    if (result_dtype == DType::kFloat64) return {result_dtype, 1};
+    return {DType::kFloat16, result_dtype == DType::kFloat32 && !allows_tf32 ? 2 : 1};
   }
   // A gradient sums over points, which therefore cannot have scales of their own. bfloat16 needs
   // none.
@@ -26,6 +26,16 @@ struct PartFormat {
     if (dtype == DType::kFloat64 || dtype == DType::kBFloat16) return {dtype, 1};
     return {DType::kBFloat16, dtype == DType::kFloat32 && !allows_tf32 ? 3 : 2};
   }
+};
+
+// A point's share of what the matrix cores' sums can take from a squared distance. It is `of_first`
+// times the sum over the instructions of its first part's running squared norm, plus `of_second`
+// times the same for its second part.
+struct SumLoss {
+  float of_first, of_second;
+  float second_to_first;  // the usual ratio of the two parts' norms
+
+  static SumLoss of(PartFormat format, int64_t features, const Limits& limits);
 };
 
 // What the distances' kernel needs to know of a point, over one split of its features.

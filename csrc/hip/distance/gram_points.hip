@@ -334,16 +334,19 @@ gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
 }
 
 // docs/accuracy.md explains these.
-ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps) {
-  constexpr float kTermsMargin = 10, kSumMargin = 5, kTruncation = 3e-8F;
+ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps, const Limits& limits) {
+  constexpr float kTermsMargin = 10;
   const auto length = static_cast<float>(steps);
   const auto relative = [&](float tolerance, float of_term, float of_sum) {
-    return ErrorEstimate{kTermsMargin * of_term / tolerance, kSumMargin * of_sum / tolerance};
+    return ErrorEstimate{kTermsMargin * of_term / tolerance, of_sum / tolerance};
   };
-  if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 2e-16F * std::sqrt(length));
-  if (format.count == 3) return relative(2e-5F, 5e-8F, 3 * kTruncation);
-  return format.count == 2 ? relative(1e-3F, 7e-6F, 6 * kTruncation * length)
-                           : relative(8e-3F, 1.5e-5F, 4 * kTruncation * length);
+  if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 1e-15F * std::sqrt(length));
+  // A sum that grows evenly is half of its final size in the mean. A step has two instructions for
+  // each product of parts.
+  const float of_instruction = limits.matrix_sum_loss / 2;
+  if (format.count == 3) return relative(2e-5F, 5e-8F, 3 * of_instruction);
+  return format.count == 2 ? relative(1e-3F, 7e-6F, 6 * of_instruction * length)
+                           : relative(8e-3F, 1.5e-5F, 4 * of_instruction * length);
 }
 
 }  // namespace
@@ -359,7 +362,8 @@ void launch_gram_points(const PointProblem& parts, PartFormat format, const Gram
                     static_cast<int>(round_up(parts.features, kVectorWidth<typename S::Part>)),
                     static_cast<int>(parts.other.row_stride / kPointParts),
                     error_estimate(parts.dtype, format,
-                                   tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split)};
+                                   tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split,
+                                   queue.limits)};
     const Grid grid{tiling.marks.count / GramTiling::kStrips, kBlock,
                     kNotesBytes + std::max(gram.stages * S::kStageBytes, S::kBufferBytes)};
     launch<gram_points_kernel<T, kPointParts, kFeatures>>(queue, grid, gram,

@@ -19,7 +19,9 @@ PairPlan with_splits(PairPlan plan, const PairProblem& problem, int64_t blocks, 
                      const Limits& limits) {
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
   plan.features_per_split =
-      step * steps_per_split(blocks, ceil_div(problem.features, step), bytes, limits);
+      problem.keeps_ties
+          ? round_up(problem.features, step)
+          : step * steps_per_split(blocks, ceil_div(problem.features, step), bytes, limits);
   plan.splits = ceil_div(problem.features, plan.features_per_split);
   plan.workspace_bytes = plan.splits > 1 ? plan.splits * bytes : 0;
   return plan;
@@ -35,7 +37,12 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
   const auto [few, many] = std::minmax(problem.rows.count, problem.columns.count);
   const bool plain = problem.rows.direction == nullptr;
   const bool costly = problem.metric.needs_pow() || !plain;
+  // Without splits, only lanes fill the card with few pairs.
+  const auto fills = [&](int64_t blocks) {
+    return !problem.keeps_ties || 2 * blocks >= limits.compute_units;
+  };
   const bool skinny = plain && many >= kThreads / 2 &&
+                      fills(count_of(problem.batch) * ceil_div(many, kThreads)) &&
                       suits_skinny(problem.metric, problem.dtype, problem.features, few, limits);
   if (plain && Strip::suits(problem.metric, problem.features, problem.dtype) &&
       product(few, many) >= tuning.strip_pairs && problem.columns.count <= Strip::kMostColumns &&
@@ -68,7 +75,7 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
   if (const auto gram = plan_gram(
           problem, direct_cycles(std::min(of_tiles, of_lanes), problem.dtype, limits), limits))
     return *gram;
-  return of_tiles < of_lanes
+  return of_tiles < of_lanes && fills(tiles)
              ? with_splits({.strategy = kTiles, .small_tiles = small_tiles}, problem, tiles,
                            tile.step, limits)
              : with_splits({.strategy = kLanes, .lanes = lanes}, problem,

@@ -66,7 +66,8 @@ class Cursor {
     reader.with_type<T>([&]<class S>(Tag<S>) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k)
-        values_[k] = static_cast<Real>(widen(*reinterpret_cast<const S*>(at_ + k * step_)));
+        values_[k] =
+            static_cast<Real>(reader.value_of(*reinterpret_cast<const S*>(at_ + k * step_)));
     });
     at_ += kCount * step_;
   }

@@ -19,10 +19,11 @@ struct Source {
   double number;
   // It may be wider than the type of the problem only for a single element.
   DType dtype;
-  // If set, the elements are bool or uint8, and `dtype` does not count.
-  bool bytes;
+  // If not 0, the elements are bytes and `dtype` does not count. It is 255 for uint8. It is 1 for
+  // bool, where any byte but 0 stands for 1.
+  uint8_t largest_byte;
 
-  int element_bytes() const { return bytes ? 1 : size_of(dtype); }
+  int element_bytes() const { return largest_byte != 0 ? 1 : size_of(dtype); }
 };
 
 // Dense in the order of the dimensions. A gradient has stride 0 along those that it is summed over.

@@ -99,9 +99,9 @@ HIPGRAD_DEVICE void map_vectors(const MapArgs& args, int64_t first, int64_t end)
       reader.with_type<T>([&]<class S>(Tag<S>) {
         const auto* data = static_cast<const S*>(reader.source.data);
         if (reader.mode == Reader::Mode::kVector) {
-          held.fill([&](int k) { return Vector<S, kWidth>::load(data + readable(k)); });
+          held.fill(reader, [&](int k) { return Vector<S, kWidth>::load(data + readable(k)); });
         } else {
-          held.fill([&](int k) { return found[k].gather(args.ragged, data, source); });
+          held.fill(reader, [&](int k) { return found[k].gather(args.ragged, data, source); });
         }
       });
     } else {

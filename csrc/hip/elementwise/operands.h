@@ -54,12 +54,18 @@ struct Reader {
     return {source, source.number, is_uniform(problem, operand) ? Mode::kUniform : mode, stride};
   }
 
+  template <class S>
+  HIPGRAD_DEVICE RealOf<S> value_of(S element) const {
+    if constexpr (sizeof(S) == 1) return widen(std::min<uint8_t>(element, +source.largest_byte));
+    return widen(element);
+  }
+
   // The one value of a uniform source. It may be wider than T, so it is never rounded to T.
   template <class Real>
   HIPGRAD_DEVICE Real uniform() const {
     auto value = number.as<Real>();
     if (mode != Mode::kUniform || source.data == nullptr) return value;
-    if (source.bytes) return *static_cast<const uint8_t*>(source.data);
+    if (source.largest_byte != 0) return value_of(*static_cast<const uint8_t*>(source.data));
     with_any(source.dtype, [&]<class S>(Tag<S>) {
       value = static_cast<Real>(widen(*static_cast<const S*>(source.data)));
     });
@@ -69,7 +75,7 @@ struct Reader {
   // Calls `f` with the source's element type, which T holds exactly.
   template <class T, class F>
   HIPGRAD_DEVICE void with_type(F f) const {
-    source.bytes ? f(Tag<uint8_t>{}) : with_narrower<T>(source.dtype, f);
+    source.largest_byte != 0 ? f(Tag<uint8_t>{}) : with_narrower<T>(source.dtype, f);
   }
 };
 
@@ -90,11 +96,11 @@ class Held {
       const auto* data = static_cast<const S*>(reader.source.data);
       using Loaded = Vector<S, kWidth>;
       if (kWidth == 1 || reader.mode == Reader::Mode::kVector) {
-        fill([&](int k) { return wanted(k) ? Loaded::load(data + offset(k)) : Loaded{}; });
+        fill(reader, [&](int k) { return wanted(k) ? Loaded::load(data + offset(k)) : Loaded{}; });
       } else if (std::is_same_v<S, T> && reader.mode == Reader::Mode::kRepeat) {
-        fill([&](int k) { return Loaded::gather(data + offset(k), 0); });
+        fill(reader, [&](int k) { return Loaded::gather(data + offset(k), 0); });
       } else {
-        fill([&](int k) { return Loaded::gather(data + offset(k), reader.stride); });
+        fill(reader, [&](int k) { return Loaded::gather(data + offset(k), reader.stride); });
       }
     });
   }
@@ -106,12 +112,21 @@ class Held {
 
   // Takes each vector from `read(k)`, and converts none before all have been requested.
   template <class Read>
-  HIPGRAD_DEVICE void fill(Read read) {
+  HIPGRAD_DEVICE void fill(const Reader& reader, Read read) {
     decltype(read(0)) loaded[kCount];
 #pragma unroll
     for (int k = 0; k < kCount; ++k) loaded[k] = read(k);
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) vectors_[k] = converted<T>(loaded[k]);
+    for (int k = 0; k < kCount; ++k) {
+      if constexpr (sizeof(loaded[k]) == kWidth) {
+        typename Vector<T, kWidth>::Values values;
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) values[e] = reader.value_of(loaded[k].word[e]);
+        vectors_[k] = Vector<T, kWidth>::of(values);
+      } else {
+        vectors_[k] = converted<T>(loaded[k]);
+      }
+    }
   }
 
   HIPGRAD_DEVICE Real operator()(int k, int e) const {

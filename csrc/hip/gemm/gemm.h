@@ -29,7 +29,7 @@ struct Problem {
   int64_t batch, m, n, k;  // only k may be 0
   Matrix a, b, bias;       // a null bias is not read
   double alpha, beta;
-  void* result;  // contiguous
+  void* result;  // contiguous, and aligned to a vector
   // If not null, gets the sums of b over k: [batch][n], in real_of(dtype). See Extras.
   void* column_sums = nullptr;
   // For each outer batch dimension that does not merge with those inside it, the entries from one

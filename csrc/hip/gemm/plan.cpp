@@ -63,7 +63,10 @@ void split_k(Plan& plan, const Problem& problem, const Limits& limits, int64_t w
   // A running sum drifts with its length. kTiles restarts its sums by itself, and the tolerance of
   // half types is wide enough for 32 times the terms.
   const bool short_sums = plan.strategy == Plan::Strategy::kThreads && size_of(problem.dtype) > 2;
-  const int64_t longest = int64_t{kLongestRunningSum} * (short_sums ? plan.lanes : 32);
+  int64_t longest = int64_t{kLongestRunningSum} * (short_sums ? plan.lanes : 32);
+  // Matrix cores may take half of float16's tolerance from a sum that grows evenly.
+  if (problem.dtype == DType::kFloat16 && plan.strategy == Plan::Strategy::kTiles)
+    longest = std::min(longest, static_cast<int64_t>(16 * 1e-3F / limits.matrix_sum_loss));
   const int64_t steps = std::max<int64_t>(ceil_div(problem.k, step), 1);
   const int64_t splits = std::max({std::min(wanted / workers, steps / tuning.least_steps_per_split),
                                    ceil_div(problem.k, longest), int64_t{1}});

@@ -9,6 +9,10 @@ namespace hipgrad::hip::kernel_sums {
 template <class Real>
 inline constexpr Real kLog2e = std::numbers::log2e_v<Real>;
 
+// With a bias, exponents are to the base 4, which keeps every finite bias in range.
+template <class Real>
+inline constexpr Real kLog4e = kLog2e<Real> / 2;
+
 // The shift of a row that has no term yet.
 template <class Real>
 inline constexpr Real kNoShift = distance::kLargest<Real>;
@@ -17,29 +21,76 @@ HIPGRAD_DEVICE float power_of_two(float exponent) { return flushing_exp2(exponen
 HIPGRAD_DEVICE double power_of_two(double exponent) { return exp2(exponent); }
 
 template <class Real>
+HIPGRAD_DEVICE Real power_of_four(Real exponent) {
+  const Real root = power_of_two(exponent);
+  return root * root;
+}
+
+// 4^(exponent + shift). Every pass rounds `exponent` alike, so the shift cancels however large it
+// is. The shift is not bound by a term whose factor is 0, so the power is kept finite for those.
+template <class Real>
+HIPGRAD_DEVICE Real shifted_power(Real exponent, Real shift) {
+  constexpr Real kMost = 63;
+  const Real sum = exponent + shift;
+  return power_of_four(sum > kMost && is_finite(sum) ? kMost : sum);
+}
+
+// The shift that brings a term to 1.
+template <class Real>
+HIPGRAD_DEVICE Real shift_for(Real exponent, Real factor) {
+  return -(exponent + fast_log2(factor) / 2);
+}
+
+template <class Real>
+HIPGRAD_DEVICE Real read(const Matrix& matrix, int64_t entry, int64_t row, int column) {
+  return static_cast<const Real*>(
+      matrix.data)[entry * matrix.entry_stride + row * matrix.row_stride +
+                   column * matrix.column_stride];
+}
+
+// The lengthscale's square may be out of range, so it is never formed.
+template <class Real>
 struct Evaluator {
   int profile;
-  Real scale;  // from a squared distance to a squared radius
+  Real lengthscale, scale;  // Each is the other's inverse.
+  Matrix scales;
 
   explicit Evaluator(const Kernel& kernel)
       : profile(kernel.profile),
-        scale(static_cast<Real>(1 / (kernel.lengthscale * kernel.lengthscale))) {}
+        lengthscale(finite(kernel.lengthscale)),
+        scale(finite(1 / kernel.lengthscale)),
+        scales(kernel.scales) {}
 
-  // One branch on the profile serves all of a thread's pairs.
+  // The evaluator for the window of one batch entry.
+  HIPGRAD_DEVICE Evaluator for_window(int64_t entry) const {
+    Evaluator own = *this;
+    if (scales.data == nullptr) return own;
+    own.scale = fabs(read<Real>(scales, entry, 0, 0));
+    own.lengthscale = 1 / fmax(own.scale, distance::kSmallest<Real>);
+    return own;
+  }
+
+  // From squared distances to terms. One branch on the profile serves all of a thread's pairs.
   template <size_t kCount>
   HIPGRAD_DEVICE Array<Terms<Real>, kCount> operator()(const Array<Real, kCount>& squares) const {
     Array<Terms<Real>, kCount> terms;
     with_profile(profile, [&]<class Profile>(Profile) {
 #pragma unroll
       for (size_t e = 0; e < kCount; ++e) {
-        const Real square = squares[e] * scale;
+        const Real square = squares[e];
         const Real inverse = square < distance::kSmallest<Real>
                                  ? 0
                                  : fast_rsqrt(fmin(square, distance::kLargest<Real>));
-        terms[e] = Profile::at(Radius<Real>{square, square * inverse, inverse});
+        terms[e] = Profile::at(
+            Radius<Real>{square * scale * scale, square * inverse * scale, inverse * lengthscale});
       }
     });
     return terms;
+  }
+
+ private:
+  static Real finite(double x) {
+    return static_cast<Real>(std::min<double>(x, distance::kLargest<Real>));
   }
 };
 

@@ -9,12 +9,22 @@ constexpr int kBlock = 256;
 
 template <class Real>
 struct Args {
-  int64_t splits, rows, rows_per_entry, entry_stride;
+  int64_t splits, rows, rows_per_entry, entry_rows;
   int lanes_log2;
   bool continues;
   const Real *partial_shifts, *partial_sums;
-  Real *shifts, *sums;
+  Array<Real, 2>* normalizers;
+  Real* logs;
 };
+
+// The logarithm of a sum without its shift. That of a finite bias stays finite.
+template <class Real>
+HIPGRAD_DEVICE Real logarithm(Real shift, Real sum) {
+  constexpr Real kLargest = distance::kLargest<Real>;
+  Real level = -shift / kLog4e<Real>;
+  if (fabs(shift) <= kLargest * kLog4e<Real>) level = fmin(fmax(level, -kLargest), kLargest);
+  return sum == 0 ? -kInfinity<Real> : level + log(sum);
+}
 
 template <class Real>
 HIPGRAD_KERNEL(kBlock, 4)
@@ -22,39 +32,40 @@ join_shifted_kernel(Slice<kBlock> slice, Args<Real> args) {
   const int64_t thread = slice.wait_for_previous_kernel().thread();
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t row = std::min(thread >> args.lanes_log2, args.rows - 1);
-  const int64_t at = row / args.rows_per_entry * args.entry_stride + row % args.rows_per_entry;
+  const int64_t at = row / args.rows_per_entry * args.entry_rows + row % args.rows_per_entry;
   const bool writes = lane == 0 && thread >> args.lanes_log2 < args.rows;
-  const Real earlier = args.continues && writes ? args.shifts[at] : kNoShift<Real>;
+  const Real earlier = args.continues && writes ? args.normalizers[at][0] : kNoShift<Real>;
 
   Real shift = earlier;
 #pragma unroll 4
   for (int64_t split = lane; split < args.splits; split += lanes)
     shift = fmin(shift, args.partial_shifts[split * args.rows + row]);
   shift = -reduce_lanes(-shift, lanes, Max{});
-  Real sum = args.continues && writes ? args.sums[at] * power_of_two(shift - earlier) : 0;
+  Real sum =
+      args.continues && writes ? args.normalizers[at][1] * power_of_four(shift - earlier) : 0;
 #pragma unroll 4
   for (int64_t split = lane; split < args.splits; split += lanes)
     sum += args.partial_sums[split * args.rows + row] *
-           power_of_two(shift - args.partial_shifts[split * args.rows + row]);
+           power_of_four(shift - args.partial_shifts[split * args.rows + row]);
   sum = reduce_lanes(sum, lanes, Plus{});
   if (!writes) return;
-  args.shifts[at] = shift;
-  args.sums[at] = sum;
+  args.normalizers[at] = {shift, sum};
+  if (args.logs != nullptr) args.logs[at] = logarithm(shift, sum);
 }
 
 }  // namespace
 
-void launch_join(const Problem& problem, const Problem& partial, int64_t splits,
+void launch_join(const Problem& problem, const Outputs& partial, int64_t splits,
                  const Queue& queue) {
   const int64_t rows = problem.entries * problem.own.count;
   const int lanes = power_of_two_for(ceil_div(splits, 8), kMinWave);
   with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
     launch<join_shifted_kernel<Real>>(
         queue, {ceil_div(rows * lanes, kBlock), kBlock},
-        Args<Real>{splits, rows, problem.own.count, problem.entry_stride, log2_of(lanes),
-                   problem.continues, static_cast<const Real*>(partial.shifts),
-                   static_cast<const Real*>(partial.sums), static_cast<Real*>(problem.shifts),
-                   static_cast<Real*>(problem.sums)});
+        Args<Real>{
+            splits, rows, problem.own.count, problem.entry_rows, log2_of(lanes), problem.continues,
+            static_cast<const Real*>(partial.shifts), static_cast<const Real*>(partial.sums),
+            static_cast<Array<Real, 2>*>(problem.normalizers), static_cast<Real*>(problem.logs)});
   });
 }
 

@@ -1,8 +1,12 @@
 // Sums of a kernel function over all pairs: problems, plans and launchers. Plain C++.
 //
-// Row point i and column point j have the weight K(i, j) * exp(bias[j]) * 2^shift[i], where the
-// bias and the shift are both there or both absent. With them, the columns' values must be ones.
-// All arrays have one batch dimension.
+// Row point i and column point j have the weight K(i, j). With a bias, the weight is
+// K(i, j) * exp(bias[j]) over the sum of its row, and the columns' values must be ones. All arrays
+// have one batch dimension.
+//
+// That sum is kept as a row's normalizer, which is two numbers: a shift, and the sum of
+// K(i, j) * exp(bias[j]) * 4^shift. A sharp kernel magnifies the last bit of a squared distance, so
+// a normalizer is right only for the very squares that it came from.
 #pragma once
 
 #include <cstdint>
@@ -13,29 +17,32 @@
 
 namespace hipgrad::hip::kernel_sums {
 
-struct Kernel {
-  int profile;
-  double lengthscale;
-};
-
 // [entry][point][column], or no array if `data` is null.
 struct Matrix {
   const void* data;
   int64_t entry_stride, row_stride, column_stride;
 };
 
+struct Kernel {
+  int profile;
+  double lengthscale;
+  // If there is an array, it has one row of inverse lengthscales, and `lengthscale` is 1.
+  // Differences of points are multiplied by them. A window's distances are multiplied by the first.
+  Matrix scales{};
+};
+
 struct Side {
   int64_t count;
   Matrix points, values;
-  Matrix level;  // the rows' shift, or the columns' bias
+  Matrix level;  // the rows' normalizers, or the columns' bias
 };
 
 // Each own point sums over all other points.
 enum class Pass : uint8_t {
   kProduct,  // the weights times the other side's values
-  kOnline,   // the same, for rows. It chooses their shifts so that the sums stay in range.
+  kOnline,   // the rows' normalizers
   // The gradient of sum(weight * dot(own values, other values)) by the own points. The columns also
-  // get that by their values.
+  // get that by their values. With Kernel::scales, it is yet to be multiplied by their squares.
   kRowGradient,
   kColumnGradient,
 };
@@ -58,21 +65,27 @@ struct Problem {
   int features, columns;
   Side own, other;
   std::optional<int64_t> self_offset;  // Own point i leaves out other point i + self_offset.
-  // If not null, the squared distances as [entry][other][own]. They stand in for the points, and
-  // there is one column. A gradient pass replaces them with the gradient by them.
+  // If not null, the squared distances as [entry][row][column]. They stand in for the points, and
+  // there is one column of values. Its only gradient pass is kColumnGradient, which replaces them
+  // with the gradient by the squared radii.
   void* window;
   // These are dense, and null if they are not wanted.
   void *sums, *pulls;
-  // For kOnline, its shifts and sums have these strides between entries. If `continues`, they hold
-  // the result for earlier points.
-  void* shifts;
-  int64_t entry_stride;
+  // If set, each term of `pulls` is also multiplied by its scaled difference. Their sum over the
+  // points gives the gradient of the lengthscales.
+  bool stretches;
+  // For kOnline: each row's normalizer, and if not null the logarithm of its sum without the shift.
+  // Their entries are `entry_rows` rows apart. If `continues`, they hold the result for earlier
+  // columns.
+  void *normalizers, *logs;
+  int64_t entry_rows;
   bool continues;
 };
 
 struct Plan {
   int64_t splits, others_per_split;
   int64_t workspace_bytes;
+  int lanes = 0;  // If not 0, this many lanes walk along each row of a window.
 };
 
 Plan plan(const Problem& problem, const Limits& limits);
@@ -85,7 +98,7 @@ struct WeightsProblem {
   int64_t entries, rows, columns;
   std::optional<int64_t> self_offset;
   void* window;  // The squared distances, which become the weights.
-  void* grad;    // If not null, the gradient by the weights, which becomes that by the squares.
+  void* grad;  // If not null, the gradient by the weights, which becomes that by the squared radii.
 };
 
 struct WeightsPlan {
@@ -95,5 +108,22 @@ struct WeightsPlan {
 inline WeightsPlan plan(const WeightsProblem& /*problem*/, const Limits& /*limits*/) { return {}; }
 void run(const WeightsProblem& problem, const WeightsPlan& plan, void* workspace,
          const Queue& queue);
+
+// The distances' operators have no lengthscale for each feature, so these fill and read its
+// windows.
+struct ScaledProblem {
+  DType dtype;
+  int64_t entries;
+  int features;
+  Side rows, columns;
+  Matrix scales;
+  // Without `stretches`, it gets the squared radii. Otherwise it holds the gradient by them.
+  void* window;
+  // [entry][feature]: the sum over the pairs of 2 * gradient * scale * difference^2.
+  void* stretches;
+};
+
+Plan plan(const ScaledProblem& problem, const Limits& limits);
+void run(const ScaledProblem& problem, const Plan& plan, void* workspace, const Queue& queue);
 
 }  // namespace hipgrad::hip::kernel_sums

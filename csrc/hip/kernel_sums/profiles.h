@@ -2,6 +2,7 @@
 // tensors. Plain C++.
 #pragma once
 
+#include <concepts>
 #include <numbers>
 #include <string_view>
 #include <tuple>
@@ -22,6 +23,16 @@ template <class V>
 struct Terms {
   V factor, exponent, slope;
 };
+
+// For the argument of a polynomial that multiplies a decaying exponential. Past this cap the
+// polynomial no longer matters, and could overflow.
+template <class V>
+inline constexpr V kCap = sizeof(V) == 4 ? 1e12 : 1e100;
+
+template <std::floating_point V>
+HIPGRAD_DEVICE V capped(V t) {
+  return t > kCap<V> ? kCap<V> : t;
+}
 
 struct Gaussian {
   static constexpr std::string_view kName = "gaussian";
@@ -44,7 +55,7 @@ struct Matern32 {
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     const V t = V(std::numbers::sqrt3) * r.length;
-    return {V(1) + t, V(-1) * t, V(-1.5)};
+    return {V(1) + capped(t), V(-1) * t, V(-1.5)};
   }
 };
 
@@ -53,8 +64,8 @@ struct Matern52 {
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     constexpr double kSqrt5 = 2 * std::numbers::phi - 1;
-    const V t = V(kSqrt5) * r.length;
-    return {V(1) + t + V(5.0 / 3) * r.square, V(-1) * t, V(-5.0 / 6) * (V(1) + t)};
+    const V t = V(kSqrt5) * r.length, c = capped(t);
+    return {V(1) + c + V(1.0 / 3) * c * c, V(-1) * t, V(-5.0 / 6) * (V(1) + c)};
   }
 };
 

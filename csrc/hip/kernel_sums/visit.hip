@@ -1,4 +1,5 @@
-// Sums over pairs on the FMA units, for points with few features or for a window of distances.
+// Sums over pairs on the FMA units, for points with few features, and the gradient of a window of
+// distances.
 //
 // A thread keeps a few own points and their sums in registers, and all threads of a block visit the
 // same other points, from shared memory. From points it is bound by instructions: two for each pair
@@ -17,32 +18,26 @@ template <class Real>
 struct Args {
   Evaluator<Real> evaluate;
   int features, columns;
+  bool stretches;
   uint32_t tiles, entries;
   int64_t others_per_split, self_offset;
   Side own, other;
   Real *window, *sums, *pulls, *shifts;
 };
 
-template <class Real>
-HIPGRAD_DEVICE Real read(const Matrix& matrix, int64_t entry, int64_t row, int column) {
-  return static_cast<const Real*>(
-      matrix.data)[entry * matrix.entry_stride + row * matrix.row_stride +
-                   column * matrix.column_stride];
-}
-
-// The Gaussian has a path of its own, because its exponent is one instruction.
-template <class R, int kFeatureCount, int kColumnCount, Pass kPass, bool kBiased, bool kGaussian>
+template <class R, int kFeatureCount, int kColumnCount, Pass kPass, bool kBiased, Path kPath>
 class Visitor {
  public:
   using Real = R;
   static constexpr int kFeatures = kFeatureCount, kColumns = kColumnCount;
-  static constexpr int kOwn =
-      Registers::of(kFeatures, kColumns, kPass, sizeof(Real), kGaussian).points;
-  static constexpr int kBlocks = kOwn * (kFeatures + kColumns) * sizeof(Real) <= 80 ? 4 : 2;
+  static constexpr int kOwn = Registers::of(kFeatures, kColumns, kPass, sizeof(Real), kPath).points;
+  static constexpr bool kGaussian = kPath == Path::kGaussian, kScaled = kPath == Path::kScaled;
+  static constexpr int kBlocks =
+      ((kOwn + kScaled) * kFeatures + kOwn * kColumns) * sizeof(Real) <= 80 ? 4 : 2;
   // With a bias, the columns' values are ones, and are not read.
   static constexpr int kValues = kBiased && kPass != Pass::kColumnGradient ? 0 : kColumns;
   static constexpr int kOwnValues = is_gradient(kPass) && !(kBiased && kValues > 0) ? kColumns : 0;
-  // A point's coordinates, its level (an exponent of 2) if there is a bias, and its values.
+  // A point's coordinates, its level (an exponent of 4) if there is a bias, and its values.
   template <int kValueCount>
   using PointWith = Array<Real, std::max(kFeatures + kBiased + kValueCount, 1)>;
   using Point = PointWith<kValues>;
@@ -53,6 +48,7 @@ class Visitor {
   HIPGRAD_DEVICE Visitor(const Args<Real>& args, int64_t entry, int64_t first_own,
                          int64_t first_result)
       : args_(args),
+        evaluate_(kFeatures == 0 ? args.evaluate.for_window(entry) : args.evaluate),
         entry_(entry),
         first_own_(first_own),
         first_result_(first_result),
@@ -61,7 +57,10 @@ class Visitor {
     for (int o = 0; o < kOwn; ++o)
       own_[o] =
           load<true, kOwnValues>(args_in_loop(args), first_own + std::min(slot(o), owned_ - 1));
-    for_each_sum([](Real& total, Real& /*recent*/, Real /*factor*/) { total = 0; });
+#pragma unroll
+    for (int f = 0; f < kFeatures && kScaled; ++f)
+      scales_[f] = read<Real>(args.evaluate.scales, entry, 0, std::min(f, args.features - 1));
+    for_each_sum([](Real& total, Real& /*recent*/, Factors /*factors*/) { total = 0; });
   }
 
   HIPGRAD_DEVICE bool is_idle() const { return wave_id() * kWave >= owned_; }
@@ -81,9 +80,17 @@ class Visitor {
       point[kFeatures + kBiased + c] = c < args.columns ? value : 0;
     }
     if constexpr (kBiased && kIsOwn == (kPass == Pass::kColumnGradient)) {
-      point[kLevel] = read<Real>(side.level, entry_, row, 0) * kLog2e<Real>;
+      point[kLevel] = read<Real>(side.level, entry_, row, 0) * kLog4e<Real>;
+      // A bias of -inf hides its point, whatever that holds.
+#pragma unroll
+      for (int f = 0; f < kFeatures; ++f)
+        point[f] = point[kLevel] == -kInfinity<Real> ? 0 : point[f];
+    } else if constexpr (kOnline) {
+      point[kLevel] = kNoShift<Real>;
     } else if constexpr (kBiased) {
-      point[kLevel] = kOnline ? kNoShift<Real> : read<Real>(side.level, entry_, row, 0);
+      point[kLevel] = read<Real>(side.level, entry_, row, 0);
+      const Real sum = read<Real>(side.level, entry_, row, 1);
+      point[kFirstValue] = sum == 0 ? 0 : fast_divide(point[kFirstValue], sum);
     }
     return point;
   }
@@ -126,11 +133,13 @@ class Visitor {
   }
 
   HIPGRAD_DEVICE void fold_sums() {
-    for_each_sum([](Real& total, Real& recent, Real /*factor*/) { fold(total, recent); });
+    for_each_sum([](Real& total, Real& recent, Factors /*factors*/) { fold(total, recent); });
   }
 
   HIPGRAD_DEVICE void finish() {
-    for_each_sum([](Real& total, Real& recent, Real factor) { total = (total + recent) * factor; });
+    for_each_sum([](Real& total, Real& recent, Factors factors) {
+      total = (total + recent) * factors[0] * factors[1];
+    });
 #pragma unroll
     for (int o = 0; o < kOwn && kOnline; ++o) {
       if (slot(o) >= owned_) continue;
@@ -145,32 +154,32 @@ class Visitor {
                         kHasPulls = kGradient && kFeatures > 0;
   static constexpr int kLevel = kFeatures, kFirstValue = kFeatures + kBiased;
   using Squares = Array<Real, kOwn>;
+  using Factors = Array<Real, 2>;  // of a finished sum. Their product may be out of range.
 
   static constexpr bool own_is_column() { return kPass == Pass::kColumnGradient; }
   static HIPGRAD_DEVICE int slot(int o) { return o * kThreads + threadIdx.x; }
 
-  // What the terms of an own point's gradient by its squared distances have in common.
+  // What the terms of an own point's gradient by its squared radii have in common.
   HIPGRAD_DEVICE Real common_factor(int o) const {
-    return args_.evaluate.scale * (kGaussian ? Real{-0.5} : 1) *
-           (kOwnValues == 1 ? own_[o][kFirstValue] : 1);
+    return (kGaussian ? Real{-0.5} : 1) * (kOwnValues == 1 ? own_[o][kFirstValue] : 1);
   }
 
   // All loads come before the first store, which would otherwise make each wait for the one before.
   template <size_t kCount, class F>
-  static HIPGRAD_DEVICE void update(Real* row, int count, Array<Real, kCount>& recent, Real factor,
-                                    F f) {
+  static HIPGRAD_DEVICE void update(Real* row, int count, Array<Real, kCount>& recent,
+                                    Factors factors, F f) {
     Array<Real, kCount> totals;
 #pragma unroll
     for (int e = 0; e < int{kCount}; ++e) totals[e] = e < count ? row[e] : 0;
 #pragma unroll
     for (int e = 0; e < int{kCount}; ++e) {
-      f(totals[e], recent[e], factor);
+      f(totals[e], recent[e], factors);
       if (e < count) row[e] = totals[e];
     }
   }
 
-  // Calls `f(total, recent, factor)`. The totals are the results in global memory, which leaves the
-  // registers to the points. Those of the online pass are rescaled, and so stay in registers.
+  // Calls `f(total, recent, factors)`. The totals are the results in global memory, which leaves
+  // the registers to the points. Those of the online pass are rescaled, and so stay in registers.
   template <class F>
   HIPGRAD_DEVICE void for_each_sum(F f) {
 #pragma unroll
@@ -178,13 +187,13 @@ class Visitor {
       const Args<Real>& args = args_in_loop(args_);
       const int64_t point = first_result_ + o * kThreads + thread_in_loop();
       if constexpr (kOnline) {
-        f(online_totals_[o], sums_[o][0], 1);
+        f(online_totals_[o], sums_[o][0], Factors{1, 1});
       } else if (slot(o) < owned_) {
         if (kHasSums && args.sums != nullptr)
-          update(args.sums + point * args.columns, args.columns, sums_[o], 1, f);
+          update(args.sums + point * args.columns, args.columns, sums_[o], {1, 1}, f);
         if (kHasPulls && args.pulls != nullptr)
-          update(args.pulls + point * args.features, args.features, pulls_[o], 2 * common_factor(o),
-                 f);
+          update(args.pulls + point * args.features, args.features, pulls_[o],
+                 {2 * common_factor(o) * evaluate_.scale, evaluate_.scale}, f);
       }
     }
   }
@@ -200,7 +209,7 @@ class Visitor {
   // The online normalizer (Milakov and Gimelshein) is lazy here. A batch keeps the shifts that it
   // finds, and only if its sums have grown too much does it undo them and return false.
   HIPGRAD_DEVICE bool visit_batch(const Staged* staged, Real* window) {
-    constexpr int kUnrolled = !kGaussian                  ? (kFeatures == 0 ? 4 : 1)
+    constexpr int kUnrolled = !kGaussian                  ? (kFeatures == 0 ? 8 : 1)
                               : kFeatures + kColumns <= 4 ? 8
                                                           : 2 * kWideUnroll;
     constexpr Real kMostGrowth = 1 << 16;
@@ -224,11 +233,11 @@ class Visitor {
     return in_range;
   }
 
-  // Makes 2^level the largest weight so far, if it is.
-  HIPGRAD_DEVICE void raise_to(int o, Real level) {
+  // Takes the shift that a term asks for, if that term is the largest so far.
+  HIPGRAD_DEVICE void lower_shift(int o, Real wanted) {
     Real& shift = own_[o][kLevel];
-    if (!(-level < shift)) return;
-    const Real next = fmax(-level, -kNoShift<Real>), rescale = power_of_two(next - shift);
+    if (!(wanted < shift)) return;
+    const Real next = fmax(wanted, -kNoShift<Real>), rescale = power_of_four(next - shift);
     online_totals_[o] *= rescale;
     sums_[o][0] *= rescale;
     shift = next;
@@ -250,12 +259,13 @@ class Visitor {
     for (int o = 0; o < kOwn; ++o) {
 #pragma unroll
       for (int f = 0; f < kFeatures; ++f) {
-        const Real delta = deltas[o][f] = own_[o][f] - other[f];
+        deltas[o][f] = own_[o][f] - other[f];
+        const Real delta = kScaled ? deltas[o][f] * scales_[f] : deltas[o][f];
         squares[o] = f == 0 ? delta * delta : fma(delta, delta, squares[o]);
       }
     }
     Array<Terms<Real>, kOwn> terms;
-    if constexpr (!kGaussian) terms = args_.evaluate(squares);
+    if constexpr (!kGaussian) terms = evaluate_(squares);
 #pragma unroll
     for (int o = 0; o < kOwn; ++o) {
       if (kCareful && slot(o) == left_out) {
@@ -263,18 +273,20 @@ class Visitor {
         continue;
       }
       if constexpr (kGaussian) terms[o] = {1, squares[o], 1};
-      const Real rate = kGaussian ? args_.evaluate.scale * (-kLog2e<Real> / 2) : kLog2e<Real>;
-      Real exponent = terms[o].exponent * rate;
+      constexpr Real kRate = kBiased ? kLog4e<Real> : kLog2e<Real>;
+      const Real rate = kGaussian ? evaluate_.scale * evaluate_.scale * (-kRate / 2) : kRate;
+      Real power;
       if constexpr (kBiased) {
-        // Every pass rounds this alike, so the shift cancels however large it is.
-        exponent = fma(terms[o].exponent, rate, own_is_column() ? own_[o][kLevel] : other[kLevel]);
+        const Real exponent =
+            fma(terms[o].exponent, rate, own_is_column() ? own_[o][kLevel] : other[kLevel]);
         if constexpr (kCareful && kOnline)
-          raise_to(o, exponent + (kGaussian ? 0 : fast_log2(terms[o].factor)));
-        exponent += own_is_column() ? other[kLevel] : own_[o][kLevel];
-        // Beside a factor of 0, it could be anything.
-        if (!kGaussian && exponent > 126 && is_finite(exponent)) exponent = 126;
+          lower_shift(o, kGaussian ? -exponent : shift_for(exponent, terms[o].factor));
+        const Real shift = own_is_column() ? other[kLevel] : own_[o][kLevel];
+        power = kGaussian ? power_of_four(exponent + shift) : shifted_power(exponent, shift);
+      } else {
+        power = power_of_two(terms[o].exponent * rate);
       }
-      const Real power = power_of_two(exponent), weight = terms[o].factor * power;
+      const Real weight = terms[o].factor * power;
       Real pull = terms[o].slope * power;
       if constexpr (kValues == 1) {
         pull *= other[kFirstValue];
@@ -289,15 +301,24 @@ class Visitor {
       for (int c = 0; c < kColumns && kHasSums; ++c)
         sums_[o][c] =
             kValues == 0 ? sums_[o][c] + weight : fma(weight, other[kFirstValue + c], sums_[o][c]);
+      if (kScaled && kHasPulls && args_.stretches) {
+        // In this order, a pair without weight adds 0 however far apart it is.
 #pragma unroll
-      for (int f = 0; f < kFeatures && kHasPulls; ++f)
-        pulls_[o][f] = fma(pull, deltas[o][f], pulls_[o][f]);
+        for (int f = 0; f < kFeatures && kHasPulls; ++f)
+          pulls_[o][f] = fma(pull * deltas[o][f] * scales_[f], deltas[o][f], pulls_[o][f]);
+      } else {
+#pragma unroll
+        for (int f = 0; f < kFeatures && kHasPulls; ++f)
+          pulls_[o][f] = fma(pull, deltas[o][f], pulls_[o][f]);
+      }
       if (kFeatures == 0 && kGradient && slot(o) < owned_)
         window_row[slot(o)] = pull * common_factor(o);
     }
   }
 
   const Args<Real>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  Evaluator<Real> evaluate_;
+  Array<Real, std::max(kFeatures, 1)> scales_;
   int64_t entry_, first_own_, first_result_;
   int owned_;
   Array<PointWith<kOwnValues>, kOwn> own_;
@@ -333,52 +354,62 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
 }
 
 template <class Real, int kFeatures, int kColumns, Pass kPass, bool kBiased>
-void launch_pass(const Problem& problem, const Plan& plan, const Queue& queue) {
+void launch_pass(const Problem& problem, const Plan& plan, const Outputs& outputs,
+                 const Queue& queue) {
   const auto start = [&]<class V>(Tag<V>) {
     const int64_t tiles = ceil_div(problem.own.count, V::kOwn * kThreads);
     const auto array = [](void* data) { return static_cast<Real*>(data); };
     launch<visit_pairs_kernel<V>>(
         queue, {tiles * problem.entries * plan.splits, kThreads},
         Args<Real>{Evaluator<Real>(problem.kernel), problem.features, problem.columns,
-                   static_cast<uint32_t>(tiles), static_cast<uint32_t>(problem.entries),
-                   plan.others_per_split, offset_or_none(problem.self_offset), problem.own,
-                   problem.other, array(problem.window), array(problem.sums), array(problem.pulls),
-                   array(problem.shifts)});
+                   problem.stretches, static_cast<uint32_t>(tiles),
+                   static_cast<uint32_t>(problem.entries), plan.others_per_split,
+                   offset_or_none(problem.self_offset), problem.own, problem.other,
+                   array(problem.window), array(outputs.sums), array(outputs.pulls),
+                   array(outputs.shifts)});
   };
-  if constexpr (sizeof(Real) == 4) {
-    if (has_gaussian_path(problem))
-      return start(Tag<Visitor<Real, kFeatures, kColumns, kPass, kBiased, true>>{});
-  }
   // Without a bias, the columns' pass also serves the rows.
   constexpr Pass kGeneral = kPass == Pass::kRowGradient && !kBiased ? Pass::kColumnGradient : kPass;
-  start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, false>>{});
+  if constexpr (kFeatures > 0) {
+    if (path_of(problem) == Path::kScaled)
+      return start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, Path::kScaled>>{});
+  }
+  if constexpr (kFeatures > 0 && sizeof(Real) == 4) {
+    if (path_of(problem) == Path::kGaussian)
+      return start(Tag<Visitor<Real, kFeatures, kColumns, kPass, kBiased, Path::kGaussian>>{});
+  }
+  start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, Path::kGeneral>>{});
 }
 
 template <class Real, int kFeatures, int kColumns, bool kBiased>
-void launch_shape(const Problem& problem, const Plan& plan, const Queue& queue) {
-  constexpr Pass kForward = kBiased ? Pass::kOnline : Pass::kProduct;
-  if (problem.pass == kForward)
-    return launch_pass<Real, kFeatures, kColumns, kForward, kBiased>(problem, plan, queue);
-  // One pass over a window serves both sides.
-  constexpr Pass kOfRows = kFeatures == 0 ? Pass::kColumnGradient : Pass::kRowGradient;
-  if (problem.pass == Pass::kRowGradient)
-    return launch_pass<Real, kFeatures, kColumns, kOfRows, kBiased>(problem, plan, queue);
-  launch_pass<Real, kFeatures, kColumns, Pass::kColumnGradient, kBiased>(problem, plan, queue);
+void launch_shape(const Problem& problem, const Plan& plan, const Outputs& outputs,
+                  const Queue& queue) {
+  const auto start = [&]<Pass kPass>() {
+    launch_pass<Real, kFeatures, kColumns, kPass, kBiased>(problem, plan, outputs, queue);
+  };
+  // A window has only the columns' pass, which serves both sides.
+  if constexpr (kFeatures > 0) {
+    constexpr Pass kForward = kBiased ? Pass::kOnline : Pass::kProduct;
+    if (problem.pass == kForward) return start.template operator()<kForward>();
+    if (problem.pass == Pass::kRowGradient) return start.template operator()<Pass::kRowGradient>();
+  }
+  start.template operator()<Pass::kColumnGradient>();
 }
 
 }  // namespace
 
-void launch_visit(const Problem& problem, const Plan& plan, const Queue& queue) {
+void launch_visit(const Problem& problem, const Plan& plan, const Outputs& outputs,
+                  const Queue& queue) {
   const Registers registers = Registers::of(problem);
   with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
     with_constant<0, 3, 8, 16, 32>(registers.features, [&]<int kFeatures>() {
       if constexpr (fits_registers(kFeatures,
                                    sizeof(Real) == 4 ? DType::kFloat32 : DType::kFloat64)) {
         if (problem.other.level.data != nullptr)
-          return launch_shape<Real, kFeatures, 1, true>(problem, plan, queue);
+          return launch_shape<Real, kFeatures, 1, true>(problem, plan, outputs, queue);
         with_constant<1, 4, kMostColumns>(registers.columns, [&]<int kColumns>() {
           if constexpr (kFeatures > 0 || kColumns == 1)
-            launch_shape<Real, kFeatures, kColumns, false>(problem, plan, queue);
+            launch_shape<Real, kFeatures, kColumns, false>(problem, plan, outputs, queue);
         });
       }
     });

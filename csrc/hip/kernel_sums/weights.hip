@@ -22,17 +22,17 @@ pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count
     squares[e] = window[index];
     if (grad != nullptr) grads[e] = grad[index];
   }
-  const auto terms = evaluate(squares);
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
     const int64_t index = first + e * kBlock;
     if (index >= count) continue;
     const Divider::Result place = by_columns(index);
-    const bool is_self = by_rows(place.quotient).remainder + self_offset == place.remainder;
-    const Real power = power_of_two(terms[e].exponent * kLog2e<Real>);
-    window[index] = is_self ? 0 : terms[e].factor * power;
-    if (grad != nullptr)
-      grad[index] = is_self ? 0 : grads[e] * terms[e].slope * power * evaluate.scale;
+    const auto [entry, row] = by_rows(place.quotient);
+    const bool is_self = row + self_offset == place.remainder;
+    const Terms<Real> terms = evaluate.for_window(entry)(Array<Real, 1>{squares[e]})[0];
+    const Real power = power_of_two(terms.exponent * kLog2e<Real>);
+    window[index] = is_self ? 0 : terms.factor * power;
+    if (grad != nullptr) grad[index] = is_self ? 0 : grads[e] * terms.slope * power;
   }
 }
 

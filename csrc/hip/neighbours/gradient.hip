@@ -5,7 +5,7 @@
 //
 // The gallery's gradient is a scatter, and it is summed in fixed point: integer atomics give the
 // same bits in any order. A first pass counts each row's terms and finds the largest, which set the
-// scale of that row's 64-bit sums.
+// scale of that row's 64-bit sums. Terms that are not finite set flags of their element instead.
 #include "hip/common/indexer.h"
 #include "hip/distance/norms.h"
 #include "hip/neighbours/strategies.h"
@@ -30,6 +30,7 @@ struct Args {
   void* result;
   RowScale* scales;
   Sum* sums;
+  int* flags;
   Divider by_features, by_queries;
   Indexer<3> batch;
 };
@@ -38,7 +39,6 @@ template <class Real>
 struct FixedPoint {
   static constexpr int kFraction = std::numeric_limits<Real>::digits - 1;
   static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
-  static constexpr int kNotFinite = 2 * kBias + 1;
 
   static HIPGRAD_DEVICE int exponent_of(Real term) {
     using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
@@ -53,6 +53,13 @@ struct FixedPoint {
     return 61 - headroom - (scale.exponent - kBias);
   }
 };
+
+// Each element of a scatter has two flags, for a term of +inf and for one of -inf. A NaN sets both.
+constexpr int kPlusInfinity = 1, kMinusInfinity = 2;
+
+HIPGRAD_DEVICE int flags_at(int64_t element) {
+  return static_cast<int>(element % kFlagsPerWord) * 2;
+}
 
 template <class Norm>
 HIPGRAD_KERNEL(kBlock, 4)
@@ -88,13 +95,20 @@ neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) 
     const int64_t target = base[2] + (args.of_gallery ? point : row);
     RowScale& scale = args.scales[target];
     if (pass == Pass::kMeasure) {
-      const int exponent = FixedPoint<Real>::exponent_of(term);
+      const int exponent = is_finite(term) ? FixedPoint<Real>::exponent_of(term) : 0;
       if (exponent > scale.exponent) atomicMax(&scale.exponent, exponent);
       if (feature == 0) atomicAdd(&scale.terms, 1);
-    } else if (is_finite(term)) {
-      const auto fixed =
-          llrint(ldexp(args.of_gallery ? -term : term, FixedPoint<Real>::shift(scale)));
-      atomicAdd(args.sums + target * args.by_features.divisor() + feature, static_cast<Sum>(fixed));
+      continue;
+    }
+    const int64_t element = target * args.by_features.divisor() + feature;
+    const Real signed_term = args.of_gallery ? -term : term;
+    if (is_finite(term)) {
+      atomicAdd(args.sums + element,
+                static_cast<Sum>(llrint(ldexp(signed_term, FixedPoint<Real>::shift(scale)))));
+    } else {
+      const int flags =
+          (signed_term < 0 ? 0 : kPlusInfinity) | (signed_term > 0 ? 0 : kMinusInfinity);
+      atomicOr(args.flags + element / kFlagsPerWord, flags << flags_at(element));
     }
   }
   if (pass == Pass::kSum) store_as(args.result, args.dtype, index, total + recent);
@@ -111,36 +125,39 @@ unscale_sums_kernel(Slice<kBlock> slice, int64_t count, Args args) {
   const int64_t index = slice.wait_for_previous_kernel().thread();
   if (index >= count) return;
   const RowScale scale = args.scales[args.by_features(index).quotient];
-  const Real sum = ldexp(static_cast<Real>(static_cast<int64_t>(args.sums[index])),
-                         -FixedPoint<Real>::shift(scale));
-  store_as(args.result, args.dtype, index,
-           scale.exponent == FixedPoint<Real>::kNotFinite ? std::numeric_limits<Real>::quiet_NaN()
-                                                          : sum);
+  Real sum = ldexp(static_cast<Real>(static_cast<int64_t>(args.sums[index])),
+                   -FixedPoint<Real>::shift(scale));
+  const int flags = args.flags[index / kFlagsPerWord] >> flags_at(index);
+  if ((flags & kPlusInfinity) != 0) sum += kInfinity<Real>;
+  if ((flags & kMinusInfinity) != 0) sum -= kInfinity<Real>;
+  store_as(args.result, args.dtype, index, sum);
 }
 
 }  // namespace
 
-// The workspace holds a RowScale for each row of the result, and then the sums.
+// The workspace holds a RowScale for each row of the result, then the sums, and then the flags.
 void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
          const Queue& queue) {
   const int64_t coordinates = problem.query_count() * problem.features;
   const int64_t results = problem.result_rows * problem.features;
   auto* const words = static_cast<Sum*>(workspace);
-  const Args args{problem.dtype,
-                  problem.k,
-                  problem.of_gallery,
-                  coordinates,
-                  problem.queries,
-                  problem.gallery,
-                  problem.grad,
-                  problem.distances,
-                  problem.indices,
-                  problem.result,
-                  static_cast<RowScale*>(workspace),
-                  plan.scatters ? words + problem.result_rows : nullptr,
-                  Divider(problem.features, std::max(coordinates, results), queue.limits),
-                  Divider(problem.queries.count, problem.query_count(), queue.limits),
-                  Indexer<3>(problem.batch, queue.limits)};
+  const Args args{
+      problem.dtype,
+      problem.k,
+      problem.of_gallery,
+      coordinates,
+      problem.queries,
+      problem.gallery,
+      problem.grad,
+      problem.distances,
+      problem.indices,
+      problem.result,
+      static_cast<RowScale*>(workspace),
+      plan.scatters ? words + problem.result_rows : nullptr,
+      plan.scatters ? reinterpret_cast<int*>(words + problem.result_rows + results) : nullptr,
+      Divider(problem.features, std::max(coordinates, results), queue.limits),
+      Divider(problem.queries.count, problem.query_count(), queue.limits),
+      Indexer<3>(problem.batch, queue.limits)};
   const auto grid = [](int64_t threads) { return Grid{ceil_div(threads, kBlock), kBlock}; };
   distance::with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if constexpr (Norm::kSloped) {
@@ -148,8 +165,8 @@ void run(const GradientProblem& problem, const GradientPlan& plan, void* workspa
         launch<neighbour_gradient_kernel<Norm>>(queue, grid(coordinates), norm, pass, args);
       };
       if (!plan.scatters) return walk(Pass::kSum);
-      launch<clear_sums_kernel>(queue, grid(problem.result_rows + results), words,
-                                problem.result_rows + results);
+      const int64_t count = plan.workspace_bytes / int{sizeof(Sum)};
+      launch<clear_sums_kernel>(queue, grid(count), words, count);
       walk(Pass::kMeasure);
       walk(Pass::kScatter);
       launch<unscale_sums_kernel<typename Norm::Real>>(queue, grid(results), results, args);

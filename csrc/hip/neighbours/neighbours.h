@@ -10,7 +10,7 @@ using distance::Metric;
 using distance::Points;
 
 inline constexpr int kMostNeighbours = 1024;
-inline constexpr int64_t kMostPoints = INT32_MAX / 2;  // of a gallery, and features of a point
+inline constexpr int64_t kMostPoints = 1 << 30;  // of a gallery, and features of a point
 
 struct Problem {
   enum Operand : uint8_t { kQueries, kGallery, kLengths };

@@ -205,8 +205,9 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
 
 GradientPlan plan(const GradientProblem& problem, const Limits& /*limits*/) {
   const bool scatters = problem.of_gallery || problem.result_rows < problem.query_count();
-  return {scatters,
-          scatters ? problem.result_rows * (problem.features + 1) * int{sizeof(RowScale)} : 0};
+  const int64_t elements = problem.result_rows * problem.features;
+  const int64_t words = problem.result_rows + elements + ceil_div(elements, 2 * kFlagsPerWord);
+  return {scatters, scatters ? words * int{sizeof(RowScale)} : 0};
 }
 
 }  // namespace hipgrad::hip::neighbours

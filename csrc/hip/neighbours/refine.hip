@@ -81,8 +81,9 @@ HIPGRAD_DEVICE Neighbour exact_key(const Search& search, const Query& query, int
   sum = reduce_lanes(sum, lanes, Plus{});
   if (!taken || sum != sum) return Neighbour::none();
   const auto index = static_cast<int>(point);
-  return {static_cast<uint32_t>(index),
-          is_finite(sum) ? bit_cast<uint32_t>(sum) : overflowed_value(search, query, index)};
+  return {static_cast<uint32_t>(index), is_finite(sum)
+                                            ? bit_cast<uint32_t>(sum)
+                                            : overflowed_value<uint32_t>(search, query, index)};
 }
 
 HIPGRAD_DEVICE void append(QueryList list, int query) {
@@ -120,7 +121,7 @@ refine_nearest_kernel(Slice<kBlock> slice, int team_log2, Refinement work, Searc
                    team, Least{});
   if (!exists || lane > 0) return;
   if (work.may_beat(others, nearest)) return append(work.chunk.unsettled, local);
-  store_neighbour(search, query.number, 0, nearest, !search.squared);
+  store_neighbour(search, query, 0, nearest, nearest);
 }
 
 // The positions of summaries that wait to be looked into. It follows the shortlist in shared
@@ -251,7 +252,7 @@ refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most
     if (search_summaries(shortlist, pending, chunk.summaries + int64_t{local} * chunk.groups,
                          most_searched, work, search, query)) {
       for (int rank = threadIdx.x; rank < search.k; rank += blockDim.x)
-        store_neighbour(args_in_loop(search), query.number, rank, shortlist[rank], !search.squared);
+        store_neighbour(args_in_loop(search), query, rank, shortlist[rank], shortlist[0]);
     } else if (threadIdx.x == 0) {
       const Chunk& fresh = args_in_loop(work).chunk;
       const Divider::Result place = args_in_loop(search).by_queries(query.number);

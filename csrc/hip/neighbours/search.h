@@ -1,20 +1,27 @@
 // A search as its kernels take it, and one query's view of it.
 #pragma once
 
+#include <bit>
+
 #include "hip/common/indexer.h"
 #include "hip/common/reduce.h"
 #include "hip/neighbours/shortlist.h"
 
 namespace hipgrad::hip::neighbours {
 
-inline constexpr uint32_t kInfinityBits = 0x7f800000;
+template <class Bits>
+using RealOfBits = std::conditional_t<sizeof(Bits) == 4, float, double>;
+
+template <class Bits>
+inline constexpr Bits kInfinityBitsOf = std::bit_cast<Bits>(kInfinity<RealOfBits<Bits>>);
+inline constexpr uint32_t kInfinityBits = kInfinityBitsOf<uint32_t>;
 
 struct Search {
   DType dtype;
   int features, k;
   Points queries, gallery;
-  bool squared;
-  bool vectorized;  // whether the rows of both sides start with aligned vectors
+  bool keys_are_squares, takes_root;  // The first holds for p=2, and the second unless squared.
+  bool vectorized;                    // whether the rows of both sides start with aligned vectors
   bool excludes_self;
   int64_t self_offset;
   const int64_t* lengths;
@@ -29,7 +36,8 @@ struct Search {
         k(problem.k),
         queries(problem.queries),
         gallery(problem.gallery),
-        squared(problem.metric.squared),
+        keys_are_squares(problem.metric.p == 2),
+        takes_root(keys_are_squares && !problem.metric.squared),
         vectorized(
             is_vectorized(queries, 0, kVectorBytes / size_of(dtype), dtype, 0, problem.batch) &&
             is_vectorized(gallery, 0, kVectorBytes / size_of(dtype), dtype, 1, problem.batch)),
@@ -64,38 +72,57 @@ struct Query {
   HIPGRAD_DEVICE bool takes(int64_t point) const { return point < points && point != self; }
 };
 
-// The value of a key whose squared distance overflows is kInfinityBits, plus the bits of the square
-// of this share of the distance. So such keys still order by distance.
-inline constexpr float kOverflowScale = 0x1p-80F;
+// The value of a key whose squared distance overflows is the bits of infinity, plus the bits of the
+// square of this share of the distance. So such keys still order by distance.
+template <class Real>
+inline constexpr Real kOverflowScale = sizeof(Real) == 4 ? 0x1p-80 : 0x1p-600;
 
-HIPGRAD_DEVICE uint32_t overflowed_value(const Search& search, const Query& query, int point) {
-  const int64_t row = query.gallery_offset + point * search.gallery.row_stride;
-  float sum = 0;
-#pragma unroll 1
-  for (int f = 0; f < search.features; ++f) {
-    const float a = load_as<float>(search.queries.data, search.dtype,
-                                   query.offset + f * search.queries.feature_stride);
-    const float b =
-        load_as<float>(search.gallery.data, search.dtype, row + f * search.gallery.feature_stride);
-    const float delta = a * kOverflowScale - b * kOverflowScale;
-    sum += delta * delta;
-  }
-  return kInfinityBits + bit_cast<uint32_t>(sum);
+template <class Real>
+HIPGRAD_DEVICE Real coordinate(const Search& search, const Points& side, int64_t row, int feature) {
+  return load_as<Real>(side.data, search.dtype, row + feature * side.feature_stride);
 }
 
-// Writes a neighbour. With `takes_root`, the key holds a squared distance and the result does not.
 template <class Bits>
-HIPGRAD_DEVICE void store_neighbour(const Search& search, int64_t query, int rank, Key<Bits> key,
-                                    bool takes_root) {
-  using Real = std::conditional_t<sizeof(Bits) == 4, float, double>;
-  Real distance = key.exists() ? bit_cast<Real>(key.value) : kInfinity<Real>;
-  if constexpr (sizeof(Bits) == 4) {
-    const bool overflowed = key.exists() && key.value >= kInfinityBits;
-    if (overflowed)
-      distance = takes_root ? bit_cast<float>(key.value - kInfinityBits) : kInfinity<float>;
-    if (takes_root) distance = sqrtf(distance) * (overflowed ? 1 / kOverflowScale : 1);
+HIPGRAD_DEVICE Bits overflowed_value(const Search& search, const Query& query, int point) {
+  using Real = RealOfBits<Bits>;
+  const int64_t row = query.gallery_offset + point * search.gallery.row_stride;
+  Real sum = 0;
+#pragma unroll 1
+  for (int f = 0; f < search.features; ++f) {
+    const Real delta =
+        coordinate<Real>(search, search.queries, query.offset, f) * kOverflowScale<Real> -
+        coordinate<Real>(search, search.gallery, row, f) * kOverflowScale<Real>;
+    sum += delta * delta;
   }
-  const int64_t at = query * search.k + rank;
+  return kInfinityBitsOf<Bits> + bit_cast<Bits>(sum);
+}
+
+template <class Real>
+HIPGRAD_DEVICE bool has_nan(const Search& search, const Query& query) {
+  bool found = false;
+#pragma unroll 1
+  for (int f = 0; f < search.features && !found; ++f) {
+    const Real x = coordinate<Real>(search, search.queries, query.offset, f);
+    found = x != x;
+  }
+  return found;
+}
+
+// Writes a neighbour. One that is missing is infinitely far, or NaN if its query has a NaN. Only a
+// query without a `nearest` neighbour can have one.
+template <class Bits>
+HIPGRAD_DEVICE void store_neighbour(const Search& search, const Query& query, int rank,
+                                    Key<Bits> key, Key<Bits> nearest) {
+  using Real = RealOfBits<Bits>;
+  const bool overflowed = key.value >= kInfinityBitsOf<Bits>;
+  Real distance = overflowed ? kInfinity<Real> : bit_cast<Real>(key.value);
+  if (search.takes_root && key.exists()) {
+    distance = sqrt(bit_cast<Real>(key.value - (overflowed ? kInfinityBitsOf<Bits> : 0))) *
+               (overflowed ? 1 / kOverflowScale<Real> : 1);
+  }
+  if (!nearest.exists() && has_nan<Real>(search, query))
+    distance = std::numeric_limits<Real>::quiet_NaN();
+  const int64_t at = query.number * search.k + rank;
   store_as(search.distances, search.dtype, at, distance);
   if (search.unrounded != nullptr) static_cast<Real*>(search.unrounded)[at] = distance;
   search.indices[at] = key.exists() ? static_cast<int64_t>(key.index) : -1;

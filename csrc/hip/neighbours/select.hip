@@ -17,13 +17,13 @@ HIPGRAD_DEVICE int64_t query_of(const Search& search, const DistanceWindow& wind
 
 // Writes the shortlist to `list`, or to the results if that is null.
 template <class Bits>
-HIPGRAD_DEVICE void hand_over(const Shortlist<Bits>& shortlist, const Search& search, int64_t query,
-                              Key<Bits>* list) {
+HIPGRAD_DEVICE void hand_over(const Shortlist<Bits>& shortlist, const Search& search,
+                              const Query& query, Key<Bits>* list) {
   for (int rank = threadIdx.x; rank < search.k; rank += blockDim.x) {
     if (list != nullptr) {
       list[rank] = shortlist[rank];
     } else {
-      store_neighbour(search, query, rank, shortlist[rank], /*takes_root=*/false);
+      store_neighbour(search, query, rank, shortlist[rank], shortlist[0]);
     }
   }
 }
@@ -51,19 +51,18 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, S
     };
     shortlist.reset(search.k);
     shortlist.scan(count, key_of);
-    if constexpr (sizeof(Bits) == 4) {
-      if (search.squared && shortlist.size() > 0 &&
-          shortlist[shortlist.size() - 1].value == kInfinityBits) {
-        shortlist.reset(search.k);
-        shortlist.template scan<1>(count, [&](int at) {
-          Key<Bits> key = key_of(at);
-          if (key.value == kInfinityBits) key.value = overflowed_value(search, query, first + at);
-          return key;
-        });
-      }
+    if (search.keys_are_squares && shortlist.size() > 0 &&
+        shortlist[shortlist.size() - 1].value == kInfinityBitsOf<Bits>) {
+      shortlist.reset(search.k);
+      shortlist.template scan<1>(count, [&](int at) {
+        Key<Bits> key = key_of(at);
+        if (key.value == kInfinityBitsOf<Bits>)
+          key.value = overflowed_value<Bits>(search, query, first + at);
+        return key;
+      });
     }
     auto* lists = static_cast<Key<Bits>*>(window.lists);
-    hand_over(shortlist, args_in_loop(search), query.number,
+    hand_over(shortlist, args_in_loop(search), query,
               lists != nullptr ? lists + int64_t{item + row} * search.k : nullptr);
   }
 }
@@ -81,7 +80,7 @@ merge_lists_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow wind
     shortlist.reset(search.k);
     shortlist.scan((window.splits + (window.first_column > 0 ? 1 : 0)) * search.k,
                    [&](int at) { return lists[at]; });
-    hand_over(shortlist, search, query_of(search, window, row),
+    hand_over(shortlist, search, Query(search, query_of(search, window, row)),
               is_last ? nullptr : lists + window.splits * search.k);
   }
 }

@@ -107,8 +107,11 @@ int64_t input_bytes(const Problem& problem);
 
 // For each row of a gradient that is a scatter.
 struct alignas(8) RowScale {
-  int exponent;  // the largest biased exponent of its terms
+  int exponent;  // the largest biased exponent of its finite terms
   int terms;
 };
+
+// A 32-bit word of a scatter's workspace has the flags of this many elements.
+inline constexpr int kFlagsPerWord = 16;
 
 }  // namespace hipgrad::hip::neighbours

@@ -64,18 +64,21 @@ void for_each_window(const Problem& problem, const Windows& most, const Visit& v
     return Points{static_cast<const char*>(all.data) + bytes, nullptr,
                   std::min(count, all.count - first), all.row_stride, all.feature_stride};
   };
+  // For p=2 the windows hold squares, and the root is taken only of those that are chosen.
+  const Metric metric{problem.metric.p, problem.metric.p == 2};
   for (int64_t entry = 0; entry < count_of(problem.batch);) {
     const EntryBox box(problem.batch, entry, most.entries);
     for (int64_t row = 0; row < problem.queries.count; row += most.rows) {
       for (int64_t column = 0; column < problem.gallery.count; column += most.columns) {
         const distance::PairProblem pairs{
-            .metric = problem.metric,
+            .metric = metric,
             .dtype = problem.dtype,
             .features = problem.features,
             .rows = part(problem.queries, box.offsets[0], row, most.rows),
             .columns = part(problem.gallery, box.offsets[1], column, most.columns),
             .batch = box.dims,
-            .result_dtype = real_of(problem.dtype)};
+            .result_dtype = real_of(problem.dtype),
+            .keeps_ties = !metric.is_sum() && !metric.is_max()};
         visit(DistanceWindow{entry, row, column, static_cast<int>(count_of(box.dims)),
                              static_cast<int>(pairs.rows.count),
                              static_cast<int>(pairs.columns.count), most.splits},

@@ -65,6 +65,7 @@ inline Limits limits_from(std::string_view architecture, int wave_size, int mult
   // The architectures for which amd_tile.h has a matrix instruction.
   constexpr std::string_view kWithMatrixCores[] = {"gfx908", "gfx90a", "gfx94", "gfx950",
                                                    "gfx110", "gfx115", "gfx120"};
+  const auto is = [&](std::string_view prefix) { return architecture.starts_with(prefix); };
   // On RDNA, the runtime counts work-group processors, which hold two compute units each.
   const bool rdna = wave_size == 32;
   return {.architecture = rdna ? Architecture::kRdna : Architecture::kCdna,
@@ -72,9 +73,8 @@ inline Limits limits_from(std::string_view architecture, int wave_size, int mult
           .compute_units = multiprocessors * (rdna ? 2 : 1),
           .shared_bytes = shared_bytes,
           .max_blocks = std::numeric_limits<uint32_t>::max() / kLargestBlock,
-          .has_matrix_cores = std::ranges::any_of(kWithMatrixCores, [&](std::string_view prefix) {
-            return architecture.starts_with(prefix);
-          })};
+          .has_matrix_cores = std::ranges::any_of(kWithMatrixCores, is),
+          .matrix_sum_loss = is("gfx90") || is("gfx94") ? kCdnaSumLoss : kAmpereSumLoss};
 }
 
 #ifndef HIPGRAD_EMULATED
@@ -259,6 +259,16 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
 }
 
 HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) { return *source; }
+
+// Printing from a kernel needs PCIe atomics, without which it could not even be launched. So this
+// only traps, as PyTorch's own assertions do on ROCm.
+HIPGRAD_DEVICE void stop_program([[maybe_unused]] const char* message) {
+#ifdef HIPGRAD_EMULATED
+  emulator::stop(message);
+#else
+  __builtin_trap();
+#endif
+}
 
 HIPGRAD_DEVICE void prefetch(const void* /*address*/) {}
 

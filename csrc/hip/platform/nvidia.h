@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cassert>
 #include <cstdint>
 #include <limits>
 #include <stdexcept>
@@ -62,6 +63,8 @@ inline Limits query_limits(int device) {
           .shared_bytes = query(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           .cluster_blocks = hopper ? kPortableCluster : 1,
           .max_blocks = std::numeric_limits<int32_t>::max(),
+          .matrix_sum_loss =
+              query(cudaDevAttrComputeCapabilityMajor) >= 9 ? kHopperSumLoss : kAmpereSumLoss,
           .overlaps_launches = hopper};
 }
 
@@ -132,6 +135,11 @@ HIPGRAD_DEVICE void for_each_lane_mask(int first, int end, F f) {
   end = end < kWave ? end : kWave;
 #pragma unroll 1
   for (int mask = first; mask < end; mask *= 2) f(mask);
+}
+
+// Stops the program with a failed assertion, for bad input that only the device can see.
+HIPGRAD_DEVICE void stop_program(const char* message) {
+  __assert_fail(message, __FILE__, __LINE__, "hipgrad");
 }
 
 // The block's one static shared object of this type.

@@ -25,6 +25,15 @@ constexpr uint32_t low_bytes_mask(int count) {
 // A family of cards that share their tunings. GCN counts as CDNA.
 enum class Architecture : uint8_t { kNvidia, kCdna, kRdna };
 
+// NVIDIA's tensor cores align a group of products and the accumulator to the largest of them,
+// truncate each of the others, and then truncate the sum to float32. Ampere and Ada keep 24 bits
+// below the leading one in groups of 8, and Hopper and Blackwell keep 25 in groups of 16.
+inline constexpr float kAmpereSumLoss = 2 * (8 * 0x1p-24F + 0x1p-23F);
+inline constexpr float kHopperSumLoss = 16 * 0x1p-25F + 0x1p-23F;
+// CDNA 1 to 3 add up 2 to 8 products among themselves, and round to nearest when they add those to
+// the accumulator.
+inline constexpr float kCdnaSumLoss = 3 * 0x1p-23F;
+
 // The properties of a card that a plan may choose by.
 struct Limits {
   Architecture architecture;
@@ -36,6 +45,9 @@ struct Limits {
   int64_t max_index32 = INT32_MAX;  // the largest count for which indices have 32 bits
   int launch_cycles = 4000;         // the time that even the shortest kernel takes
   bool has_matrix_cores = true;
+  // The most that matrix cores lose while they add 16 products of 16-bit numbers to a sum, as a
+  // share of the largest magnitude among those and the sum. The default is the worst that we know.
+  float matrix_sum_loss = kAmpereSumLoss;
   bool overlaps_launches = false;  // whether a kernel may start before the previous one has ended
 
   // What kernels know as kCopiesAsync.

@@ -77,6 +77,7 @@ struct KernelSumsTuning {
   int busy_blocks = 4;            // A compute unit needs this many to hide their loads.
   int block_overhead = 48;        // what a block's start and end cost, in other points
   int most_chunked_columns = 96;  // With more columns of values, products on windows are faster.
+  int window_threads_per_unit = 2048;  // A pass over a window is split until it has this many.
 };
 
 struct GemmTuning {

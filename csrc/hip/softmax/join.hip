@@ -38,12 +38,12 @@ softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
 void launch_join(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
   Problem unrounded = problem;  // Types that compute alike have the same summary.
   unrounded.input_dtype = unrounded.result_dtype = real_of(problem.input_dtype);
-  unrounded.scale.reset();
+  unrounded.masked = false;
   const int lanes = join_lanes(plan, queue.limits);
   const Grid grid{ceil_div(plan.rows * lanes, kThreads), kThreads};
   with_op(unrounded, [&]<class Op>(Op op) {
     if constexpr (sizeof(typename Op::Input) > 2 && sizeof(typename Op::Result) > 2 &&
-                  (Op::kLoss || !Op::kFused)) {
+                  !Op::kMayBeCausal) {
       launch<softmax_join_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), lanes);
     }
   });

@@ -60,9 +60,12 @@ struct LossBase
                                                                           : kOutOfRange;
   }
 
-  // For a target that is not ignored. One that is out of range turns all that it touches to NaN.
+  // For a target that is not ignored.
   HIPGRAD_DEVICE Real weight_of(int target) const {
-    if (target < 0) return std::numeric_limits<Real>::quiet_NaN();
+    if (target == kOutOfRange) {
+      stop_program("hipgrad.cross_entropy: target must be a class of input, or ignore_index");
+      return 0;
+    }
     return loss.weight != nullptr ? static_cast<const Real*>(loss.weight)[target] : 1;
   }
 
@@ -165,13 +168,13 @@ struct LossBackward : LossBase<Input, kSmoothing> {
     const int target = this->target_of(key);
     Real grad = load_as<Real>(loss.value, loss.value_dtype, loss.per_row ? key : 0);
     if (loss.total != nullptr) grad = fast_divide(grad, *static_cast<const Real*>(loss.total));
-    const bool ignored = target == Base::kIgnored;
-    const Real sharp = ignored ? 0 : grad * this->sharp * this->weight_of(target);
-    const Real own = target < 0 ? 0 : Exp<Real>::of(row.picked - row.max);
+    if (target == Base::kIgnored) return {};
+    const Real sharp = grad * this->sharp * this->weight_of(target);
+    const Real own = Exp<Real>::of(row.picked - row.max);
     const Real inverse = fast_divide(Real{1}, row.sum + own);
     Factors factors{shift_for(row.max), sharp * inverse / E::kGain, -sharp * (row.sum * inverse)};
     if constexpr (Base::kSmoothed) {
-      factors[kFloor] = ignored ? 0 : grad * this->smooth;
+      factors[kFloor] = grad * this->smooth;
       const Real spread = factors[kFloor] * row.mass * inverse;
       factors[kScale] += spread / E::kGain;
       factors[kAtTarget] += spread * own;
@@ -180,7 +183,9 @@ struct LossBackward : LossBase<Input, kSmoothing> {
   }
 
   HIPGRAD_DEVICE Real apply(Factors row, typename Base::Item item) const {
-    const Real elsewhere = E::of(item.x - row[kShift]) * row[kScale];
+    // fmin() keeps the term finite whatever an ignored row holds, so that its scale of 0 gives 0.
+    // In a row that counts, no logit is above the shift, and a NaN has already reached the scale.
+    const Real elsewhere = E::of(fmin(item.x - row[kShift], Real{0})) * row[kScale];
     Real value = item.is_target ? row[kAtTarget] : elsewhere;
     if constexpr (Base::kSmoothed) value -= row[kFloor] * item.weight;
     return value;

@@ -136,7 +136,6 @@ struct Backward : Types<Input, Input, Result> {
   using Summary = Real;  // the sum of the gradient, weighted by the saved result unless kLog
   using Factors = Real;
   using E = Exp<Result>;
-  static constexpr bool kMayBeCausal = !kLog;
 
   Real alpha, unscale;
 

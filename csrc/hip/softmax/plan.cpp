@@ -247,7 +247,8 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   // A mask in another layout can fill a box with rows, whose summaries would outweigh their parts.
   const int64_t least_part = std::min<int64_t>(length, 32);
   Box box = split_box(1);
-  if (problem.scale && box.extent(0) < least_part) box = split_box(least_part);
+  if (problem.masked && !problem.backward && box.extent(0) < least_part)
+    box = split_box(least_part);
   add_rows(box, problem, usual);
   return plan_threads(std::move(box), problem, false, limits);
 }

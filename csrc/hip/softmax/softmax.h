@@ -55,8 +55,9 @@ struct Problem {
   std::array<const void*, 3> data;
   Space reduced, kept;  // both merged, and neither empty
   // The rest needs a single reduced dimension.
-  std::optional<double> scale;  // makes the forward a masked softmax of input * scale
-  bool causal;                  // hides the positions after a row's key
+  bool masked;
+  double scale;  // A masked forward multiplies its input by this.
+  bool causal;   // With `masked`, it hides the positions after a row's key
   std::optional<Loss> loss;
 };
 

@@ -22,8 +22,9 @@ void with_loss_op(const Problem& problem, F&& f) {
 template <class X, class Y, class F>
 void with_masked_op(const Problem& problem, F&& f) {
   using Real = RealOf<X>;
+  if (problem.backward) return f(MaskedBackward<Y, X>{{{}, static_cast<Real>(problem.alpha), 1}});
   const auto masked = [&]<class Mask>(Tag<Mask>) {
-    f(Masked<X, Mask, Y>{{{}, 1, false}, static_cast<Real>(*problem.scale)});
+    f(Masked<X, Mask, Y>{{{}, 1, false}, static_cast<Real>(problem.scale)});
   };
   switch (problem.other_type) {
     case OtherType::kNone:
@@ -45,7 +46,7 @@ void with_op(const Problem& problem, F&& f) {
     with_flag(problem.input_dtype == problem.result_dtype, [&](auto same) {
       using Real = RealOf<X>;
       using Y = std::conditional_t<decltype(same)::value, X, Real>;
-      if (problem.scale) return with_masked_op<X, Y>(problem, f);
+      if (problem.masked) return with_masked_op<X, Y>(problem, f);
       with_flag(problem.log, [&](auto log) {
         const auto alpha = static_cast<Real>(problem.alpha);
         if (!problem.backward) return f(Forward<X, Y, log>{{}, alpha, problem.fast});

@@ -32,6 +32,8 @@ const void* const* exchange(const void* value, size_t bytes);
 void* static_shared(const void* key, size_t bytes);
 void* dynamic_shared();
 int lane();
+// Ends the launch with an exception that has this message.
+void stop(const char* message);
 
 template <class T>
 T& static_shared() {

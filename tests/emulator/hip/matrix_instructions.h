@@ -8,6 +8,8 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
+#include <span>
 #include <type_traits>
 
 namespace emulator {
@@ -20,12 +22,40 @@ inline float value_of(short bfloat16) {
   return std::bit_cast<float>(uint32_t(uint16_t(bfloat16)) << 16);
 }
 
+// How an instruction on 16-bit operands adds. It aligns `group` products at a time and the
+// accumulator to the largest of them, and truncates each to `bits` bits below the leading one.
+// Without a group, its sum is exact. Either way, the sum is then truncated to float32.
+struct Arithmetic {
+  int group = 0, bits = 0;
+};
+extern Arithmetic arithmetic;
+
+inline float truncated(double sum) {
+  const auto nearest = static_cast<float>(sum);
+  return fabs(nearest) > fabs(sum) && isfinite(nearest) ? nextafterf(nearest, 0) : nearest;
+}
+
+inline float add_products(float sum, std::span<const double> products) {
+  if (arithmetic.group == 0)
+    return truncated(std::accumulate(products.begin(), products.end(), double{sum}));
+  for (size_t first = 0; first < products.size(); first += arithmetic.group) {
+    const auto group = products.subspan(first, arithmetic.group);
+    double largest = fabs(sum);
+    for (const double term : group) largest = std::max(largest, fabs(term));
+    const double step =
+        largest > 0 && isfinite(largest) ? ldexp(1.0, ilogb(largest) - arithmetic.bits) : 1;
+    double steps = trunc(sum / step);
+    for (const double term : group) steps += trunc(term / step);
+    sum = truncated(steps * step);
+  }
+  return sum;
+}
+
 struct Holder {
   int group, element;  // of 16 lanes; in each lane's operand
 };
 
 // `holder(k)` says who has place k of the sum, and `row(group, e)` which row element e of C is.
-// The sum of one instruction is exact, and is then truncated, as matrix cores do.
 template <int kDepth, class Operand, class Sums, class HolderOf, class RowOf>
 Sums product(Operand a, Operand b, Sums c, HolderOf holder, RowOf row) {
   using Real = std::remove_cvref_t<decltype(c[0])>;
@@ -40,16 +70,19 @@ Sums product(Operand a, Operand b, Sums c, HolderOf holder, RowOf row) {
   const void* const* lanes = exchange(&mine, sizeof(mine));
   const int group = lane() / 16, column = lane() % 16;
   for (int e = 0; e < int(sizeof(Sums) / sizeof(Real)); ++e) {
-    double sum = c[e];
+    std::array<double, kDepth> products;
     for (int k = 0; k < kDepth; ++k) {
       const Holder at = holder(k, group);
       const auto of = [&](int index, int side) {
         return (*static_cast<const Values*>(lanes[16 * at.group + index]))[side][at.element];
       };
-      sum += double{of(row(group, e), 0)} * of(column, 1);
+      products[k] = double{of(row(group, e), 0)} * of(column, 1);
     }
-    c[e] = static_cast<Real>(sum);
-    if (kDepth >= 16 && fabs(c[e]) > fabs(sum) && isfinite(c[e])) c[e] = nextafter(c[e], Real{0});
+    if constexpr (kDepth >= 16) {
+      c[e] = add_products(c[e], products);
+    } else {
+      c[e] = static_cast<Real>(std::accumulate(products.begin(), products.end(), double{c[e]}));
+    }
   }
   return c;
 }

@@ -1,0 +1,137 @@
+// Sums along the rows of a window of squared distances, for one column of values or for a bias.
+//
+// A group of lanes takes a few rows and one split of the columns, so that a column's value or bias
+// is loaded once for all those rows. It is bound by memory.
+#include "hip/common/constants.h"
+#include "hip/common/indexer.h"
+#include "hip/kernel_sums/evaluate.h"
+
+namespace hipgrad::hip::kernel_sums {
+namespace {
+
+template <class Real>
+struct Args {
+  Evaluator<Real> evaluate;
+  int lanes_log2;
+  int64_t groups, entries, rows, columns, columns_per_split, self_offset;
+  Divider by_splits, by_strips;
+  Matrix of_columns;  // their values, or their bias
+  const Real* window;
+  Real *sums, *shifts;
+};
+
+template <class Real>
+using Round = Array<Real, kLaneColumns>;
+
+// The online normalizer of Milakov and Gimelshein, for a round of terms at a time.
+template <class Real>
+HIPGRAD_DEVICE void add_biased(Real& shift, Real& sum,
+                               const Array<Terms<Real>, kLaneColumns>& terms,
+                               const Round<Real>& levels, const Array<bool, kLaneColumns>& counts) {
+  Round<Real> exponents;
+  Real next = shift;
+#pragma unroll
+  for (int e = 0; e < kLaneColumns; ++e) {
+    exponents[e] = fma(terms[e].exponent, kLog4e<Real>, levels[e]);
+    if (counts[e]) next = fmin(next, shift_for(exponents[e], terms[e].factor));
+  }
+  next = fmax(next, -kNoShift<Real>);
+  Real added = 0;
+#pragma unroll
+  for (int e = 0; e < kLaneColumns; ++e) {
+    if (counts[e]) added += terms[e].factor * shifted_power(exponents[e], next);
+  }
+  sum = fma(sum, power_of_four(next - shift), added);
+  shift = next;
+}
+
+template <class Real, bool kBiased>
+HIPGRAD_KERNEL(kThreads, sizeof(Real) == 4 ? 6 : 2)
+window_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
+  const int64_t group = slice.wait_for_previous_kernel().thread() >> args.lanes_log2;
+  const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
+  // Spare groups repeat the last one's work, since the whole wave has to reach the shuffles.
+  const auto [rest, split] = args.by_splits(std::min(group, args.groups - 1));
+  const auto [entry, strip] = args.by_strips(rest);
+  const int64_t first_row = strip * kLaneRows, begin = split * args.columns_per_split;
+  const int rows = count_below(first_row, args.rows, kLaneRows);
+  const int columns = count_below(begin, args.columns, static_cast<int>(args.columns_per_split));
+  // Row r leaves out column `self + r` of the split.
+  const int self =
+      count_below(begin - kLaneRows, first_row + args.self_offset, columns + kLaneRows) - kLaneRows;
+  const Real* const corner = args.window + (entry * args.rows + first_row) * args.columns + begin;
+  const Evaluator<Real> evaluate = args.evaluate.for_window(entry);
+
+  Array<Real, kLaneRows> sums{}, shifts;
+#pragma unroll
+  for (Real& shift : shifts.item) shift = kNoShift<Real>;
+#pragma unroll 1
+  for (int first = lane; first < columns; first += kLaneColumns * lanes) {
+    // Past the end, the last row or column is read again, so that no branch separates the loads.
+    Array<Round<Real>, kLaneRows> squares;
+    Round<Real> of_columns;
+#pragma unroll
+    for (int e = 0; e < kLaneColumns; ++e) {
+      const int column = std::min(first + e * lanes, columns - 1);
+      of_columns[e] =
+          read<Real>(args.of_columns, entry, begin + column, 0) * (kBiased ? kLog4e<Real> : 1);
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r)
+        squares[r][e] = corner[std::min(r, rows - 1) * args.columns + column];
+    }
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const auto terms = evaluate(squares[r]);
+      Array<bool, kLaneColumns> counts;
+#pragma unroll
+      for (int e = 0; e < kLaneColumns; ++e)
+        counts[e] = first + e * lanes < columns && first + e * lanes != self + r;
+      if constexpr (kBiased) {
+        add_biased(shifts[r], sums[r], terms, of_columns, counts);
+      } else {
+        Real added = 0;
+#pragma unroll
+        for (int e = 0; e < kLaneColumns; ++e) {
+          const Real weight = terms[e].factor * power_of_two(terms[e].exponent * kLog2e<Real>);
+          if (counts[e]) added = fma(weight, of_columns[e], added);
+        }
+        sums[r] += added;
+      }
+    }
+  }
+
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
+    const Real shift = kBiased ? -reduce_lanes(-shifts[r], lanes, Max{}) : 0;
+    const Real sum =
+        reduce_lanes(sums[r] * (kBiased ? power_of_four(shift - shifts[r]) : 1), lanes, Plus{});
+    if (lane > 0 || r >= rows || group >= args.groups) continue;
+    const int64_t at = (split * args.entries + entry) * args.rows + first_row + r;
+    args.sums[at] = sum;
+    if (kBiased) args.shifts[at] = shift;
+  }
+}
+
+}  // namespace
+
+void launch_window_rows(const Problem& problem, const Plan& plan, const Outputs& outputs,
+                        const Queue& queue) {
+  const int64_t strips = ceil_div(problem.own.count, kLaneRows);
+  const int64_t groups = problem.entries * strips * plan.splits;
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    with_flag(problem.pass == Pass::kOnline, [&](auto biased) {
+      launch<window_rows_kernel<Real, biased>>(
+          queue, {ceil_div(groups * plan.lanes, kThreads), kThreads},
+          Args<Real>{Evaluator<Real>(problem.kernel), log2_of(plan.lanes), groups, problem.entries,
+                     problem.own.count, problem.other.count, plan.others_per_split,
+                     offset_or_none(problem.self_offset),
+                     Divider(plan.splits, groups, queue.limits),
+                     Divider(strips, groups, queue.limits),
+                     biased ? problem.other.level : problem.other.values,
+                     static_cast<const Real*>(problem.window), static_cast<Real*>(outputs.sums),
+                     static_cast<Real*>(outputs.shifts)});
+    });
+  });
+}
+
+}  // namespace hipgrad::hip::kernel_sums
