@@ -82,7 +82,8 @@ def _large_memory(request):
     if marker and torch.cuda.mem_get_info()[0] < marker.args[0] * 2**30:
         pytest.skip(f"needs {marker.args[0]} GiB of GPU memory")
     yield
-    if marker:
+    # Other workers may need the memory.
+    if support.ON_GPU and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
 
 

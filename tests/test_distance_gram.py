@@ -35,7 +35,6 @@ ROWS, FEATURES = (1803, 136) if ON_GPU else (197, 68)
 def _tiny_device(_emulated_device):
     with emulating(tiny=True):
         yield
-    torch.cuda.empty_cache()  # ATen's references take gigabytes, which other workers may need
 
 
 def clusters(count, spread, shuffled):

@@ -132,6 +132,7 @@ def gradients(model, loss_of, autocast=False):
 def check(model, loss_of, routes):
     model.float().eval()  # Dropout would draw other masks for float64.
     exact = gradients(copy.deepcopy(model).double(), loss_of)
+    torch.cuda.empty_cache()
     largest = max(x.norm().item() for key, x in exact.items() if x is not None and key != "loss")
     for autocast, rounding in [(False, 1e-6), (True, 4e-3)]:
         plain = gradients(model, loss_of, autocast)
@@ -156,7 +157,7 @@ def test_small_model(name):
     check(*made, routes)
 
 
-@pytest.mark.large(48)
+@pytest.mark.large(40)
 @pytest.mark.parametrize("place", range(9))
 def test_full_size_model(place, monkeypatch):
     for package in ("timm", "transformers"):

@@ -52,21 +52,21 @@ def test_a_block_that_pauses_routing_still_ends_it():
 
 
 SWITCHING = """
-import threading, torch, hipgrad
+import threading, time, torch, hipgrad
 
 def train():
     x = torch.randn(4, 5, device="{device}", requires_grad=True)
     while not done.is_set():
         (x * x[0] + 1).softmax(1).sum(0).sum().backward()
-        steps.append(1)
 
-done, steps = threading.Event(), []
+done = threading.Event()
 threads = [threading.Thread(target=train) for _ in range(3)]
 for thread in threads:
     thread.start()
-while len(steps) < 1500 and all(thread.is_alive() for thread in threads):
-    with hipgrad.enable(only=None if len(steps) % 2 else "mul"):
-        pass
+end = time.monotonic() + 4
+while time.monotonic() < end:
+    with hipgrad.enable(), hipgrad.enable(only="mul"):
+        time.sleep(0)
 print(all(thread.is_alive() for thread in threads))
 done.set()
 for thread in threads:

@@ -12,9 +12,9 @@ namespace kernels = hip::elementwise;
 
 kernels::Source describe(const Tensor& source, double number) {
   if (!source.defined()) return {nullptr, number};
-  const uint8_t largest_byte = source.dtype() == at::kBool   ? 1
-                               : source.dtype() == at::kByte ? UINT8_MAX
-                                                             : 0;
+  const float largest_byte = source.dtype() == at::kBool   ? 1
+                             : source.dtype() == at::kByte ? UINT8_MAX
+                                                           : 0;
   return {source.const_data_ptr(), 0, dtype_of(source), largest_byte};
 }
 

@@ -69,8 +69,8 @@ struct Pairs {
 
   // A window for a scale for each feature is already scaled.
   hip::kernel_sums::Kernel kernel_for(const Tensor& window) const {
-    return {kernel.profile, kernel.lengthscale,
-            window.defined() && scales_each_feature() ? Matrix{} : matrix_of(scales)};
+    if (window.defined() && scales_each_feature()) return kernel;
+    return {kernel.profile, kernel.lengthscale, matrix_of(scales), scales_each_feature()};
   }
 
   // The rows are the own points.
@@ -127,12 +127,10 @@ struct Pairs {
 void in_registers(const Gpu& gpu, const Pairs& pairs, const Operands& results) {
   if (results[kU].defined()) return gpu.solve(pairs.problem(Pass::kProduct, results[kU]));
   if (results[kL].defined()) {
-    const Tensor of_rows = pairs.rows.empty(pairs.rows.points.size(2));
+    const Tensor of_rows = pairs.rows.empty(results[kL].size(2));
     const DryRun::Temporaries counted(static_cast<int64_t>(of_rows.nbytes()));
-    Problem problem = pairs.problem(Pass::kRowGradient, {}, of_rows);
-    problem.stretches = true;
-    gpu.solve(problem);
-    results[kL].copy_(of_rows.sum_to_size(results[kL].sizes()));
+    gpu.solve(pairs.problem(Pass::kStretch, {}, of_rows));
+    results[kL].copy_(of_rows.sum(1, /*keepdim=*/true));
   }
   if (results[kX].defined()) gpu.solve(pairs.problem(Pass::kRowGradient, {}, results[kX]));
   if (!results[kY].defined() && !results[kV].defined()) return;
@@ -204,8 +202,7 @@ void add_window(const Gpu& gpu, const Pairs& pairs, const Tensor& squares, const
 
   if (distances.defined()) {
     window.entries(results[kL])
-        .addcmul_(std::exchange(distances, {}).mul_(grad).sum({1, 2}, /*keepdim=*/true),
-                  pairs.scales, 2);
+        .add_(std::exchange(distances, {}).mul_(grad).sum({1, 2}, /*keepdim=*/true), 2);
   } else if (results[kL].defined()) {
     const Tensor stretches = at::empty(pairs.scales.sizes(), grad.options());
     gpu.solve(pairs.scaled_problem(grad, stretches));
@@ -270,10 +267,6 @@ void in_windows(const Gpu& gpu, Pairs all, const Call& call) {
     if (bound.whole_rows) normalize(pairs, squares, window);
     add_window(gpu, pairs, squares, call.results, window);
   });
-  for (const Operand side : {kX, kY}) {
-    if (call.results[side].defined() && !call.has_lengthscales())
-      call.results[side].mul_(call.scale()).mul_(call.scale());
-  }
 }
 
 void solve(const Call& call) {
@@ -295,11 +288,16 @@ void solve(const Call& call) {
     }
     fits ? in_chunks_of_columns(gpu, all, call) : in_windows(gpu, all, call);
   }
-  // The kernels leave out the squares of the scales, which alone may be out of range.
+  // The gradients carry the square of the scale, which alone may be out of range. Only a kernel
+  // with points in registers and a single scale has applied it.
   for (const Operand operand : {kX, kY, kL}) {
-    if (call.results[operand].defined() && call.has_lengthscales())
-      call.results[operand].mul_(all.scales).mul_(operand == kL ? -all.scales : all.scales);
+    const Tensor& result = call.results[operand];
+    if (!result.defined() || (fits && !call.scales_each_feature())) continue;
+    for (int time = 0; time < 2; ++time)
+      call.has_lengthscales() ? result.mul_(all.scales) : result.mul_(call.scale());
   }
+  if (call.results[kL].defined())
+    call.scales_each_feature() ? call.results[kL].neg_() : call.results[kL].mul_(-all.scales);
 }
 
 }  // namespace

@@ -47,10 +47,9 @@ def _on_shards(
     if parts > 1:  # Half types are merged before they are rounded.
         x1, x2 = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (x1, x2))
     if parts > 1 and lengths is not None:
-        lengths = lengths.long()
-        valid = lengths.clamp(0, args[1].shape[-2]) == lengths
-        torch._assert_async(valid.all(), "hipgrad.knn: lengths must be from 0 to the size of x2")
-        lengths = (lengths - first_point).clamp(0, x2.shape[-2])
+        # A length that is out of range for the whole gallery stays so for this shard.
+        valid = (lengths >= 0) & (lengths.long() <= args[1].shape[-2])
+        lengths = (lengths.long() - first_point).clamp(0, x2.shape[-2]).where(valid, -1)
     offset = shards.first(0, -2) - first_point if exclude_self else None
     distances, indices = torch.ops.hipgrad._knn([x1, x2], lengths, k, p, squared, offset, False)
     whole = torch.empty(*shards.whole[0].shape[:-1], parts * k, device="meta")

@@ -199,7 +199,8 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   enum : uint8_t { kHigh, kLow, kLost, kCarried, kCarriedLast };
   const auto instructions_from = [&](int first) {
     const int count = 2 * (ceil_div(share.end, 32) - first / 32);
-    return static_cast<float>(count);
+    // With two parts, a group starts with its two instructions on the smallest products, of six.
+    return static_cast<float>(count) - (kParts == 2 ? 2.0F / 3 : 0);
   };
   Array<float, 5> sums{};
   share.for_each([&](int first, auto rest) {

@@ -218,14 +218,16 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
 
 // With one part, a product's running sum is at most the mean of the two running squared norms. With
 // two, the products of the first parts are exact, except on RDNA. The other three share an
-// accumulator, and |a0| |b1| is at most (r |a0|^2 + |b1|^2 / r) / 2 for any ratio r.
+// accumulator, and |a0| |b1| is at most (r |a0|^2 + |b1|^2 / r) / 2 for any ratio r. The factors of
+// 1.5 are for products that are in all of their group's instructions, of which the kernel counts
+// 2/3.
 SumLoss SumLoss::of(PartFormat format, int64_t features, const Limits& limits) {
   const float loss = limits.matrix_sum_loss;
   if (format.count == 1) return {loss, 0, 0};
   // The second part is what rounding to integers left, and the first has a norm of 2^11 to 2^12.
   const float ratio = std::sqrt(static_cast<float>(features) / 12) / 2900;
-  const float of_integers = limits.architecture == Architecture::kRdna ? loss : 0;
-  return {3 * loss * ratio + of_integers, 3 * loss * (1 / ratio + 1), ratio};
+  const float of_integers = limits.architecture == Architecture::kRdna ? 1.5F * loss : 0;
+  return {3 * loss * ratio + of_integers, 3 * loss * (1 / ratio + 1.5F), ratio};
 }
 
 Dims<2> PartsLayout::point_strides() const {

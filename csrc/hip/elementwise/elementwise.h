@@ -21,7 +21,7 @@ struct Source {
   DType dtype;
   // If not 0, the elements are bytes and `dtype` does not count. It is 255 for uint8. It is 1 for
   // bool, where any byte but 0 stands for 1.
-  uint8_t largest_byte;
+  float largest_byte;
 
   int element_bytes() const { return largest_byte != 0 ? 1 : size_of(dtype); }
 };

@@ -56,7 +56,7 @@ struct Reader {
 
   template <class S>
   HIPGRAD_DEVICE RealOf<S> value_of(S element) const {
-    if constexpr (sizeof(S) == 1) return widen(std::min<uint8_t>(element, +source.largest_byte));
+    if constexpr (sizeof(S) == 1) return fmin(widen(element), source.largest_byte);
     return widen(element);
   }
 

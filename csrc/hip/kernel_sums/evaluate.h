@@ -53,16 +53,16 @@ template <class Real>
 struct Evaluator {
   int profile;
   Real lengthscale, scale;  // Each is the other's inverse.
-  Matrix scales;
+  Matrix scales;            // if each entry has a scale of its own
 
   explicit Evaluator(const Kernel& kernel)
       : profile(kernel.profile),
         lengthscale(finite(kernel.lengthscale)),
         scale(finite(1 / kernel.lengthscale)),
-        scales(kernel.scales) {}
+        scales(kernel.scales_each_feature ? Matrix{} : kernel.scales) {}
 
-  // The evaluator for the window of one batch entry.
-  HIPGRAD_DEVICE Evaluator for_window(int64_t entry) const {
+  // The evaluator for one batch entry.
+  HIPGRAD_DEVICE Evaluator for_entry(int64_t entry) const {
     Evaluator own = *this;
     if (scales.data == nullptr) return own;
     own.scale = fabs(read<Real>(scales, entry, 0, 0));
@@ -70,20 +70,22 @@ struct Evaluator {
     return own;
   }
 
-  // From squared distances to terms. One branch on the profile serves all of a thread's pairs.
+  // From a squared distance to its terms.
+  template <class Profile>
+  HIPGRAD_DEVICE Terms<Real> at(Real square) const {
+    const Real inverse =
+        square < distance::kSmallest<Real> ? 0 : fast_rsqrt(fmin(square, distance::kLargest<Real>));
+    return Profile::at(
+        Radius<Real>{square * scale * scale, square * inverse * scale, inverse * lengthscale});
+  }
+
+  // One branch on the profile serves all of a thread's pairs.
   template <size_t kCount>
   HIPGRAD_DEVICE Array<Terms<Real>, kCount> operator()(const Array<Real, kCount>& squares) const {
     Array<Terms<Real>, kCount> terms;
     with_profile(profile, [&]<class Profile>(Profile) {
 #pragma unroll
-      for (size_t e = 0; e < kCount; ++e) {
-        const Real square = squares[e];
-        const Real inverse = square < distance::kSmallest<Real>
-                                 ? 0
-                                 : fast_rsqrt(fmin(square, distance::kLargest<Real>));
-        terms[e] = Profile::at(
-            Radius<Real>{square * scale * scale, square * inverse * scale, inverse * lengthscale});
-      }
+      for (size_t e = 0; e < kCount; ++e) terms[e] = at<Profile>(squares[e]);
     });
     return terms;
   }

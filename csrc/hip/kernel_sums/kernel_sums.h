@@ -26,9 +26,10 @@ struct Matrix {
 struct Kernel {
   int profile;
   double lengthscale;
-  // If there is an array, it has one row of inverse lengthscales, and `lengthscale` is 1.
-  // Differences of points are multiplied by them. A window's distances are multiplied by the first.
+  // If there is an array, it has the inverse of each entry's lengthscale, or of one for each
+  // feature, and `lengthscale` is 1.
   Matrix scales{};
+  bool scales_each_feature = false;
 };
 
 struct Side {
@@ -42,9 +43,13 @@ enum class Pass : uint8_t {
   kProduct,  // the weights times the other side's values
   kOnline,   // the rows' normalizers
   // The gradient of sum(weight * dot(own values, other values)) by the own points. The columns also
-  // get that by their values. With Kernel::scales, it is yet to be multiplied by their squares.
+  // get that by their values.
   kRowGradient,
   kColumnGradient,
+  // Each row's share of the gradient by the lengthscales, but for a last factor. It is like
+  // kRowGradient, with each term multiplied by its difference again, and for one lengthscale summed
+  // over the features.
+  kStretch,
 };
 
 inline constexpr int kMostColumns = 12;  // of values, in one problem
@@ -69,17 +74,19 @@ struct Problem {
   // there is one column of values. Its only gradient pass is kColumnGradient, which replaces them
   // with the gradient by the squared radii.
   void* window;
-  // These are dense, and null if they are not wanted.
+  // These are dense, and null if they are not wanted. With a scale for each feature, `pulls` are
+  // yet to be multiplied by their squares.
   void *sums, *pulls;
-  // If set, each term of `pulls` is also multiplied by its scaled difference. Their sum over the
-  // points gives the gradient of the lengthscales.
-  bool stretches;
   // For kOnline: each row's normalizer, and if not null the logarithm of its sum without the shift.
   // Their entries are `entry_rows` rows apart. If `continues`, they hold the result for earlier
   // columns.
   void *normalizers, *logs;
   int64_t entry_rows;
   bool continues;
+
+  int pulls_per_point() const {
+    return pass == Pass::kStretch && !kernel.scales_each_feature ? 1 : features;
+  }
 };
 
 struct Plan {

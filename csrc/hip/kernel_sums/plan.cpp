@@ -18,7 +18,7 @@ struct Counts {
     const int64_t points = problem.entries * problem.own.count;
     shifts = problem.pass == Pass::kOnline ? points : 0;
     sums = problem.sums != nullptr ? points * problem.columns : shifts;
-    pulls = problem.pulls != nullptr ? points * problem.features : 0;
+    pulls = problem.pulls != nullptr ? points * problem.pulls_per_point() : 0;
   }
 
   int64_t bytes(DType dtype) const { return (sums + pulls + shifts) * size_of(dtype); }

@@ -15,9 +15,7 @@ inline constexpr int kLaneRows = 4, kLaneColumns = 4;
 // A block's rows and features, when it sums a window for the gradient of the lengthscales.
 inline constexpr int kStretchRows = 64, kStretchFeatures = 32, kStretchThreadRows = 8;
 
-constexpr bool is_gradient(Pass pass) {
-  return pass == Pass::kRowGradient || pass == Pass::kColumnGradient;
-}
+constexpr bool is_gradient(Pass pass) { return pass != Pass::kProduct && pass != Pass::kOnline; }
 
 // How a pass over points finds a pair's exponent.
 enum class Path : uint8_t {
@@ -29,11 +27,9 @@ enum class Path : uint8_t {
 inline Path path_of(const Problem& problem) {
   const Kernel& kernel = problem.kernel;
   if (problem.window != nullptr) return Path::kGeneral;
-  if (kernel.scales.data != nullptr) return Path::kScaled;
-  const bool in_range = kernel.lengthscale > 1e-15 && kernel.lengthscale < 1e15;
-  return kernel.profile == kGaussianProfile && problem.dtype == DType::kFloat32 && in_range
-             ? Path::kGaussian
-             : Path::kGeneral;
+  if (kernel.scales_each_feature) return Path::kScaled;
+  return kernel.profile == kGaussianProfile && problem.dtype == DType::kFloat32 ? Path::kGaussian
+                                                                                : Path::kGeneral;
 }
 
 // What a thread keeps in registers. Features and columns are padded with zeros, and a window has no
@@ -46,7 +42,7 @@ struct Registers {
     const int padded = features == 0   ? 0
                        : features <= 3 ? 3
                                        : std::max(power_of_two_for(features, 32), 8);
-    const int across = columns == 1 ? 1 : columns <= 4 ? 4 : kMostColumns;
+    const int across = columns == 1 ? 1 : columns <= 4 && pass != Pass::kStretch ? 4 : kMostColumns;
     // The other paths need more for their own arithmetic, and for the scales.
     const int most_bytes = gaussian ? 600 : 480 - (path == Path::kScaled ? real_bytes * padded : 0);
     const int bytes =

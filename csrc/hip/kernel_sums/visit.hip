@@ -18,8 +18,8 @@ template <class Real>
 struct Args {
   Evaluator<Real> evaluate;
   int features, columns;
-  bool stretches;
   uint32_t tiles, entries;
+  Matrix scales;  // for Path::kScaled
   int64_t others_per_split, self_offset;
   Side own, other;
   Real *window, *sums, *pulls, *shifts;
@@ -48,7 +48,7 @@ class Visitor {
   HIPGRAD_DEVICE Visitor(const Args<Real>& args, int64_t entry, int64_t first_own,
                          int64_t first_result)
       : args_(args),
-        evaluate_(kFeatures == 0 ? args.evaluate.for_window(entry) : args.evaluate),
+        evaluate_(kScaled ? args.evaluate : args.evaluate.for_entry(entry)),
         entry_(entry),
         first_own_(first_own),
         first_result_(first_result),
@@ -59,8 +59,18 @@ class Visitor {
           load<true, kOwnValues>(args_in_loop(args), first_own + std::min(slot(o), owned_ - 1));
 #pragma unroll
     for (int f = 0; f < kFeatures && kScaled; ++f)
-      scales_[f] = read<Real>(args.evaluate.scales, entry, 0, std::min(f, args.features - 1));
+      scales_[f] = read<Real>(args.scales, entry, 0, std::min(f, args.features - 1));
     for_each_sum([](Real& total, Real& /*recent*/, Factors /*factors*/) { total = 0; });
+    if constexpr (kGaussian) {
+      const Real scale = evaluate_.scale;
+      const bool has_square = scale > 1e-15F && scale < 1e15F;
+      first_rate_ = has_square ? 1 : scale;
+      rate_ = (has_square ? scale * scale : scale) * (-kRate / 2);
+      needs_care_ = !has_square;
+#pragma unroll
+      for (int o = 0; o < kOwn && kDoublesShifts && !own_is_column(); ++o)
+        needs_care_ |= !is_finite(2 * own_[o][kLevel]);
+    }
   }
 
   HIPGRAD_DEVICE bool is_idle() const { return wave_id() * kWave >= owned_; }
@@ -95,7 +105,9 @@ class Visitor {
     return point;
   }
 
-  static HIPGRAD_DEVICE void stage(const Point& point, Staged& staged) {
+  // All threads of the block put a point in shared memory. Returns whether one of those needs care.
+  static HIPGRAD_DEVICE bool stage(const Point& point, Staged& staged) {
+    __syncthreads();
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       Array<Real, kWidth> values{};
@@ -105,10 +117,14 @@ class Visitor {
       }
       staged[v] = Vector<Real, kWidth>::of(values);
     }
+    if constexpr (kDoublesShifts && own_is_column())
+      return __syncthreads_or(!is_finite(2 * point[kLevel])) != 0;
+    __syncthreads();
+    return false;
   }
 
   // Visits `count` staged points, of which the first is other point `first`.
-  HIPGRAD_DEVICE void visit(const Staged* staged, int64_t first, int count) {
+  HIPGRAD_DEVICE void visit(const Staged* staged, int64_t first, int count, bool needs_care) {
     // The own point in slot `self + j` leaves out staged point j.
     const int self = count_below(args_.self_offset + first_own_ - kStaged, first,
                                  2 * kStaged + kOwn * kThreads) -
@@ -120,8 +136,8 @@ class Visitor {
 #pragma unroll 1
     for (int begin = 0; begin < count; begin += kBatch) {
       const int end = std::min(begin + kBatch, count);
-      const bool plain =
-          end - begin == kBatch && (self + end <= 0 || self + begin >= kOwn * kThreads);
+      const bool plain = !needs_care && !needs_care_ && end - begin == kBatch &&
+                         (self + end <= 0 || self + begin >= kOwn * kThreads);
       if (plain && visit_batch(staged + begin, window + (kFeatures == 0 ? begin * pitch : 0)))
         continue;
 #pragma unroll 1
@@ -150,8 +166,13 @@ class Visitor {
 
  private:
   static constexpr bool kGradient = is_gradient(kPass), kOnline = kPass == Pass::kOnline;
-  static constexpr bool kHasSums = kPass != Pass::kRowGradient,
-                        kHasPulls = kGradient && kFeatures > 0;
+  static constexpr bool kStretches = kPass == Pass::kStretch;
+  static constexpr bool kHasSums = !kGradient || kPass == Pass::kColumnGradient;
+  static constexpr bool kHasPulls = kGradient && kFeatures > 0;
+  static constexpr int kPulls = kFeatures == 0 || (kStretches && !kScaled) ? 1 : kFeatures;
+  // Twice the shift turns a power of 4 into one of 2 with no further instruction, if it is finite.
+  static constexpr bool kDoublesShifts = kGaussian && kBiased && kGradient;
+  static constexpr Real kRate = kBiased ? kLog4e<Real> : kLog2e<Real>;
   static constexpr int kLevel = kFeatures, kFirstValue = kFeatures + kBiased;
   using Squares = Array<Real, kOwn>;
   using Factors = Array<Real, 2>;  // of a finished sum. Their product may be out of range.
@@ -191,8 +212,9 @@ class Visitor {
       } else if (slot(o) < owned_) {
         if (kHasSums && args.sums != nullptr)
           update(args.sums + point * args.columns, args.columns, sums_[o], {1, 1}, f);
+        const int pulls = kPulls == 1 ? 1 : args.features;
         if (kHasPulls && args.pulls != nullptr)
-          update(args.pulls + point * args.features, args.features, pulls_[o],
+          update(args.pulls + point * pulls, pulls, pulls_[o],
                  {2 * common_factor(o) * evaluate_.scale, evaluate_.scale}, f);
       }
     }
@@ -243,8 +265,8 @@ class Visitor {
     shift = next;
   }
 
-  // With kCareful, the own point in slot `left_out` skips this one, and the shifts follow each
-  // term.
+  // With kCareful, the own point in slot `left_out` skips this one, the shifts follow each
+  // term, and scales and shifts may have any size. Both ways round an exponent alike.
   template <bool kCareful>
   HIPGRAD_DEVICE void add(const Staged& staged, Squares squares, Real* window_row, int left_out) {
     Array<Real, kVectors * kWidth> other;
@@ -272,19 +294,19 @@ class Visitor {
         if (kFeatures == 0 && kGradient && slot(o) < owned_) window_row[slot(o)] = 0;
         continue;
       }
-      if constexpr (kGaussian) terms[o] = {1, squares[o], 1};
-      constexpr Real kRate = kBiased ? kLog4e<Real> : kLog2e<Real>;
-      const Real rate = kGaussian ? evaluate_.scale * evaluate_.scale * (-kRate / 2) : kRate;
+      if constexpr (kGaussian) terms[o] = {1, kCareful ? squares[o] * first_rate_ : squares[o], 1};
       Real power;
       if constexpr (kBiased) {
         const Real exponent =
-            fma(terms[o].exponent, rate, own_is_column() ? own_[o][kLevel] : other[kLevel]);
+            fma(terms[o].exponent, rate_, own_is_column() ? own_[o][kLevel] : other[kLevel]);
         if constexpr (kCareful && kOnline)
           lower_shift(o, kGaussian ? -exponent : shift_for(exponent, terms[o].factor));
         const Real shift = own_is_column() ? other[kLevel] : own_[o][kLevel];
-        power = kGaussian ? power_of_four(exponent + shift) : shifted_power(exponent, shift);
+        power = kDoublesShifts && !kCareful ? power_of_two(fma(exponent, Real{2}, 2 * shift))
+                : kGaussian                 ? power_of_four(exponent + shift)
+                                            : shifted_power(exponent, shift);
       } else {
-        power = power_of_two(terms[o].exponent * rate);
+        power = power_of_two(terms[o].exponent * rate_);
       }
       const Real weight = terms[o].factor * power;
       Real pull = terms[o].slope * power;
@@ -301,15 +323,15 @@ class Visitor {
       for (int c = 0; c < kColumns && kHasSums; ++c)
         sums_[o][c] =
             kValues == 0 ? sums_[o][c] + weight : fma(weight, other[kFirstValue + c], sums_[o][c]);
-      if (kScaled && kHasPulls && args_.stretches) {
-        // In this order, a pair without weight adds 0 however far apart it is.
+      // A pair without weight must add 0, however far apart it is.
 #pragma unroll
-        for (int f = 0; f < kFeatures && kHasPulls; ++f)
-          pulls_[o][f] = fma(pull * deltas[o][f] * scales_[f], deltas[o][f], pulls_[o][f]);
-      } else {
-#pragma unroll
-        for (int f = 0; f < kFeatures && kHasPulls; ++f)
-          pulls_[o][f] = fma(pull, deltas[o][f], pulls_[o][f]);
+      for (int f = 0; f < kPulls && kHasPulls; ++f) {
+        if constexpr (kStretches && !kScaled) {
+          pulls_[o][f] = fma(pull, fmin(squares[o], distance::kLargest<Real>), pulls_[o][f]);
+        } else {
+          const Real factor = kStretches ? pull * deltas[o][f] * scales_[f] : pull;
+          pulls_[o][f] = fma(factor, deltas[o][f], pulls_[o][f]);
+        }
       }
       if (kFeatures == 0 && kGradient && slot(o) < owned_)
         window_row[slot(o)] = pull * common_factor(o);
@@ -319,11 +341,15 @@ class Visitor {
   const Args<Real>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   Evaluator<Real> evaluate_;
   Array<Real, std::max(kFeatures, 1)> scales_;
+  // What turns a term's exponent to the base 2 or 4. The Gaussian path folds the square of its
+  // scale into this, or if that is out of range, applies one scale first.
+  Real rate_ = kRate, first_rate_ = 1;
+  bool needs_care_ = false;
   int64_t entry_, first_own_, first_result_;
   int owned_;
   Array<PointWith<kOwnValues>, kOwn> own_;
   Array<Array<Real, kColumns>, kOwn> sums_{};
-  Array<Array<Real, std::max(kFeatures, 1)>, kOwn> pulls_{};
+  Array<Array<Real, kPulls>, kOwn> pulls_{};
   Array<Real, kOwn> online_totals_{};
 };
 
@@ -343,11 +369,9 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
     const int count = count_below(first, end, kStaged);
     const auto point = visitor.template load<false, V::kValues>(
         args_in_loop(args), first + std::min<int>(threadIdx.x, count - 1));
-    __syncthreads();
-    V::stage(point, staged[threadIdx.x]);
-    __syncthreads();
+    const bool needs_care = V::stage(point, staged[threadIdx.x]);
     if (visitor.is_idle()) continue;
-    visitor.visit(staged.item, first, count);
+    visitor.visit(staged.item, first, count, needs_care);
     if (++stages % kFoldStages == 0) visitor.fold_sums();
   }
   visitor.finish();
@@ -362,8 +386,8 @@ void launch_pass(const Problem& problem, const Plan& plan, const Outputs& output
     launch<visit_pairs_kernel<V>>(
         queue, {tiles * problem.entries * plan.splits, kThreads},
         Args<Real>{Evaluator<Real>(problem.kernel), problem.features, problem.columns,
-                   problem.stretches, static_cast<uint32_t>(tiles),
-                   static_cast<uint32_t>(problem.entries), plan.others_per_split,
+                   static_cast<uint32_t>(tiles), static_cast<uint32_t>(problem.entries),
+                   problem.kernel.scales, plan.others_per_split,
                    offset_or_none(problem.self_offset), problem.own, problem.other,
                    array(problem.window), array(outputs.sums), array(outputs.pulls),
                    array(outputs.shifts)});
@@ -392,6 +416,10 @@ void launch_shape(const Problem& problem, const Plan& plan, const Outputs& outpu
     constexpr Pass kForward = kBiased ? Pass::kOnline : Pass::kProduct;
     if (problem.pass == kForward) return start.template operator()<kForward>();
     if (problem.pass == Pass::kRowGradient) return start.template operator()<Pass::kRowGradient>();
+    if constexpr (Registers::of(kFeatures, kColumns, Pass::kStretch, sizeof(Real), Path::kGeneral)
+                      .columns == kColumns) {
+      if (problem.pass == Pass::kStretch) return start.template operator()<Pass::kStretch>();
+    }
   }
   start.template operator()<Pass::kColumnGradient>();
 }

@@ -24,25 +24,43 @@ template <class Real>
 using Round = Array<Real, kLaneColumns>;
 
 // The online normalizer of Milakov and Gimelshein, for a round of terms at a time.
-template <class Real>
+template <class Profile, class Real>
 HIPGRAD_DEVICE void add_biased(Real& shift, Real& sum,
                                const Array<Terms<Real>, kLaneColumns>& terms,
                                const Round<Real>& levels, const Array<bool, kLaneColumns>& counts) {
+  // With a factor of 1, no term is above the shift.
+  constexpr bool kPlain = std::is_same_v<Profile, Gaussian> || std::is_same_v<Profile, Laplacian>;
   Round<Real> exponents;
   Real next = shift;
 #pragma unroll
   for (int e = 0; e < kLaneColumns; ++e) {
     exponents[e] = fma(terms[e].exponent, kLog4e<Real>, levels[e]);
-    if (counts[e]) next = fmin(next, shift_for(exponents[e], terms[e].factor));
+    if (counts[e])
+      next = fmin(next, kPlain ? -exponents[e] : shift_for(exponents[e], terms[e].factor));
   }
   next = fmax(next, -kNoShift<Real>);
   Real added = 0;
 #pragma unroll
   for (int e = 0; e < kLaneColumns; ++e) {
-    if (counts[e]) added += terms[e].factor * shifted_power(exponents[e], next);
+    const Real power =
+        kPlain ? power_of_four(exponents[e] + next) : shifted_power(exponents[e], next);
+    if (counts[e]) added += terms[e].factor * power;
   }
   sum = fma(sum, power_of_four(next - shift), added);
   shift = next;
+}
+
+template <class Real>
+HIPGRAD_DEVICE Real weighted_sum(const Array<Terms<Real>, kLaneColumns>& terms,
+                                 const Round<Real>& values,
+                                 const Array<bool, kLaneColumns>& counts) {
+  Real sum = 0;
+#pragma unroll
+  for (int e = 0; e < kLaneColumns; ++e) {
+    const Real weight = terms[e].factor * power_of_two(terms[e].exponent * kLog2e<Real>);
+    if (counts[e]) sum = fma(weight, values[e], sum);
+  }
+  return sum;
 }
 
 template <class Real, bool kBiased>
@@ -60,7 +78,7 @@ window_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
   const int self =
       count_below(begin - kLaneRows, first_row + args.self_offset, columns + kLaneRows) - kLaneRows;
   const Real* const corner = args.window + (entry * args.rows + first_row) * args.columns + begin;
-  const Evaluator<Real> evaluate = args.evaluate.for_window(entry);
+  const Evaluator<Real> evaluate = args.evaluate.for_entry(entry);
 
   Array<Real, kLaneRows> sums{}, shifts;
 #pragma unroll
@@ -79,25 +97,23 @@ window_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
       for (int r = 0; r < kLaneRows; ++r)
         squares[r][e] = corner[std::min(r, rows - 1) * args.columns + column];
     }
+    with_profile(evaluate.profile, [&]<class Profile>(Profile) {
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const auto terms = evaluate(squares[r]);
-      Array<bool, kLaneColumns> counts;
-#pragma unroll
-      for (int e = 0; e < kLaneColumns; ++e)
-        counts[e] = first + e * lanes < columns && first + e * lanes != self + r;
-      if constexpr (kBiased) {
-        add_biased(shifts[r], sums[r], terms, of_columns, counts);
-      } else {
-        Real added = 0;
+      for (int r = 0; r < kLaneRows; ++r) {
+        Array<Terms<Real>, kLaneColumns> terms;
+        Array<bool, kLaneColumns> counts;
 #pragma unroll
         for (int e = 0; e < kLaneColumns; ++e) {
-          const Real weight = terms[e].factor * power_of_two(terms[e].exponent * kLog2e<Real>);
-          if (counts[e]) added = fma(weight, of_columns[e], added);
+          terms[e] = evaluate.template at<Profile>(squares[r][e]);
+          counts[e] = first + e * lanes < columns && first + e * lanes != self + r;
         }
-        sums[r] += added;
+        if constexpr (kBiased) {
+          add_biased<Profile>(shifts[r], sums[r], terms, of_columns, counts);
+        } else {
+          sums[r] += weighted_sum(terms, of_columns, counts);
+        }
       }
-    }
+    });
   }
 
 #pragma unroll

@@ -140,6 +140,9 @@ HIPGRAD_DEVICE void for_each_lane_mask(int first, int end, F f) {
 // Stops the program with a failed assertion, for bad input that only the device can see.
 HIPGRAD_DEVICE void stop_program(const char* message) {
   __assert_fail(message, __FILE__, __LINE__, "hipgrad");
+  // Since the call does not return, no register has to be saved around it.
+  asm volatile("exit;");
+  __builtin_unreachable();
 }
 
 // The block's one static shared object of this type.

@@ -168,8 +168,8 @@ struct LossBackward : LossBase<Input, kSmoothing> {
     const int target = this->target_of(key);
     Real grad = load_as<Real>(loss.value, loss.value_dtype, loss.per_row ? key : 0);
     if (loss.total != nullptr) grad = fast_divide(grad, *static_cast<const Real*>(loss.total));
-    if (target == Base::kIgnored) return {};
-    const Real sharp = grad * this->sharp * this->weight_of(target);
+    const bool ignored = target == Base::kIgnored;
+    const Real sharp = ignored ? 0 : grad * this->sharp * this->weight_of(target);
     const Real own = Exp<Real>::of(row.picked - row.max);
     const Real inverse = fast_divide(Real{1}, row.sum + own);
     Factors factors{shift_for(row.max), sharp * inverse / E::kGain, -sharp * (row.sum * inverse)};
@@ -179,6 +179,8 @@ struct LossBackward : LossBase<Input, kSmoothing> {
       factors[kScale] += spread / E::kGain;
       factors[kAtTarget] += spread * own;
     }
+#pragma unroll
+    for (Real& factor : factors.item) factor = ignored ? 0 : factor;
     return factors;
   }
 
