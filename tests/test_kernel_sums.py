@@ -310,6 +310,45 @@ def test_a_bias_of_minus_infinity_hides_its_point(strategy, kernel, value):
     assert func.jvp(lambda x2: function(x1, x2, bias), (x2,), (x2,))[1].isfinite().all()
 
 
+@pytest.mark.parametrize("strategy", LOGS)
+def test_a_nan_query_does_not_reach_a_hidden_point(strategy):
+    (x1, x2, bias), _ = case(strategy)
+    x1[1], bias[2] = math.nan, -math.inf
+    _, _, of_x2, of_bias = step(ours, [x1, x2, bias], x1[:, 0])
+    assert not of_x2[2].any()
+    assert not of_bias[2].any()
+
+
+def test_a_hidden_bias_passes_on_nothing_that_it_receives():
+    x1, x2, bias = randn(2, 1), randn(3, 1), tensor([0, 0, -math.inf])
+
+    def spread(bias):
+        return func.grad(lambda bias: ours(x1, x2[: len(bias)], bias).sum())(bias).sqrt().sum()
+
+    assert_close(func.grad(spread)(bias), torch.cat([func.grad(spread)(bias[:2]), 0 * x1[0]]))
+
+
+@pairwise(features=[3, 48], lengthscale=[1e-3, 1e-4], kernel=LOG_KERNELS, operand=range(3))
+def test_second_derivatives_of_a_sharp_logsumexp(features, lengthscale, kernel, operand):
+    """One term dominates each row, so the curvature is left over from far larger terms."""
+    x2 = randn(30, features) + 8 * torch.arange(30, device=DEVICE)[:, None]
+    inputs = [x2[:20] + randn(20, features) / 2, x2, tensor(lengthscale)]
+    direction = inputs[operand] * torch.randn_like(inputs[operand])
+
+    def derivatives(function, dtype):
+        def of_one(x):
+            x1, x2, scale = (x if i == operand else y.to(dtype) for i, y in enumerate(inputs))
+            return function(x1, x2, 0 * x2[:, 0].detach(), kernel=kernel, lengthscale=scale).sum()
+
+        x, along = inputs[operand].to(dtype), direction.to(dtype)
+        return [functional.vhp(of_one, x, along)[1], func.jvp(func.grad(of_one), (x,), (along,))[1]]
+
+    for pair in zip(
+        derivatives(ours, torch.float32), derivatives(formula, torch.float64), strict=True
+    ):
+        assert_accurate(*pair)
+
+
 def test_linearize():
     inputs = tuple(randn(*shape) for shape in [(4, 2), (5, 2), (5,)])
     assert_close(func.linearize(ours, *inputs)[1](*inputs), func.jvp(formula, inputs, inputs)[1])
@@ -439,7 +478,7 @@ BAD_CALLS = [
         RuntimeError,
         "u must have",
         lambda x: torch.ops.hipgrad._kernel_gradients(
-            [x, x, x[:1], x, x[:, :1, :0]], None, None, 0, 1, False, 0, 15
+            [x, x, x[:1], x, x[:, :1, :0]], None, 0, 1, False, 0, 15
         ),
     ),
 ]

@@ -11,7 +11,7 @@ namespace {
 using at::Tensor;
 using at::TensorList;
 
-// Both rules save their inputs, and then the bias and the normalizers. In a set, an undefined
+// Both rules save their inputs, and then any normalizers. In a set, an undefined
 // tensor is zero.
 struct Rule {
   int64_t profile;
@@ -19,23 +19,23 @@ struct Rule {
   bool exclude_self;
   int64_t self_offset;
   int64_t mask = 0;  // the operands that the operator has a result for
-  Tensor bias, normalizers;
+  Tensor normalizers;
 
   auto settings() { return std::tie(profile, lengthscale, exclude_self, self_offset, mask); }
   Tensors saved(TensorList inputs, TensorList /*results*/) const {
-    return joined({inputs, bias, normalizers});
+    return joined({inputs, normalizers});
   }
 
-  // `constants` ends with the bias and the normalizers. The result has a place for every operand.
-  Tensors gradients(Tensors sets, TensorList constants, Mask wanted) const {
+  // The result has a place for every operand.
+  Tensors gradients(Tensors sets, const Tensor& cache, Mask wanted) const {
     Tensors all(kOperands);
     if (wanted.none()) return all;
     for (size_t index = kOperands; index < sets.size(); ++index) {
       if (!sets[index].defined()) sets[index] = at::zeros_like(sets[index % kOperands]);
     }
-    const Tensors found = gradients_op().call(
-        sets, if_defined(constants[constants.size() - 2]), if_defined(constants.back()), profile,
-        lengthscale, exclude_self, self_offset, static_cast<int64_t>(wanted.to_ulong()));
+    const Tensors found =
+        gradients_op().call(sets, if_defined(cache), profile, lengthscale, exclude_self,
+                            self_offset, static_cast<int64_t>(wanted.to_ulong()));
     for (size_t operand = 0, next = 0; operand < kOperands; ++operand) {
       if (wanted[operand]) all[operand] = found[next++];
     }
@@ -48,13 +48,13 @@ struct Product : Rule {
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     Tensors set = saved.slice(0, kOperands).vec();
     set[kU] = grads[0];
-    return gradients(set, saved, needs.to_ulong());
+    return gradients(set, saved.back(), needs.to_ulong());
   }
 
   Tensors jvp(TensorList inputs, TensorList results, TensorList tangents) const {
     Tensors sets = joined({inputs, tangents});
     sets[kU] = at::zeros_like(results[0]);
-    return {gradients(sets, {bias, normalizers}, 1 << kU)[kU]};
+    return {gradients(sets, normalizers, 1 << kU)[kU]};
   }
 };
 
@@ -62,23 +62,23 @@ struct Product : Rule {
 struct Gradients : Rule {
   // The operator with `direction` in place of set `set`. The operands' set gets it as a further
   // one.
-  Tensors along(TensorList sets, size_t set, TensorList direction, TensorList constants,
+  Tensors along(TensorList sets, size_t set, TensorList direction, const Tensor& cache,
                 Mask wanted) const {
     Tensors changed = set == 0 ? joined({sets, direction}) : sets.vec();
     if (set > 0)
       std::ranges::copy(direction, changed.begin() + static_cast<int64_t>(set * kOperands));
-    return gradients(changed, constants, any_defined(direction) ? wanted : Mask{});
+    return gradients(changed, cache, any_defined(direction) ? wanted : Mask{});
   }
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
-    const TensorList sets = saved.slice(0, saved.size() - 2);
+    const TensorList sets = saved.slice(0, saved.size() - 1);
     Tensors direction(kOperands), found;
     for (size_t operand = 0, next = 0; operand < kOperands; ++operand) {
       if (Mask(mask)[operand]) direction[operand] = grads[next++];
     }
     for (size_t first = 0; first < sets.size(); first += kOperands) {
       const Mask wanted = (needs >> first).to_ulong();
-      found = joined({found, along(sets, first / kOperands, direction, saved, wanted)});
+      found = joined({found, along(sets, first / kOperands, direction, saved.back(), wanted)});
     }
     return found;
   }
@@ -86,8 +86,8 @@ struct Gradients : Rule {
   Tensors jvp(TensorList sets, TensorList /*results*/, TensorList tangents) const {
     Tensors sums(kOperands);
     for (size_t first = 0; first < sets.size(); first += kOperands) {
-      const Tensors terms = along(sets, first / kOperands, tangents.slice(first, kOperands),
-                                  {bias, normalizers}, mask);
+      const Tensors terms =
+          along(sets, first / kOperands, tangents.slice(first, kOperands), normalizers, mask);
       std::ranges::transform(sums, terms, sums.begin(), sum_of);
     }
     std::erase_if(sums, [](const Tensor& sum) { return !sum.defined(); });
@@ -95,24 +95,22 @@ struct Gradients : Rule {
   }
 };
 
-Tensors product(const Tensor& x, const Tensor& y, const Tensor& v, const Tensor& l,
-                const OptionalTensor& bias, int64_t profile, double lengthscale, bool exclude_self,
-                int64_t self_offset) {
-  Tensors results = call_below_autograd(product_op(), x, y, v, l, bias, profile, lengthscale,
+Tensors product(const Tensor& x, const Tensor& y, const Tensor& v, const Tensor& l, bool log,
+                int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset) {
+  Tensors results = call_below_autograd(product_op(), x, y, v, l, log, profile, lengthscale,
                                         exclude_self, self_offset);
-  differentiate(Product{{profile, lengthscale, exclude_self, self_offset, 0,
-                         bias.value_or(Tensor()), bias ? results[2] : Tensor()}},
-                {x, y, Tensor(), v, l}, results[0]);
+  differentiate(
+      Product{{profile, lengthscale, exclude_self, self_offset, 0, log ? results[1] : Tensor()}},
+      {x, y, Tensor(), v, l}, results[0]);
   return results;
 }
 
-Tensors gradients(TensorList sets, const OptionalTensor& bias, const OptionalTensor& normalizers,
-                  int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset,
-                  int64_t mask) {
-  Tensors results = call_below_autograd(gradients_op(), sets, bias, normalizers, profile,
-                                        lengthscale, exclude_self, self_offset, mask);
+Tensors gradients(TensorList sets, const OptionalTensor& normalizers, int64_t profile,
+                  double lengthscale, bool exclude_self, int64_t self_offset, int64_t mask) {
+  Tensors results = call_below_autograd(gradients_op(), sets, normalizers, profile, lengthscale,
+                                        exclude_self, self_offset, mask);
   differentiate(Gradients{{profile, lengthscale, exclude_self, self_offset, mask,
-                           bias.value_or(Tensor()), normalizers.value_or(Tensor())}},
+                           normalizers.value_or(Tensor())}},
                 sets, results);
   return results;
 }
@@ -130,23 +128,23 @@ Tensors unmapped(const Batch& batch, Tensors results, const Tensor& x) {
 }
 
 Tensors batched_product(const Batch& batch, const Tensor& x, const Tensor& y, const Tensor& v,
-                        const Tensor& l, const OptionalTensor& bias, int64_t profile,
-                        double lengthscale, bool exclude_self, int64_t self_offset) {
+                        const Tensor& l, bool log, int64_t profile, double lengthscale,
+                        bool exclude_self, int64_t self_offset) {
   return unmapped(
       batch,
-      product_op().call(mapped(batch, x), mapped(batch, y), mapped(batch, v), mapped(batch, l),
-                        mapped(batch, bias), profile, lengthscale, exclude_self, self_offset),
+      product_op().call(mapped(batch, x), mapped(batch, y), mapped(batch, v), mapped(batch, l), log,
+                        profile, lengthscale, exclude_self, self_offset),
       x);
 }
 
-Tensors batched_gradients(const Batch& batch, TensorList sets, const OptionalTensor& bias,
-                          const OptionalTensor& normalizers, int64_t profile, double lengthscale,
-                          bool exclude_self, int64_t self_offset, int64_t mask) {
+Tensors batched_gradients(const Batch& batch, TensorList sets, const OptionalTensor& normalizers,
+                          int64_t profile, double lengthscale, bool exclude_self,
+                          int64_t self_offset, int64_t mask) {
   Tensors all;
   for (const Tensor& x : sets) all.push_back(mapped(batch, x));
   return unmapped(batch,
-                  gradients_op().call(all, mapped(batch, bias), mapped(batch, normalizers), profile,
-                                      lengthscale, exclude_self, self_offset, mask),
+                  gradients_op().call(all, mapped(batch, normalizers), profile, lengthscale,
+                                      exclude_self, self_offset, mask),
                   sets[0]);
 }
 

@@ -2,7 +2,9 @@
 // entry, and on a GPU it gives tangents and higher derivatives.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/maximum.h>
-#include <ATen/ops/where.h>
+
+#include <array>
+#include <bit>
 
 #include "distance/window.h"
 #include "gemm/ops.h"
@@ -27,9 +29,11 @@ Tensor multiply(const Tensor& a, const Tensor& b) {
 
 Tensor transposed(const Tensor& a) { return a.mT(); }
 
-// For each row, the logarithm of its largest term, and the sum of its terms over that one.
+// For each row of a logsumexp: the logarithm of its largest term, the sum of its terms over that
+// one, and the logsumexp's derivatives, as a jet whose value is 0.
 struct Normalizers {
   Tensor levels, sums;
+  Jet derivatives;
 
   // A row without terms has a level of -inf, which cannot be subtracted.
   static Tensor finite(const Tensor& levels) { return levels.nan_to_num(0, 0, 0); }
@@ -112,62 +116,111 @@ class Box {
         radii_(call, operand(kX), operand(kY), operand(kL)) {}
 
   // The online normalizer of Milakov and Gimelshein.
-  void add_to(const Normalizers& all) const {
-    const Terms<Jet> terms = terms_at(radii_.squares());
-    const Tensor exponents = terms.exponent[0] + window_.columns(call_.bias).mT();
-    const Tensor levels = window_.rows(all.levels), sums = window_.rows(all.sums);
-    const Tensor logs = without_self(exponents + terms.factor[0].log(), -INFINITY);
-    const Tensor raised = at::maximum(
-        levels, logs.nan_to_num(-INFINITY, INFINITY, -INFINITY).amax(2, /*keepdim=*/true));
+  void add_to_sums(const Normalizers& all) const {
+    const Tensor logs = logits()[0], levels = window_.rows(all.levels);
+    const Tensor raised = at::maximum(levels, logs.amax(2, /*keepdim=*/true));
     const Tensor shift = Normalizers::finite(raised);
-    const Tensor weights =
-        at::where(logs == -INFINITY, 0, terms.factor[0] * (exponents - shift).exp());
-    sums.mul_((levels - shift).exp()).add_(weights.sum(2, /*keepdim=*/true));
+    window_.rows(all.sums)
+        .mul_((levels - shift).exp())
+        .add_((logs - shift).exp().sum(2, /*keepdim=*/true));
     levels.copy_(raised);
   }
 
-  void add_to_results(const Normalizers& normalizers) const {
-    const Operands& results = call_.results;
-    const size_t all = (size_t{1} << order_) - 1;
-    const auto add = [&](Operand index, const Tensor& terms) {
-      if (results[index].defined()) part(index, results[index]).add_(terms);
-    };
+  // A row's weights sum to 1 everywhere, so each of their derivatives sums to 0. Where one of the
+  // logsumexp's derivatives is still missing, the sum is that derivative instead.
+  void add_to_derivative(size_t set, const Normalizers& all, const Tensor& derivative) const {
+    window_.rows(derivative).add_(softmax(all)[set].sum(2, /*keepdim=*/true));
+  }
+
+  void add_logsumexp_gradients(const Normalizers& all) const {
     // A row without terms takes no part, whatever its incoming gradient is.
-    const auto counted = [&](const Tensor& rows) {
-      return call_.bias.defined() ? rows.masked_fill(window_.rows(normalizers.sums) == 0, 0) : rows;
-    };
-    const auto kept = [&](const Jet& x) {
-      return x.mapped([&](const Tensor& pairs) { return counted(without_self(pairs, 0)); });
-    };
+    const Tensor empty = window_.rows(all.sums) == 0;
+    const Jet u =
+        operand(kU).mapped([&](const Tensor& rows) { return rows.masked_fill(empty, 0); });
+    const Jet weights = softmax(all);
+    add_product(kV, weights.mapped(transposed), u);
+    if (moves_radii())
+      add_pulls(only_where_weighed(u * weights * log_slope(radii_.squares()), weights));
+  }
+
+  void add_product_gradients() const {
     const auto weighed = [&](const Jet& squares, Jet Terms<Jet>::* term) {
-      Terms<Jet> terms = terms_at(squares);
-      if (!call_.bias.defined()) return terms.*term * terms.exponent.exp();
-      const Jet exponents = terms.exponent + Jet(window_.columns(call_.bias).mT()) +
-                            Jet(-Normalizers::finite(window_.rows(normalizers.levels)));
-      return terms.*term * exponents.exp() / Jet(window_.rows(normalizers.sums));
+      const Terms<Jet> terms = terms_at(squares);
+      return terms.*term * terms.exponent.exp();
     };
     const auto slope = [&](const Jet& squares, const Jet& /*weights*/ = {}) {
       return weighed(squares, &Terms<Jet>::slope);
     };
-    const Jet v = operand(kV), u = call_.is_product() ? Jet() : operand(kU).mapped(counted);
-
-    if (results[kU].defined() || results[kV].defined()) {
+    const auto kept = [&](const Jet& x) {
+      return x.mapped([&](const Tensor& pairs) { return without_self(pairs, 0); });
+    };
+    const Jet v = operand(kV), u = call_.is_product() ? Jet() : operand(kU);
+    if (call_.results[kU].defined() || call_.results[kV].defined()) {
       // Going through the slope keeps the curvature of a smooth kernel at repeated points.
       const Jet weights = kept(radii_.squares().through(
           [&](const Tensor& x) { return weighed(Jet(x), &Terms<Jet>::factor)[0]; }, slope));
-      if (results[kU].defined()) add(kU, Jet::product_part(weights, v, all, multiply));
-      if (results[kV].defined())
-        add(kV, Jet::product_part(weights.mapped(transposed), u, all, multiply));
+      add_product(kU, weights, v);
+      add_product(kV, weights.mapped(transposed), u);
     }
-    if (!results[kX].defined() && !results[kY].defined() && !results[kL].defined()) return;
-    const auto [of_x, of_y, of_l] = radii_.pull(
-        kept(slope(radii_.squares()) * Jet::product(u, v.mapped(transposed), multiply)));
-    add(kX, of_x[all]);
-    add(kY, of_y[all]);
-    add(kL, of_l[all]);
+    if (moves_radii())
+      add_pulls(kept(slope(radii_.squares()) * Jet::product(u, v.mapped(transposed), multiply)));
   }
 
  private:
+  size_t all_directions() const { return (size_t{1} << order_) - 1; }
+  bool moves_radii() const {
+    return any_defined({call_.results[kX], call_.results[kY], call_.results[kL]});
+  }
+
+  void add_product(Operand index, const Jet& a, const Jet& b) const {
+    if (call_.results[index].defined())
+      part(index, call_.results[index]).add_(Jet::product_part(a, b, all_directions(), multiply));
+  }
+
+  // `grads` is the gradient by the squared radii.
+  void add_pulls(const Jet& grads) const {
+    const auto pulls = radii_.pull(grads);
+    for (size_t next = 0; const Operand index : {kX, kY, kL}) {
+      const Tensor terms = pulls.at(next++)[all_directions()];
+      if (call_.results[index].defined()) part(index, call_.results[index]).add_(terms);
+    }
+  }
+
+  Jet log_slope(const Jet& squares) const {
+    const Terms<Jet> terms = terms_at(squares);
+    return terms.slope / terms.factor;
+  }
+
+  // log K + v. Its value is -inf for a pair that is left out.
+  Jet logits() const {
+    const auto value = [&](const Tensor& squares) {
+      const Terms<Jet> terms = terms_at(Jet(squares));
+      return terms.exponent[0] + terms.factor[0].log();
+    };
+    const Jet logs = radii_.squares().through(
+        value, [&](const Jet& squares, const Jet& /*logs*/) { return log_slope(squares); });
+    Jet all = logs + operand(kV).mapped(transposed);
+    all.set(0, without_self(all[0], -INFINITY));
+    return all;
+  }
+
+  // The logsumexp's derivatives are subtracted in the exponent. For a term that dominates its row
+  // they cancel there exactly, before they are multiplied with each other.
+  Jet softmax(const Normalizers& all) const {
+    const Tensor sums = window_.rows(all.sums);
+    Jet shift = all.derivatives.mapped([&](const Tensor& x) { return -window_.rows(x); });
+    shift.set(0, -Normalizers::finite(window_.rows(all.levels)));
+    const Tensor divisors = sums.masked_fill(sums == 0, 1);
+    const Jet weights =
+        (logits() + shift).exp().mapped([&](const Tensor& x) { return x / divisors; });
+    return only_where_weighed(weights, weights);
+  }
+
+  static Jet only_where_weighed(const Jet& pairs, const Jet& weights) {
+    const Tensor weightless = weights[0] == 0;
+    return pairs.mapped([&](const Tensor& x) { return x.masked_fill(weightless, 0); });
+  }
+
   Tensor part(Operand index, const Tensor& whole) const {
     if (index == kL) return window_.entries(whole);
     return index % 2 == 0 ? window_.rows(whole) : window_.columns(whole);
@@ -203,38 +256,52 @@ class Box {
   Radii radii_;
 };
 
+// The kernels round otherwise, so their normalizers are of no use here.
+template <class Sweep>
+void compose_logsumexp(const Call& call, const Sweep& sweep) {
+  const Tensor& x = call.sets[kX];
+  const auto zeros = [&] { return x.new_zeros({x.size(0), x.size(1), 1}); };
+  Normalizers all{zeros().fill_(-INFINITY), zeros(), Jet()};
+  sweep(0, [&](const Box& box) { box.add_to_sums(all); });
+  // Each derivative needs those along the subsets of its directions, which come before it.
+  const size_t sets = size_t{1} << call.order();
+  for (size_t set = 1; set < sets; ++set) {
+    const Tensor derivative = zeros();
+    sweep(std::bit_width(set),
+          [&](const Box& box) { box.add_to_derivative(set, all, derivative); });
+    all.derivatives.set(set, derivative);
+  }
+  if (call.results[kU].defined())
+    call.results[kU].copy_(sets > 1 ? all.derivatives[sets - 1]
+                                    : Normalizers::finite(all.levels) + all.sums.log());
+  if (call.is_product()) call.normalizers.zero_();
+  if (any_defined({call.results[kX], call.results[kY], call.results[kV], call.results[kL]}))
+    sweep(call.order(), [&](const Box& box) { box.add_logsumexp_gradients(all); });
+}
+
 }  // namespace
 
 void compose(const Call& given) {
   Call call = given;
-  for (size_t first = 0; first < call.sets.size(); first += kOperands) {
-    for (const Operand index : {kY, kV})
-      call.sets[first + index] = call.shown(call.sets[first + index]);
+  for (size_t index = 0; index < call.sets.size() && call.log; ++index) {
+    const bool of_columns = index % kOperands == kY || index % kOperands == kV;
+    if (of_columns && index != kV)
+      call.sets[index] = call.sets[index].masked_fill(given.hidden(), 0);
+  }
+  for (const Tensor& result : call.results) {
+    if (result.defined()) result.zero_();
   }
   const Tensor& x = call.sets[kX];
   const int64_t per_pair = call.scales_each_feature() ? x.size(2) : 1;
   const Window::Bound bound{(kWindowBytes / x.element_size() >> call.order()) / per_pair,
                             call.sets[kV].size(2) / per_pair};
-
-  // The kernels round otherwise, so their normalizers are of no use here.
-  Normalizers normalizers;
-  if (call.bias.defined()) {
-    normalizers = {x.new_full({x.size(0), x.size(1), 1}, -INFINITY),
-                   x.new_zeros({x.size(0), x.size(1), 1})};
+  // Every sweep has the same windows, and so the same bits in its squares.
+  const auto sweep = [&](size_t order, const auto& visit) {
     Window::cover(call.pairs(), bound,
-                  [&](const Window& window) { Box(call, window, 0).add_to(normalizers); });
-  }
-  if (call.logs.defined()) {
-    call.logs.copy_(Normalizers::finite(normalizers.levels) + normalizers.sums.log());
-    call.normalizers.zero_();
-    return;
-  }
-  for (const Tensor& result : call.results) {
-    if (result.defined()) result.zero_();
-  }
-  Window::cover(call.pairs(), bound, [&](const Window& window) {
-    Box(call, window, call.order()).add_to_results(normalizers);
-  });
+                  [&](const Window& window) { visit(Box(call, window, order)); });
+  };
+  if (call.log) return compose_logsumexp(call, sweep);
+  sweep(call.order(), [](const Box& box) { box.add_product_gradients(); });
 }
 
 }  // namespace hipgrad::kernel_sums

@@ -248,16 +248,16 @@ void in_windows(const Gpu& gpu, Pairs all, const Call& call) {
     });
   };
   const auto normalize = [&](const Pairs& pairs, const Tensor& squares, const Window& window) {
-    pairs.normalize(gpu, call.logs.defined() ? window.rows(call.logs) : Tensor(), squares,
+    pairs.normalize(gpu, call.is_product() ? window.rows(call.results[kU]) : Tensor(), squares,
                     window.first_column() > 0);
   };
-  all.columns.points = call.shown(all.columns.points);
-  if (call.logs.defined()) return for_each_window(normalize);
+  if (call.log) all.columns.points = all.columns.points.masked_fill(call.hidden(), 0);
+  if (call.log && call.is_product()) return for_each_window(normalize);
 
   // The last bit of a square depends on its window's shape and strides, which need not be those of
   // the forward. So a gradient finds its own normalizers: from each window if those have whole
   // rows, and else in a first sweep over the same windows.
-  if (all.is_biased()) {
+  if (call.log) {
     all.rows.level = all.rows.empty(2);
     bound.whole_rows = bound.elements / columns >=
                        std::min(rows + 1, kLeastRowsPerFeature * all.rows.points.size(2));
@@ -274,14 +274,15 @@ void solve(const Call& call) {
   const Gpu gpu(call.sets[kX].device());
   const Pairs all{call.kernel,
                   {call.sets[kX], call.sets[kU], call.normalizers},
-                  {call.sets[kY], call.sets[kV], call.bias},
+                  {call.sets[kY], call.sets[kV], call.log ? call.sets[kV] : Tensor()},
                   call.has_lengthscales() ? call.sets[kL].reciprocal() : Tensor(),
                   call.self_offset};
   const int64_t columns = call.sets[kV].size(2);
   const bool fits = hip::kernel_sums::suits_registers(all.rows.points.size(2), columns,
                                                       dtype_of(all.rows.points), gpu.limits());
   if (fits && columns <= hip::kernel_sums::kMostColumns) {
-    call.logs.defined() ? all.normalize(gpu, call.logs) : in_registers(gpu, all, call.results);
+    call.log&& call.is_product() ? all.normalize(gpu, call.results[kU])
+                                 : in_registers(gpu, all, call.results);
   } else {
     for (const Tensor& result : call.results) {
       if (result.defined()) result.zero_();

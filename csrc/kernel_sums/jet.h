@@ -32,6 +32,11 @@ class Jet {
     return set < parts_.size() ? parts_[set] : at::Tensor();
   }
 
+  void set(size_t set, at::Tensor part) {
+    parts_.resize(std::max(parts_.size(), std::bit_ceil(set + 1)));
+    parts_[set] = std::move(part);
+  }
+
   template <class Linear>
   Jet mapped(Linear f) const {
     Jet result = *this;

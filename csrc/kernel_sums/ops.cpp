@@ -27,7 +27,7 @@ void check(const Call& call) {
     kChecks.matches({name, given}, {"x", x}, {x.sym_size(0), rows, columns},
                     real_type(x.scalar_type()));
   };
-  const c10::SymInt columns = call.bias.defined() ? 1 : v.sym_size(2);
+  const c10::SymInt columns = call.log ? 1 : v.sym_size(2);
   for (size_t index = 0; index < call.sets.size(); ++index) {
     const size_t operand = index % kOperands;
     if (index == kU && call.is_product()) continue;
@@ -37,24 +37,20 @@ void check(const Call& call) {
             : operand < kU ? x.sym_size(2)
                            : columns);
   }
-  if (call.bias.defined()) matches("bias", call.bias, y.sym_size(1), 1);
-  if (call.normalizers.defined() || (call.bias.defined() && !call.is_product())) {
-    kChecks.strided({"bias", call.bias});
-    matches("normalizers", call.normalizers, x.sym_size(1), 2);
-  }
+  if (call.normalizers.defined()) matches("normalizers", call.normalizers, x.sym_size(1), 2);
   kChecks.that(l.sym_size(2) == 0 || (call.kernel.lengthscale == 1 &&
                                       (l.sym_size(2) == 1 || l.sym_size(2) == x.sym_size(2))),
                "l must be empty, or have 1 or ", x.sym_size(2),
                " columns beside a lengthscale of 1, but has shape ", l.sym_sizes());
 }
 
-Call checked(Tensors sets, const OptionalTensor& bias, const OptionalTensor& normalizers,
-             int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset) {
+Call checked(Tensors sets, bool log, const OptionalTensor& normalizers, int64_t profile,
+             double lengthscale, bool exclude_self, int64_t self_offset) {
   kChecks.that(profile >= 0 && profile < hip::kernel_sums::kProfiles, "there is no profile ",
                profile);
   kChecks.that(lengthscale > 0, "lengthscale must be positive, but is ", lengthscale);
   Call call{std::move(sets),
-            bias.value_or(Tensor()),
+            log,
             normalizers.value_or(Tensor()),
             {static_cast<int>(profile), lengthscale},
             exclude_self ? std::optional(self_offset) : std::nullopt};
@@ -66,13 +62,14 @@ Call checked(Tensors sets, const OptionalTensor& bias, const OptionalTensor& nor
 Tensors finish(Call& call, void (*solve)(const Call&)) {
   Tensors results;
   std::ranges::copy_if(call.results, std::back_inserter(results), &Tensor::defined);
-  if (call.logs.defined()) results.insert(results.end(), {call.logs, call.normalizers});
+  if (call.log && call.is_product()) results.push_back(call.normalizers);
   if (solve == nullptr || results.empty()) return results;
-  const bool empty = call.sets[kX].size(1) == 0 || call.sets[kV].numel() == 0;
-  for (size_t index = 0; index < results.size() && empty; ++index) results[index].zero_();
-  if (call.logs.defined()) std::exchange(call.results[kU], {}).fill_(1);
-  if (call.logs.defined() && empty) call.logs.fill_(-INFINITY);
-  if (empty) return results;
+  if (call.sets[kX].size(1) == 0 || call.sets[kV].numel() == 0) {
+    for (const Tensor& result : results) result.zero_();
+    if (call.log && call.order() == 0 && call.results[kU].defined())
+      call.results[kU].fill_(-INFINITY);
+    return results;
+  }
   // Points without features are as far apart as points with one feature that is 0.
   if (call.sets[kX].size(2) == 0) {
     for (size_t index = 0; index < call.sets.size(); ++index) {
@@ -84,6 +81,13 @@ Tensors finish(Call& call, void (*solve)(const Call&)) {
   if (!call.has_lengthscales()) call.results[kL] = Tensor();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   solve(call);
+  // A row that is NaN would reach the hidden points too.
+  if (call.log && (call.results[kY].defined() || call.results[kV].defined())) {
+    const Tensor hidden = call.hidden();
+    for (const Operand operand : {kY, kV}) {
+      if (call.results[operand].defined()) call.results[operand].masked_fill_(hidden, 0);
+    }
+  }
   return results;
 }
 
@@ -95,54 +99,47 @@ double Call::scale() const {
                                                       : std::numeric_limits<double>::max());
 }
 
-Tensor Call::shown(const Tensor& points) const {
-  return bias.defined() ? points.masked_fill(bias == -INFINITY, 0) : points;
-}
+Tensor Call::hidden() const { return sets[kV] == -INFINITY; }
 
 void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)(const Call&)) {
   add_entry(library, "_kernel_product", key,
-            [solve](const Tensor& x, const Tensor& y, const Tensor& v, const Tensor& l,
-                    const OptionalTensor& bias, int64_t profile, double lengthscale,
-                    bool exclude_self, int64_t self_offset) {
-              Call call = checked({x, y, {}, v, l}, bias, {}, profile, lengthscale, exclude_self,
+            [solve](const Tensor& x, const Tensor& y, const Tensor& v, const Tensor& l, bool log,
+                    int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset) {
+              Call call = checked({x, y, {}, v, l}, log, {}, profile, lengthscale, exclude_self,
                                   self_offset);
               const auto empty = [&](const c10::SymInt& columns) {
                 return at::empty_symint({x.sym_size(0), x.sym_size(1), columns}, x.options());
               };
               call.results[kU] = empty(v.sym_size(2));
-              if (bias) {
-                call.logs = empty(1);
-                call.normalizers = empty(2);
+              if (log) call.normalizers = empty(2);
+              return finish(call, solve);
+            });
+  add_entry(library, "_kernel_gradients", key,
+            [solve](at::TensorList sets, const OptionalTensor& normalizers, int64_t profile,
+                    double lengthscale, bool exclude_self, int64_t self_offset, int64_t mask) {
+              kChecks.that(!sets.empty() && sets.size() % kOperands == 0,
+                           "sets must hold sets of five tensors, but holds ", sets.size());
+              TORCH_CHECK_NOT_IMPLEMENTED(
+                  sets.size() <= kMostSets * kOperands,
+                  "hipgrad: sums over pairs have no derivative of this order");
+              kChecks.strided({"u", sets[kU]});
+              Call call = checked(sets.vec(), normalizers.has_value(), normalizers, profile,
+                                  lengthscale, exclude_self, self_offset);
+              for (size_t operand = 0; operand < kOperands; ++operand) {
+                if (Mask(mask)[operand])
+                  call.results[operand] =
+                      at::empty_symint(sets[operand].sym_sizes(), sets[operand].options());
               }
               return finish(call, solve);
             });
-  add_entry(
-      library, "_kernel_gradients", key,
-      [solve](at::TensorList sets, const OptionalTensor& bias, const OptionalTensor& normalizers,
-              int64_t profile, double lengthscale, bool exclude_self, int64_t self_offset,
-              int64_t mask) {
-        kChecks.that(!sets.empty() && sets.size() % kOperands == 0,
-                     "sets must hold sets of five tensors, but holds ", sets.size());
-        TORCH_CHECK_NOT_IMPLEMENTED(sets.size() <= kMostSets * kOperands,
-                                    "hipgrad: sums over pairs have no derivative of this order");
-        kChecks.strided({"u", sets[kU]});
-        Call call =
-            checked(sets.vec(), bias, normalizers, profile, lengthscale, exclude_self, self_offset);
-        for (size_t operand = 0; operand < kOperands; ++operand) {
-          if (Mask(mask)[operand])
-            call.results[operand] =
-                at::empty_symint(sets[operand].sym_sizes(), sets[operand].options());
-        }
-        return finish(call, solve);
-      });
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   define(m,
-         "_kernel_product(Tensor x, Tensor y, Tensor v, Tensor l, Tensor? bias, int profile, "
+         "_kernel_product(Tensor x, Tensor y, Tensor v, Tensor l, bool log, int profile, "
          "float lengthscale, bool exclude_self, int self_offset) -> Tensor[]");
   define(m,
-         "_kernel_gradients(Tensor[] sets, Tensor? bias, Tensor? normalizers, int profile, "
+         "_kernel_gradients(Tensor[] sets, Tensor? normalizers, int profile, "
          "float lengthscale, bool exclude_self, int self_offset, int mask) -> Tensor[]");
   register_entry(m, c10::DispatchKey::Meta, nullptr);
   register_entry(m, kCpuEntryKey, [](const Call& call) {

@@ -1,19 +1,17 @@
 // The private operators of the sums over pairs, and the checked form of their arguments.
 //
 // All come from one function of five operands: the points x and y, their values u and v, and the
-// lengthscales l.
+// lengthscales l. With K[i, j] = K((x[i] - y[j]) / l), it is
 //
-//   F = sum over i and j of K((x[i] - y[j]) / l) * exp(bias[j]) * c[i] * dot(u[i], v[j])
+//   F = sum over i and j of K[i, j] * dot(u[i], v[j])
+//   F = sum over i of u[i] * log(sum over j of K[i, j] * exp(v[j]))      with `log`
 //
-//   _kernel_product    The gradient of F by u. With a bias, that is a column of ones, and it also
-//                      returns each row's logsumexp and its normalizer.
+//   _kernel_product    The gradient of F by u. With `log`, it also returns the rows' normalizers.
 //   _kernel_gradients  The gradient of F by each operand in `mask`. If further sets of five follow
 //                      the operands, it is that of F's derivative along all those directions. So
-//                      each derivative of this operator is the operator again.
-//
-// The bias and c are constants. Without a bias, c is 1. With one, c makes each row's weights sum to
-// 1, and v must be a column of ones, which only serves to carry derivatives. The normalizers are a
-// cache of c, and only a path that rounds every pair as the forward did may use them.
+//                      each derivative of this operator is the operator again. It takes normalizers
+//                      in place of `log`. They are a cache, which only a path that rounds every
+//                      pair as the forward did may use.
 //
 // Tensors are float32 or float64, and have the shape (batch, points, columns). l has one row, with
 // a column for each feature, one for all, or none if `lengthscale` is to count. With
@@ -36,12 +34,12 @@ using Operands = std::array<at::Tensor, kOperands>;
 inline constexpr size_t kMostSets = 5;
 
 using ProductOp = Tensors(const at::Tensor& x, const at::Tensor& y, const at::Tensor& v,
-                          const at::Tensor& l, const OptionalTensor& bias, int64_t profile,
-                          double lengthscale, bool exclude_self, int64_t self_offset);
+                          const at::Tensor& l, bool log, int64_t profile, double lengthscale,
+                          bool exclude_self, int64_t self_offset);
 // `mask` has a bit for each operand.
-using GradientsOp = Tensors(at::TensorList sets, const OptionalTensor& bias,
-                            const OptionalTensor& normalizers, int64_t profile, double lengthscale,
-                            bool exclude_self, int64_t self_offset, int64_t mask);
+using GradientsOp = Tensors(at::TensorList sets, const OptionalTensor& normalizers, int64_t profile,
+                            double lengthscale, bool exclude_self, int64_t self_offset,
+                            int64_t mask);
 
 inline const auto& product_op() {
   static const auto op = find_op<ProductOp>("hipgrad::_kernel_product");
@@ -56,12 +54,11 @@ inline const auto& gradients_op() {
 // One checked call that has pairs, features and values.
 struct Call {
   Tensors sets;  // For a product, u is undefined.
-  at::Tensor bias, normalizers;
+  bool log;
+  at::Tensor normalizers;
   hip::kernel_sums::Kernel kernel;
   std::optional<int64_t> self_offset;
-  // A product with a bias has only `logs` and `normalizers` to write.
   Operands results;
-  at::Tensor logs;
 
   bool is_product() const { return !sets[kU].defined(); }
   size_t order() const { return sets.size() / kOperands - 1; }
@@ -76,8 +73,8 @@ struct Call {
   }
   // The inverse of `lengthscale`, within the range of the tensors' type.
   double scale() const;
-  // `points`, like y, with zeros in place of those that a bias of -inf hides.
-  at::Tensor shown(const at::Tensor& points) const;
+  // With `log`, a v of -inf hides its point. This has True for those, in the shape of v.
+  at::Tensor hidden() const;
 };
 
 // Does any call with ATen and the distances' operators, a window of pairs at a time.

@@ -81,20 +81,13 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
     return side.expand_symint(whole).reshape_symint(
         {entries, side.sym_size(-2), side.sym_size(-1)});
   };
-  values = values.to(real);
-  OptionalTensor bias;
-  if (log) {
-    // The bias goes in as a constant. The values are ones that carry its derivatives.
-    bias = in_one_batch(values.detach());
-    values = (values - values.detach()).nan_to_num().exp();
-  }
-  const Tensors found = product_op().call(
-      in_one_batch(x), in_one_batch(y), in_one_batch(values), in_one_batch(as_row(lengthscales, x)),
-      bias, profile, lengthscale, self_offset.has_value(), self_offset.value_or(0));
+  const Tensor found =
+      product_op().call(in_one_batch(x), in_one_batch(y), in_one_batch(values.to(real)),
+                        in_one_batch(as_row(lengthscales, x)), log, profile, lengthscale,
+                        self_offset.has_value(), self_offset.value_or(0))[0];
   shape.push_back(x1.sym_size(-2));
   if (!log) shape.push_back(values.sym_size(-1));
-  // The ones add nothing to the logsumexp but its derivatives.
-  return (log ? found[1] + found[0].log() : found[0]).reshape_symint(shape).to(x1.scalar_type());
+  return found.reshape_symint(shape).to(x1.scalar_type());
 }
 
 template <bool kLog, class Weights>

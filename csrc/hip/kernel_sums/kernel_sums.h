@@ -1,7 +1,7 @@
 // Sums of a kernel function over all pairs: problems, plans and launchers. Plain C++.
 //
 // Row point i and column point j have the weight K(i, j). With a bias, the weight is
-// K(i, j) * exp(bias[j]) over the sum of its row, and the columns' values must be ones. All arrays
+// K(i, j) * exp(bias[j]) over the sum of its row, and the columns' values count as ones. All arrays
 // have one batch dimension.
 //
 // That sum is kept as a row's normalizer, which is two numbers: a shift, and the sum of

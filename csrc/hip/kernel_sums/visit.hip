@@ -62,10 +62,13 @@ class Visitor {
       scales_[f] = read<Real>(args.scales, entry, 0, std::min(f, args.features - 1));
     for_each_sum([](Real& total, Real& /*recent*/, Factors /*factors*/) { total = 0; });
     if constexpr (kGaussian) {
-      const Real scale = evaluate_.scale;
+      const auto shared_by_wave = [](float x) {
+        return bit_cast<float>(uniform(bit_cast<uint32_t>(x)));
+      };
+      const Real scale = evaluate_.scale = shared_by_wave(evaluate_.scale);
       const bool has_square = scale > 1e-15F && scale < 1e15F;
-      first_rate_ = has_square ? 1 : scale;
-      rate_ = (has_square ? scale * scale : scale) * (-kRate / 2);
+      first_rate_ = shared_by_wave(has_square ? 1 : scale);
+      rate_ = shared_by_wave((has_square ? scale * scale : scale) * (-kRate / 2));
       needs_care_ = !has_square;
 #pragma unroll
       for (int o = 0; o < kOwn && kDoublesShifts && !own_is_column(); ++o)
