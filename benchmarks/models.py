@@ -32,8 +32,8 @@ def _largest_difference(plain: list[Tensor], routed: list[Tensor]) -> float:
     return (errors / (norms + norms.max() / 100)).max().item()
 
 
-def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
-    """Prints a row of the table, and returns the gain in wall time."""
+def _compare(name: str, model: Model, options: argparse.Namespace) -> tuple[float, float]:
+    """Prints a row of the table, and returns the gains in wall time and in the kernels' time."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         module, loss_of = model.make(model.rows, model.length)
@@ -102,7 +102,7 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> float:
         f"| {difference} |",
         flush=True,
     )
-    return gain
+    return gain, busy[0] / busy[1]
 
 
 def _main() -> None:
@@ -127,8 +127,9 @@ def _main() -> None:
             gains += [gain] * model.in_mean
             gc.collect()
             torch.cuda.empty_cache()
-    if gains:
-        print(f"\n{statistics.geometric_mean(gains):.3f}x in the mean, {min(gains):.3f}x at least.")
+    for what, each in zip(("\nSteps", "Kernels"), zip(*gains, strict=True), strict=False):
+        mean = statistics.geometric_mean(each)
+        print(f"{what}: {mean:.3f}x in the mean, {min(each):.3f}x at least.")
 
 
 if __name__ == "__main__":

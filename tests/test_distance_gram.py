@@ -119,6 +119,14 @@ def test_hard_data(name):
     check(x, x[3:].flip(0))
 
 
+@pytest.mark.parametrize("apart", [8, 12, 16, 22, 30, 45])
+def test_gradients_on_both_sides_of_the_error_estimate(apart):
+    """The further apart clusters are, the more of a gradient cancels, until it is done again."""
+    x = randn(2048, 128) if ON_GPU else randn(200, FEATURES)
+    with emulating(tiny=True, adds_as="hopper"):
+        check(x + apart * x[:8].repeat(len(x) // 8, 1))
+
+
 @pytest.mark.parametrize("times", [1, 8])
 def test_rounding_errors_that_all_have_one_sign(times):
     x = randn(ROWS, 1).repeat(1, times * FEATURES)

@@ -343,9 +343,9 @@ ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps, const Li
   if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 1e-15F * std::sqrt(length));
   // A sum that grows evenly is half of its final size in the mean. A step has two instructions for
   // each product of parts. Three parts start a new sum in each step, whose only large terms come in
-  // its last two instructions.
+  // its last two instructions, at half of its size and at all of it.
   const float of_instruction = limits.matrix_sum_loss / 2;
-  if (format.count == 3) return relative(2e-5F, 5e-8F, 1.5F * of_instruction);
+  if (format.count == 3) return relative(2e-5F, 5e-8F, 3 * of_instruction);
   return format.count == 2 ? relative(1e-3F, 7e-6F, 6 * of_instruction * length)
                            : relative(8e-3F, 1.5e-5F, 4 * of_instruction * length);
 }

@@ -247,7 +247,7 @@ class Visitor {
       for (int j = 0; j < kUnrolled; ++j) squares[j] = read_window(window + (first + j) * pitch);
 #pragma unroll
       for (int j = 0; j < kUnrolled; ++j) {
-        if (kFeatures > 3 || (kFeatures > 0 && kWave == 32)) limit_scheduling();
+        if (kFeatures > 0 && (kFeatures > 3 || kColumns > 4 || kWave == 32)) limit_scheduling();
         add<false>(staged[first + j], squares[j], window + (first + j) * pitch, -1);
       }
     }
