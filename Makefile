@@ -45,7 +45,7 @@ sanitize:
 sanitize-gpu: build
 	for tool in memcheck racecheck; do \
 	  PYTHONPATH=python PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
-	    --error-exitcode 1 --kernel-name kns=hipgrad $(TESTER) -m pytest -q tests/test_every_strategy.py $(ARGS) || exit; \
+	    --error-exitcode 1 --kernel-name kns=hipgrad $(TESTER) -m pytest -q tests/test_every_strategy.py --once $(ARGS) || exit; \
 	done
 
 sanitize-emulator:
@@ -53,7 +53,7 @@ sanitize-emulator:
 	python=$(TESTER) && PYTHONPATH=build/emulate-gfx942-sanitized \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 \
-	  $$python -m pytest -q --capture=sys tests/test_every_strategy.py $(ARGS)
+	  $$python -m pytest -q --capture=sys tests/test_every_strategy.py --once $(ARGS)
 
 # Lists the branches of the routes and of the autograd rules that no test takes.
 coverage:

@@ -17,6 +17,7 @@ import support
 def pytest_addoption(parser):
     parser.addoption("--dtype", help="only the cases of this dtype, such as bfloat16")
     parser.addoption("--long", action="store_true", help="also the long sweeps")
+    parser.addoption("--once", action="store_true", help="repeat no step, for the sanitizers")
 
 
 def pytest_configure(config):

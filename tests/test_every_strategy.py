@@ -19,7 +19,6 @@ import test_knn
 import test_matmul
 import test_reorder
 import test_softmax
-from hipgrad._measure import step
 from support import DEVICE, ON_GPU, assert_accurate, emulating
 
 pytestmark = pytest.mark.kernels
@@ -110,21 +109,26 @@ FILLING = {
 }
 
 
-def run(function, shapes, dtype):
+def results_of_step(function, shapes, dtype):
+    torch.manual_seed(0)
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
     if function is distances:  # close pairs, for every way of redoing them
         inputs[0][..., :80, :] = inputs[0][..., :1, :] + 0.01 * inputs[0][..., :80, :]
-    inputs = [x.to(DEVICE) for x in inputs]
-    grad = torch.randn_like(function(*inputs).cpu()).to(DEVICE)
-    first, second = ([x.cpu() for x in step(function, inputs, grad)] for _ in range(2))
-    assert all(x.isfinite().all() and torch.equal(x, y) for x, y in zip(first, second, strict=True))
+    leaves = [x.to(DEVICE).requires_grad_() for x in inputs]
+    result = function(*leaves)
+    grad = torch.randn_like(result.cpu()).to(DEVICE)
+    return [x.detach().cpu() for x in (result, *torch.autograd.grad(result, leaves, grad))]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("name", CASES | FILLING)
-def test_finite_and_repeatable(name, dtype):
+def test_finite_and_repeatable(name, dtype, pytestconfig):
+    results = partial(results_of_step, *(CASES | FILLING)[name], dtype)
     with emulating(tiny=name in FILLING):
-        run(*(CASES | FILLING)[name], dtype)
+        first = results()
+        assert all(x.isfinite().all() for x in first)
+        if not pytestconfig.getoption("--once"):
+            assert all(map(torch.equal, first, results()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
