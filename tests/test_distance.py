@@ -401,6 +401,21 @@ def test_powers_stay_in_range(p, scale, rows):
     assert_accurate(gradient, expected[1])
 
 
+@pytest.mark.parametrize(("p", "large"), [(0.1, 1e10), (0.5, 1e25), (1.05, 1e10)])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_difference_counts_even_if_its_share_of_the_distance_underflows(strategy, p, large):
+    points = [1e-32 * x for x in points_of(strategy)]
+    for x in points:
+        x[..., 0] = large * torch.randn_like(x[..., 0])
+    grad = torch.randn_like(ours(p, *points))
+    found = step(partial(ours, p), points, grad)
+    exact = step(partial(aten, p), [x.double() for x in points], grad)
+    assert_each_within(found[0], exact[0], 1e-5 / min(p, 1))
+    if p >= 0.5:  # Below, the slopes overflow.
+        for side, expected in zip(found[1:], exact[1:], strict=True):
+            assert_accurate(side[..., 1:], expected[..., 1:])
+
+
 OUT_OF_RANGE = [(1e17, 1e-30), (1e-10, 1e30)]
 
 

@@ -48,12 +48,31 @@ HIPGRAD_DEVICE Real power(Real base, Real exponent) {
   return fast_exp2(exponent * fast_log2(base));
 }
 
-// The same where subnormal numbers may count as zero, in a third of the instructions.
-HIPGRAD_DEVICE float flushing_power(float base, float exponent) {
-  return flushing_exp2(exponent * flushing_log2(base));
-}
+// The ratio of two magnitudes, for raising to a power. A small power of a ratio that underflows
+// still counts, so such a ratio is lifted by a power of two.
+template <class Real>
+struct Ratio {
+  Real lifted, log_of_lift;
 
-HIPGRAD_DEVICE double flushing_power(double base, double exponent) { return power(base, exponent); }
+  static HIPGRAD_DEVICE Ratio of(Real x, Scale<Real> scale) {
+    constexpr Real kLift = 1 / (2 * kSmallest<Real>);
+    constexpr Real kLogOfLift = -std::numeric_limits<Real>::min_exponent;
+    const bool tiny = x * scale.inverse < kSmallest<Real>;
+    // With a tiny ratio, x is over 4 only if the divisor is 0.
+    return {scale.divide(tiny ? fmin(x, Real{4}) * kLift : x), tiny ? kLogOfLift : 0};
+  }
+
+  HIPGRAD_DEVICE bool is_zero() const { return lifted < kSmallest<Real>; }
+
+  // In float32, flushing subnormal numbers saves two thirds of the instructions.
+  HIPGRAD_DEVICE Real to_the(Real exponent) const {
+    if constexpr (sizeof(Real) == 4) {
+      return flushing_exp2(exponent * (flushing_log2(lifted) - log_of_lift));
+    } else {
+      return fast_exp2(exponent * (fast_log2(lifted) - log_of_lift));
+    }
+  }
+};
 
 // The square root of zero or of a normal number, without sqrt()'s branch for the others.
 HIPGRAD_DEVICE float normal_sqrt(float x) {
@@ -107,8 +126,10 @@ HIPGRAD_DEVICE Real careful_norm(int64_t first, int64_t end, int lanes, Real p, 
   double sum = 0;
 #pragma unroll 1
   for (int64_t k = first; k < end && !settled; k += lanes) {
-    const Real ratio = fabs(value(k)) / largest;
-    sum += p == 2 ? ratio * ratio : power(ratio, p);
+    const Real size = fabs(value(k)), ratio = size / largest;
+    sum += p == 2                    ? ratio * ratio
+           : ratio < kSmallest<Real> ? fast_exp2(p * (fast_log2(size) - fast_log2(largest)))
+                                     : power(ratio, p);
   }
   const auto total = static_cast<Real>(reduce_lanes(sum, lanes, Plus{}));
   return settled ? largest : p == 2 ? largest * sqrt(total) : unscale(total, largest, p);
@@ -264,7 +285,7 @@ struct Minkowski : NormDefaults<Real> {
   static constexpr bool kScaled = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> largest) const {
-    return sum + flushing_power(largest.divide(fabs(delta)), p);
+    return sum + Ratio<Real>::of(fabs(delta), largest).to_the(p);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> largest) const {
     return unscale(sum, largest.divisor, p);
@@ -277,10 +298,9 @@ struct Minkowski : NormDefaults<Real> {
     return {distance == 0 ? 0 : grad, distance, Scale<Real>::of(distance).inverse};
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
-    const Real ratio = Scale<Real>{weights[1], weights[2]}.divide(fabs(delta));
-    const Real slope =
-        copysign(flushing_power(ratio, p - 1), delta);  // Under the test, it would branch.
-    return sum + weights[0] * (ratio < kSmallest<Real> ? 0 : slope);
+    const auto ratio = Ratio<Real>::of(fabs(delta), {weights[1], weights[2]});
+    const Real slope = copysign(ratio.to_the(p - 1), delta);  // Under the test, it would branch.
+    return sum + weights[0] * (ratio.is_zero() ? 0 : slope);
   }
   HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : power(fabs(ratio), p - 2); }
 };
