@@ -129,11 +129,11 @@ def demo(*, as_json: bool) -> bool:
         )
     print("Forward and backward in float32. The error is against ATen in float64.\n")
     print(
-        f"{'operator':13}{'shapes':36}{'error':>8}{'ms':>9}{'ATen ms':>9}{'MiB':>8}{'ATen MiB':>10}"
+        f"{'operator':18}{'shapes':36}{'error':>8}{'ms':>9}{'ATen ms':>9}{'MiB':>8}{'ATen MiB':>10}"
     )
     for row in rows:
         print(
-            f"{row.operator:13}{row.shapes:36}{row.error:8.0e}{row.milliseconds:9.3f}"
+            f"{row.operator:18}{row.shapes:36}{row.error:8.0e}{row.milliseconds:9.3f}"
             f"{row.aten_milliseconds:9.3f}{row.mebibytes:8.1f}{row.aten_mebibytes:10.1f}",
             "ok" if row.correct else "WRONG",
         )

@@ -49,15 +49,16 @@ HIPGRAD_DEVICE Real power(Real base, Real exponent) {
 }
 
 // The ratio of two magnitudes, for raising to a power. A small power of a ratio that underflows
-// still counts, so such a ratio is lifted by a power of two.
-template <class Real>
+// still counts, so kLifts multiplies such a ratio by a power of two. That takes a quarter more
+// time.
+template <class Real, bool kLifts>
 struct Ratio {
   Real lifted, log_of_lift;
 
   static HIPGRAD_DEVICE Ratio of(Real x, Scale<Real> scale) {
     constexpr Real kLift = 1 / (2 * kSmallest<Real>);
     constexpr Real kLogOfLift = -std::numeric_limits<Real>::min_exponent;
-    const bool tiny = x * scale.inverse < kSmallest<Real>;
+    const bool tiny = kLifts && x * scale.inverse < kSmallest<Real>;
     // With a tiny ratio, x is over 4 only if the divisor is 0.
     return {scale.divide(tiny ? fmin(x, Real{4}) * kLift : x), tiny ? kLogOfLift : 0};
   }
@@ -277,7 +278,7 @@ struct Chebyshev : NormDefaults<Real> {
 };
 
 // Any other p. Differences are divided by the largest, so no power leaves the range.
-template <class Real>
+template <class Real, bool kLifts = true>
 struct Minkowski : NormDefaults<Real> {
   using Weights = Array<Real, 3>;
   using NormDefaults<Real>::p;
@@ -285,7 +286,7 @@ struct Minkowski : NormDefaults<Real> {
   static constexpr bool kScaled = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> largest) const {
-    return sum + Ratio<Real>::of(fabs(delta), largest).to_the(p);
+    return sum + Ratio<Real, kLifts>::of(fabs(delta), largest).to_the(p);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> largest) const {
     return unscale(sum, largest.divisor, p);
@@ -298,7 +299,7 @@ struct Minkowski : NormDefaults<Real> {
     return {distance == 0 ? 0 : grad, distance, Scale<Real>::of(distance).inverse};
   }
   HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
-    const auto ratio = Ratio<Real>::of(fabs(delta), {weights[1], weights[2]});
+    const auto ratio = Ratio<Real, kLifts>::of(fabs(delta), {weights[1], weights[2]});
     const Real slope = copysign(ratio.to_the(p - 1), delta);  // Under the test, it would branch.
     return sum + weights[0] * (ratio.is_zero() ? 0 : slope);
   }
@@ -337,6 +338,8 @@ template <class F>
 void with_norm(const Metric& metric, DType dtype, F&& f) {
   with_real(dtype, [&]<class Real>(Tag<Real>) {
     const NormDefaults<Real> base{exponent_of<Real>(metric)};
+    // From p = 1.25 on, a ratio that underflows has a slope under 2^-31. float64 always lifts.
+    if (metric.needs_pow() && metric.p >= 1.25) return f(Minkowski<Real, sizeof(Real) == 8>{base});
     if (metric.needs_pow()) return f(Minkowski<Real>{base});
     if (metric.p == 0) return f(Hamming<Real>{base});
     if (metric.p == 1) return f(Manhattan<Real>{base});
