@@ -4,6 +4,8 @@ import textwrap
 from dataclasses import asdict
 from statistics import geometric_mean
 
+from tabulate import tabulate
+
 from contest import Row, Timing
 
 Costs = dict[str, tuple[float, float]]
@@ -30,7 +32,8 @@ def _times(timing: Timing | None) -> str:
 def as_text(family: str, rows: list[Row], costs: Costs) -> str:
     """The table, and under it the means, the twins and the call costs."""
     contenders = list(dict.fromkeys(name for row in rows for name in row.timings))
-    table = [[family, "floor", *contenders, "of floor", "vs best peer", "MiB", "aten MiB"]]
+    headers = [family, "floor", *contenders, "of floor", "vs best peer", "MiB", "aten MiB"]
+    table = []
     for row in rows:
         ours, aten, best = row.timings["hipgrad"], row.timings.get("aten"), row.best_peer()
         table.append(
@@ -44,9 +47,7 @@ def as_text(family: str, rows: list[Row], costs: Costs) -> str:
                 f"{aten.peak_mib:.0f}" if aten else "",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    lines = ["", *(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in table), ""]
+    lines = ["", tabulate(table, headers, "github", disable_numparse=True), ""]
 
     for name, ratios in _ratios(rows).items():
         mean, least = geometric_mean(ratios), min(ratios)

@@ -124,8 +124,12 @@ def instruction_rate() -> float:
 
 def floor_microseconds(work: Work, dtype: torch.dtype) -> float:
     """The time of the busiest resource."""
+    arithmetic = work.instructions / instruction_rate()
+    if work.matrix_flops:
+        rate = product_rate(dtype if dtype == torch.float64 else torch.bfloat16)
+        arithmetic = min(arithmetic, work.matrix_flops / rate)
     return max(
         work.bytes / copy_rate(),
-        work.instructions / instruction_rate(),
+        arithmetic,
         work.flops and work.flops / product_rate(dtype),
     )

@@ -23,6 +23,7 @@ FAMILIES = [
 # capture, so their time is the sum of their kernels'.
 UNCAPTURED = ["liger", "keops", "flashlib", "flashsinkhorn"]
 PEERS = ["aten", "compile", "gram", *UNCAPTURED]
+FEW_FEATURES = 16  # Matrix cores do not help with so few, since one instruction takes 16.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,18 @@ class Work:
     bytes: float
     instructions: float = 0  # on the float32 units
     flops: float = 0  # of matrix products
+    # If matrix cores can do the work of `instructions`, these are their operations, in a 16-bit
+    # type or in float64.
+    matrix_flops: float = 0
+
+
+def on_matrix_cores(works: tuple[Work, Work], terms: int, dtype: torch.dtype) -> tuple[Work, Work]:
+    """The forward and backward of Euclidean distances as one product, and as two.
+
+    A term is one feature of one pair. float32's accuracy takes three products of 16-bit parts.
+    """
+    flops = 2 * terms * (3 if dtype == torch.float32 else 1)
+    return replace(works[0], matrix_flops=flops), replace(works[1], matrix_flops=2 * flops)
 
 
 @dataclass(frozen=True)

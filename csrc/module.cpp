@@ -10,6 +10,7 @@
 #include "common/dry_run.h"
 #include "common/target.h"
 #include "hip/platform/cards.h"
+#include "hip/platform/tuning.h"
 #include "routing/routing.h"
 
 namespace hipgrad {
@@ -40,6 +41,22 @@ void pretend(const std::optional<hip::Card>& card, const std::string& built) {
   pretended_device = card ? std::optional(hip::device_by_name(*card, built)) : std::nullopt;
 }
 
+py::list tuning_fields() {
+  py::list fields;
+  for (const hip::TuningField& field : hip::tuning_fields()) {
+    fields.append(py::make_tuple(field.name, static_cast<int>(field.kind), field.least, field.most,
+                                 field.strategies));
+  }
+  return fields;
+}
+
+py::list tuning_values(c10::Device device) {
+  const hip::Tuning& tuning = *limits_for(device).tuning;
+  py::list values;
+  for (const hip::TuningField& field : hip::tuning_fields()) values.append(field.get(tuning));
+  return values;
+}
+
 void add_cards(py::module_& module) {
   py::class_<hip::Card>(module, "Card", py::module_local())
       .def(py::init<std::string, int, int, int, int>());
@@ -48,14 +65,18 @@ void add_cards(py::module_& module) {
       .def_readonly("shared_bytes", &hip::Limits::shared_bytes)
       .def_readonly("cluster_blocks", &hip::Limits::cluster_blocks)
       .def_readonly("has_matrix_cores", &hip::Limits::has_matrix_cores)
+      .def_readonly("has_large_tiles", &hip::Limits::has_large_tiles)
       .def_readonly("has_tf32", &hip::Limits::has_tf32);
-  module.def("limits_for", [](c10::Device device) { return limits_for(device); });
+  module.def("limits_for", limits_for);
   module.def("pretend", pretend);
+  module.def("tuning_fields", tuning_fields);
+  module.def("tuning_values", tuning_values);
+  module.def("retune", retune);
 }
 
 void configure_routing(std::set<std::string> functions,
-                       const std::optional<routing::Referee>& referee, bool forced) {
-  routing::configure({std::move(functions), referee.value_or(nullptr), forced});
+                       const std::optional<routing::Autotuner>& autotuner, bool forced) {
+  routing::configure({std::move(functions), autotuner.value_or(nullptr), forced});
 }
 
 }  // namespace

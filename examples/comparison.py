@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 import hipgrad
@@ -26,7 +27,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def compare(model: Model, steps: int, rate: float, device: str, ways: Iterable[str] = WAYS) -> None:
     """Trains in plain PyTorch, in that under `hipgrad.enable()`, and with hipgrad's functions."""
     on_gpu = device.startswith("cuda")
-    print(f"{'':18}{'first loss':>12}{'last loss':>12}{'ms a step':>12}{'peak MiB':>12}")
+    table = []
     for name in ways:
         torch.manual_seed(0)
         parameters, next_loss = model(name == "hipgrad")
@@ -43,7 +44,8 @@ def compare(model: Model, steps: int, rate: float, device: str, ways: Iterable[s
                 optimizer.step()
                 losses.append(loss.item())  # which also waits for the GPU
                 times.append(time.perf_counter() - start)
-        peak = f"{torch.cuda.max_memory_allocated(device) / 2**20:.0f}" if on_gpu else "-"
-        median = 1e3 * sorted(times)[steps // 2]
-        print(f"{name:18}{losses[0]:12.4f}{losses[-1]:12.4f}{median:12.2f}{peak:>12}")
+        peak = torch.cuda.max_memory_allocated(device) / 2**20 if on_gpu else None
+        table.append((name, losses[0], losses[-1], 1e3 * sorted(times)[steps // 2], peak))
         del parameters, next_loss, optimizer, loss  # They would count in the next peak.
+    headers = ["", "first loss", "last loss", "ms a step", "peak MiB"]
+    print(tabulate(table, headers, "plain", ["", ".4f", ".4f", ".2f", ".0f"], missingval="-"))

@@ -3,6 +3,7 @@
 import time
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 import comparison
@@ -29,7 +30,7 @@ def main() -> None:
     torch.manual_seed(0)
     points = torch.randn(count, features, device=options.device)
     points += 2 * points[torch.randint(clusters, (count,))]
-    print(f"{'':10}{'mean square':>14}{'ms a step':>12}{'peak MiB':>12}")
+    table = []
     for name, assign in [("PyTorch", nearest_plainly), ("hipgrad", nearest)]:
         centres, times = points[-clusters:], []
         if points.is_cuda:
@@ -42,8 +43,10 @@ def main() -> None:
             centres = torch.where(sizes > 0, sums / sizes, centres)
             spread = distances.square().mean().item()  # which also waits for the GPU
             times.append(time.perf_counter() - start)
-        peak = f"{torch.cuda.max_memory_allocated(points.device) >> 20}" if points.is_cuda else "-"
-        print(f"{name:10}{spread:14.4f}{1e3 * sorted(times)[steps // 2]:12.2f}{peak:>12}")
+        peak = torch.cuda.max_memory_allocated(points.device) >> 20 if points.is_cuda else None
+        table.append((name, spread, 1e3 * sorted(times)[steps // 2], peak))
+    headers = ["", "mean square", "ms a step", "peak MiB"]
+    print(tabulate(table, headers, "plain", ["", ".4f", ".2f"], missingval="-"))
 
 
 if __name__ == "__main__":

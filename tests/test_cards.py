@@ -9,7 +9,7 @@ import torch
 
 import hipgrad
 from cards import CARDS, Card
-from hipgrad import _extension, _referee
+from hipgrad import _autotuner, _extension
 from hipgrad._routing import force
 from support import (
     DEVICE,
@@ -161,6 +161,6 @@ def test_the_first_call_may_be_in_a_capture():
 
 @pytest.mark.parametrize("hertz", [1e6, 16.7e6, 1e8, 2e9])
 def test_the_timing_idles_as_long_on_any_clock(hertz, monkeypatch):
-    monkeypatch.setattr(_referee, "_gpu_seconds", lambda sleep: sleep.args[0] / hertz + 3e-6)
-    ticks = _referee._idle_ticks.__wrapped__(torch.device("cuda"))
-    assert ticks / hertz == pytest.approx(_referee._HOST_SECONDS, rel=0.05)
+    monkeypatch.setattr(_autotuner, "_gpu_seconds", lambda sleep: sleep.args[0] / hertz + 3e-6)
+    ticks = _autotuner._idle_ticks.__wrapped__(torch.device("cuda"))
+    assert ticks / hertz == pytest.approx(_autotuner._HOST_SECONDS, rel=0.05)

@@ -119,7 +119,7 @@ def test_neighbours(kind, strategy, dtype):
     points = points_of(kind, shapes, dtype)
     with emulating(tiny=True):
         indices = test_knn.check(*points, k, ties_are_exact=kind == "binary")[1]
-        if strategy in ("direct", "gram", "windows"):
+        if strategy in ("direct", "gram", "chunks"):
             formula = partial(test_knn.gathered, indices=indices, p=2, squared=False)
             check_step(lambda a, b: hipgrad.knn(a, b, k)[0], formula, points)
 

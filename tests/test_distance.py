@@ -146,7 +146,7 @@ def test_second_derivatives(strategy, metric):
     check_second(metric, *points_of(strategy, torch.float64 if metric == 1.5 else torch.float32))
 
 
-def test_second_derivatives_over_several_windows():
+def test_second_derivatives_over_several_chunks():
     check_second(2, randn(1300, 2, dtype=torch.float64))
     check_second(3, randn(2, 1100, 2, dtype=torch.float64), randn(1500, 2, dtype=torch.float64))
 

@@ -98,7 +98,7 @@ FILLING = {
         [(test_distance_gram.ROWS, test_distance_gram.FEATURES)],
     ),
     **{f"knn-{name}": (partial(nearest, c[2]), c[:2]) for name, c in test_knn.STRATEGIES.items()},
-    "knn-hopeless": (
+    "knn-fallback": (
         lambda a, b: nearest(3, a + 99 * a[:, :1].sign(), b + 99 * b[:, :1].sign()),
         test_knn.STRATEGIES["gram"][:2],
     ),
@@ -112,7 +112,7 @@ FILLING = {
 def results_of_step(function, shapes, dtype):
     torch.manual_seed(0)
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
-    if function is distances:  # close pairs, for every way of redoing them
+    if function is distances:  # close pairs, for every way of recomputing them
         inputs[0][..., :80, :] = inputs[0][..., :1, :] + 0.01 * inputs[0][..., :80, :]
     leaves = [x.to(DEVICE).requires_grad_() for x in inputs]
     result = function(*leaves)

@@ -191,9 +191,7 @@ def test_backward_under_either_vmap():
 @pytest.mark.parametrize("dtype", HALVES)
 def test_large_tiles(dtype):
     kernel = (
-        "Size.2"
-        if limits().cluster_blocks > 1 and limits().shared_bytes > 99 << 10
-        else "gemm_tiles"
+        "Size.2" if limits().has_large_tiles and limits().shared_bytes > 99 << 10 else "gemm_tiles"
     )
     sizes = (30, 248, 504, 584) if DEVICE == "cuda" else (1, 120, 504, 328)
     with emulating(tiny=True):

@@ -48,12 +48,12 @@ STRATEGIES = {
     "registers": (601, 707, 3, 1, "Visitor<float, 3, 1"),
     "few-columns": (70, 301, 7, 3, "Visitor<float, 8, 4"),
     "wide": (270, 75, 13, 11, "Visitor<float, 16, 12"),
-    "chunks": (33, 50, 29, 17, "Visitor<float, 32, 12"),
-    "window": (75, 141, 37, 1, "window_rows"),
+    "column-groups": (33, 50, 29, 17, "Visitor<float, 32, 12"),
+    "chunk": (75, 141, 37, 1, "chunk_rows"),
     "products": (41, 77, 35, 5, "pair_weights"),
     "log-registers": (601, 707, 2, None, "join_shifted"),
     "log-wide": (40, 301, 21, None, "Visitor<float, 32, 1"),
-    "log-window": (75, 141, 37, None, "window_rows"),
+    "log-chunk": (75, 141, 37, None, "chunk_rows"),
 }
 LOGS = [name for name in STRATEGIES if name.startswith("log")]
 
@@ -144,8 +144,8 @@ def test_any_shape_and_layout(data):
 
 
 @pytest.mark.parametrize("log", BOTH)
-def test_several_windows(log):
-    """Its windows hold 4 Mi pairs and a few more."""
+def test_several_chunks(log):
+    """Its chunks hold 4 Mi pairs and a few more."""
     x1, x2 = randn(2100, 33), randn(2300, 33)
     weights = randn(2300) if log else randn(2300, 1)
     found = ours(x1, x2, weights, lengthscale=6, exclude_self=True)
@@ -155,7 +155,7 @@ def test_several_windows(log):
 
 
 @pairwise(
-    strategy=["few-columns", "log-registers", "window"],
+    strategy=["few-columns", "log-registers", "chunk"],
     per_feature=BOTH,
     kernel=["gaussian", "matern52"],
 )
@@ -180,7 +180,7 @@ def test_large_offset(strategy):
     check([1000 + x1 / 64, 1000 + x2 / 64, weights], lengthscale=lengthscale / 64)
 
 
-@pairwise(strategy=["registers", "window", "products", "log-wide"], kernel=KERNELS)
+@pairwise(strategy=["registers", "chunk", "products", "log-wide"], kernel=KERNELS)
 def test_repeated_points(strategy, kernel):
     (x1, x2, weights), lengthscale = case(strategy)
     x2[:30] = x1[:30]
@@ -224,8 +224,8 @@ def test_sharp_weights_sum_to_one_in_every_mode(strategy, kernel, tiny):
 
 @pytest.mark.large(8)
 @pytest.mark.parametrize(("rows", "points"), [(9000, 8000), (1500, 400000)], ids=["whole", "split"])
-def test_sharp_weights_over_several_windows(rows, points):
-    """A window has whole rows only if enough of them fit."""
+def test_sharp_weights_over_several_chunks(rows, points):
+    """A chunk has whole rows only if enough of them fit."""
     inputs = [randn(rows, 64), randn(points, 64), randn(points)]
     _, of_x1, _, of_bias = step(partial(ours, lengthscale=1e-3), inputs, 1 + 0 * inputs[0][:, 0])
     assert of_bias.sum().item() == pytest.approx(rows, rel=1e-5)
@@ -247,7 +247,7 @@ def test_the_largest_biases(strategy, kernel, bias):
 
 
 @pairwise(
-    strategy=["registers", "window", "products", "chunks"],
+    strategy=["registers", "chunk", "products", "column-groups"],
     kernel=[name for name in KERNELS if name != "distance"],
     tensor_shape=[None, (), "features"],
 )
@@ -386,7 +386,7 @@ def test_rows_without_terms(strategy, kernel):
         assert not any(x.any() for x in gradients)
 
 
-@pytest.mark.parametrize("strategy", ["registers", "window", *LOGS])
+@pytest.mark.parametrize("strategy", ["registers", "chunk", *LOGS])
 def test_nan_stays_in_its_row(strategy):
     (x1, x2, weights), _ = case(strategy)
     x1[3, 0] = math.nan

@@ -41,8 +41,8 @@ STRATEGIES = {
     "gram-one": ((2, MANY, 13), (611, 13), 1, "gram_filter"),
     "gram-spans": ((MANY // 2, 9), (5003, 9), 2, "gram_filter"),
     "gram-deep": ((MANY // 4, 203), (1301, 203), 3, "gram_filter"),
-    "windows": ((3, 21, 19), (3, 301, 19), 70, "select"),
-    "windows-split": ((3, 12), (20011, 12), 9, "merge_lists"),
+    "chunks": ((3, 21, 19), (3, 301, 19), 70, "select"),
+    "chunks-split": ((3, 12), (20011, 12), 9, "merge_lists"),
 }
 FILTERS = ["direct", "direct-one", "gram", "gram-one", "gram-spans"]
 
@@ -107,12 +107,12 @@ def test_any_p(p, dtype):
     check(randn(2, 9, 21, dtype=dtype), randn(150, 21, dtype=dtype), 6, p)
 
 
-@pairwise(strategy=["direct", "gram", "windows"], layout=LAYOUTS)
+@pairwise(strategy=["direct", "gram", "chunks"], layout=LAYOUTS)
 def test_layout_changes_no_bit(strategy, layout):
     x1, x2, k = case(strategy)
     x1, x2 = LAYOUTS[layout](x1), LAYOUTS["odd-padded" if layout == "expanded" else layout](x2)
     found = check(x1, x2, k)
-    if strategy != "windows":
+    if strategy != "chunks":
         for pair in zip(found, hipgrad.knn(x1.contiguous(), x2.contiguous(), k), strict=True):
             assert_same_bits(*pair)
 
@@ -153,7 +153,7 @@ HARD = {
 
 
 @pytest.mark.parametrize("data", HARD)
-@pytest.mark.parametrize("strategy", [*FILTERS, "windows"])
+@pytest.mark.parametrize("strategy", [*FILTERS, "chunks"])
 def test_hard_data(strategy, data):
     x1, x2, k = case(strategy)
     check(HARD[data](x1), HARD[data](x2), k)
@@ -165,7 +165,7 @@ def test_equal_distances_go_to_the_lowest_index(strategy, values, dtype):
     check(x1.random_(values), x2.random_(values), k, ties_are_exact=True, squared=True)
 
 
-@pytest.mark.parametrize("strategy", ["direct", "gram", "windows"])
+@pytest.mark.parametrize("strategy", ["direct", "gram", "chunks"])
 def test_repeated_points_are_each_others_neighbours(strategy):
     x, _, k = case(strategy)
     count, twice = x.shape[-2], torch.cat([x, x], -2)
@@ -221,7 +221,7 @@ def test_a_gallery_of_the_largest_size():
 
 
 @pytest.mark.parametrize("squared", BOTH)
-@pytest.mark.parametrize("strategy", ["direct", "gram-one", "windows"])
+@pytest.mark.parametrize("strategy", ["direct", "gram-one", "chunks"])
 def test_squares_that_overflow(strategy, squared):
     x1, x2, k = case(strategy)
     distances = check(1e21 * x1, 1e21 * x2, k, squared=squared)[0]

@@ -156,30 +156,34 @@ def check_step(function, inputs, allowed):
         assert workspace <= allowed(sum(x.nbytes for x in inputs), result.nbytes), problem
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        softmax,
-        masked_softmax,
-        cross_entropy,
-        elementwise,
-        reorder,
-        baddbmm,
-        distance,
-        knn,
-        kernel_sums,
-    ],
-)
-def test_every_launch_is_legal_on_every_card(family):
+FAMILIES = [
+    softmax,
+    masked_softmax,
+    cross_entropy,
+    elementwise,
+    reorder,
+    baddbmm,
+    distance,
+    knn,
+    kernel_sums,
+]
+
+
+def check_random_step(rng, family):
     torch.use_deterministic_algorithms(False)  # It would fill every new tensor.
-    rng, done = random.Random(family.__name__), 0
-    while done < PROBLEMS:
+    while True:
         function, shapes, elements, allowed = family(rng)
-        if max(elements, *map(math.prod, shapes)) > MOST_ELEMENTS:
-            continue
-        done += 1
-        dtype = rng.choice(DTYPES)
-        check_step(function, [empty(rng, shape, dtype) for shape in shapes], allowed)
+        if max(elements, *map(math.prod, shapes)) <= MOST_ELEMENTS:
+            break
+    dtype = rng.choice(DTYPES)
+    check_step(function, [empty(rng, shape, dtype) for shape in shapes], allowed)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_launch_is_legal_on_every_card(family):
+    rng = random.Random(family.__name__)
+    for _ in range(PROBLEMS):
+        check_random_step(rng, family)
 
 
 # The matrix kernels ask for the most shared memory, and only on problems that fill a card.

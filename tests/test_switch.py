@@ -114,12 +114,12 @@ def test_the_report_has_each_outcome():
 
 @pytest.mark.parametrize("faster", [False, True])
 def test_benchmark_times_each_problem_once(faster, monkeypatch):
-    def referee(ours, atens, device):
+    def autotuner(ours, atens, device):
         launched.append((bool(kernels_of(ours)), bool(kernels_of(atens))))
         return faster
 
     launched = []
-    monkeypatch.setattr(_routing, "is_faster", referee)
+    monkeypatch.setattr(_routing, "is_faster", autotuner)
     with hipgrad.enable(only="softmax", benchmark=True):
         for rows in (11, 11, 12):
             randn(rows + 2 * faster, 7).softmax(0)
@@ -147,16 +147,16 @@ def zeros(*shape):
 
 @pytest.mark.parametrize("name", DISTANCES)
 def test_benchmark_does_not_time_distances_that_aten_may_get_wrong(name, monkeypatch):
-    """A launch that is cut short would win. The calls stop at the judge, since they are large."""
+    """A launch that is cut short would win. The large calls stop at the predicate."""
 
-    def referee(ours, atens, device):
+    def autotuner(ours, atens, device):
         raise TimeoutError
 
     def refuse(*arguments):
         raise NotImplementedError
 
     call, first = DISTANCES[name]
-    monkeypatch.setattr(_routing, "is_faster", referee)
+    monkeypatch.setattr(_routing, "is_faster", autotuner)
     with hipgrad.enable(only=["pdist", "cdist"], benchmark=True):
         with pytest.raises(TimeoutError):
             call(first - 1)
@@ -247,7 +247,7 @@ def test_benchmark_keeps_results():
 
 
 def test_dynamo_does_not_trace_the_timing(monkeypatch):
-    def referee(ours, atens, device):
+    def autotuner(ours, atens, device):
         traced.append(torch.compiler.is_compiling())
         return bool(torch.ones(()) + 1)
 
@@ -259,7 +259,7 @@ def test_dynamo_does_not_trace_the_timing(monkeypatch):
 
     traced = []
     torch.compiler.reset()
-    monkeypatch.setattr(_routing, "is_faster", referee)
+    monkeypatch.setattr(_routing, "is_faster", autotuner)
     with hipgrad.enable(benchmark=True):
         torch.compile(broken, backend="eager")(randn(23, 3))
     assert traced == [False]

@@ -13,6 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tabulate import tabulate
+
 from tools.amd_code import Kernel, kernels_of, output
 from tools.build import has_matrix_tiles
 from tools.toolchain import ROOT, toolchain
@@ -47,14 +49,14 @@ def _read(llvm: Path, architecture: str) -> Iterator[tuple[Kernel, bool]]:
                 yield kernel, kernel.fields["name"].encode() in names
 
 
-def _row(kernel: Kernel, architecture: str) -> str:
+def _row(kernel: Kernel, architecture: str) -> list[str]:
     cells = [kernel.fields[field] for field in _COLUMNS.values()] + [""] * 3
     if architecture == _TUNED:
         cells[-3] = str(kernel.waves_on_a_unit())
         if (loop := kernel.main_loop).products:
             cells[-2] = f"{loop.loads_for_each_wait:.1f}"
             cells[-1] = f"{loop.vector_instructions / loop.products:.1f}"
-    return f"{architecture:8}{''.join(f'{cell:>9}' for cell in cells)}  {kernel.name}"
+    return [architecture, *cells, kernel.name]
 
 
 def _faults_of_any(kernel: Kernel, architecture: str, is_launched: bool) -> Iterator[str]:
@@ -117,15 +119,15 @@ def _sparse_launches(kernels: list[Kernel]) -> Iterator[tuple[str, bool]]:
 def _main() -> None:
     tools = toolchain("rocm")
     llvm = Path(output(tools.compile[0], "-print-prog-name=llvm-readelf").strip()).parent
-    titles = [*_COLUMNS, "waves", "per wait", "per MFMA"]
-    print(f"{'':8}{''.join(f'{title:>9}' for title in titles)}  kernel")
-    faults, tuned = [], []
+    rows, faults, tuned = [], [], []
     for architecture in tools.architectures:
         for kernel, is_launched in _read(llvm, architecture):
-            print(_row(kernel, architecture))
+            rows.append(_row(kernel, architecture))
             found = _faults_of_any(kernel, architecture, is_launched)
             faults += [f"{kernel.name} on {architecture} {fault}" for fault in found]
             tuned += [kernel] * (architecture == _TUNED)
+    headers = ["", *_COLUMNS, "waves", "per wait", "per MFMA", "kernel"]
+    print(tabulate(rows, headers, "plain", floatfmt=".1f"))
     if _TUNED in tools.architectures:
         counts = [(f"{name}: {figure:.2f}", within) for name, figure, within in _counts(tuned)]
         for finding, is_allowed in [*counts, *dict(_sparse_launches(tuned)).items()]:

@@ -26,6 +26,7 @@ from tools.toolchain import CXX, EMULATED, ROOT, TARGETS, Toolchain, default_tar
 # Named after the PyTorch release, so that no other release can load it.
 MODULE = "_C_torch" + "_".join(torch.__version__.split(".")[:2])
 LIBRARY = MODULE + sysconfig.get_config_var("EXT_SUFFIX")
+ENGINE_EXAMPLE = "engine_example.so"  # a library of its own, which tests/test_engine.py asks for
 CSRC = ROOT / "csrc"
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
@@ -67,9 +68,7 @@ def target_flags(tools: Toolchain) -> list[str]:
     return [f'-DHIPGRAD_{name}="{value}"' for name, value in strings.items()]
 
 
-def _write_graph(
-    graph: ninja.Writer, tools: Toolchain, folder: Path, library: Path, coverage: bool
-) -> None:
+def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, coverage: bool) -> None:
     graph.rule("compile", "$command_line -MD -MF $out.d -c $in -o $out", "$in", depfile="$out.d")
     graph.rule("link", f"{CXX} -shared $in -o $out $libraries", "$out")
     objects: list[str] = []
@@ -83,8 +82,13 @@ def _write_graph(
             objects.append(f"{into / source.relative_to(ROOT)}.o")
             compile_one(source, objects[-1], command, after)
 
+    def link(product: str, inputs: list[str], libraries: list[str]) -> None:
+        variables = {"libraries": shlex.join(libraries)}
+        graph.build(str(folder / product), "link", inputs, variables=variables)
+
     # PyTorch's headers take most of a host file's time, so they are precompiled.
-    host, host_folder = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS], Path(f"torch-{torch.__version__}")
+    host = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    host_folder = Path(f"torch-{torch.__version__}")
     header = f"{host_folder}/precompiled.h"
     compile_one(CSRC / "common/precompiled.h", f"{header}.gch", [*host, "-x", "c++-header"])
     entries = {CSRC / "module.cpp", *CSRC.glob("*/*.cpp")}
@@ -118,11 +122,18 @@ def _write_graph(
 
     libraries = [f"-L{path}" for path in cpp_extension.library_paths()]
     libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python", *tools.link, *["--coverage"] * coverage]
-    graph.build(str(library), "link", objects, variables={"libraries": shlex.join(libraries)})
+    link(LIBRARY, objects, libraries)
+
+    if tools.target != "cpu":
+        runtime = [name for name in objects if re.search("hip/platform/|tests/emulator/", name)]
+        add([ROOT / "tests/engine/example.hip"], kernel_folder, tools.compile)
+        link(ENGINE_EXAMPLE, [*runtime, objects[-1]], tools.link)
 
 
-def build(target: str, *, sanitize: bool = False, coverage: bool = False) -> Path:
-    """Builds what is out of date, and returns the library."""
+def build(
+    target: str, *, sanitize: bool = False, coverage: bool = False, product: str = LIBRARY
+) -> Path:
+    """Builds what is out of date, and returns the product's path."""
     if torch.__version__ < "2.10.0.dev0":
         raise SystemExit(f"hipgrad needs PyTorch 2.10 or newer, but this is {torch.__version__}")
     tools = toolchain(target, sanitize=sanitize)
@@ -132,15 +143,15 @@ def build(target: str, *, sanitize: bool = False, coverage: bool = False) -> Pat
     (home / folder).mkdir(parents=True, exist_ok=True)
     graph = home / folder / f"{MODULE}.ninja"
     with graph.open("w") as file:
-        _write_graph(ninja.Writer(file), tools, folder, folder / LIBRARY, coverage)
+        _write_graph(ninja.Writer(file), tools, folder, coverage)
     # With a base folder, ccache shares objects between checkouts.
     environment = {"CCACHE_BASEDIR": str(ROOT), **os.environ}
     jobs = f"-j{os.environ.get('MAX_JOBS') or len(os.sched_getaffinity(0))}"
     # BIN_DIR is empty in pip's isolated environment, which has ninja on the PATH.
     command = [os.path.join(ninja.BIN_DIR, "ninja"), f"-C{home}", f"-f{graph}", jobs]
-    if subprocess.call(command, env=environment):
+    if subprocess.call([*command, folder / product], env=environment):
         raise SystemExit("hipgrad: the build failed")
-    return home / folder / LIBRARY
+    return home / folder / product
 
 
 def _main() -> None:

@@ -11,14 +11,21 @@ from torch import Tensor
 import hipgrad
 from draws import Draws, takes_enough
 from hipgrad._measure import Function, step
-from workload import Family, Work, Workload, randn, some, type_name
+from workload import FEW_FEATURES, Family, Work, Workload, on_matrix_cores, randn, some, type_name
 
 
-def _work(coordinates: int, pairs: int, features: int, dtype: torch.dtype) -> tuple[Work, Work]:
+def _work(
+    coordinates: int, pairs: int, features: int, p: float, dtype: torch.dtype
+) -> tuple[Work, Work]:
     """Forward and backward. A float64 instruction counts as two of float32."""
     size, terms = dtype.itemsize, pairs * features * (2 if dtype == torch.float64 else 1)
     moved = size * (coordinates + pairs)
-    return Work(moved, instructions=2 * terms), Work(2 * moved, instructions=3 * terms)
+    works = Work(moved, instructions=2 * terms), Work(2 * moved, instructions=3 * terms)
+    return (
+        on_matrix_cores(works, pairs * features, dtype)
+        if p == 2 and features > FEW_FEATURES
+        else works
+    )
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -70,7 +77,7 @@ def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> W
         inputs,
         functools.partial(hipgrad.pdist, p=p),
         peers,
-        *_work(n * m, n * (n - 1) // 2, m, dtype),
+        *_work(n * m, n * (n - 1) // 2, m, p, dtype),
         reference,
     )
 
@@ -142,7 +149,7 @@ def _cdist(n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: flo
         lambda: [randn((batch, count, m), dtype) for count in (n, k)],
         functools.partial(hipgrad.cdist, p=p),
         {"aten": aten} if is_right else {},
-        *_work(batch * (n + k) * m, batch * n * k, m, dtype),
+        *_work(batch * (n + k) * m, batch * n * k, m, p, dtype),
         reference,
         sample=lambda found: [found[0][:, some(n)], found[1][:, some(n)], found[2][:, some(k)]],
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import hipgrad
 from hipgrad._measure import Function, step
-from workload import Family, Work, Workload, randn, some
+from workload import FEW_FEATURES, Family, Work, Workload, on_matrix_cores, randn, some
 
 _MOST_PAIRS = 2**31  # ATen holds several matrices of this size.
 
@@ -68,6 +68,12 @@ def _sums(n: int, m: int, columns: int | None, *, backward: bool = True) -> Work
         peers["flashsinkhorn"] = partial(_flashsinkhorn, rate=rate)
     name = f"kernel_matmul {n}x{m} c={columns}" if columns else f"kernel_logsumexp {n}x{m}"
     moved, terms = 8 * n * (m + (columns or 1)), n * n * (columns or 1)
+    works = (
+        Work(moved, instructions=2 * n * n * m + terms),
+        Work(2 * moved, instructions=4 * n * n * m + 2 * terms),
+    )
+    if m > FEW_FEATURES:
+        works = on_matrix_cores(works, n * n * m, torch.float32)
     return Workload(
         name + " forward" * (not backward),
         lambda: [
@@ -76,8 +82,8 @@ def _sums(n: int, m: int, columns: int | None, *, backward: bool = True) -> Work
         ],
         partial(ours, lengthscale=lengthscale),
         peers,
-        Work(moved, instructions=2 * n * n * m + terms),
-        Work(2 * moved, instructions=4 * n * n * m + 2 * terms) if backward else None,
+        works[0],
+        works[1] if backward else None,
         reference,
         sample=lambda found: [each[some(n)] for each in found],
     )

@@ -12,7 +12,7 @@ import hipgrad
 from draws import Draws
 from families.distance import aten_cdist, aten_chunk, draw_cdist_sizes, in_clusters
 from hipgrad._measure import Function
-from workload import Family, Work, Workload, randn, some, type_name
+from workload import FEW_FEATURES, Family, Work, Workload, randn, some, type_name
 
 _CHUNK_PAIRS = 2**30  # of ATen's distance matrix
 _TIE = 1e-5  # Neighbours whose distances are this close may change places.
@@ -58,12 +58,14 @@ def _search(
     name = f"{batch} of {n} in {points} x{m} k={k} p={p} {type_name(dtype)}"
     moved = batch * ((n + points) * m * dtype.itemsize + n * k * (dtype.itemsize + 8))
     terms = batch * n * points * m * (2 if dtype == torch.float64 else 1)
+    by_product = p == 2 and m > FEW_FEATURES
     return Workload(
         name,
         lambda: [randn((batch, count, m), dtype) for count in (n, points)],
         lambda a, b: hipgrad.knn(a, b, k, p)[0],
         peers,
-        Work(moved, instructions=2 * terms),
+        # One 16-bit product is enough to rule out most points, whatever their type.
+        Work(moved, instructions=2 * terms, matrix_flops=2 * batch * n * points * m * by_product),
         None,
         reference,
         sample=lambda found: [found[0][-1, some(n)]],

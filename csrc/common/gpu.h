@@ -69,6 +69,10 @@ inline const void* data_or_null(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.const_data_ptr() : nullptr;
 }
 
+inline void* mutable_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
+
 // The stride of dimension `dim` (negative: counted from the end) after broadcasting.
 inline int64_t broadcast_stride(const at::Tensor& tensor, int64_t dim) {
   const bool present = tensor.defined() && -dim <= tensor.dim() && tensor.size(dim) != 1;

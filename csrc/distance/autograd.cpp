@@ -9,7 +9,7 @@ namespace {
 struct Rule {
   Metric metric;
   int64_t sides;
-  Mask mask{};  // the sides that the operator has a result for
+  SideMask mask{};  // the sides that the operator has a result for
   Tensor distance;
   int64_t compute_mode = kDifferences;
 
@@ -24,7 +24,7 @@ struct Rule {
   TensorList group(TensorList list, int64_t index) const {
     return list.slice(index * sides, sides);
   }
-  Mask group(Needs needs, int64_t index) const {
+  SideMask group(Needs needs, int64_t index) const {
     return {needs[index * sides], sides > 1 && needs[index * sides + 1]};
   }
 
@@ -88,7 +88,7 @@ struct DistanceTangent : Rule {
 // operator again.
 struct DistanceCurvature : Rule {
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
-    refuse_third_derivative(group(needs, 0) != Mask{});
+    refuse_third_derivative(group(needs, 0) != SideMask{});
     const Derivatives here = at(saved, saved.back());
     const Tensors along = by_side(grads, mask, sides);
     return joined({Tensors(sides), here.curvature(saved[2 * sides], along, group(needs, 1)),
@@ -107,7 +107,7 @@ Tensors forward(TensorList points, double p, bool squared, bool save, int64_t co
   if (!is_tracked(points))
     return call_below_autograd(forward_op(), points, p, squared, save, compute_mode);
   const Metric metric{p, squared};
-  check_points(points, metric);
+  check_points(points, metric, checks_for(points));
   const bool caches = !metric.is_sum() && !recomputes_distances(points, p);
   Tensors results =
       call_below_autograd(forward_op(), points, p, squared, save || caches, compute_mode);
@@ -119,7 +119,7 @@ Tensors forward(TensorList points, double p, bool squared, bool save, int64_t co
 }
 
 Tensors backward(const Tensor& grad, TensorList points, const Saved& distance, double p,
-                 bool squared, Mask mask, int64_t compute_mode) {
+                 bool squared, SideMask mask, int64_t compute_mode) {
   Tensors results =
       call_below_autograd(backward_op(), grad, points, distance, p, squared, mask, compute_mode);
   if (is_tracked(grad) || is_tracked(points)) {
@@ -140,7 +140,7 @@ Tensor tangent(TensorList points, TensorList directions, const Saved& distance, 
 }
 
 Tensors curvature(const Tensor& grad, TensorList points, TensorList directions,
-                  const Tensor& distance, double p, Mask mask) {
+                  const Tensor& distance, double p, SideMask mask) {
   Tensors results =
       call_below_autograd(curvature_op(), grad, points, directions, distance, p, mask);
   differentiate(DistanceCurvature{{{p, false}, std::ssize(points), mask, distance}},
@@ -149,14 +149,14 @@ Tensors curvature(const Tensor& grad, TensorList points, TensorList directions,
 }
 
 Tensor autocast_pdist(const Tensor& input, double p, bool squared) {
-  return pdist(widened(input), p, squared);
+  return pdist(autocast_points(input), p, squared);
 }
 
 // If x1 and x2 are the same tensor, it is cast only once, which keeps the result bitwise symmetric.
 Tensor autocast_cdist(const Tensor& x1, const Tensor& x2, double p,
                       std::optional<std::string_view> compute_mode, bool squared) {
-  const Tensor first = widened(x1);
-  return cdist(first, x2.is_same(x1) ? first : widened(x2), p, compute_mode, squared);
+  const Tensor first = autocast_points(x1);
+  return cdist(first, x2.is_same(x1) ? first : autocast_points(x2), p, compute_mode, squared);
 }
 
 }  // namespace
@@ -172,7 +172,7 @@ Tensor distances_saving_as_aten(TensorList points, double p, ComputeMode mode) {
 }
 
 Tensor first_gradient(const Tensor& grad, TensorList points, double p, const Tensor& distance) {
-  check_points(points, {p, false});
+  check_points(points, {p, false}, checks_for(points));
   return Derivatives{{p, false}, points, distance}.gradient(grad, {true, false})[0];
 }
 

@@ -1,5 +1,7 @@
 // Batching rules. The mapped dimension becomes the first batch dimension of every tensor.
-#include "distance/batching.h"
+#include "points/batching.h"
+
+#include "distance/ops.h"
 
 namespace hipgrad::distance {
 namespace {
@@ -13,7 +15,7 @@ Tensors forward(const Batch& batch, TensorList points, double p, bool squared, b
 }
 
 Tensors backward(const Batch& batch, const Tensor& grad, TensorList points, const Saved& distance,
-                 double p, bool squared, Mask mask, int64_t compute_mode) {
+                 double p, bool squared, SideMask mask, int64_t compute_mode) {
   return like_sides(batch,
                     backward_op().call(batch.first(grad), mapped(batch, points),
                                        mapped(batch, distance), p, squared, mask, compute_mode),
@@ -27,7 +29,7 @@ Tensor tangent(const Batch& batch, TensorList points, TensorList directions, con
 }
 
 Tensors curvature(const Batch& batch, const Tensor& grad, TensorList points, TensorList directions,
-                  const Tensor& distance, double p, Mask mask) {
+                  const Tensor& distance, double p, SideMask mask) {
   return like_sides(batch,
                     curvature_op().call(batch.first(grad), mapped(batch, points),
                                         mapped(batch, directions), batch.first(distance), p, mask),

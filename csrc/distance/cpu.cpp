@@ -8,31 +8,31 @@
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "distance/window.h"
+#include "distance/ops.h"
 
 namespace hipgrad::distance {
 namespace {
 
 using at::Tensor;
 
-constexpr int64_t kWindowElements = int64_t{1} << 19;  // 4 MiB for each temporary
+constexpr int64_t kChunkElements = int64_t{1} << 19;  // 4 MiB for each temporary
 
 // One chunk of the distance matrix as dense tensors. Values for each pair have the shape [...,
 // rows, columns], and values for each feature have one more dimension at the end.
 class Box {
  public:
-  Box(const Call& call, const Window& window)
-      : window_(window),
+  Box(const Call& call, const Chunk& chunk)
+      : chunk_(chunk),
         metric_(call.metric),
-        a_(window.rows(call.points.front()).to(at::kDouble)),
-        b_(window.columns(call.points.back()).to(at::kDouble)) {
+        a_(chunk.rows(call.points.front()).to(at::kDouble)),
+        b_(chunk.columns(call.points.back()).to(at::kDouble)) {
     if (call.is_condensed()) {
       upper_ = at::ones({a_.size(-2), b_.size(-2)}, a_.options().dtype(at::kBool)).triu(1);
     }
   }
 
   Tensor read(const Tensor& pairs) const {
-    Tensor values = window_.pairs(pairs).to(at::kDouble);
+    Tensor values = chunk_.pairs(pairs).to(at::kDouble);
     if (!upper_.defined()) return values;
     at::DimVector shape(a_.sizes());
     shape.back() = b_.size(-2);
@@ -40,15 +40,15 @@ class Box {
   }
 
   void write(const Tensor& pairs, const Tensor& values) const {
-    const Tensor target = window_.pairs(pairs);
+    const Tensor target = chunk_.pairs(pairs);
     target.copy_(upper_.defined() ? values.masked_select(upper_).view(target.sizes()) : values);
   }
 
   // Adds each pair's `terms` to its row, and subtracts them from its column.
   void spread(const Tensor& terms, const Tensor& row_sums, const Tensor& column_sums) const {
     const Tensor kept = upper_.defined() ? at::where(upper_.unsqueeze(-1), terms, 0) : terms;
-    if (row_sums.defined()) add(window_.rows(row_sums), kept.sum(-2));
-    if (column_sums.defined()) add(window_.columns(column_sums), -kept.sum(-3));
+    if (row_sums.defined()) add(chunk_.rows(row_sums), kept.sum(-2));
+    if (column_sums.defined()) add(chunk_.columns(column_sums), -kept.sum(-3));
   }
 
   // Does the same as spread() for the terms grad * slope() at p=2, where ATen's backward needs no
@@ -59,16 +59,16 @@ class Box {
     // ATen's backward skips pairs whose distance is 0, which masks out the pairs that pdist lacks.
     if (upper_.defined()) divisor = at::where(upper_, divisor, 0);
     if (row_sums.defined()) {
-      add(window_.rows(row_sums), at::_cdist_backward(grad, a_, b_, 2, divisor));
+      add(chunk_.rows(row_sums), at::_cdist_backward(grad, a_, b_, 2, divisor));
     }
     if (column_sums.defined()) {
-      add(window_.columns(column_sums), at::_cdist_backward(grad.mT(), b_, a_, 2, divisor.mT()));
+      add(chunk_.columns(column_sums), at::_cdist_backward(grad.mT(), b_, a_, 2, divisor.mT()));
     }
   }
 
   Tensor motion(at::TensorList directions) const {
-    return window_.rows(directions.front()).to(at::kDouble).unsqueeze(-2) -
-           window_.columns(directions.back()).to(at::kDouble).unsqueeze(-3);
+    return chunk_.rows(directions.front()).to(at::kDouble).unsqueeze(-2) -
+           chunk_.columns(directions.back()).to(at::kDouble).unsqueeze(-3);
   }
 
   Tensor distance() const {
@@ -98,7 +98,7 @@ class Box {
   }
 
   // The second derivative: how slope() changes when the pair's difference moves along `motion`.
-  Tensor bend(const Tensor& motion) const {
+  Tensor second_derivative(const Tensor& motion) const {
     const Tensor norm = distance().unsqueeze(-1);
     const Tensor ratio = delta() / norm;
     const Tensor tangent = (slope() * motion).sum(-1, true);
@@ -114,13 +114,13 @@ class Box {
 
   Tensor delta() const { return a_.unsqueeze(-2) - b_.unsqueeze(-3); }
 
-  Window window_;
+  Chunk chunk_;
   Metric metric_;
   Tensor a_, b_;
   Tensor upper_;  // for pdist, a mask of the pairs above the diagonal
 };
 
-// Calls `visit` with chunks whose temporaries have at most kWindowElements elements each.
+// Calls `visit` with chunks whose temporaries have at most kChunkElements elements each.
 template <class Visit>
 void for_each_box(const Call& call, const Visit& visit) {
   // ATen's kernels for p=2 do not materialize the differences. A chunk then needs one element for
@@ -130,8 +130,8 @@ void for_each_box(const Call& call, const Visit& visit) {
   const int64_t side =
       std::min({call.points.front().size(-2), call.points.back().size(-2), int64_t{64}});
   const int64_t per_pair = fused ? 1 + call.features() / side : call.features();
-  Window::cover(call, kWindowElements / per_pair,
-                [&](const Window& window) { visit(Box(call, window)); });
+  call.for_each_chunk(kChunkElements / per_pair,
+                      [&](const Chunk& chunk) { visit(Box(call, chunk)); });
 }
 
 void solve_pairs(const Call& call) {
@@ -140,9 +140,10 @@ void solve_pairs(const Call& call) {
     const auto motion = [&](size_t set) {
       return box.motion(call.directions.slice(set * sides, sides));
     };
-    const Tensor values = call.order() == 0   ? box.distance()
-                          : call.order() == 1 ? (box.slope() * motion(0)).sum(-1)
-                                              : (box.bend(motion(0)) * motion(1)).sum(-1);
+    const Tensor values = call.order() == 0 ? box.distance()
+                          : call.order() == 1
+                              ? (box.slope() * motion(0)).sum(-1)
+                              : (box.second_derivative(motion(0)) * motion(1)).sum(-1);
     for (const Tensor& result : call.results) {
       if (result.defined()) box.write(result, values);
     }
@@ -159,7 +160,8 @@ void solve_points(const Call& call) {
   for_each_box(call, [&](const Box& box) {
     const Tensor grad = box.read(call.grad);
     if (call.order() == 0 && call.metric.p == 2) return box.spread_euclidean(grad, rows, columns);
-    const Tensor terms = call.order() == 0 ? box.slope() : box.bend(box.motion(call.directions));
+    const Tensor terms =
+        call.order() == 0 ? box.slope() : box.second_derivative(box.motion(call.directions));
     box.spread(grad.unsqueeze(-1) * terms, rows, columns);
   });
   for (const size_t side : {0, 1}) {
@@ -168,7 +170,7 @@ void solve_points(const Call& call) {
 }
 
 void solve(const Call& call) {
-  if (!Checks(call.is_condensed() ? "pdist" : "cdist").runs_on_cpu(call.points[0])) return;
+  if (!checks_for(call.points).runs_on_cpu(call.points[0])) return;
   call.grad.defined() ? solve_points(call) : solve_pairs(call);
 }
 

@@ -11,24 +11,6 @@ namespace hipgrad::distance {
 using at::Tensor;
 using at::TensorList;
 
-// Expands a list that has a tensor for each side in `mask` to a list with an element for every
-// side. The added elements are undefined.
-inline Tensors by_side(TensorList tensors, Mask mask, size_t sides) {
-  Tensors all(sides);
-  if (mask[0]) all.front() = tensors.front();
-  if (mask[1]) all.back() = tensors.back();
-  return all;
-}
-
-// The sums of two lists, for the sides in `mask`.
-inline Tensors masked_sums(TensorList a, TensorList b, Mask mask) {
-  Tensors sums;
-  for (size_t side = 0; side < a.size(); ++side) {
-    if (mask[side]) sums.push_back(sum_of(a[side], b[side]));
-  }
-  return sums;
-}
-
 // The derivative operators at one set of points. The distances are a cache and not an autograd
 // input, because the operators already account for how the distances depend on the points. Every
 // list has a tensor for each side, and an undefined tensor stands for zero.
@@ -59,8 +41,8 @@ struct Derivatives {
   }
 
   // The transposed Jacobian times `grad` (a VJP).
-  Tensors gradient(const Tensor& grad, Mask mask) const {
-    if (!grad.defined() || mask == Mask{}) return Tensors(points.size());
+  Tensors gradient(const Tensor& grad, SideMask mask) const {
+    if (!grad.defined() || mask == SideMask{}) return Tensors(points.size());
     const bool needed = is_cached() || !recomputes_distances(points, metric.p);
     return by_side(backward_op().call(grad, points, needed ? if_defined(distance()) : std::nullopt,
                                       metric.p, metric.squared, mask, compute_mode),
@@ -68,8 +50,8 @@ struct Derivatives {
   }
 
   // The Hessian of sum(grad * distances), times `directions`.
-  Tensors curvature(const Tensor& grad, TensorList directions, Mask mask) const {
-    if (!grad.defined() || !any_defined(directions) || mask == Mask{})
+  Tensors curvature(const Tensor& grad, TensorList directions, SideMask mask) const {
+    if (!grad.defined() || !any_defined(directions) || mask == SideMask{})
       return Tensors(points.size());
     const Tensors along = filled(directions);
     // The gradient of a squared distance is linear in the points.
@@ -94,10 +76,5 @@ struct Derivatives {
     return all;
   }
 };
-
-// Autocast computes distances in float32.
-inline Tensor widened(const Tensor& tensor) {
-  return is_autocast_eligible(tensor) ? tensor.to(at::kFloat) : tensor;
-}
 
 }  // namespace hipgrad::distance

@@ -1,10 +1,10 @@
 // The GPU entry: describes each problem to the kernels.
-#include "distance/gpu.h"
+#include "points/gpu.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "distance/window.h"
+#include "distance/ops.h"
 
 namespace hipgrad::distance {
 namespace {
@@ -14,7 +14,7 @@ using hip::distance::PairLayout;
 
 // The size of one chunk of the second derivatives. The workspace holds the chunk's tangents, at
 // worst a copy of its distances too, and 32 MiB of partial sums.
-constexpr int64_t kWindowBytes = int64_t{12} << 20;
+constexpr int64_t kChunkBytes = int64_t{12} << 20;
 
 bool allows_tf32(const Call& call, const hip::Limits& limits) {
   constexpr int64_t kMostRowsFromDifferences = 25;  // as in torch.cdist
@@ -50,8 +50,8 @@ struct Operand {
     return {changed(points), changed(direction), changed(second_direction)};
   }
 
-  hip::distance::Points describe() const {
-    hip::distance::Points described = points_of(points);
+  hip::Points describe() const {
+    hip::Points described = points_of(points);
     described.direction = data_or_null(direction);
     described.second_direction = data_or_null(second_direction);
     return described;
@@ -130,9 +130,9 @@ struct Pairs {
         .allows_tf32 = allows_tf32});
   }
 
-  Pairs within(const Window& window) const {
-    return {metric, condensed, rows.mapped([&](const Tensor& x) { return window.rows(x); }),
-            columns.mapped([&](const Tensor& x) { return window.columns(x); })};
+  Pairs within(const Chunk& chunk) const {
+    return {metric, condensed, rows.mapped([&](const Tensor& x) { return chunk.rows(x); }),
+            columns.mapped([&](const Tensor& x) { return chunk.columns(x); })};
   }
 
   // Returns the same pairs with only the first direction, or only the second.
@@ -153,9 +153,9 @@ struct Pairs {
 // The second derivatives need an unrounded temporary for each pair. Working in chunks bounds the
 // memory for those temporaries.
 template <class Visit>
-void for_each_window(const Call& call, const Pairs& all, int64_t bytes, const Visit& visit) {
-  Window::cover(call, bytes / call.distance.element_size(), [&](const Window& window) {
-    visit(window, all.within(window), window.pairs(call.distance).contiguous());
+void for_each_chunk(const Call& call, const Pairs& all, int64_t bytes, const Visit& visit) {
+  call.for_each_chunk(bytes / call.distance.element_size(), [&](const Chunk& chunk) {
+    visit(chunk, all.within(chunk), chunk.pairs(call.distance).contiguous());
   });
 }
 
@@ -165,19 +165,19 @@ void curvature(const Gpu& gpu, const Call& call, const Pairs& all) {
     const Tensor& result = call.results[side];
     if (result.defined()) sums[side] = at::zeros_like(result, call.distance.scalar_type());
   }
-  for_each_window(call, all, kWindowBytes,
-                  [&](const Window& window, const Pairs& pairs, const Tensor& distance) {
-                    const Tensor tangent = pairs.values(gpu, distance);
-                    for (const size_t side : {0, 1}) {
-                      if (!sums[side].defined()) continue;
-                      const Tensor sum = side == 0 && !all.condensed ? window.rows(sums[0])
-                                                                     : window.columns(sums[side]);
-                      std::array<Tensor, 2> parts;
-                      parts[side] = at::empty(sum.sizes(), sum.options());
-                      pairs.for_each_point(gpu, window.pairs(call.grad), distance, tangent, parts);
-                      sum.add_(parts[side]);
-                    }
-                  });
+  for_each_chunk(
+      call, all, kChunkBytes, [&](const Chunk& chunk, const Pairs& pairs, const Tensor& distance) {
+        const Tensor tangent = pairs.values(gpu, distance);
+        for (const size_t side : {0, 1}) {
+          if (!sums[side].defined()) continue;
+          const Tensor sum =
+              side == 0 && !all.condensed ? chunk.rows(sums[0]) : chunk.columns(sums[side]);
+          std::array<Tensor, 2> parts;
+          parts[side] = at::empty(sum.sizes(), sum.options());
+          pairs.for_each_point(gpu, chunk.pairs(call.grad), distance, tangent, parts);
+          sum.add_(parts[side]);
+        }
+      });
   for (const size_t side : {0, 1}) {
     if (sums[side].defined()) call.results[side].copy_(sums[side]);
   }
@@ -188,15 +188,15 @@ void curvature(const Gpu& gpu, const Call& call, const Pairs& all) {
 // directions together: the sum over features of |difference / distance|^(p-2) times the
 // difference's change along each direction.
 void second_tangent(const Gpu& gpu, const Call& call, const Pairs& all) {
-  for_each_window(call, all, kWindowBytes / 2,
-                  [&](const Window& window, const Pairs& pairs, const Tensor& distance) {
-                    const Tensor value = pairs.values(gpu, distance);
-                    value.addcmul_(pairs.along(&Operand::direction).values(gpu, distance),
-                                   pairs.along(&Operand::second_direction).values(gpu, distance),
-                                   -1);
-                    value.div_(distance).mul_(call.metric.p - 1).masked_fill_(distance.eq(0), 0);
-                    window.pairs(call.results[0]).copy_(value);
-                  });
+  for_each_chunk(call, all, kChunkBytes / 2,
+                 [&](const Chunk& chunk, const Pairs& pairs, const Tensor& distance) {
+                   const Tensor value = pairs.values(gpu, distance);
+                   value.addcmul_(pairs.along(&Operand::direction).values(gpu, distance),
+                                  pairs.along(&Operand::second_direction).values(gpu, distance),
+                                  -1);
+                   value.div_(distance).mul_(call.metric.p - 1).masked_fill_(distance.eq(0), 0);
+                   chunk.pairs(call.results[0]).copy_(value);
+                 });
 }
 
 void solve(const Call& call) {

@@ -1,7 +1,6 @@
 // Schemas, argument checks, shapes and the public operators.
 #include "distance/ops.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -11,18 +10,12 @@
 namespace hipgrad::distance {
 namespace {
 
-Checks checks_for(at::TensorList points) { return Checks(points.size() == 1 ? "pdist" : "cdist"); }
-
-Argument argument(at::TensorList points, size_t side) {
-  return {points.size() == 1 ? "input" : side == 0 ? "x1" : "x2", points[side]};
-}
-
 // Checks the points and builds a Call from them. The member functions check a derivative's other
 // arguments against the points, and add them to the Call.
 class Checked {
  public:
   Checked(at::TensorList points, Metric metric) : checks_(checks_for(points)) {
-    check_points(points, metric);
+    check_points(points, metric, checks_);
     call.points = points;
     call.metric = metric;
     const at::Tensor &first = points.front(), &second = points.back();
@@ -44,7 +37,7 @@ class Checked {
     checks_.that(directions.size() == sides || directions.size() == most_sets * sides,
                  "directions must hold ", sides, " tensors, but holds ", directions.size());
     for (size_t index = 0; index < directions.size(); ++index) {
-      const Argument points = argument(call.points, index % sides);
+      const Argument points = side_argument(call.points, index % sides);
       checks_.matches({"directions", directions[index]}, points, points.tensor.sym_sizes(),
                       dtype());
     }
@@ -56,13 +49,13 @@ class Checked {
     call.distance = distance.value_or(at::Tensor());
     checks_.that(call.distance.defined(), "distance is needed for p=", call.metric.p,
                  ", but is None");
-    checks_.matches({"distance", call.distance}, argument(call.points, 0), shape_,
+    checks_.matches({"distance", call.distance}, side_argument(call.points, 0), shape_,
                     real_type(dtype()));
   }
 
   // Checks the incoming gradient, and allocates a result for each side in `mask`.
-  void take_grad(const at::Tensor& grad, Mask mask) {
-    checks_.matches({"grad", grad}, argument(call.points, 0), shape_, dtype());
+  void take_grad(const at::Tensor& grad, SideMask mask) {
+    checks_.matches({"grad", grad}, side_argument(call.points, 0), shape_, dtype());
     checks_.that(!(call.is_condensed() && mask[1]),
                  "mask asks for a second gradient, but there is one input");
     call.grad = grad;
@@ -110,39 +103,11 @@ class Checked {
 };
 
 at::Tensor distances(at::TensorList points, double p, bool squared, ComputeMode mode) {
-  check_points(points, {p, squared});
+  check_points(points, {p, squared}, checks_for(points));
   return forward_op().call(points, p, squared, /*save=*/false, mode)[0];
 }
 
 }  // namespace
-
-c10::SymDimVector batch_shape(at::TensorList points, const Checks& checks) {
-  const at::Tensor &first = points.front(), &second = points.back();
-  const auto batch_of = [](const at::Tensor& x) { return x.sym_sizes().slice(0, x.dim() - 2); };
-  checks.that(broadcasts(batch_of(first), batch_of(second)),
-              "the batch dimensions of x1 and x2 must broadcast, but their shapes are ",
-              first.sym_sizes(), " and ", second.sym_sizes());
-  return at::infer_size_symdimvector(batch_of(first), batch_of(second));
-}
-
-void check_points(at::TensorList points, Metric metric, std::optional<Checks> named) {
-  const Checks checks = named.value_or(checks_for(points));
-  checks.that(points.size() == 1 || points.size() == 2,
-              "points must hold one or two tensors, but holds ", points.size());
-  checks.that(metric.p >= 0, "p must be non-negative, but is ", metric.p);
-  checks.that(!metric.squared || metric.p == 2, "squared=True needs p=2, but p is ", metric.p);
-  for (size_t side = 0; side < points.size(); ++side) {
-    checks.floating(argument(points, side));
-    checks.that(points[side].dim() >= 2, argument(points, side).name,
-                " must have at least 2 dimensions, but has shape ", points[side].sym_sizes());
-  }
-  if (points.size() == 1) return;
-  checks.same_device(argument(points, 1), argument(points, 0));
-  checks.has_dtype(argument(points, 1), points[0].scalar_type());
-  checks.that(points[0].sym_size(-1) == points[1].sym_size(-1),
-              "x1 and x2 must have the same number of features, but have shapes ",
-              points[0].sym_sizes(), " and ", points[1].sym_sizes());
-}
 
 // If a size is symbolic, the backward is assumed to need the saved distances, so that this function
 // adds no shape guard.
@@ -185,7 +150,7 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
             });
   add_entry(library, "_distance_backward", key,
             [solve](const Tensor& grad, TensorList points, const Saved& distance, double p,
-                    bool squared, Mask mask, int64_t compute_mode) {
+                    bool squared, SideMask mask, int64_t compute_mode) {
               Checked checked(points, {p, squared});
               checked.call.compute_mode = compute_mode;
               checked.take_grad(grad, mask);
@@ -204,7 +169,7 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
             });
   add_entry(library, "_distance_curvature", key,
             [solve](const Tensor& grad, TensorList points, TensorList directions,
-                    const Tensor& distance, double p, Mask mask) {
+                    const Tensor& distance, double p, SideMask mask) {
               Checked checked(points, {p, false});
               checked.require_curved();
               checked.take_grad(grad, mask);

@@ -19,11 +19,11 @@
 #include "common/checks.h"
 #include "common/dispatch.h"
 #include "hip/distance/distance.h"
+#include "points/chunk.h"
+#include "points/sides.h"
 
 namespace hipgrad::distance {
 
-using hip::distance::Metric;
-using Mask = std::array<bool, 2>;
 using Saved = OptionalTensor;
 
 // torch.cdist's compute modes, with torch's numbering. They say when torch uses a matrix product
@@ -33,12 +33,12 @@ enum ComputeMode : uint8_t { kProductIfLarge, kProduct, kDifferences };
 using ForwardOp = Tensors(at::TensorList points, double p, bool squared, bool save,
                           int64_t compute_mode);
 using BackwardOp = Tensors(const at::Tensor& grad, at::TensorList points, const Saved& distance,
-                           double p, bool squared, Mask mask, int64_t compute_mode);
+                           double p, bool squared, SideMask mask, int64_t compute_mode);
 using TangentOp = at::Tensor(at::TensorList points, at::TensorList directions,
                              const Saved& distance, double p, bool squared);
 using CurvatureOp = Tensors(const at::Tensor& grad, at::TensorList points,
                             at::TensorList directions, const at::Tensor& distance, double p,
-                            Mask mask);
+                            SideMask mask);
 
 inline const auto& forward_op() {
   static const auto op = find_op<ForwardOp>("hipgrad::_distance");
@@ -64,10 +64,10 @@ at::Tensor pdist(const at::Tensor& input, double p, bool squared);
 at::Tensor cdist(const at::Tensor& x1, const at::Tensor& x2, double p,
                  std::optional<std::string_view> compute_mode, bool squared);
 
-// Error messages name the operator of `named`, or by default pdist or cdist.
-void check_points(at::TensorList points, Metric metric, std::optional<Checks> named = {});
-// The shape to which the batch dimensions of checked points broadcast.
-c10::SymDimVector batch_shape(at::TensorList points, const Checks& checks);
+// The checks of pdist or cdist, whichever takes this many sides.
+inline Checks checks_for(at::TensorList points) {
+  return Checks(points.size() == 1 ? "pdist" : "cdist");
+}
 // Whether _distance_backward recomputes the distances of these checked points, and so needs no
 // saved distances.
 bool recomputes_distances(at::TensorList points, double p);
@@ -96,6 +96,14 @@ struct Call {
   // A tensor that has the shape of the distances.
   const at::Tensor& pairs() const { return grad.defined() ? grad : results[0]; }
   int64_t features() const { return points[0].size(-1); }
+
+  // Calls `visit` with chunks that cover the pairs. Each has at most `most` pairs, or one row.
+  template <class Visit>
+  void for_each_chunk(int64_t most, const Visit& visit) const {
+    at::DimVector shape(pairs().sizes().slice(0, pairs().dim() - points.size()));
+    shape.append({points.front().size(-2), points.back().size(-2)});
+    Chunk::cover(shape, {most}, visit, is_condensed());
+  }
 };
 
 // Registers the four operators with `solve` as their implementation. If `solve` is null, they only

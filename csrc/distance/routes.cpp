@@ -12,7 +12,7 @@ namespace {
 
 using at::Tensor;
 using routing::Arguments;
-using routing::Verdict;
+using routing::Decision;
 
 // ATen takes half types only where it computes the distances from a matrix product.
 bool has_aten_kernel(const Tensor& x, const c10::IValue& p) {
@@ -23,9 +23,9 @@ bool has_aten_kernel(const Tensor& x, const c10::IValue& p) {
 // ROCm a launch of 2^32 threads fails or leaves results unwritten (pytorch 188006). ATen's backward
 // also indexes pairs and features in 32 bits. Either bug may make ATen look fast to the autotuner,
 // and ATen is not faster at such sizes on any card.
-Verdict for_size(double pairs, int64_t features = 1) {
+Decision for_size(double pairs, int64_t features = 1) {
   const bool is_trusted = pairs < 0x1p24 && pairs * static_cast<double>(features) < 0x1p31;
-  return is_trusted ? Verdict::kRouted : Verdict::kRequired;
+  return is_trusted ? Decision::kRouted : Decision::kRequired;
 }
 
 bool is_matrix_of_pdist(const Tensor& x) { return x.dim() == 2 && x.is_contiguous(); }
@@ -49,10 +49,10 @@ Tensor distances(at::TensorList points, double p, ComputeMode mode) {
 }
 
 // (self, p)
-Verdict judge_pdist(Arguments args) {
+Decision decide_pdist(Arguments args) {
   const Tensor& x = args[0].toTensor();
   if (!routing::are_alike(args, 1) || !has_aten_kernel(x, args[1]) || !is_matrix_of_pdist(x))
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   const auto points = static_cast<double>(x.size(0));
   return for_size(points * (points - 1) / 2);
 }
@@ -63,20 +63,20 @@ Tensor route_pdist(Arguments args) {
 }
 
 // The incoming gradient and the saved distances of a backward must both have this shape.
-Verdict judge_backward(Arguments args, c10::SymIntArrayRef shape) {
+Decision decide_backward(Arguments args, c10::SymIntArrayRef shape) {
   const Tensor &grad = args.front().toTensor(), &distance = args.back().toTensor();
   if (!routing::are_alike({grad, distance}, 2) || grad.sym_sizes() != shape ||
       distance.sym_sizes() != shape)
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   return for_size(static_cast<double>(grad.numel()), args[1].toTensor().size(-1));
 }
 
 // (grad, self, p, pdist)
-Verdict judge_pdist_backward(Arguments args) {
+Decision decide_pdist_backward(Arguments args) {
   const Tensor& x = args[1].toTensor();
   if (!routing::are_alike(args, 2) || !has_aten_kernel(x, args[2]) || !is_matrix_of_pdist(x))
-    return Verdict::kUnsupported;
-  return judge_backward(args, {x.sym_size(0) * (x.sym_size(0) - 1) / 2});
+    return Decision::kUnsupported;
+  return decide_backward(args, {x.sym_size(0) * (x.sym_size(0) - 1) / 2});
 }
 
 Tensor route_pdist_backward(Arguments args) {
@@ -85,12 +85,12 @@ Tensor route_pdist_backward(Arguments args) {
 }
 
 // (x1, x2, p, compute_mode)
-Verdict judge_cdist(Arguments args) {
+Decision decide_cdist(Arguments args) {
   const Tensor &x1 = args[0].toTensor(), &x2 = args[1].toTensor();
   const int64_t mode = args[3].isNone() ? 0 : args[3].toInt();
   if (!routing::are_alike(args, 2) || !has_aten_kernel(x1, args[2]) ||
       !are_sides_of_cdist(x1, x2) || mode < 0 || mode > kDifferences)
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   double pairs = 1;
   for (const c10::SymInt& size : pairs_of_cdist(x1, x2))
     pairs *= static_cast<double>(size.expect_int());
@@ -105,11 +105,11 @@ Tensor route_cdist(Arguments args) {
 
 // (grad, x1, x2, p, cdist). Under vmap, ATen's batching rule may give `grad` and `cdist` different
 // shapes.
-Verdict judge_cdist_backward(Arguments args) {
+Decision decide_cdist_backward(Arguments args) {
   const Tensor &x1 = args[1].toTensor(), &x2 = args[2].toTensor();
   if (!routing::are_alike(args, 3) || !has_aten_kernel(x1, args[3]) || !are_sides_of_cdist(x1, x2))
-    return Verdict::kUnsupported;
-  return judge_backward(args, pairs_of_cdist(x1, x2));
+    return Decision::kUnsupported;
+  return decide_backward(args, pairs_of_cdist(x1, x2));
 }
 
 // ATen's result has all batch dimensions of `grad`.
@@ -122,10 +122,10 @@ Tensor route_cdist_backward(Arguments args) {
 }
 
 // (x1, x2), where torch.cdist has chosen a matrix product.
-Verdict judge_euclidean(Arguments args) {
+Decision decide_euclidean(Arguments args) {
   const Tensor& x1 = args[0].toTensor();
   if (!routing::are_alike(args, 2) || !are_sides_of_cdist(x1, args[1].toTensor()))
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   return routing::routed_if(
       !hip::distance::suits_blas(dtype_of(x1), x1.size(-1), limits_for(x1.device())));
 }
@@ -136,11 +136,11 @@ Tensor route_euclidean(Arguments args) {
 }
 
 const routing::Routes kRoutes{
-    {"aten::_pdist_forward", "pdist", judge_pdist, route_pdist<false>, route_pdist<true>},
-    {"aten::_pdist_backward", "pdist", judge_pdist_backward, route_pdist_backward},
-    {"aten::_cdist_forward", "cdist", judge_cdist, route_cdist<false>, route_cdist<true>},
-    {"aten::_cdist_backward", "cdist", judge_cdist_backward, route_cdist_backward},
-    {"aten::_euclidean_dist", "cdist", judge_euclidean, route_euclidean<false>,
+    {"aten::_pdist_forward", "pdist", decide_pdist, route_pdist<false>, route_pdist<true>},
+    {"aten::_pdist_backward", "pdist", decide_pdist_backward, route_pdist_backward},
+    {"aten::_cdist_forward", "cdist", decide_cdist, route_cdist<false>, route_cdist<true>},
+    {"aten::_cdist_backward", "cdist", decide_cdist_backward, route_cdist_backward},
+    {"aten::_euclidean_dist", "cdist", decide_euclidean, route_euclidean<false>,
      route_euclidean<true>},
 };
 

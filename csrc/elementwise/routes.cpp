@@ -10,7 +10,7 @@ namespace {
 
 using at::Tensor;
 using routing::Arguments;
-using routing::Verdict;
+using routing::Decision;
 
 at::ScalarType result_type(const Tensor& a, const Tensor& b) {
   return at::native::result_type(
@@ -47,11 +47,11 @@ bool aten_rounds(const Tensor& operand, const Tensor& placed, at::ScalarType dty
 }
 
 // (self, other), and for add and sub also alpha.
-Verdict judge_binary(Arguments args) {
+Decision decide_binary(Arguments args) {
   const Tensor &a = args[0].toTensor(), &b = args[1].toTensor();
   const Tensor& placed = is_host_number(a) ? b : a;
   const int64_t count = broadcast_count(a, b);
-  if (routing::is_small(2 * count * placed.element_size(), args)) return Verdict::kSmall;
+  if (routing::is_small(2 * count * placed.element_size(), args)) return Decision::kSmall;
   const auto is_read = [&](const Tensor& x) {
     const bool integer = at::isIntegralType(x.scalar_type(), /*includeBool=*/false);
     // Torch refuses to subtract a bool.
@@ -59,11 +59,11 @@ Verdict judge_binary(Arguments args) {
     if (is_host_number(x)) return is_float(x.scalar_type()) || integer;
     return x.device() == placed.device() && (is_float(x.scalar_type()) || flags);
   };
-  if (count == 0 || !is_read(a) || !is_read(b)) return Verdict::kUnsupported;
+  if (count == 0 || !is_read(a) || !is_read(b)) return Decision::kUnsupported;
   const at::ScalarType dtype = result_type(a, b);
   if (!is_float(dtype) || (args.size() > 2 && !routing::fits(args[2], dtype)) ||
       aten_rounds(a, placed, dtype) || aten_rounds(b, placed, dtype)) {
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   }
   return routing::routed_if(!aten_vectorizes(a, b));
 }
@@ -79,13 +79,13 @@ Tensor mul(Arguments args) { return binary(args, "mul", 1); }
 Tensor div(Arguments args) { return binary(args, "div", 1); }
 
 // (self, dim, keepdim, dtype)
-Verdict judge_sum(Arguments args) {
+Decision decide_sum(Arguments args) {
   const Tensor& input = args[0].toTensor();
-  if (routing::is_small(routing::bytes_of(input), args)) return Verdict::kSmall;
+  if (routing::is_small(routing::bytes_of(input), args)) return Decision::kSmall;
   if (!is_float(input.scalar_type()) || input.dim() == 0 || input.numel() == 0 ||
       args[1].isNone() || args[1].toListRef().empty() ||
       (!args[3].isNone() && args[3].toScalarType() != input.scalar_type())) {
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   }
   return routing::routed_if(input.is_contiguous());
 }
@@ -103,11 +103,11 @@ Tensor sum(Arguments args) {
 }
 
 const routing::Routes kRoutes{
-    {"aten::add.Tensor", "add", judge_binary, add},
-    {"aten::sub.Tensor", "sub", judge_binary, sub},
-    {"aten::mul.Tensor", "mul", judge_binary, mul},
-    {"aten::div.Tensor", "div", judge_binary, div},
-    {"aten::sum.dim_IntList", "sum", judge_sum, sum},
+    {"aten::add.Tensor", "add", decide_binary, add},
+    {"aten::sub.Tensor", "sub", decide_binary, sub},
+    {"aten::mul.Tensor", "mul", decide_binary, mul},
+    {"aten::div.Tensor", "div", decide_binary, div},
+    {"aten::sum.dim_IntList", "sum", decide_sum, sum},
 };
 
 }  // namespace

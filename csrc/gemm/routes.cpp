@@ -14,7 +14,7 @@ namespace {
 
 using at::Tensor;
 using routing::Arguments;
-using routing::Verdict;
+using routing::Decision;
 
 // (self, mat2), or with a bias (self, mat1, mat2, beta, alpha). Either may be followed by `out`.
 template <int64_t kRank, bool kBiased>
@@ -51,15 +51,15 @@ struct Product {
 
   // The vendor's library fuses the bias of addmm into its product, so the choice between that
   // library and our kernels is made as for a product without a bias.
-  static Verdict judge(Arguments args) {
+  static Decision decide(Arguments args) {
     const Tensor &a = args[kTensors - 2].toTensor(), &b = args[kTensors - 1].toTensor();
-    if (a.dim() != kRank || b.dim() != kRank) return Verdict::kUnsupported;
+    if (a.dim() != kRank || b.dim() != kRank) return Decision::kUnsupported;
     // A large matrix times a few vectors, as in token generation, only streams the matrix. Such a
     // product should count as small, so the larger operand is left out of the size.
     const int64_t elements =
         c10::multiply_integers(shape_of(a, b)) + 2 * std::min(a.numel(), b.numel());
-    if (routing::is_small(elements * a.element_size(), args)) return Verdict::kSmall;
-    if (!is_supported(args)) return Verdict::kUnsupported;
+    if (routing::is_small(elements * a.element_size(), args)) return Decision::kSmall;
+    if (!is_supported(args)) return Decision::kUnsupported;
     return routing::routed_if(a.numel() > 0 && b.numel() > 0 &&
                               !suits_blas(batched(a), batched(b)));
   }
@@ -81,7 +81,7 @@ using Addmm = Product<2, true>;
 
 // (self, batch1, batch2, beta, alpha). baddbmm is routed at every size, so that it gets our
 // backward.
-Verdict judge_baddbmm(Arguments args) {
+Decision decide_baddbmm(Arguments args) {
   return routing::supported_if(Product<3, true>::is_supported(args));
 }
 
@@ -91,13 +91,13 @@ Tensor route_baddbmm(Arguments args) {
 }
 
 const routing::Routes kRoutes{
-    {"aten::baddbmm", "baddbmm", judge_baddbmm, route_baddbmm, route_baddbmm},
-    {"aten::bmm", "bmm", Bmm::judge, Bmm::run},
-    {"aten::bmm.out", "bmm", Bmm::judge, Bmm::run},
-    {"aten::mm", "mm", Mm::judge, Mm::run},
-    {"aten::mm.out", "mm", Mm::judge, Mm::run},
-    {"aten::addmm", "addmm", Addmm::judge, Addmm::run},
-    {"aten::addmm.out", "addmm", Addmm::judge, Addmm::run},
+    {"aten::baddbmm", "baddbmm", decide_baddbmm, route_baddbmm, route_baddbmm},
+    {"aten::bmm", "bmm", Bmm::decide, Bmm::run},
+    {"aten::bmm.out", "bmm", Bmm::decide, Bmm::run},
+    {"aten::mm", "mm", Mm::decide, Mm::run},
+    {"aten::mm.out", "mm", Mm::decide, Mm::run},
+    {"aten::addmm", "addmm", Addmm::decide, Addmm::run},
+    {"aten::addmm.out", "addmm", Addmm::decide, Addmm::run},
 };
 
 }  // namespace

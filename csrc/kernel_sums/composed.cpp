@@ -6,7 +6,7 @@
 #include <array>
 #include <bit>
 
-#include "distance/window.h"
+#include "distance/ops.h"
 #include "gemm/ops.h"
 #include "kernel_sums/jet.h"
 #include "kernel_sums/ops.h"
@@ -16,12 +16,11 @@ namespace {
 
 using at::Tensor;
 using distance::kDifferences;
-using distance::Window;
 using hip::kernel_sums::Radius;
 using hip::kernel_sums::Terms;
 
 // The size of one jet over a chunk of the pairs. About a dozen such jets are alive at once.
-constexpr int64_t kWindowBytes = int64_t{3} << 20;
+constexpr int64_t kChunkBytes = int64_t{3} << 20;
 
 // Unlike ATen's matrix product, this one never uses TF32.
 Tensor multiply(const Tensor& a, const Tensor& b) {
@@ -70,7 +69,7 @@ class Radii {
   const Jet& squares() const { return squares_; }
 
   // Returns the gradients of x, y and the lengthscales, given the gradient of the squared radii.
-  std::array<Jet, 3> pull(const Jet& grads) const {
+  std::array<Jet, 3> vjp(const Jet& grads) const {
     const auto summed = [](const Jet& terms, at::IntArrayRef dims) {
       return terms.mapped([&](const Tensor& a) { return a.sum(dims); });
     };
@@ -111,18 +110,18 @@ class Radii {
 // The computation on one chunk of the pairs, with jets in the call's first `order` directions.
 class Box {
  public:
-  Box(const Call& call, const Window& window, size_t order)
+  Box(const Call& call, const Chunk& chunk, size_t order)
       : call_(call),
-        window_(window),
+        chunk_(chunk),
         order_(order),
         radii_(call, operand(kX), operand(kY), operand(kL)) {}
 
   // Adds this chunk to the rows' normalizers, by the online softmax of Milakov and Gimelshein.
   void add_to_sums(const Normalizers& all) const {
-    const Tensor logs = logits()[0], levels = window_.rows(all.levels);
+    const Tensor logs = logits()[0], levels = chunk_.rows(all.levels);
     const Tensor raised = at::maximum(levels, logs.amax(2, /*keepdim=*/true));
     const Tensor shift = Normalizers::finite(raised);
-    window_.rows(all.sums)
+    chunk_.rows(all.sums)
         .mul_((levels - shift).exp())
         .add_((logs - shift).exp().sum(2, /*keepdim=*/true));
     levels.copy_(raised);
@@ -133,18 +132,18 @@ class Box {
   // not yet hold the derivative for `set`, so softmax() does not subtract it, and the sum equals
   // exactly that missing derivative.
   void add_to_derivative(size_t set, const Normalizers& all, const Tensor& derivative) const {
-    window_.rows(derivative).add_(softmax(all)[set].sum(2, /*keepdim=*/true));
+    chunk_.rows(derivative).add_(softmax(all)[set].sum(2, /*keepdim=*/true));
   }
 
   void add_logsumexp_gradients(const Normalizers& all) const {
     // A row without terms contributes nothing, whatever its incoming gradient is.
-    const Tensor empty = window_.rows(all.sums) == 0;
+    const Tensor empty = chunk_.rows(all.sums) == 0;
     const Jet u =
         operand(kU).mapped([&](const Tensor& rows) { return rows.masked_fill(empty, 0); });
     const Jet weights = softmax(all);
     add_product(kV, weights.mapped(transposed), u);
     if (moves_radii())
-      add_pulls(only_where_weighed(u * weights * log_slope(radii_.squares()), weights));
+      add_gradients(only_where_weighed(u * weights * log_slope(radii_.squares()), weights));
   }
 
   void add_product_gradients() const {
@@ -169,7 +168,8 @@ class Box {
       add_product(kV, weights.mapped(transposed), u);
     }
     if (moves_radii())
-      add_pulls(kept(slope(radii_.squares()) * Jet::product(u, v.mapped(transposed), multiply)));
+      add_gradients(
+          kept(slope(radii_.squares()) * Jet::product(u, v.mapped(transposed), multiply)));
   }
 
  private:
@@ -185,10 +185,10 @@ class Box {
 
   // Adds this chunk's terms to the gradients of x, y and the lengthscales. `grads` is the gradient
   // with respect to the squared radii.
-  void add_pulls(const Jet& grads) const {
-    const auto pulls = radii_.pull(grads);
+  void add_gradients(const Jet& grads) const {
+    const auto gradients = radii_.vjp(grads);
     for (size_t next = 0; const Operand index : {kX, kY, kL}) {
-      const Tensor terms = pulls.at(next++)[all_directions()];
+      const Tensor terms = gradients.at(next++)[all_directions()];
       if (call_.results[index].defined()) part(index, call_.results[index]).add_(terms);
     }
   }
@@ -215,9 +215,9 @@ class Box {
   // row, they then cancel the logit's derivatives exactly, before the chain rule multiplies
   // derivatives together. This avoids catastrophic cancellation between those products.
   Jet softmax(const Normalizers& all) const {
-    const Tensor sums = window_.rows(all.sums);
-    Jet shift = all.derivatives.mapped([&](const Tensor& x) { return -window_.rows(x); });
-    shift.set(0, -Normalizers::finite(window_.rows(all.levels)));
+    const Tensor sums = chunk_.rows(all.sums);
+    Jet shift = all.derivatives.mapped([&](const Tensor& x) { return -chunk_.rows(x); });
+    shift.set(0, -Normalizers::finite(chunk_.rows(all.levels)));
     const Tensor divisors = sums.masked_fill(sums == 0, 1);
     const Jet weights =
         (logits() + shift).exp().mapped([&](const Tensor& x) { return x / divisors; });
@@ -230,8 +230,8 @@ class Box {
   }
 
   Tensor part(Operand index, const Tensor& whole) const {
-    if (index == kL) return window_.entries(whole);
-    return index % 2 == 0 ? window_.rows(whole) : window_.columns(whole);
+    if (index == kL) return chunk_.entries(whole);
+    return index % 2 == 0 ? chunk_.rows(whole) : chunk_.columns(whole);
   }
 
   Jet operand(Operand index) const {
@@ -251,7 +251,7 @@ class Box {
 
   Tensor without_self(const Tensor& pairs, double filler) const {
     Tensor whole = pairs.expand(radii_.squares()[0].sizes());
-    const auto offset = call_.self_offset_from(window_.first_row(), window_.first_column());
+    const auto offset = call_.self_offset_from(chunk_.first_row(), chunk_.first_column());
     if (!offset) return whole;
     Tensor copy = whole.clone();
     copy.diagonal(*offset, 1, 2).fill_(filler);
@@ -259,7 +259,7 @@ class Box {
   }
 
   const Call& call_;  // NOLINT(*-ref-data-members): It lives for one chunk.
-  Window window_;
+  Chunk chunk_;
   size_t order_;
   Radii radii_;
 };
@@ -303,12 +303,11 @@ void compose(const Call& given) {
   }
   const Tensor& x = call.sets[kX];
   const int64_t per_pair = call.scales_each_feature() ? x.size(2) : 1;
-  const Window::Bound bound{(kWindowBytes / x.element_size() >> call.order()) / per_pair,
-                            call.sets[kV].size(2) / per_pair};
+  const Chunk::Bound bound{(kChunkBytes / x.element_size() >> call.order()) / per_pair,
+                           call.sets[kV].size(2) / per_pair};
   // Every sweep uses the same chunks, and so computes bit-identical squared distances.
   const auto sweep = [&](size_t order, const auto& visit) {
-    Window::cover(call.pairs(), bound,
-                  [&](const Window& window) { visit(Box(call, window, order)); });
+    Chunk::cover(call.pairs(), bound, [&](const Chunk& chunk) { visit(Box(call, chunk, order)); });
   };
   if (call.log) return compose_logsumexp(call, sweep);
   sweep(call.order(), [](const Box& box) { box.add_product_gradients(); });

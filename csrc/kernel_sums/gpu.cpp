@@ -2,7 +2,7 @@
 // compute one chunk of the distance matrix at a time, and backpropagate that chunk's gradient to
 // the points. If there are many columns of values, matrix products multiply them by a chunk's
 // weights.
-#include "distance/gpu.h"
+#include "common/gpu.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "distance/window.h"
+#include "distance/ops.h"
 #include "gemm/ops.h"
 #include "kernel_sums/ops.h"
 
@@ -19,8 +19,6 @@ namespace {
 
 using at::Tensor;
 using distance::kDifferences;
-using distance::mutable_or_null;
-using distance::Window;
 using hip::kernel_sums::Matrix;
 using hip::kernel_sums::Pass;
 using hip::kernel_sums::Problem;
@@ -59,26 +57,26 @@ struct Pairs {
     return {kernel, columns, rows, scales,
             self_offset ? std::optional(-*self_offset) : std::nullopt};
   }
-  Pairs within(const Window& window, const Call& call) const {
-    return {kernel, rows.mapped([&](const Tensor& x) { return window.rows(x); }),
-            columns.mapped([&](const Tensor& x) { return window.columns(x); }),
-            scales.defined() ? window.entries(scales) : scales,
-            call.self_offset_from(window.first_row(), window.first_column())};
+  Pairs within(const Chunk& chunk, const Call& call) const {
+    return {kernel, rows.mapped([&](const Tensor& x) { return chunk.rows(x); }),
+            columns.mapped([&](const Tensor& x) { return chunk.columns(x); }),
+            scales.defined() ? chunk.entries(scales) : scales,
+            call.self_offset_from(chunk.first_row(), chunk.first_column())};
   }
   bool is_biased() const { return columns.level.defined(); }
   bool scales_each_feature() const { return scales.defined() && scales.size(2) > 1; }
 
   // With a scale for each feature, a chunk of distances is already scaled, so the scales are
   // dropped.
-  hip::kernel_sums::Kernel kernel_for(const Tensor& window) const {
-    if (window.defined() && scales_each_feature()) return kernel;
+  hip::kernel_sums::Kernel kernel_for(const Tensor& chunk) const {
+    if (chunk.defined() && scales_each_feature()) return kernel;
     return {kernel.profile, kernel.lengthscale, matrix_of(scales), scales_each_feature()};
   }
 
   // Describes a pass in which each row point gets a sum over the column points.
-  Problem problem(Pass pass, const Tensor& sums, const Tensor& pulls = {},
-                  const Tensor& window = {}) const {
-    return {.kernel = kernel_for(window),
+  Problem problem(Pass pass, const Tensor& sums, const Tensor& gradients = {},
+                  const Tensor& chunk = {}) const {
+    return {.kernel = kernel_for(chunk),
             .pass = pass,
             .dtype = dtype_of(rows.points),
             .entries = rows.points.size(0),
@@ -87,15 +85,15 @@ struct Pairs {
             .own = rows.describe(),
             .other = columns.describe(),
             .self_offset = self_offset,
-            .window = mutable_or_null(window),
+            .chunk = mutable_or_null(chunk),
             .sums = mutable_or_null(sums),
-            .pulls = mutable_or_null(pulls)};
+            .gradients = mutable_or_null(gradients)};
   }
 
   // Writes the rows' normalizers. If `logs` is defined, it receives each row's logsumexp.
-  void normalize(const Gpu& gpu, const Tensor& logs, const Tensor& window = {},
+  void normalize(const Gpu& gpu, const Tensor& logs, const Tensor& chunk = {},
                  bool continues = false) const {
-    Problem online = problem(Pass::kOnline, {}, {}, window);
+    Problem online = problem(Pass::kOnline, {}, {}, chunk);
     online.normalizers = rows.level.mutable_data_ptr();
     online.logs = mutable_or_null(logs);
     online.entry_rows = rows.level.stride(0) / 2;
@@ -103,15 +101,15 @@ struct Pairs {
     gpu.solve(online);
   }
 
-  hip::kernel_sums::ScaledProblem scaled_problem(const Tensor& window,
+  hip::kernel_sums::ScaledProblem scaled_problem(const Tensor& chunk,
                                                  const Tensor& stretches = {}) const {
-    return {dtype_of(window),
-            window.size(0),
+    return {dtype_of(chunk),
+            chunk.size(0),
             static_cast<int>(scales.size(2)),
             rows.describe(),
             columns.describe(),
             matrix_of(scales),
-            window.mutable_data_ptr(),
+            chunk.mutable_data_ptr(),
             mutable_or_null(stretches)};
   }
 
@@ -119,9 +117,9 @@ struct Pairs {
     if (!scales_each_feature())
       return distance::forward_op().call({rows.points, columns.points}, 2, /*squared=*/true,
                                          /*save=*/false, kDifferences)[0];
-    Tensor window = rows.empty(columns.points.size(1));
-    gpu.solve(scaled_problem(window));
-    return window;
+    Tensor chunk = rows.empty(columns.points.size(1));
+    gpu.solve(scaled_problem(chunk));
+    return chunk;
   }
 };
 
@@ -143,19 +141,19 @@ void in_registers(const Gpu& gpu, const Pairs& pairs, const Operands& results) {
 
 // Runs the register kernels on a few columns of values at a time. Each group of columns adds its
 // share to the gradients of the points and the lengthscales.
-void in_chunks_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
+void in_groups_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
   const int64_t columns = all.columns.values.size(2);
   for (int64_t first = 0; first < columns; first += hip::kernel_sums::kMostColumns) {
-    const auto chunk = [&](const Tensor& x) {
+    const auto group = [&](const Tensor& x) {
       return x.defined() ? x.slice(2, first, first + hip::kernel_sums::kMostColumns) : x;
     };
     Pairs pairs = all;
-    pairs.rows.values = chunk(all.rows.values);
-    pairs.columns.values = chunk(all.columns.values);
+    pairs.rows.values = group(all.rows.values);
+    pairs.columns.values = group(all.columns.values);
     Operands targets = call.results, parts;
     int64_t bytes = 0;
     for (size_t operand = 0; operand < kOperands; ++operand) {
-      if (operand == kU || operand == kV) targets[operand] = chunk(targets[operand]);
+      if (operand == kU || operand == kV) targets[operand] = group(targets[operand]);
       if (!targets[operand].defined()) continue;
       parts[operand] = at::empty(targets[operand].sizes(), targets[operand].options());
       bytes += static_cast<int64_t>(parts[operand].nbytes());
@@ -174,17 +172,17 @@ Tensor multiply(const Tensor& a, const Tensor& b) {
 
 // Adds one chunk's share to `results`. The chunk's squared distances, `squares`, may be
 // overwritten.
-void add_window(const Gpu& gpu, const Pairs& pairs, const Tensor& squares, const Operands& results,
-                const Window& window) {
+void add_chunk(const Gpu& gpu, const Pairs& pairs, const Tensor& squares, const Operands& results,
+               const Chunk& chunk) {
   const bool one_column = pairs.columns.values.size(2) == 1;
   if (one_column && results[kU].defined()) {
     const Tensor part = pairs.rows.empty(1);
     gpu.solve(pairs.problem(Pass::kProduct, part, {}, squares));
-    window.rows(results[kU]).add_(part);
+    chunk.rows(results[kU]).add_(part);
     return;
   }
 
-  const distance::Mask moved{results[kX].defined(), results[kY].defined()};
+  const SideMask wanted{results[kX].defined(), results[kY].defined()};
   Tensor grad, of_values, distances;
   // A squared distance that overflowed has a weight of 0. It is made finite here, so that its
   // product with that weight is not NaN.
@@ -194,71 +192,67 @@ void add_window(const Gpu& gpu, const Pairs& pairs, const Tensor& squares, const
     gpu.solve(pairs.transposed().problem(Pass::kColumnGradient, of_values, {}, squares));
     grad = squares;
   } else {
-    if (moved != distance::Mask{} || results[kL].defined())
+    if (wanted != SideMask{} || results[kL].defined())
       grad = multiply(pairs.rows.values, pairs.columns.values.mT());
     gpu.solve(hip::kernel_sums::WeightsProblem{
         pairs.kernel_for(squares), dtype_of(squares), squares.size(0), squares.size(1),
         squares.size(2), pairs.self_offset, squares.mutable_data_ptr(), mutable_or_null(grad)});
     if (results[kU].defined())
-      window.rows(results[kU]).add_(multiply(squares, pairs.columns.values));
+      chunk.rows(results[kU]).add_(multiply(squares, pairs.columns.values));
     if (results[kV].defined()) of_values = multiply(squares.mT(), pairs.rows.values);
   }
-  if (of_values.defined()) window.columns(results[kV]).add_(of_values);
+  if (of_values.defined()) chunk.columns(results[kV]).add_(of_values);
 
   if (distances.defined()) {
-    window.entries(results[kL])
+    chunk.entries(results[kL])
         .add_(std::exchange(distances, {}).mul_(grad).sum({1, 2}, /*keepdim=*/true), 2);
   } else if (results[kL].defined()) {
     const Tensor stretches = at::empty(pairs.scales.sizes(), grad.options());
     gpu.solve(pairs.scaled_problem(grad, stretches));
-    window.entries(results[kL]).add_(stretches);
+    chunk.entries(results[kL]).add_(stretches);
   }
-  if (moved == distance::Mask{}) return;
-  const Tensors pulls =
+  if (wanted == SideMask{}) return;
+  const Tensors gradients =
       distance::backward_op().call(grad, {pairs.rows.points, pairs.columns.points}, {}, 2,
-                                   /*squared=*/true, moved, kDifferences);
-  if (moved[0]) window.rows(results[kX]).add_(pulls.front());
-  if (moved[1]) window.columns(results[kY]).add_(pulls.back());
+                                   /*squared=*/true, wanted, kDifferences);
+  if (wanted[0]) chunk.rows(results[kX]).add_(gradients.front());
+  if (wanted[1]) chunk.columns(results[kY]).add_(gradients.back());
 }
 
 // Returns how many arrays of a chunk's size are alive at once.
-int64_t window_copies(const Call& call) {
+int64_t chunk_copies(const Call& call) {
   return 1 + (call.sets[kV].size(2) > 1 && !call.is_product()) +
          (call.results[kL].defined() && !call.scales_each_feature());
 }
 
-// Returns the limit on a chunk's size, which leaves room for the distance operators' own workspace.
-Window::Bound window_bound(const Call& call) {
+Chunk::Bound chunk_bound(const Call& call) {
   const auto distinct = [](const Tensor& x) {
     return x.stride(0) == 0 ? x.numel() / x.size(0) : x.numel();
   };
   const int64_t size = call.sets[kX].element_size();
   const int64_t input_bytes =
       size * (distinct(call.sets[kX]) + distinct(call.sets[kY]) + distinct(call.sets[kV]));
-  const int64_t bytes = std::min<int64_t>((16 << 20) + 7 * input_bytes / 2, 512 << 20);
-  return {bytes / size / window_copies(call), call.sets[kV].size(2)};
+  const int64_t bytes = hip::kernel_sums::most_chunk_bytes(input_bytes);
+  return {bytes / size / chunk_copies(call), call.sets[kV].size(2)};
 }
 
-void in_windows(const Gpu& gpu, Pairs all, const Call& call) {
-  // A chunk of whole rows reads all of y. That read costs too much if the chunk has fewer than this
-  // many rows for each feature.
-  constexpr int64_t kLeastRowsPerFeature = 4;
+void in_chunks(const Gpu& gpu, Pairs all, const Call& call) {
   const int64_t rows = call.pairs()[1], columns = call.pairs()[2];
-  Window::Bound bound = window_bound(call);
-  const auto for_each_window = [&](const auto& visit) {
-    Window::cover(call.pairs(), bound, [&](const Window& window) {
-      const DryRun::Temporaries counted(window.elements(bound.per_point) * window_copies(call) *
+  Chunk::Bound bound = chunk_bound(call);
+  const auto for_each_chunk = [&](const auto& visit) {
+    Chunk::cover(call.pairs(), bound, [&](const Chunk& chunk) {
+      const DryRun::Temporaries counted(chunk.elements(bound.per_point) * chunk_copies(call) *
                                         all.rows.points.element_size());
-      const Pairs pairs = all.within(window, call);
-      visit(pairs, pairs.squares(gpu), window);
+      const Pairs pairs = all.within(chunk, call);
+      visit(pairs, pairs.squares(gpu), chunk);
     });
   };
-  const auto normalize = [&](const Pairs& pairs, const Tensor& squares, const Window& window) {
-    pairs.normalize(gpu, call.is_product() ? window.rows(call.results[kU]) : Tensor(), squares,
-                    window.first_column() > 0);
+  const auto normalize = [&](const Pairs& pairs, const Tensor& squares, const Chunk& chunk) {
+    pairs.normalize(gpu, call.is_product() ? chunk.rows(call.results[kU]) : Tensor(), squares,
+                    chunk.first_column() > 0);
   };
   if (call.log) all.columns.points = all.columns.points.masked_fill(call.hidden(), 0);
-  if (call.log && call.is_product()) return for_each_window(normalize);
+  if (call.log && call.is_product()) return for_each_chunk(normalize);
 
   // The last bit of a squared distance depends on its chunk's shape and strides, which may differ
   // from those in the forward. So the gradient computes its own normalizers. If the chunks have
@@ -266,13 +260,13 @@ void in_windows(const Gpu& gpu, Pairs all, const Call& call) {
   // same chunks computes the normalizers.
   if (call.log) {
     all.rows.level = all.rows.empty(2);
-    bound.whole_rows = bound.elements / columns >=
-                       std::min(rows + 1, kLeastRowsPerFeature * all.rows.points.size(2));
-    if (!bound.whole_rows) for_each_window(normalize);
+    bound.whole_rows = hip::kernel_sums::suits_whole_rows(bound.elements / columns, rows,
+                                                          all.rows.points.size(2), gpu.limits());
+    if (!bound.whole_rows) for_each_chunk(normalize);
   }
-  for_each_window([&](const Pairs& pairs, const Tensor& squares, const Window& window) {
-    if (bound.whole_rows) normalize(pairs, squares, window);
-    add_window(gpu, pairs, squares, call.results, window);
+  for_each_chunk([&](const Pairs& pairs, const Tensor& squares, const Chunk& chunk) {
+    if (bound.whole_rows) normalize(pairs, squares, chunk);
+    add_chunk(gpu, pairs, squares, call.results, chunk);
   });
 }
 
@@ -285,8 +279,9 @@ void solve(const Call& call) {
                   call.has_lengthscales() ? call.sets[kL].reciprocal() : Tensor(),
                   call.self_offset};
   const int64_t columns = call.sets[kV].size(2);
-  const bool fits = hip::kernel_sums::suits_registers(all.rows.points.size(2), columns,
-                                                      dtype_of(all.rows.points), gpu.limits());
+  const bool fits =
+      hip::kernel_sums::strategy_for(all.rows.points.size(2), columns, dtype_of(all.rows.points),
+                                     gpu.limits()) == hip::kernel_sums::Strategy::kRegisters;
   if (fits && columns <= hip::kernel_sums::kMostColumns) {
     call.log&& call.is_product() ? all.normalize(gpu, call.results[kU])
                                  : in_registers(gpu, all, call.results);
@@ -294,7 +289,7 @@ void solve(const Call& call) {
     for (const Tensor& result : call.results) {
       if (result.defined()) result.zero_();
     }
-    fits ? in_chunks_of_columns(gpu, all, call) : in_windows(gpu, all, call);
+    fits ? in_groups_of_columns(gpu, all, call) : in_chunks(gpu, all, call);
   }
   // These gradients have a factor of the squared scale. The square itself may be out of range, so
   // the scale is applied twice. Only the kernels with points in registers and a single scale have

@@ -6,8 +6,8 @@
 #include <c10/util/accumulate.h>
 
 #include "common/layout.h"
-#include "distance/derivatives.h"
 #include "kernel_sums/ops.h"
+#include "points/sides.h"
 
 namespace hipgrad::kernel_sums {
 namespace {
@@ -50,9 +50,9 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
   const c10::DeviceType device = first.device().type();
   const bool autocasts =
       at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
-  const auto cast = [&](const Tensor& x) { return autocasts ? distance::widened(x) : x; };
+  const auto cast = [&](const Tensor& x) { return autocasts ? autocast_points(x) : x; };
   const Tensor x1 = cast(first), x2 = cast(second);
-  distance::check_points({x1, x2}, {2, false}, checks);
+  check_points({x1, x2}, {2, false}, checks);
   const int64_t profile = profile_named(kernel, checks);
   checks.that(lengthscale > 0, "lengthscale must be positive, but is ", lengthscale);
   if (lengthscales) check_lengthscales(*lengthscales, x1, checks);
@@ -65,7 +65,7 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
   checks.same_device(named, {"x1", x1});
   if (!log) checks.has_dtype(named, x1.scalar_type());
   const int64_t own_dims = log ? 1 : 2;
-  c10::SymDimVector shape = distance::batch_shape({x1, x2}, checks);
+  c10::SymDimVector shape = batch_shape({x1, x2}, checks);
   checks.that(values.dim() >= own_dims && values.sym_size(-own_dims) == points &&
                   broadcasts(shape, values.sym_sizes().slice(0, values.dim() - own_dims)),
               named.name, " must have the shape (..., ", points, log ? ")" : ", c)",

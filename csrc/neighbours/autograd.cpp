@@ -1,6 +1,6 @@
 // Derivatives, batching rules and autocast.
-#include "distance/batching.h"
 #include "neighbours/edges.h"
+#include "points/batching.h"
 
 namespace hipgrad::neighbours {
 namespace {
@@ -9,7 +9,7 @@ namespace {
 // points, and then the indices. The forward's rule also saves the distances.
 struct Rule {
   Metric metric;
-  Mask mask{};  // which of x1 and x2 the backward operator returns a gradient for
+  SideMask mask{};  // which of x1 and x2 the backward operator returns a gradient for
   Tensor indices, distances;
 
   auto settings() { return std::tie(metric.p, metric.squared, mask[0], mask[1]); }
@@ -25,12 +25,11 @@ struct Knn : Rule {
   }
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
-    const Mask wanted{needs[0], needs[1]};
+    const SideMask wanted{needs[0], needs[1]};
     const Tensor cache = saved[3].defined() ? saved[3].detach() : Tensor();
-    return distance::by_side(
-        backward_op().call(grads[0], saved.slice(0, 2), saved[2], if_defined(cache), metric.p,
-                           metric.squared, wanted),
-        wanted, 2);
+    return by_side(backward_op().call(grads[0], saved.slice(0, 2), saved[2], if_defined(cache),
+                                      metric.p, metric.squared, wanted),
+                   wanted, 2);
   }
 
   Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
@@ -46,15 +45,15 @@ struct KnnBackward : Rule {
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     const Edges here = edges(saved, saved[3]);
-    const Tensors directions = distance::by_side(grads, mask, 2);
+    const Tensors directions = by_side(grads, mask, 2);
     return joined({here.curvature(saved[2], directions, {needs[0], needs[1]}),
                    needs[2] ? here.tangent(directions) : Tensor()});
   }
 
   Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
     const Edges here = edges(inputs, indices);
-    return distance::masked_sums(here.gradient(tangents[2], mask),
-                                 here.curvature(inputs[2], tangents.slice(0, 2), mask), mask);
+    return masked_sums(here.gradient(tangents[2], mask),
+                       here.curvature(inputs[2], tangents.slice(0, 2), mask), mask);
   }
 };
 
@@ -71,7 +70,7 @@ Tensors forward(TensorList points, const OptionalTensor& lengths, int64_t k, dou
 }
 
 Tensors backward(const Tensor& grad, TensorList points, const Tensor& indices,
-                 const OptionalTensor& distances, double p, bool squared, Mask mask) {
+                 const OptionalTensor& distances, double p, bool squared, SideMask mask) {
   Tensors results =
       call_below_autograd(backward_op(), grad, points, indices, distances, p, squared, mask);
   differentiate(KnnBackward{{{p, squared}, mask, indices}}, joined({points, grad}), results);
@@ -81,8 +80,8 @@ Tensors backward(const Tensor& grad, TensorList points, const Tensor& indices,
 Tensors batched_forward(const Batch& batch, TensorList points, const OptionalTensor& lengths,
                         int64_t k, double p, bool squared, std::optional<int64_t> self_offset,
                         bool save) {
-  distance::check_points(points, {p, squared}, kChecks);
-  const Tensors sides = distance::mapped(batch, points);
+  check_points(points, {p, squared}, kChecks);
+  const Tensors sides = mapped(batch, points);
   return forward_op().call(
       sides, lengths ? OptionalTensor(batch.first(*lengths, sides[0].dim() - 3)) : std::nullopt, k,
       p, squared, self_offset, save);
@@ -90,11 +89,11 @@ Tensors batched_forward(const Batch& batch, TensorList points, const OptionalTen
 
 Tensors batched_backward(const Batch& batch, const Tensor& grad, TensorList points,
                          const Tensor& indices, const OptionalTensor& distances, double p,
-                         bool squared, Mask mask) {
-  return distance::like_sides(
+                         bool squared, SideMask mask) {
+  return like_sides(
       batch,
-      backward_op().call(batch.first(grad), distance::mapped(batch, points), batch.first(indices),
-                         distance::mapped(batch, distances), p, squared, mask),
+      backward_op().call(batch.first(grad), mapped(batch, points), batch.first(indices),
+                         mapped(batch, distances), p, squared, mask),
       points, mask);
 }
 
@@ -102,7 +101,7 @@ Tensors autocast_forward(TensorList points, const OptionalTensor& lengths, int64
                          bool squared, std::optional<int64_t> self_offset, bool save) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensors wide;
-  for (const Tensor& side : points) wide.push_back(distance::widened(side));
+  for (const Tensor& side : points) wide.push_back(autocast_points(side));
   return forward_op().call(wide, lengths, k, p, squared, self_offset, save);
 }
 

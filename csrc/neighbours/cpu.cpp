@@ -10,14 +10,14 @@
 namespace hipgrad::neighbours {
 namespace {
 
-constexpr int64_t kWindowPairs = int64_t{1} << 19;
+constexpr int64_t kChunkPairs = int64_t{1} << 19;
 
 void search(const Search& call) {
   if (!kChecks.runs_on_cpu(call.queries)) return;
   const int64_t queries = call.queries.size(-2), points = call.gallery.size(-2),
                 k = call.indices.size(-1);
   const int64_t entries = call.indices.numel() / (queries * k);
-  const int64_t step = std::max<int64_t>(kWindowPairs / (entries * points), 1);
+  const int64_t step = std::max<int64_t>(kChunkPairs / (entries * points), 1);
   const Tensor gallery = call.gallery.to(at::kDouble),
                numbers = at::arange(points, call.indices.options());
   for (int64_t first = 0; first < queries; first += step) {

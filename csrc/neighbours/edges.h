@@ -41,10 +41,10 @@ class Edges {
     const Tensor found = derivatives().tangent(gathered(directions));
     return found.defined() ? found.squeeze(-1).squeeze(-1).to(points_[0].scalar_type()) : found;
   }
-  Tensors gradient(const Tensor& grad, Mask mask) const {
+  Tensors gradient(const Tensor& grad, SideMask mask) const {
     return scattered(derivatives().gradient(for_pairs(grad), mask));
   }
-  Tensors curvature(const Tensor& grad, TensorList directions, Mask mask) const {
+  Tensors curvature(const Tensor& grad, TensorList directions, SideMask mask) const {
     return scattered(derivatives().curvature(for_pairs(grad), gathered(directions), mask), mask);
   }
 
@@ -69,7 +69,7 @@ class Edges {
   }
 
   // Unlike index_add, index_put sums in a fixed order.
-  Tensors scattered(TensorList terms, Mask mask = {true, true}) const {
+  Tensors scattered(TensorList terms, SideMask mask = {true, true}) const {
     Tensors all(2);
     for (const size_t side : {0, 1}) {
       if (!terms[side].defined() || !mask[side]) continue;

@@ -1,5 +1,5 @@
 // The GPU entry: describes each problem to the kernels.
-#include "distance/gpu.h"
+#include "points/gpu.h"
 
 #include "hip/neighbours/neighbours.h"
 #include "neighbours/ops.h"
@@ -8,7 +8,6 @@ namespace hipgrad::neighbours {
 namespace {
 
 using at::Tensor;
-using distance::points_of;
 
 // Returns the merged batch dimensions. `third(dim)` gives the third operand's stride in a batch
 // dimension, and the last batch dimension has dim = -1.
@@ -38,7 +37,7 @@ void search(const Search& call) {
           .excludes_self = call.self_offset.has_value(),
           .self_offset = call.self_offset.value_or(0),
           .distances = call.distances.mutable_data_ptr(),
-          .unrounded = distance::mutable_or_null(call.unrounded),
+          .unrounded = mutable_or_null(call.unrounded),
           .indices = call.indices.mutable_data_ptr<int64_t>()});
 }
 

@@ -19,14 +19,14 @@ using hip::neighbours::kMostPoints;
 // Checks the points, and returns the shape of the results.
 c10::SymDimVector checked_shape(TensorList points, Metric metric, const c10::SymInt& k) {
   kChecks.that(points.size() == 2, "points must hold two tensors, but holds ", points.size());
-  distance::check_points(points, metric, kChecks);
+  check_points(points, metric, kChecks);
   kChecks.that(k >= 0 && k <= kMostNeighbours, "k must be from 0 to ", kMostNeighbours, ", but is ",
                k);
   for (const int64_t dim : {-2, -1}) {
     kChecks.that(points[1].sym_size(dim).maybe_as_int().value_or(0) <= kMostPoints, "x2 may have ",
                  kMostPoints, " rows and features, but has shape ", points[1].sym_sizes());
   }
-  c10::SymDimVector shape = distance::batch_shape(points, kChecks);
+  c10::SymDimVector shape = batch_shape(points, kChecks);
   shape.append({points[0].sym_size(-2), k});
   return shape;
 }
@@ -108,7 +108,7 @@ void register_entry(torch::Library& library, c10::DispatchKey key, std::optional
             });
   add_entry(library, "_knn_backward", key,
             [solver](const Tensor& grad, TensorList points, const Tensor& indices,
-                     const OptionalTensor& distances, double p, bool squared, Mask mask) {
+                     const OptionalTensor& distances, double p, bool squared, SideMask mask) {
               Gradient call{points, {p, squared}, grad, indices};
               kChecks.strided({"indices", indices});
               const c10::SymDimVector shape =

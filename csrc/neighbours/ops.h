@@ -7,19 +7,16 @@
 //   _knn_backward  Returns the gradient of each tensor of `points` that `mask` selects.
 #pragma once
 
-#include "distance/ops.h"
+#include "points/sides.h"
 
 namespace hipgrad::neighbours {
-
-using distance::Mask;
-using distance::Metric;
 
 inline constexpr Checks kChecks("knn");
 
 using ForwardOp = Tensors(at::TensorList points, const OptionalTensor& lengths, int64_t k, double p,
                           bool squared, std::optional<int64_t> self_offset, bool save);
 using BackwardOp = Tensors(const at::Tensor& grad, at::TensorList points, const at::Tensor& indices,
-                           const OptionalTensor& distances, double p, bool squared, Mask mask);
+                           const OptionalTensor& distances, double p, bool squared, SideMask mask);
 
 inline const auto& forward_op() {
   static const auto op = find_op<ForwardOp>("hipgrad::_knn");

@@ -10,7 +10,7 @@ namespace {
 
 using at::Tensor;
 using routing::Arguments;
-using routing::Verdict;
+using routing::Decision;
 
 Tensor source_of(Arguments args) {
   const Tensor &target = args[0].toTensor(), &source = args[1].toTensor();
@@ -18,18 +18,18 @@ Tensor source_of(Arguments args) {
 }
 
 // (self, src, non_blocking)
-Verdict judge(Arguments args) {
+Decision decide(Arguments args) {
   const Tensor &target = args[0].toTensor(), &source = args[1].toTensor();
-  if (target.device() != source.device()) return Verdict::kUnsupported;
+  if (target.device() != source.device()) return Decision::kUnsupported;
   if (routing::is_small(target.numel() * (target.element_size() + source.element_size()), args))
-    return Verdict::kSmall;
+    return Decision::kSmall;
   // Copies of bool are declined, because ATen turns every nonzero byte into 1 and our kernels do
   // not.
   const bool converts = is_float(target.scalar_type()) && is_float(source.scalar_type());
   if (!(converts || (target.dtype() == source.dtype() && target.dtype() != at::kBool)) ||
       target.numel() == 0 || !expands_to(source.sym_sizes(), target.sym_sizes()) ||
       target.is_alias_of(source) || overlaps_itself(target)) {
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   }
   return routing::routed_if(hip::reorder::beats_plain_copy(describe(target, source_of(args))));
 }
@@ -39,7 +39,7 @@ Tensor copy(Arguments args) {
   return args[0].toTensor();
 }
 
-const routing::Routes kRoutes{{"aten::copy_", "copy_", judge, copy}};
+const routing::Routes kRoutes{{"aten::copy_", "copy_", decide, copy}};
 
 }  // namespace
 }  // namespace hipgrad::reorder

@@ -22,7 +22,7 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 // The decision for one call: it is routed, or it is declined for one of these reasons. Only kRouted
 // and kSlower may be overruled, by the autotuner or by a test that forces routing.
-enum class Verdict : uint8_t {
+enum class Decision : uint8_t {
   kRouted,
   kSlower,
   kTimedSlower,
@@ -40,7 +40,7 @@ struct Route {
   const char* function;  // the route's name in the report and in Settings::functions
   // The predicate that decides whether a call is routed. It sees only plain tensors. It returns
   // kUnsupported for a call that ATen would reject, so that the user gets torch's own error.
-  Verdict (*judge)(Arguments);
+  Decision (*predicate)(Arguments);
   at::Tensor (*below_autograd)(Arguments);
   at::Tensor (*at_autograd)(Arguments) = nullptr;
 };
@@ -63,11 +63,11 @@ inline bool is_small(int64_t bytes, Arguments args) {
 
 inline int64_t bytes_of(const at::Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
 
-inline Verdict supported_if(bool supported) {
-  return supported ? Verdict::kRouted : Verdict::kUnsupported;
+inline Decision supported_if(bool supported) {
+  return supported ? Decision::kRouted : Decision::kUnsupported;
 }
 
-inline Verdict routed_if(bool faster) { return faster ? Verdict::kRouted : Verdict::kSlower; }
+inline Decision routed_if(bool faster) { return faster ? Decision::kRouted : Decision::kSlower; }
 
 // Whether the first `count` arguments have the same device and the same dtype, which must be
 // float16, bfloat16, float32 or float64.

@@ -30,7 +30,7 @@ struct Entry {
   Route route;
   bool installed = false;
   std::atomic<bool> active = false;
-  std::array<std::atomic<int64_t>, static_cast<size_t>(Verdict::kCount)> counts{};
+  std::array<std::atomic<int64_t>, static_cast<size_t>(Decision::kCount)> counts{};
   std::mutex mutex;  // guards `timed`
   std::map<Signature, bool> timed;
 };
@@ -39,7 +39,7 @@ struct State {
   std::deque<Entry> entries;
   std::atomic<bool> forced = false, benchmarks = false;
   std::mutex mutex;  // guards the autotuner below, and the installation of routes
-  std::shared_ptr<const Referee> referee;
+  std::shared_ptr<const Autotuner> autotuner;
 };
 
 // The state is never destroyed, because the dispatcher and Python may already be gone at exit.
@@ -77,21 +77,21 @@ Signature signature_of(const internals::Intercepted& call) {
 
 // Decides by timing our kernel against ATen's, once for each signature. Both kernels only write
 // their result, so running them repeatedly is harmless.
-Verdict measured(Entry& entry, const internals::Intercepted& call, Verdict planned) {
-  const auto verdict = [](bool faster) {
-    return faster ? Verdict::kRouted : Verdict::kTimedSlower;
+Decision measured(Entry& entry, const internals::Intercepted& call, Decision planned) {
+  const auto decision = [](bool faster) {
+    return faster ? Decision::kRouted : Decision::kTimedSlower;
   };
   Signature signature = signature_of(call);
   {
     const std::scoped_lock lock(entry.mutex);
     if (const auto known = entry.timed.find(signature); known != entry.timed.end())
-      return verdict(known->second);
+      return decision(known->second);
   }
-  const auto referee = [] {
+  const auto autotuner = [] {
     const std::scoped_lock lock(state().mutex);
-    return state().referee;
+    return state().autotuner;
   }();
-  if (!*referee || DryRun::current() != nullptr) return planned;
+  if (!*autotuner || DryRun::current() != nullptr) return planned;
   const at::NoGradGuard no_grad;
   const auto ours = [&] { entry.route.below_autograd(call.arguments); };
   const auto atens = [&] {
@@ -99,19 +99,19 @@ Verdict measured(Entry& entry, const internals::Intercepted& call, Verdict plann
     const auto restore = c10::make_scope_exit([] { timing_aten = false; });
     call.run_original();
   };
-  const std::optional<bool> faster = (*referee)(ours, atens, device_of(call.arguments));
+  const std::optional<bool> faster = (*autotuner)(ours, atens, device_of(call.arguments));
   if (!faster) return planned;
   const std::scoped_lock lock(entry.mutex);
-  return verdict(entry.timed.emplace(std::move(signature), *faster).first->second);
+  return decision(entry.timed.emplace(std::move(signature), *faster).first->second);
 }
 
-Verdict decide(Entry& entry, const internals::Intercepted& call) {
-  if (!call.plain) return Verdict::kNotPlain;
-  if (!has_code_for(device_of(call.arguments))) return Verdict::kNoCode;
-  const Verdict planned = entry.route.judge(call.arguments);
-  if (planned == Verdict::kRequired) return Verdict::kRouted;
-  if (planned > Verdict::kSlower) return planned;
-  if (is_forced()) return Verdict::kRouted;
+Decision decide(Entry& entry, const internals::Intercepted& call) {
+  if (!call.plain) return Decision::kNotPlain;
+  if (!has_code_for(device_of(call.arguments))) return Decision::kNoCode;
+  const Decision planned = entry.route.predicate(call.arguments);
+  if (planned == Decision::kRequired) return Decision::kRouted;
+  if (planned > Decision::kSlower) return planned;
+  if (is_forced()) return Decision::kRouted;
   // A route that is registered only at the autograd key gains its time in the backward, which
   // cannot be timed here.
   return state().benchmarks && entry.route.below_autograd != nullptr
@@ -132,12 +132,12 @@ void install(Entry& entry, c10::DispatchKey key, Tensor (*run)(Arguments), bool 
   if (run == nullptr) return;
   const auto handle = [&entry, key, run, is_last](const internals::Intercepted& call) {
     if (timing_aten) return Tensor();
-    const Verdict verdict = decide(entry, call);
+    const Decision decision = decide(entry, call);
     // A call that is declined at the autograd key reaches the route again below autograd, and is
     // counted there.
-    if (verdict == Verdict::kRouted || is_last)
-      entry.counts[static_cast<size_t>(verdict)].fetch_add(1, std::memory_order_relaxed);
-    if (verdict != Verdict::kRouted) return Tensor();
+    if (decision == Decision::kRouted || is_last)
+      entry.counts[static_cast<size_t>(decision)].fetch_add(1, std::memory_order_relaxed);
+    if (decision != Decision::kRouted) return Tensor();
     check_tensors(entry.route, call);
     Tensor result = run(call.arguments);
     // A dry run has only recorded the launches, and torch's own call must still give its result.
@@ -177,12 +177,12 @@ bool fits(const c10::IValue& factor, at::ScalarType dtype) {
 
 void configure(Settings settings) {
   State& all = state();
-  const bool benchmarks = settings.referee != nullptr;
+  const bool benchmarks = settings.autotuner != nullptr;
   // Destroying an autotuner takes Python's GIL. This variable is declared before the lock so that
   // the old autotuner is destroyed after the mutex is released.
-  auto referee = std::make_shared<const Referee>(std::move(settings.referee));
+  auto autotuner = std::make_shared<const Autotuner>(std::move(settings.autotuner));
   const std::scoped_lock lock(all.mutex);
-  std::swap(all.referee, referee);
+  std::swap(all.autotuner, autotuner);
   all.benchmarks = benchmarks;
   all.forced = settings.forced;
   const c10::DispatchKey backend = kernel_key();
@@ -203,9 +203,9 @@ void configure(Settings settings) {
 std::vector<Count> counts() {
   std::vector<Count> found;
   for (const Entry& entry : state().entries) {
-    for (size_t verdict = 0; verdict < entry.counts.size(); ++verdict) {
-      if (const int64_t calls = entry.counts[verdict]; calls > 0)
-        found.emplace_back(entry.route.function, entry.route.op, verdict, calls);
+    for (size_t decision = 0; decision < entry.counts.size(); ++decision) {
+      if (const int64_t calls = entry.counts[decision]; calls > 0)
+        found.emplace_back(entry.route.function, entry.route.op, decision, calls);
     }
   }
   return found;

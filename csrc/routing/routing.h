@@ -15,11 +15,11 @@ namespace hipgrad::routing {
 using Work = std::function<void()>;
 // The autotuner. It takes our version of a call, ATen's version and their device, and returns
 // whether ours is faster. It returns nullopt if they cannot be timed at the moment.
-using Referee = std::function<std::optional<bool>(const Work&, const Work&, c10::Device)>;
+using Autotuner = std::function<std::optional<bool>(const Work&, const Work&, c10::Device)>;
 
 struct Settings {
   std::set<std::string> functions;  // Only the routes of these functions are active.
-  Referee referee;                  // If set, timings replace the plans' estimates of speed.
+  Autotuner autotuner;              // If set, timings replace the plans' estimates of speed.
   bool forced = false;              // For tests: routes every supported call, however small.
 };
 

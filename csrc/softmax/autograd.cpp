@@ -19,11 +19,11 @@ struct Softmax : Jacobian {
   static Tensors saved(TensorList /*inputs*/, TensorList results) { return results.vec(); }
 
   Tensors backward(TensorList saved, TensorList grads, Needs /*needs*/) const {
-    return {pull(grads[0], saved[0], input_dtype)};
+    return {vector_jacobian(grads[0], saved[0], input_dtype)};
   }
 
   Tensors jvp(TensorList /*inputs*/, TensorList results, TensorList tangents) const {
-    return {push(tangents[0], results[0])};
+    return {jacobian_vector(tangents[0], results[0])};
   }
 };
 
@@ -36,7 +36,7 @@ struct SoftmaxBackward : Jacobian {
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     Tensors found(2);
-    if (needs[0]) found[0] = push(grads[0], saved[1]);
+    if (needs[0]) found[0] = jacobian_vector(grads[0], saved[1]);
     if (!needs[1]) return found;
     const Tensor g = visible(saved[0], saved[1]), y = probabilities(saved[1]),
                  v = visible(grads[0], saved[1]);
@@ -47,7 +47,8 @@ struct SoftmaxBackward : Jacobian {
 
   Tensors jvp(TensorList inputs, TensorList /*results*/, TensorList tangents) const {
     Tensor total;
-    if (tangents[0].defined()) total = pull(tangents[0], inputs[1], inputs[1].scalar_type());
+    if (tangents[0].defined())
+      total = vector_jacobian(tangents[0], inputs[1], inputs[1].scalar_type());
     if (tangents[1].defined()) {
       const Tensor g = visible(inputs[0], inputs[1]), y = probabilities(inputs[1]),
                    v = visible(tangents[1], inputs[1]);

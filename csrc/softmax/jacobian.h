@@ -33,15 +33,16 @@ struct Jacobian {
   }
 
   // The transposed Jacobian at `output`, times `grad`.
-  at::Tensor pull(const at::Tensor& grad, const at::Tensor& output, at::ScalarType dtype) const {
+  at::Tensor vector_jacobian(const at::Tensor& grad, const at::Tensor& output,
+                             at::ScalarType dtype) const {
     return backward_op().call(grad, output, dim, log, dtype, alpha, unscale, masking);
   }
 
   // The Jacobian at `output`, times `tangent`. A plain softmax has a symmetric Jacobian, so the
   // backward kernel computes this product too.
-  at::Tensor push(const at::Tensor& tangent, const at::Tensor& output) const {
+  at::Tensor jacobian_vector(const at::Tensor& tangent, const at::Tensor& output) const {
     const at::ScalarType dtype = output.scalar_type();
-    if (!log) return pull(tangent.to(dtype), output, dtype);
+    if (!log) return vector_jacobian(tangent.to(dtype), output, dtype);
     const at::Tensor v = widened(tangent);
     return ((v - sum(v * probabilities(output))) * alpha).to(dtype);
   }

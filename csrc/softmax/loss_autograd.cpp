@@ -69,10 +69,11 @@ struct Loss {
     if (of[kTotal].defined()) factor = factor / of[kTotal];
     factor = (counted(factor, of) * counted(of[kGrad], of)).unsqueeze(1);
     const Jacobian jacobian{{1}, /*log=*/false, real, 1, 1};
-    return counted(jacobian.push(counted(direction, of),
+    return counted(
+        jacobian.jacobian_vector(counted(direction, of),
                                  softmax::softmax(counted(input, of), 1, real, "accurate", 1)) *
-                       factor,
-                   of);
+            factor,
+        of);
   }
 };
 

@@ -45,7 +45,7 @@ bool kernels_read(const Tensor& mask, const Tensor& input) {
 
 // Returns `mask` combined with an explicit causal mask.
 Tensor with_diagonal(const OptionalTensor& mask, const Tensor& input) {
-  const Tensor shown =
+  Tensor shown =
       at::ones_symint(input.sym_sizes().slice(input.dim() - 2), input.options().dtype(at::kBool))
           .tril();
   if (!mask) return shown;
@@ -88,13 +88,13 @@ struct MaskedSoftmax : Jacobian {
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
     Tensors found(2);
-    if (needs[0]) found[0] = pull(grads[0], saved[0], input_dtype);
+    if (needs[0]) found[0] = vector_jacobian(grads[0], saved[0], input_dtype);
     if (!needs[1]) return found;
     Tensor terms = found[0];
     if (mask_dtype != input_dtype) {
-      terms = of_mask().pull(widened(grads[0]), widened(saved[0]), mask_dtype);
+      terms = of_mask().vector_jacobian(widened(grads[0]), widened(saved[0]), mask_dtype);
     } else if (!needs[0] || alpha != 1) {
-      terms = of_mask().pull(grads[0], saved[0], mask_dtype);
+      terms = of_mask().vector_jacobian(grads[0], saved[0], mask_dtype);
     }
     found[1] = elementwise::sum_to(terms, mask_shape, mask_dtype, /*alpha=*/1);
     return found;
@@ -102,9 +102,10 @@ struct MaskedSoftmax : Jacobian {
 
   Tensors jvp(TensorList /*inputs*/, TensorList results, TensorList tangents) const {
     const Tensor& output = results[0];
-    const Tensor total = tangents[0].defined() ? push(tangents[0], output) : Tensor();
+    const Tensor total = tangents[0].defined() ? jacobian_vector(tangents[0], output) : Tensor();
     if (!tangents[1].defined()) return {total};
-    return {sum_of(total, of_mask().push(tangents[1].expand_symint(output.sym_sizes()), output))};
+    return {sum_of(
+        total, of_mask().jacobian_vector(tangents[1].expand_symint(output.sym_sizes()), output))};
   }
 };
 

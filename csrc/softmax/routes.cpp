@@ -12,7 +12,7 @@ namespace {
 
 using at::Tensor;
 using routing::Arguments;
-using routing::Verdict;
+using routing::Decision;
 
 bool has_dim(const Tensor& tensor, int64_t dim) {
   const int64_t rank = std::max<int64_t>(tensor.dim(), 1);
@@ -20,7 +20,7 @@ bool has_dim(const Tensor& tensor, int64_t dim) {
 }
 
 // ATen accepts half_to_float only for a float16 input.
-Verdict judge_forward(Arguments args) {
+Decision decide_forward(Arguments args) {
   const Tensor& input = args[0].toTensor();
   return routing::supported_if(routing::are_alike(args, 1) && has_dim(input, args[1].toInt()) &&
                                (!args[2].toBool() || input.dtype() == at::kHalf));
@@ -35,7 +35,7 @@ Tensor forward(Arguments args) {
 
 // `output` must be contiguous, because our result takes its layout and ATen's result is always
 // contiguous.
-Verdict judge_backward(Arguments args) {
+Decision decide_backward(Arguments args) {
   const Tensor &grad = args[0].toTensor(), &output = args[1].toTensor();
   const at::ScalarType dtype = args[3].toScalarType();
   return routing::supported_if(
@@ -57,15 +57,15 @@ bool widens(const Tensor& input) {
 }
 
 // (self, target, weight, reduction, ignore_index, label_smoothing)
-Verdict judge_loss(Arguments args) {
+Decision decide_loss(Arguments args) {
   // The route launches a few more small kernels than ATen does, so it needs a larger input to pay
   // off.
   constexpr int kLaunches = 4;
   const Tensor &input = args[0].toTensor(), &target = args[1].toTensor();
-  if (routing::is_small(routing::bytes_of(input) / kLaunches, args)) return Verdict::kSmall;
+  if (routing::is_small(routing::bytes_of(input) / kLaunches, args)) return Decision::kSmall;
   if (!is_float(input.scalar_type()) || input.dim() < 2 || input.numel() == 0 ||
       has_tangent(input) || input.size(1) > hip::softmax::kMaxClasses)
-    return Verdict::kUnsupported;
+    return Decision::kUnsupported;
   at::DimVector rows(input.sizes());
   rows.erase(rows.begin() + 1);
   const double smoothing = args[5].toDouble();
@@ -78,9 +78,9 @@ Verdict judge_loss(Arguments args) {
              (weight.dtype() == input.dtype() ||
               (widens(input) && is_autocast_eligible(input) && is_autocast_eligible(weight)));
   }
-  if (!valid) return Verdict::kUnsupported;
+  if (!valid) return Decision::kUnsupported;
   // The route saves different tensors than ATen does, which would break activation checkpointing.
-  return internals::has_saved_tensor_hooks() ? Verdict::kSavedTensorHooks : Verdict::kRouted;
+  return internals::has_saved_tensor_hooks() ? Decision::kSavedTensorHooks : Decision::kRouted;
 }
 
 Tensor loss(Arguments args) {
@@ -90,11 +90,11 @@ Tensor loss(Arguments args) {
 }
 
 const routing::Routes kRoutes{
-    {"aten::_softmax", "softmax", judge_forward, forward<false>},
-    {"aten::_softmax_backward_data", "softmax", judge_backward, backward<false>},
-    {"aten::_log_softmax", "log_softmax", judge_forward, forward<true>},
-    {"aten::_log_softmax_backward_data", "log_softmax", judge_backward, backward<true>},
-    {"aten::cross_entropy_loss", "cross_entropy", judge_loss, nullptr, loss},
+    {"aten::_softmax", "softmax", decide_forward, forward<false>},
+    {"aten::_softmax_backward_data", "softmax", decide_backward, backward<false>},
+    {"aten::_log_softmax", "log_softmax", decide_forward, forward<true>},
+    {"aten::_log_softmax_backward_data", "log_softmax", decide_backward, backward<true>},
+    {"aten::cross_entropy_loss", "cross_entropy", decide_loss, nullptr, loss},
 };
 
 }  // namespace

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from tabulate import tabulate
 
 import hipgrad
 from hipgrad._accuracy import accuracy
@@ -128,13 +129,7 @@ def demo(*, as_json: bool) -> bool:
             "The speed is in the GPU kernels: on the CPU, this only shows the results to be right."
         )
     print("Forward and backward in float32. The error is against ATen in float64.\n")
-    print(
-        f"{'operator':18}{'shapes':36}{'error':>8}{'ms':>9}{'ATen ms':>9}{'MiB':>8}{'ATen MiB':>10}"
-    )
-    for row in rows:
-        print(
-            f"{row.operator:18}{row.shapes:36}{row.error:8.0e}{row.milliseconds:9.3f}"
-            f"{row.aten_milliseconds:9.3f}{row.mebibytes:8.1f}{row.aten_mebibytes:10.1f}",
-            "ok" if row.correct else "WRONG",
-        )
+    table = [(r.operator, r.shapes, *r[3:], "ok" if r.correct else "WRONG") for r in rows]
+    headers = ["operator", "shapes", "error", "ms", "ATen ms", "MiB", "ATen MiB", ""]
+    print(tabulate(table, headers, floatfmt=["", "", ".0e", ".3f", ".3f", ".1f", ".1f"]))
     return all(row.correct for row in rows)

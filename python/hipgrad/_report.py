@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tabulate import tabulate
+
 from hipgrad._extension import library
 
 # The reason for each routing decision, in the order of the enum in csrc/routing/route.h.
@@ -50,15 +52,14 @@ def routing_report() -> Report:
         hipgrad has seen no call that it could route.
     """
     rows = [
-        Row(function, operator, verdict == 0, calls, _REASONS[verdict])
-        for function, operator, verdict, calls in sorted(library.routing_counts())
+        Row(function, operator, decision == 0, calls, _REASONS[decision])
+        for function, operator, decision, calls in sorted(library.routing_counts())
     ]
-    table = [("function", "operator", "calls", "outcome")] + [
-        (r.function, r.operator, str(r.calls), "routed" if r.routed else f"declined: {r.reason}")
+    table = [
+        (r.function, r.operator, r.calls, "routed" if r.routed else f"declined: {r.reason}")
         for r in rows
     ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}  {d}" for a, b, c, d in table]
-    report = Report("\n".join(lines) if rows else "hipgrad has seen no call that it could route.")
+    text = tabulate(table, ["function", "operator", "calls", "outcome"], "plain")
+    report = Report(text if rows else "hipgrad has seen no call that it could route.")
     report.rows = rows
     return report

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from hipgrad._autotuner import is_faster
 from hipgrad._extension import library
-from hipgrad._referee import is_faster
 
 _ROUTES = (
     *("softmax", "log_softmax", "cross_entropy", "pdist", "cdist"),
@@ -38,8 +38,8 @@ _in_force: dict[int, _Settings] = {}
 def _configure() -> None:
     routes, benchmark, forced = next(reversed(_in_force.values()), _Settings())
     # A routed call may run inside a compiled function, where Dynamo would trace the timing.
-    referee = torch.compiler.disable(is_faster) if benchmark else None
-    library.configure_routing(set(routes), referee, forced)
+    autotuner = torch.compiler.disable(is_faster) if benchmark else None
+    library.configure_routing(set(routes), autotuner, forced)
 
 
 def _turn_on(settings: _Settings) -> int:

@@ -51,7 +51,7 @@ class StagedOperand {
     if (skew_mask_ == 0) return copy_elements<true>(part);
     // At the start and the end of a tensor, an aligned vector may reach outside the storage.
     if (!aligned_ && (part.global - data_ < kVectorBytes || end_ - part.global < reach_)) {
-      return load_carefully(part);
+      return load_within_bounds(part);
     }
     const Piece origin = vector_of(0, {{}, true}, part);
     with_vectors(part, [&](auto piece_at) {
@@ -158,7 +158,7 @@ class StagedOperand {
     }
   }
 
-  HIPGRAD_DEVICE void load_carefully(const Part& part) const {
+  HIPGRAD_DEVICE void load_within_bounds(const Part& part) const {
 #pragma unroll 1
     for (int index = threadIdx.x; index < piece_count(); index += blockDim.x) {
       const Piece piece = vector_at(index, part);

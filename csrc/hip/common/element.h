@@ -11,6 +11,11 @@ namespace hipgrad::hip {
 
 template <class Real>
 inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+// The least normal number, and the largest finite number.
+template <class Real>
+inline constexpr Real kSmallest = std::numeric_limits<Real>::min();
+template <class Real>
+inline constexpr Real kLargest = std::numeric_limits<Real>::max();
 
 // A kernel argument in both precisions: most cards are slow to convert from float64.
 struct Number {

@@ -7,6 +7,29 @@
 
 namespace hipgrad::hip {
 
+// An element in a whole register. The bits of a 16-bit element are in the register's low half.
+template <class T>
+HIPGRAD_DEVICE RealOf<T> load_raw(const T* source) {
+  if constexpr (sizeof(T) == 2) {
+    return bit_cast<float>(load_zero_extended(&source->bits));
+  } else {
+    return *source;
+  }
+}
+
+// Converts results of load_raw() for elements of type `dtype`.
+template <class Real, size_t kCount>
+HIPGRAD_DEVICE Array<Real, kCount> widen_raw(Array<Real, kCount> values, DType dtype) {
+  with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (Real& value : values.item)
+        value = widen(T{static_cast<uint16_t>(bit_cast<uint32_t>(value))});
+    }
+  });
+  return values;
+}
+
 template <class Real, int kCount>
 class RawValues {
  public:
@@ -20,7 +43,7 @@ class RawValues {
       });
     } else if constexpr (sizeof(Real) == 4) {
       visit(static_cast<const Half*>(data), [&](int index, const Half* source, bool present) {
-        bits_[index] = bit_cast<float>(present ? load_zero_extended(&source->bits) : 0);
+        bits_[index] = present ? load_raw(source) : 0;
       });
     }
   }
@@ -41,17 +64,7 @@ class RawValues {
     });
   }
 
-  HIPGRAD_DEVICE Array<Real, kCount> widened(DType dtype) const {
-    Array<Real, kCount> values = bits_;
-    with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
-      if constexpr (sizeof(T) == 2) {
-#pragma unroll
-        for (Real& value : values.item)
-          value = widen(T{static_cast<uint16_t>(bit_cast<uint32_t>(value))});
-      }
-    });
-    return values;
-  }
+  HIPGRAD_DEVICE Array<Real, kCount> widened(DType dtype) const { return widen_raw(bits_, dtype); }
 
  private:
   Array<Real, kCount> bits_{};

@@ -14,6 +14,10 @@ struct Partials {
   DType real = real_of(dtype);  // the type of the partial sums
 };
 
+// The most splits for which a thread should add up a whole vector of results by itself, if that
+// gives a grid of `blocks` blocks.
+int most_wide_splits(int64_t blocks, const Limits& limits);
+
 void sum_partials(const Partials& partials, const Queue& queue);
 
 }  // namespace hipgrad::hip

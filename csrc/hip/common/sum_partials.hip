@@ -71,14 +71,10 @@ sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
 }  // namespace
 
 void sum_partials(const Partials& partials, const Queue& queue) {
-  constexpr int kFewSplits = 24;
   const int width = kVectorBytes / size_of(partials.real);
-  // A thread of the wide kernel stalls on memory once for every four splits. Only a grid with a
-  // block for every compute unit hides that latency, so smaller grids use that kernel for fewer
-  // splits.
-  const bool fills = partials.count / width >= int64_t{kThreads} * queue.limits.compute_units;
-  if (partials.splits <= (fills ? kFewSplits : kBatch) && partials.count % width == 0 &&
-      partials.real == real_of(partials.dtype) && is_aligned(partials.data, kVectorBytes) &&
+  if (partials.splits <= most_wide_splits(partials.count / width / kThreads, queue.limits) &&
+      partials.count % width == 0 && partials.real == real_of(partials.dtype) &&
+      is_aligned(partials.data, kVectorBytes) &&
       is_aligned(partials.result, width * size_of(partials.dtype))) {
     return with_real(partials.real, [&]<class Real>(Tag<Real>) {
       launch<sum_partials_wide_kernel<Real>>(

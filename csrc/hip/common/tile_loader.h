@@ -1,7 +1,7 @@
 // Copies a rectangular view of a matrix from global memory to a tile in shared memory, as one stage
 // of a software pipeline:
 //
-//   loader.issue(tile, window);  // starts all of the stage's loads
+//   loader.issue(tile, view);  // starts all of the stage's loads
 //   ...                          // computes on the stage before
 //   loader.commit();             // needs a barrier before it, if that stage is in the same tile
 //   await_copies();
@@ -13,7 +13,6 @@
 #pragma once
 
 #include "hip/common/integer.h"
-#include "hip/common/pipeline.h"
 #include "hip/platform/shared_tile.h"
 
 namespace hipgrad::hip {
@@ -25,7 +24,7 @@ enum class Way : uint8_t { kAlignedVectors, kUnalignedVectors, kElements };
 // A view of the part of a matrix that goes into one tile: `lines` lines (rows or columns) of
 // `length` elements. Both counts are at least 1.
 template <class T>
-struct Window {
+struct TileView {
   const T* first;
   int64_t line_stride;
   int lines, length;
@@ -48,20 +47,20 @@ class TileLoader {
 
   // If `wanted` is false, the view may be invalid, and neither issue() nor commit() copies
   // anything.
-  HIPGRAD_DEVICE void issue(const Target& tile, const Window<T>& window, bool wanted = true) {
+  HIPGRAD_DEVICE void issue(const Target& tile, const TileView<T>& view, bool wanted = true) {
     tile_ = tile;
-    window_ = window;
+    view_ = view;
     wanted_ = wanted;
     if (!wanted) return;
-    if (window.way == Way::kElements) {
+    if (view.way == Way::kElements) {
       if (kCopiesAsync) copy_elements();
     } else if constexpr (!kCopiesAsync) {
       load_vectors();
-    } else if (kConverts || (sizeof(T) == 2 && window.way == Way::kUnalignedVectors)) {
+    } else if (kConverts || (sizeof(T) == 2 && view.way == Way::kUnalignedVectors)) {
       load_vectors();
       store_vectors();
     } else {
-      window.way == Way::kAlignedVectors ? copy_vectors_async() : copy_elements();
+      view.way == Way::kAlignedVectors ? copy_vectors_async() : copy_elements();
     }
   }
 
@@ -71,7 +70,7 @@ class TileLoader {
       for (UnalignedLoad& load : loaded_) await_load(load);
     }
     if (kCopiesAsync || !wanted_) return;
-    window_.way == Way::kElements ? copy_elements() : store_vectors();
+    view_.way == Way::kElements ? copy_elements() : store_vectors();
   }
 
  private:
@@ -99,41 +98,41 @@ class TileLoader {
     int line, line_step, along, present;
   };
 
-  HIPGRAD_DEVICE bool is_transposed() const { return kTransposes && window_.transposed; }
+  HIPGRAD_DEVICE bool is_transposed() const { return kTransposes && view_.transposed; }
 
   HIPGRAD_DEVICE Share share() const {
     const uint32_t strip = thread_ / (kStrip * kGroups);
     const int line = is_transposed() ? thread_ / kStrip % kGroups * kRounds : thread_ / kAcross;
     const int along =
         (is_transposed() ? strip * kStrip + thread_ % kStrip : thread_ % kAcross) * kWidth;
-    return {line, is_transposed() ? 1 : kDown, along, count_below(along, window_.length, kWidth)};
+    return {line, is_transposed() ? 1 : kDown, along, count_below(along, view_.length, kWidth)};
   }
 
   HIPGRAD_DEVICE void copy_vectors_async() const {
     const Share mine = share();
     const int line = mine.line, along = mine.along, present = mine.present;
     if (kHasIdleThreads && line >= kLines) return;
-    const T* source = window_.first + (line * window_.line_stride + along);
+    const T* source = view_.first + (line * view_.line_stride + along);
     const auto copy_all = [&](auto bytes_of) {
 #pragma unroll
-      for (int down = 0; down < kLines; down += kDown, source += kDown * window_.line_stride)
+      for (int down = 0; down < kLines; down += kDown, source += kDown * view_.line_stride)
         copy_async(tile_.below(line, along, down), source, bytes_of(down));
     };
     // A copy whose size is a constant takes a third of the instructions.
-    if (window_.lines == kLines && window_.length == kLength) {
+    if (view_.lines == kLines && view_.length == kLength) {
       copy_all([](int /*down*/) { return kVectorBytes; });
     } else {
       copy_all(
-          [&](int down) -> int { return line + down < window_.lines ? present * sizeof(T) : 0; });
+          [&](int down) -> int { return line + down < view_.lines ? present * sizeof(T) : 0; });
     }
   }
 
   HIPGRAD_DEVICE void load_vectors() {
     const auto [line, line_step, along, present] = share();
-    const int lines = present > 0 ? window_.lines - line : 0;
-    const T* next = window_.first + (line * window_.line_stride + along);
+    const int lines = present > 0 ? view_.lines - line : 0;
+    const T* next = view_.first + (line * view_.line_stride + along);
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round, next += line_step * window_.line_stride) {
+    for (int round = 0; round < kRounds; ++round, next += line_step * view_.line_stride) {
       const T* source = round * line_step < lines ? next : reinterpret_cast<const T*>(&zero_vector);
       if constexpr (kConverts) {
         loaded_[round] = Loaded::load(source);
@@ -159,7 +158,7 @@ class TileLoader {
       }
     }
     if constexpr (kTransposes) {
-      if (window_.transposed) return store_transposed(vectors, along, line);
+      if (view_.transposed) return store_transposed(vectors, along, line);
     }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
@@ -189,15 +188,15 @@ class TileLoader {
   HIPGRAD_DEVICE void copy_elements() const {
     constexpr int kBatch = kLines * kLength / kThreads < 8 ? 1 : 8;  // loads in flight
     constexpr int kOfLines = std::min(kLines, kThreads), kOfLength = std::min(kLength, kThreads);
-    const bool transposed = window_.transposed;
+    const bool transposed = view_.transposed;
     const int first_line = transposed ? thread_ / kOfLines : thread_ / kOfLength;
     const int line_step = transposed ? kThreads / kOfLines : kThreads / kOfLength;
-    const int end = transposed ? Target::filled(window_.lines) : kLines;
+    const int end = transposed ? Target::filled(view_.lines) : kLines;
     int along = transposed ? thread_ % kOfLines : thread_ % kOfLength;
 #pragma unroll 1
     do {
-      const int lines = along < window_.length ? window_.lines : 0;
-      const T* source = window_.first + (first_line * window_.line_stride + along * window_.step);
+      const int lines = along < view_.length ? view_.lines : 0;
+      const T* source = view_.first + (first_line * view_.line_stride + along * view_.step);
       const auto target = [&](int line) {
         return tile_.at(transposed ? along : line, transposed ? line : along);
       };
@@ -205,7 +204,7 @@ class TileLoader {
       for (int first = first_line; first < end; first += kBatch * line_step) {
         T loaded[kBatch] = {};
 #pragma unroll
-        for (int b = 0; b < kBatch; ++b, source += line_step * window_.line_stride) {
+        for (int b = 0; b < kBatch; ++b, source += line_step * view_.line_stride) {
           const int line = first + b * line_step;
           if constexpr (kCopiesAsync && sizeof(T) >= 4) {
             if (line < end)
@@ -227,7 +226,7 @@ class TileLoader {
   uint32_t thread_;
   bool wanted_;
   Target tile_;
-  Window<T> window_;
+  TileView<T> view_;
   std::conditional_t<kConverts, Loaded, UnalignedLoad> loaded_[kRounds];
 };
 

@@ -11,48 +11,11 @@
 
 #include <array>
 #include <cstdint>
-#include <limits>
 
-#include "hip/common/dims.h"
-#include "hip/common/dtype.h"
 #include "hip/platform/runtime.h"
+#include "hip/points/points.h"
 
 namespace hipgrad::hip::distance {
-
-struct Metric {
-  double p;
-  bool squared;
-
-  constexpr bool is_max() const { return p == std::numeric_limits<double>::infinity(); }
-  // Whether the distance is a plain sum over features, with no root. Only the derivatives of the
-  // other metrics need the distance itself.
-  bool is_sum() const { return p == 0 || p == 1 || squared; }
-  bool is_piecewise_linear() const { return p == 0 || p == 1 || is_max(); }
-  bool needs_pow() const {
-    return !(is_piecewise_linear() || p == 1.5 || p == 2 || p == 3 || p == 4);
-  }
-};
-
-struct Points {
-  const void* data;
-  // The direction along which a derivative is taken, with the same strides as `data`. It is null
-  // for the distance and for the gradient.
-  const void* direction;
-  int64_t count, row_stride, feature_stride;
-  // If this is not null, a pair's value is the second-derivative term `Bend` of pair_ops.h.
-  const void* second_direction = nullptr;
-
-  // Plane 0 is the points, and planes 1 and 2 are the directions.
-  constexpr const void* plane(int index) const {
-    return index == 0 ? data : index == 1 ? direction : second_direction;
-  }
-  bool operator==(const Points&) const = default;
-};
-
-inline bool are_same(const Points& a, const Points& b, const Dims<2>& batch) {
-  const auto alike = [](const Dim<2>& dim) { return dim.stride[0] == dim.stride[1]; };
-  return a == b && std::ranges::all_of(batch, alike);
-}
 
 // Gives the offset of pair (row, column) in a pair array. A condensed array, as in pdist, holds
 // only the pairs with column > row, row by row.
@@ -69,11 +32,6 @@ struct PairLayout {
     return row * row_stride + (column - skipped) * column_stride;
   }
 };
-
-// If condensed, the row points are a prefix of the column points (usually all of them).
-constexpr int64_t pair_count(int64_t rows, int64_t columns, bool condensed) {
-  return rows * columns - (condensed ? rows * (rows + 1) / 2 : 0);
-}
 
 struct PairProblem {
   Metric metric;
@@ -99,6 +57,13 @@ struct PairProblem {
   }
 };
 
+// The grid of pair_strips.hip.
+struct PairStrips {
+  uint32_t across, down;
+  int column_lanes, row_lanes;  // how the threads are arranged
+  int rows;                     // rows of one block
+};
+
 struct PairPlan {
   enum class Strategy : uint8_t { kTiles, kLanes, kStrips, kSkinny, kGram } strategy;
   int lanes = 1;  // for kLanes, how many lanes share a pair
@@ -106,7 +71,9 @@ struct PairPlan {
   int64_t workspace_bytes = 0;
   // Selects the smaller of the two tile sizes that the Euclidean distance has in float32.
   bool small_tiles = false;
-  int gram_side = 0;  // for kGram, the side of a tile
+  int gram_side = 0;        // for kGram, the side of a tile
+  int tiles_per_block = 1;  // for kSkinny
+  PairStrips strips{};
 };
 
 PairPlan plan(const PairProblem& problem, const Limits& limits);

@@ -10,7 +10,9 @@
 // The products of parts are added in an order that is not symmetric in a and b. So for cdist(x, x)
 // only the upper triangle is computed, and each distance is stored on both sides of the diagonal.
 #include "hip/common/constants.h"
-#include "hip/distance/gram.h"
+#include "hip/common/main_loop.h"
+#include "hip/common/sums.h"
+#include "hip/distance/gram_plan.h"
 #include "hip/distance/pair_ops.h"
 
 namespace hipgrad::hip::distance {
@@ -19,7 +21,7 @@ namespace {
 constexpr int kCell = kGramCell;
 // A block's waves recompute up to this many pairs of a cell. That is enough for the cell's
 // diagonal, whose distances are 0 in cdist(x, x).
-constexpr int kMostRedone = kCell;
+constexpr int kMostRecomputed = kCell;
 
 template <class Part, int kParts, int kTileSide>
 struct Shape {
@@ -33,16 +35,16 @@ struct Shape {
   static constexpr int kBlocks = kParts == 2 && kSide > kCell ? 1
                                  : sizeof(Part) == 8          ? 384 / kThreads
                                                               : 512 / kThreads;
-  using Operand = SplitOperand<Part, kParts, kSide, kDepth, true>;
+  using Operand = Parts<OperandTile<Part, kSide, kDepth, true>, kParts>;
   using Product =
       BlockProduct<Part, kSide, kSide, kThreads, sizeof(Part) == 2, TileOfNormals<Part>>;
-  static constexpr int kStageBytes = 2 * Operand::kBytes;
-  using Stages = Pipeline<kStageBytes, 0, kBlocks>;
+  using Stages = Pipeline<2 * Operand::kBytes, kBlocks>;
 };
 
 struct Tiling {
-  uint32_t tiles, splits, down, across;
-  int stages, pitch;
+  uint32_t tiles, splits, across;
+  BandOrder<16> order;
+  int pitch;
   bool triangular;  // whether only the upper triangle is computed
   bool mirrored;    // whether the lower triangle gets a copy of it
   Array<const void*, 2> parts, norms;
@@ -62,71 +64,32 @@ struct EpilogueBuffer {
   Real squares[kRows * kPitch];
   PointNorm<Real> norms[2][kSide];
   int close_count[kCells];
-  int close[kCells][kMostRedone];  // the pairs that failed the bound, as row * kSide + column
+  int close[kCells][kMostRecomputed];  // the pairs that failed the bound, as row * kSide + column
 };
 
-// Tiles are ordered column by column within a band of 16 rows of tiles, so that blocks which run at
-// the same time share their operands in the cache.
-HIPGRAD_DEVICE Position banded_position(uint32_t tile, uint32_t down, uint32_t across) {
-  constexpr uint32_t kBand = 16;
-  const uint32_t first = tile / (kBand * across) * kBand, height = std::min(down - first, +kBand);
-  const uint32_t within = tile - first * across;
-  return {first + within % height, within / height};
-}
-
-// Adds the products of the first parts to `high`, and those with a second part to `low`.
+// Copies the parts of the tile's row points and column points.
 template <class S, class Part>
-HIPGRAD_DEVICE void multiply(typename S::Product& high, typename S::Product& low,
-                             const Tiling& tiling, Array<Window<Part>, 2> sides, int length) {
-  using Operand = typename S::Operand;
-  constexpr int kParts = Operand::kCount;
-  const typename S::Stages pipeline(tiling.stages);
-  const int lead = pipeline.ahead() * S::kDepth;
-  const auto staged = [](int slot, int side) {
-    return Operand{dynamic_shared() + slot * S::kStageBytes + side * Operand::kBytes};
-  };
+struct Loader {
+  using A = typename S::Operand;
+  using B = A;
 
-  // The iterations with k < 0 are the software pipeline's prologue, and only issue loads.
-  int filling = 0, draining = 0;
-#pragma unroll 1
-  for (int k = -lead; k < length; k += S::kDepth) {
-    pipeline.await_step();
-    high.publish();
-    if (k >= 0) block_sync();
-    const auto add = [&] {
-      const Operand a = staged(draining, 0), b = staged(draining, 1);
-      part_products<0, 0>(high, a, b).start(length - k);
-      if constexpr (kParts == 2) part_products<1, 2>(low, a, b).start(length - k);
-      draining = pipeline.next(draining);
-    };
-    if (S::Product::kWgmma && k >= 0) add();
-    Array<TileLoader<typename Operand::PartTile, S::kThreads>, 2 * kParts> loaders;
-    const int depth = std::min(length - k - lead, +S::kDepth);
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        const Window<Part>& all = sides[side];
-        loaders[side * kParts + part].issue(
-            staged(filling, side)[part],
-            {all.first + part * tiling.pitch, all.line_stride, all.lines, depth}, depth > 0);
-      }
-      sides[side].first += S::kDepth;
-    }
-    filling = pipeline.next(filling);
-    if (!S::Product::kWgmma && k >= 0) add();
-    if (pipeline.has_one_stage() && k >= 0 && depth > 0) block_sync();
-#pragma unroll
-    for (auto& loader : loaders.item) loader.commit();
-    high.finish();
-    if constexpr (kParts == 2) low.finish();
+  Array<TileView<Part>, 2> sides;
+  int pitch;
+
+  HIPGRAD_DEVICE auto issue(const OneTile<S::kDepth>& step, const Stage<A, B>& stage) {
+    Copies<PartsLoader<A, S::kThreads>, PartsLoader<B, S::kThreads>> copies;
+    sides[0].length = sides[1].length = step.depth();
+    copies.a.issue(stage.a, sides[0], pitch, stage.wants_a);
+    copies.b.issue(stage.b, sides[1], pitch, stage.wants_b);
+    for (TileView<Part>& side : sides.item) side.first += S::kDepth;
+    return copies;
   }
-}
+};
 
-// Turns the products in `high` into squared distances. A pair that fails the error bound, or whose
-// result is NaN, gets -1.
-template <int kParts, class Product, class Real, int kSide>
-HIPGRAD_DEVICE void square_distances(Product& high, const Product& low,
+// Turns the products into squared distances, in `sums.high`. A pair that fails the error bound, or
+// whose result is NaN, gets -1.
+template <class Product, int kParts, class Real, int kSide>
+HIPGRAD_DEVICE void square_distances(HighAndLowSums<Product, kParts>& sums,
                                      const PointNorm<Real> (&norms)[2][kSide]) {
 #pragma unroll
   for (int j = 0; j < Product::kAcross; ++j) {
@@ -134,15 +97,15 @@ HIPGRAD_DEVICE void square_distances(Product& high, const Product& low,
     for (int i = 0; i < Product::kDown; ++i) {
       limit_scheduling();
 #pragma unroll
-      for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
-        const PointNorm<Real> a = norms[0][Product::first_row(i) + Product::Unit::row(e)];
-        const PointNorm<Real> b = norms[1][Product::first_column(j) + Product::Unit::column(e)];
-        Real& value = high.accumulators[i][j][e];
+      for (int e = 0; e < kLaneSums; ++e) {
+        const typename Product::Place place{i, j, e};
+        const PointNorm<Real> a = norms[0][place.row()], b = norms[1][place.column()];
+        Real& value = sums.high.at(place);
         const Real scale = -a.scale * b.scale;
         // The cancellation in |a|^2 - ab and in |b|^2 - ab happens inside an FMA, so only the small
         // result of each is rounded.
         Real square = fma(scale, value, a.high) + fma(scale, value, b.high);
-        if (kParts == 2) square += fma(2 * scale, low.accumulators[i][j][e], a.low + b.low);
+        if (kParts == 2) square += fma(2 * scale, sums.low.at(place), a.low + b.low);
         value = square > a.least + b.least ? square : -1;
       }
     }
@@ -151,8 +114,8 @@ HIPGRAD_DEVICE void square_distances(Product& high, const Product& low,
 
 // Recomputes one distance from differences. All lanes of a wave work on it together.
 template <class Real>
-HIPGRAD_DEVICE Real redo_by_wave(const Euclidean<Real>& norm, const PairArgs& args, int64_t row,
-                                 int64_t column, int64_t begin, int64_t end) {
+HIPGRAD_DEVICE Real recompute_by_wave(const Euclidean<Real>& norm, const PairArgs& args,
+                                      int64_t row, int64_t column, int64_t begin, int64_t end) {
   Real sum = 0;
   with_stored<Real>(args.dtype, [&]<class T>(Tag<T>) {
 #pragma unroll 4
@@ -164,13 +127,14 @@ HIPGRAD_DEVICE Real redo_by_wave(const Euclidean<Real>& norm, const PairArgs& ar
     }
   });
   sum = reduce_lanes(sum, kWave, Plus{});
-  return norm.trusts(sum, {}) ? norm.finish(sum, {}) : args.redo(row, column, begin, end, norm.p);
+  return norm.is_in_range(sum, {}) ? norm.finish(sum, {})
+                                   : args.recompute(row, column, begin, end, norm.p);
 }
 
 template <class Part, int kParts, int kSide, class S = Shape<Part, kParts, kSide>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
-gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling tiling,
-                  PairArgs args) {
+gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typename S::Stages stages,
+                  Tiling tiling, PairArgs args) {
   const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
   using Real = typename S::Real;
@@ -180,8 +144,9 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
   Digits digits{block.index};
   const uint32_t tile = digits.take(tiling.tiles), layer = digits.rest;
   const uint32_t split = digits.take(tiling.splits), entry = digits.rest;
-  const Position corner = tiling.triangular ? triangle_position(tile, tiling.across)
-                                            : banded_position(tile, tiling.down, tiling.across);
+  const auto banded = tiling.order(tile);
+  const Position corner =
+      tiling.triangular ? triangle_position(tile, tiling.across) : Position{banded[0], banded[1]};
   const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
@@ -196,23 +161,23 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
   const int64_t my_item =
       ((of_column ? column_point : row_point) + my_point) * tiling.splits + split;
   const auto my_norm = Vector<Real, 4>::load(norms + 4 * my_item).values();
-  const auto window = [&](int side, int64_t point, int count) {
+  const auto view = [&](int side, int64_t point, int count) {
     const int64_t stride = kParts * tiling.pitch;
-    return Window<Part>{static_cast<const Part*>(tiling.parts[side]) + point * stride + begin,
-                        stride, count};
+    return TileView<Part>{static_cast<const Part*>(tiling.parts[side]) + point * stride + begin,
+                          stride, count};
   };
-  typename S::Product high, low;
-  multiply<S, Part>(high, low, tiling,
-                    {window(0, row_point, rows), window(1, column_point, columns)},
-                    count_below(begin, tiling.pitch, static_cast<int>(args.features_per_split)));
+  Loader<S, Part> loader{{view(0, row_point, rows), view(1, column_point, columns)}, tiling.pitch};
+  HighAndLowSums<typename S::Product, kParts> sums;
+  const int length = count_below(begin, tiling.pitch, static_cast<int>(args.features_per_split));
+  main_loop(stages, OneTile<S::kDepth>{length}, loader, sums);
 
-  auto& buffer = *reinterpret_cast<Buffer*>(dynamic_shared());
+  auto& buffer = *S::Stages::template buffer<Buffer>();
   block_sync();
   if (thread < 2 * kSide)
     buffer.norms[thread / kSide][thread % kSide] = {my_norm[0], my_norm[1], my_norm[2], my_norm[3]};
   block_sync();
-  square_distances<kParts>(high, low, buffer.norms);
-  high.template spill<Buffer::kRows, Buffer::kPitch>(buffer.squares, 0);
+  square_distances(sums, buffer.norms);
+  sums.high.template store_to_shared<Buffer::kRows, Buffer::kPitch>(buffer.squares, 0);
 
   const int column = thread % kSide;
   // Pair (r, c) of the tile is computed if r + diagonal < c.
@@ -229,7 +194,7 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
   for (int first = 0; first < rows; first += kCell) {
     if (first > 0) block_sync();
     if (Buffer::kRows < kSide && first > 0)
-      high.template spill<Buffer::kRows, Buffer::kPitch>(buffer.squares, first);
+      sums.high.template store_to_shared<Buffer::kRows, Buffer::kPitch>(buffer.squares, first);
     if (thread < Buffer::kCells) buffer.close_count[thread] = 0;
     block_sync();
     Real* const squares = buffer.squares + first % Buffer::kRows * Buffer::kPitch;
@@ -265,7 +230,7 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
     for (int r = start; least < 0 && r < end; r += kRowStride) {
       if (squares[r * Buffer::kPitch + column] >= 0) continue;
       const int slot = atomicAdd(&buffer.close_count[cell], 1);
-      if (slot >= kMostRedone) break;
+      if (slot >= kMostRecomputed) break;
       buffer.close[cell][slot] = (first + r) * kSide + column;
     }
 
@@ -288,19 +253,19 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, Tiling
         const int64_t down = (first_row + first) / kCell, across = first_column / kCell + c;
         uint8_t* marks = fresh.marks + int64_t{layer} * fresh.cells_down * fresh.cells_across;
         if (fresh.triangular)
-          marks[across * fresh.cells_across + down] = fresh.mirrored && count > kMostRedone;
-        marks[down * fresh.cells_across + across] = count > kMostRedone;
+          marks[across * fresh.cells_across + down] = fresh.mirrored && count > kMostRecomputed;
+        marks[down * fresh.cells_across + across] = count > kMostRecomputed;
       }
 #pragma unroll 1
-      for (int next = thread / kWave; next < count && count <= kMostRedone;
+      for (int next = thread / kWave; next < count && count <= kMostRecomputed;
            next += kBlock / kWave) {
         const int r = buffer.close[c][next] / kSide, at = buffer.close[c][next] % kSide;
         const PairArgs& fresh = args_in_loop(args);
         const auto base = fresh.batch(entry);
         const Real distance =
-            redo_by_wave(norm, fresh, base[0] + (first_row + r) * fresh.rows.row_stride,
-                         base[1] + (first_column + at) * fresh.columns.row_stride, begin,
-                         fresh.split_end(begin));
+            recompute_by_wave(norm, fresh, base[0] + (first_row + r) * fresh.rows.row_stride,
+                              base[1] + (first_column + at) * fresh.columns.row_stride, begin,
+                              fresh.split_end(begin));
         if (lane_id() > 0) continue;
         store(args.sink, index_of(r, at), distance);
         if (tiling.mirrored) store(args.sink, mirror_of(r, at), distance);
@@ -316,31 +281,29 @@ void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const P
   const int64_t rows = problem.rows.count, columns = problem.columns.count;
   const int64_t tiles = PairTile{plan.gram_side, 0}.count(rows, columns, layout.same);
   const char* base = static_cast<const char*>(workspace);
-  Tiling tiling{static_cast<uint32_t>(tiles),
-                static_cast<uint32_t>(plan.splits),
-                static_cast<uint32_t>(ceil_div(rows, plan.gram_side)),
-                static_cast<uint32_t>(ceil_div(columns, plan.gram_side)),
-                1,
-                static_cast<int>(layout.pitch),
-                layout.same,
-                layout.same && !problem.condensed,
-                {base + layout.parts_at[0], base + layout.parts_at[1]},
-                {base + layout.norms_at[0], base + layout.norms_at[1]},
-                Indexer<2>(layout.point_strides(), queue.limits),
-                marks.data,
-                static_cast<uint32_t>(ceil_div(rows, kCell)),
-                static_cast<uint32_t>(ceil_div(columns, kCell))};
+  const int64_t across = ceil_div(columns, plan.gram_side);
+  const Tiling tiling{static_cast<uint32_t>(tiles),
+                      static_cast<uint32_t>(plan.splits),
+                      static_cast<uint32_t>(across),
+                      {ceil_div(rows, plan.gram_side), across},
+                      static_cast<int>(layout.pitch),
+                      layout.same,
+                      layout.same && !problem.condensed,
+                      {base + layout.parts_at[0], base + layout.parts_at[1]},
+                      {base + layout.norms_at[0], base + layout.norms_at[1]},
+                      Indexer<2>(layout.point_strides(), queue.limits),
+                      marks.data,
+                      static_cast<uint32_t>(ceil_div(rows, kCell)),
+                      static_cast<uint32_t>(ceil_div(columns, kCell))};
   const auto launch_shape = [&]<class Part, int kParts, int kSide>() {
     using S = Shape<Part, kParts, kSide>;
     using Real = typename S::Real;
-    tiling.stages = S::Stages::stages_for(queue.limits);
-    // A product with few features does not use all the pipeline's stages. Allocating only the
-    // stages that it uses leaves shared memory for more blocks.
-    const int used = std::min<int64_t>(ceil_div(layout.pitch, S::kDepth), tiling.stages);
+    const typename S::Stages stages(queue.limits);
     const Grid grid{count_of(problem.batch) * plan.splits * tiles, S::kThreads,
-                    std::max<int>(used * S::kStageBytes, sizeof(EpilogueBuffer<Real, kSide>))};
+                    stages.shared_bytes(sizeof(EpilogueBuffer<Real, kSide>),
+                                        ceil_div(layout.pitch, S::kDepth))};
     launch<gram_pairs_kernel<Part, kParts, kSide>>(
-        queue, grid, Euclidean<Real>{{2}, problem.metric.squared}, tiling,
+        queue, grid, Euclidean<Real>{{2}, problem.metric.squared}, stages, tiling,
         PairArgs::of(problem, plan, sink, queue.limits));
   };
   if (problem.dtype == DType::kFloat64) return launch_shape.operator()<double, 1, kCell>();

@@ -2,7 +2,6 @@
 #include "hip/distance/gram_plan.h"
 
 #include <cmath>
-#include <utility>
 
 #include "hip/common/sum_partials.h"
 #include "hip/platform/tuning.h"
@@ -10,11 +9,10 @@
 namespace hipgrad::hip::distance {
 namespace {
 
-bool suits_gram(const Metric& metric, DType dtype, int64_t features,
-                const std::array<Points, 2>& points, const Limits& limits) {
-  return limits.has_matrix_cores && metric.p == 2 && points[0].direction == nullptr &&
-         features > kMostStripFeatures && features <= GramTiling::kMostStride &&
-         !suits_skinny(metric, dtype, features, std::min(points[0].count, points[1].count), limits);
+bool can_use_gram(const Metric& metric, int64_t features, const Points& points,
+                  const Limits& limits) {
+  return limits.has_matrix_cores && metric.p == 2 && points.direction == nullptr &&
+         features > kMostStripFeatures && features <= GramTiling::kMostStride;
 }
 
 int64_t coordinate_bytes(const PartsLayout& layout) {
@@ -142,10 +140,10 @@ struct TimedPlan {
 // time. Only one block is resident on a compute unit.
 TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, const Limits& limits) {
   constexpr int kWideSharedBytes = 100 << 10;
-  const auto& tuning = tuning_for(limits).distance;
+  const auto& tuning = limits.tuning->distance;
   const int real_bytes = size_of(real_of(problem.dtype)), units = limits.compute_units;
   const int narrow = real_bytes == 8 ? 64 : 128;
-  const bool has_wide = real_bytes == 4 && layout.format.count < 3 && limits.cluster_blocks > 1 &&
+  const bool has_wide = real_bytes == 4 && layout.format.count < 3 && limits.has_large_tiles &&
                         limits.shared_bytes >= kWideSharedBytes;
   TimedPlan best;
   for (int features = narrow; features <= (has_wide ? 2 : 1) * narrow; features *= 2) {
@@ -161,10 +159,10 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
       return static_cast<double>(ceil_div(blocks * across, units)) *
              (static_cast<double>(each) + tuning.gram_block_steps) * step_cycles;
     };
-    const auto consider = [&](int64_t whole, int64_t wanted) {
+    const auto with_split = [&](int64_t whole, Split split) {
       plan.whole_tiles = whole;
-      plan.steps_per_split = ceil_div(steps, wanted);
-      plan.splits = ceil_div(steps, plan.steps_per_split);
+      plan.steps_per_split = split.length;
+      plan.splits = split.count;
       plan.partial_bytes =
           plan.splits * tiling_of(problem, plan).sinks[1].split_stride * real_bytes;
       double cycles = cycles_of(whole, steps);
@@ -173,89 +171,29 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
                   limits.launch_cycles +
                   static_cast<double>(plan.partial_bytes) / (tuning.bytes_per_cycle * units);
       }
-      if (plan.partial_bytes <= most_partial_bytes(layout) && cycles < best.cycles)
-        best = {plan, cycles};
+      return TimedPlan{plan, plan.partial_bytes <= most_partial_bytes(layout) ? cycles : INFINITY};
     };
-    if (fewest == 1) consider(tiles, 1);
+    const auto consider = [&](const TimedPlan& other) {
+      if (other.cycles < best.cycles) best = other;
+    };
+    if (fewest == 1) consider(with_split(tiles, {1, steps}));
+    if (steps == 1) continue;
     const int64_t in_full_rounds = fewest == 1 ? tiles * across / units * units / across : 0;
-    const int64_t most = std::min(steps, std::max<int64_t>(2 * fewest, 2 * units));
-    for (int64_t wanted = std::max<int64_t>(fewest, 2); wanted <= most; wanted += 1 + wanted / 32)
-      consider(in_full_rounds, wanted);
+    const Split split =
+        cheapest_split({steps, std::max<int64_t>(fewest, 2),
+                        std::min(steps, std::max<int64_t>(2 * fewest, 2 * units))},
+                       [&](Split each) { return with_split(in_full_rounds, each).cycles; });
+    if (std::isfinite(split.cost)) consider(with_split(in_full_rounds, split));
   }
   return best;
 }
 
 }  // namespace
 
-PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
-                         std::array<Points, 2> points, Dims<2> batch, bool same,
-                         int64_t norms_per_point)
-    : dtype(dtype),
-      format(format),
-      features(features),
-      pitch(round_up(features, 2 * kVectorBytes / size_of(format.part))),
-      points(points),
-      batch(std::move(batch)),
-      same(same),
-      entries{1, 1},
-      end(0) {
-  const auto reserve = [&](int64_t bytes) {
-    return std::exchange(end, end + round_up(bytes, kAlignment));
-  };
-  const int real_bytes = size_of(real_of(dtype));
-  bool broadcasts = false;
-  for (const auto& dim : this->batch) {
-    for (const int side : {0, 1}) entries[side] *= dim.stride[side] == 0 ? 1 : dim.size;
-    broadcasts |= (dim.stride[0] == 0) != (dim.stride[1] == 0);
-  }
-  for (const int side : {0, 1}) {
-    const int64_t count = entries[side] * points[side].count;
-    const bool repeats = same && side == 1;
-    parts_at[side] =
-        repeats ? parts_at[0] : reserve(count * format.count * pitch * size_of(format.part));
-    norms_at[side] = repeats ? norms_at[0] : reserve(count * norms_per_point * 4 * real_bytes);
-  }
-  // The two points of a pair must have the same centre. So if one side is broadcast against the
-  // other, the whole batch shares one centre.
-  centres = broadcasts ? 1 : entries[0];
-  centres_at = reserve(centres * pitch * real_bytes);
-}
-
-// With one part, the running sum of a b is at most the mean of the two running squared norms.
-//
-// With two parts, the products a0 b0 of the first parts are summed exactly, except on RDNA. The
-// other three products share an accumulator, and |a0| |b1| is at most (r |a0|^2 + |b1|^2 / r) / 2
-// for any ratio r. For a feature's own group of 32 features, gram_parts.hip counts only 2/3 of the
-// instructions. The factors of 1.5 make up for that in the products that are in the accumulator for
-// all of them: a1 b1, and a0 b0 on RDNA.
-SumLoss SumLoss::of(PartFormat format, int64_t features, const Limits& limits) {
-  const float loss = limits.matrix_sum_loss;
-  if (format.count == 1) return {loss, 0, 0};
-  // The second part is the remainder of rounding to integers, with a variance of 1/12 for each
-  // feature. The first part has a norm of 2^11 to 2^12.
-  const float ratio = std::sqrt(static_cast<float>(features) / 12) / 2900;
-  const float of_integers = limits.architecture == Architecture::kRdna ? 1.5F * loss : 0;
-  return {3 * loss * ratio + of_integers, 3 * loss * (1 / ratio + 1.5F), ratio};
-}
-
-Dims<2> PartsLayout::point_strides() const {
-  Dims<2> dims = batch;
-  for (const int side : {0, 1}) {
-    int64_t stride = points[side].count;
-    for (auto& dim : dims) {
-      if (dim.stride[side] != 0) dim.stride[side] = std::exchange(stride, stride * dim.size);
-    }
-  }
-  return dims;
-}
-
-std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycles,
-                                  const Limits& limits) {
-  const auto& tuning = tuning_for(limits).distance;
-  if (!suits_gram(problem.metric, problem.dtype, problem.features, {problem.rows, problem.columns},
-                  limits) ||
-      problem.columns.count > UINT32_MAX / kGramCell ||
-      direct_cycles < tuning.gram_launches * limits.launch_cycles) {
+std::optional<PairPlan> plan_gram(const PairProblem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->distance;
+  if (!can_use_gram(problem.metric, problem.features, problem.rows, limits) ||
+      problem.columns.count > UINT32_MAX / kGramCell) {
     return std::nullopt;
   }
   const auto format = PartFormat::for_distances(problem.result_dtype, problem.allows_tf32);
@@ -267,25 +205,24 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, double direct_cycl
   const bool large =
       problem.dtype != DType::kFloat64 &&
       tiles(2 * kGramCell) >= int64_t{tuning.gram_large_tiles_per_unit} * limits.compute_units &&
-      3 * tiles(2 * kGramCell) <= tiles(kGramCell) &&
+      4 * tiles(2 * kGramCell) * tuning.gram_least_filled_percent <= 100 * tiles(kGramCell) &&
       problem.features > tuning.gram_small_tile_features * (format.count - 1);
 
-  // The error bound grows with the features of a split. The squared distance of unrelated points is
-  // about 1 times the sum of their squared norms. Splits must be short enough for such pairs to
-  // pass (kUnrelated). If the workspace allows, they are short enough for closer pairs too
-  // (kCloser).
-  constexpr float kUnrelated = 0.7F, kCloser = 0.4F;
-  const auto splits_for = [&](float share) {
+  // The error bound grows with the features of a split, so short splits leave fewer pairs to be
+  // recomputed.
+  const auto splits_for = [&](int percent) {
+    const float share = static_cast<float>(percent) / 100;
     return ceil_div(problem.features, longest_split(problem, format, share, limits));
   };
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
   const int64_t most = std::max<int64_t>(most_partial_bytes(layout_of(problem, 0)) / bytes, 1);
-  if (splits_for(kUnrelated) > most) return std::nullopt;
+  if (splits_for(tuning.gram_unrelated_percent) > most) return std::nullopt;
   const int64_t filling =
       int64_t{tuning.gram_small_tiles_per_unit} * limits.compute_units / tiles(kGramCell);
   const int64_t useful =
       problem.features * size_of(format.part) * format.count / tuning.gram_split_bytes;
-  const int64_t wanted = std::min(most, std::max(splits_for(kCloser), std::min(filling, useful)));
+  const int64_t wanted =
+      std::min(most, std::max(splits_for(tuning.gram_closer_percent), std::min(filling, useful)));
   const int64_t each = round_up(ceil_div(problem.features, wanted), kFoldTerms);
   const int64_t splits = ceil_div(problem.features, each);
   const int64_t partial_bytes = splits > 1 ? round_up(splits * bytes, kAlignment) : 0;
@@ -309,14 +246,13 @@ void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink
   launch_marked_pair_tiles(problem, plan, sink, marks, queue);
 }
 
-std::optional<GradientPlan> plan_gram(const GradientProblem& problem, double direct_cycles,
-                                      const Limits& limits) {
-  const auto& tuning = tuning_for(limits).distance;
+std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->distance;
   const int64_t stride =
       std::max({problem.grad_layout.row_stride, problem.grad_layout.column_stride,
                 problem.saved_layout.row_stride});
   const int64_t most_points = std::max(problem.points[0].count, problem.points[1].count);
-  if (!suits_gram(problem.metric, problem.dtype, problem.features, problem.points, limits) ||
+  if (!can_use_gram(problem.metric, problem.features, problem.points[0], limits) ||
       stride > GramTiling::kMostStride ||
       count_of(problem.batch) * most_points > GramTiling::kMostCount) {
     return std::nullopt;
@@ -339,7 +275,7 @@ std::optional<GradientPlan> plan_gram(const GradientProblem& problem, double dir
         std::max(chosen.workspace_bytes,
                  parts_bytes + timed.plan.partial_bytes + tiling_of(side, timed.plan).marks.count);
   }
-  return cycles < direct_cycles ? std::optional(chosen) : std::nullopt;
+  return TimedGradientPlan{chosen, cycles};
 }
 
 // The workspace holds the parts, and then one side's partial sums and marks.

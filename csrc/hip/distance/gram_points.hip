@@ -1,20 +1,29 @@
 // The Euclidean gradient as rowsum(W) * a - W b, with W = grad / distance, on matrix cores. This
 // suits many points on both sides with more than 16 features.
 //
-// A block owns a tile of points and features, and loops over one split of the other points. The
-// loop is a software pipeline: while one step is multiplied, the next step's tile of W is written
+// A block owns a tile of points and features, and loops over one split of the other points. Its
+// loader computes W: while one step is multiplied, the next step's tile of W is written
 // to shared memory, and the pair arrays of the step after that are loaded into registers.
 //
 // The epilogue compares each point's result with an estimate of its error. If cancellation between
 // the two terms has made the error too large, the block marks that point's strip of 32 points, and
 // point_tiles.hip then recomputes the strip from differences. The kernel is bound by reading the
 // pair arrays, or from a few hundred features on by the matrix cores and shared memory.
+#include "hip/common/main_loop.h"
+#include "hip/common/sums.h"
 #include "hip/distance/gram_weights.h"
 
 namespace hipgrad::hip::distance {
 namespace {
 
 constexpr int kOwn = GramTiling::kOwn, kBlock = kGramThreads;
+
+// What a block keeps in shared memory for its epilogue.
+template <class Real>
+struct Notes {
+  WeightSums<Real> sums;
+  int marked[GramTiling::kStrips];
+};
 
 template <class T, int kPointParts, int kTileFeatures>
 struct Shape {
@@ -25,13 +34,14 @@ struct Shape {
   // A weight has at least two bfloat16 parts. With one part, the error would be within the
   // tolerance on average, but not for every element.
   static constexpr int kWeightParts = sizeof(T) == 8 ? 1 : std::max(kPointParts, 2);
-  // Whether each step's products are moved out of the matrix cores' accumulators, which truncate,
-  // and added to a compensated sum.
-  static constexpr bool kFolds = kPointParts == 3;
-  using Weights = SplitOperand<Part, kWeightParts, kOwn, kDepth, true>;
-  using Others = SplitOperand<Part, kPointParts, kFeatures, kDepth, false>;
+  using Weights = Parts<OperandTile<Part, kOwn, kDepth, true>, kWeightParts>;
+  using Others = Parts<OperandTile<Part, kFeatures, kDepth, false>, kPointParts>;
   using Product = BlockProduct<Part, kOwn, kFeatures, kBlock, sizeof(Part) == 2>;
-  static constexpr int kStageBytes = Weights::kBytes + Others::kBytes;
+  // With three parts, float32's accuracy needs the sums to restart after each step.
+  static constexpr bool kRestarts = kPointParts == 3;
+  using Sums = std::conditional_t<kRestarts, RestartedSums<Product>, Product>;
+  using Stages = Pipeline<Weights::kBytes + Others::kBytes, 1, Notes<Real>, 2>;
+  using Walk = OneTile<kDepth, true>;  // K counts the other points.
   static constexpr int kBufferRows = 64, kBufferPitch = kFeatures + 8;
   static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(Real);
   // The number of threads that load one part of the other points. Without asynchronous copies the
@@ -48,57 +58,10 @@ struct ErrorEstimate {
 
 struct Args {
   GramTiling tiling;
-  int stages, steps_per_entry;
+  int steps_per_entry;
   int readable;     // the features of a point, with their padding to a whole vector
   int part_stride;  // from one part of a point to the next
   ErrorEstimate error;
-};
-
-// This struct is at the start of shared memory. The pipeline's stages follow it, aligned for WGMMA,
-// and the epilogue's buffer later reuses their space.
-template <class Real>
-struct alignas(1024) Notes {
-  WeightSums<Real> sums;
-  int marked[GramTiling::kStrips];
-};
-
-template <class S>
-using PipelineOf = Pipeline<S::kStageBytes, sizeof(Notes<typename S::Real>), 1, 2>;
-
-template <class S>
-struct Sums {
-  typename S::Product recent, total;
-
-  // Call this after each step.
-  HIPGRAD_DEVICE void finish_step() {
-    recent.finish();
-    if constexpr (S::kFolds) {
-      for_each([](float& so_far, float& step) {
-        const float sum = so_far + step;
-        step -= sum - so_far;
-        so_far = sum;
-      });
-    }
-  }
-
-  // Leaves the whole sums in `recent`.
-  HIPGRAD_DEVICE void finish() {
-    if constexpr (S::kFolds) for_each([](float& so_far, float& step) { step += so_far; });
-  }
-
- private:
-  template <class F>
-  HIPGRAD_DEVICE void for_each(F f) {
-    constexpr int kAcross = S::Product::kAcross, kEach = kTileSide * kTileSide / kWave;
-#pragma unroll
-    for (int tile = 0; tile < S::Product::kDown * kAcross; ++tile) {
-#pragma unroll
-      for (int e = 0; e < kEach; ++e) {
-        f(total.accumulators[tile / kAcross][tile % kAcross][e],
-          recent.accumulators[tile / kAcross][tile % kAcross][e]);
-      }
-    }
-  }
 };
 
 // The own points and the features of a block.
@@ -106,91 +69,77 @@ struct OwnTile {
   int first_own, rows, first_feature, features;
 };
 
-// Accumulates steps [begin, end) of one batch entry, for the pairs in which the own point is the
-// row (if kOwnIsRow) or the column (if not).
-template <class S, bool kOwnIsRow, class Offsets>
-HIPGRAD_DEVICE void add_steps(Sums<S>& sums, const Args& gram, const PointArgs& args,
-                              const OwnTile& tile, Offsets find_offsets, int begin, int end) {
-  using Part = typename S::Part;
-  using Others = typename S::Others;
-  if (begin >= end) return;
-  const Array<int64_t, 4> offsets = find_offsets();
-  auto& notes = *reinterpret_cast<Notes<typename S::Real>*>(dynamic_shared());
-  char* const room = dynamic_shared() + sizeof(notes);
-  const PipelineOf<S> pipeline(gram.stages);
-  const bool idle = uniform(S::Product::lies_past(tile.rows, tile.features)) != 0;
-  const int part = threadIdx.x / S::kLoading;
-  const Part* others = static_cast<const Part*>(args.other.data) + offsets[PointProblem::kOther] +
-                       int64_t{begin} * S::kDepth * args.other.row_stride +
-                       part * gram.part_stride + tile.first_feature;
-  GramWeights<typename S::Grad, typename S::Weights, kOwnIsRow> weights(
-      args, offsets, tile.first_own, begin * S::kDepth);
-  weights.fetch(args);
+// Computes the weights, and copies the parts of the other points, for the pairs in which the own
+// point is the row (if kOwnIsRow) or the column (if not).
+template <class S, bool kOwnIsRow>
+class Loader {
+ public:
+  using A = typename S::Weights;
+  using B = typename S::Others;
+  using Weights = GramWeights<typename S::Grad, A, kOwnIsRow>;
 
-  // Each iteration stages the operands of `step` and multiplies those of the step before. So the
-  // first iteration only stages, and the last only multiplies.
-  int slot = 0;
-#pragma unroll 1
-  for (int step = begin; step <= end; ++step) {
-    await_copies();
-    sums.recent.publish();
-    block_sync();
-    char* const full = room + slot * S::kStageBytes;
-    slot ^= pipeline.stages() - 1;
-    char* const empty = room + slot * S::kStageBytes;
-    const auto products = part_products<0, S::kWeightParts - 1>(
-        sums.recent, typename S::Weights{full + Others::kBytes}, Others{full});
-    const bool multiplies = step > begin && !idle;
-    TileLoader<typename Others::PartTile, S::kLoading> loader(thread_in_loop() % S::kLoading);
-    const auto issue = [&] {
-      const PointArgs& fresh = args_in_loop(args);
-      loader.issue(Others{empty}[part],
-                   {others, fresh.other.row_stride,
-                    std::min(static_cast<int>(fresh.other.count) - step * S::kDepth, +S::kDepth),
-                    tile.features, Others::PartTile::kKMajor},
-                   step < end && wave_id() * kWave / S::kLoading < Others::kCount);
-      others += S::kDepth * fresh.other.row_stride;
-    };
-    // Forms this step's weights in three phases: compute them, start the next step's loads, and
-    // store their parts. `between` is called after the first and the second phase.
-    const auto form = [&](auto between) {
-      const auto formed = weights.weigh();
-      between(std::integral_constant<int, 1>{});
-      if (step + 1 < end) weights.fetch(args_in_loop(args));
-      between(std::integral_constant<int, 2>{});
-      if (step < end) weights.store(formed, {empty + Others::kBytes});
-    };
-    const auto nothing = [](auto /*slice*/) {};
-    if constexpr (S::Product::kWgmma) {
-      const auto multiply = [&]<int kSlice>(std::integral_constant<int, kSlice> /*slice*/) {
-        if (multiplies) products.template start<kSlice, 3>();
-      };
-      multiply(std::integral_constant<int, 0>{});
-      issue();
-      form(multiply);
-    } else if constexpr (kCopiesAsync) {
-      // Half of the waves form their weights first while the other half multiply first, so that the
-      // matrix cores always have work.
-      issue();
-#pragma unroll 1
-      for (int turn = 0; turn < 2; ++turn) {
-        if (turn != S::Product::wave_row() % 2) {
-          form(nothing);
-        } else if (multiplies) {
-          products.start();
-        }
-      }
-    } else {
-      issue();
-      if (multiplies) products.start();
-      if (pipeline.has_one_stage()) block_sync();
-      loader.commit();
-      form(nothing);
-    }
-    // If this wait were conditional, the compiler would wait after each WGMMA instruction.
-    sums.finish_step();
+  HIPGRAD_DEVICE Loader(const Args& gram, const PointArgs& args, const OwnTile& tile,
+                        const Array<int64_t, 4>& offsets, int first_other)
+      : args_(args),
+        others_(static_cast<const typename S::Part*>(args.other.data) +
+                offsets[PointProblem::kOther] + first_other * args.other.row_stride +
+                my_part() * gram.part_stride + tile.first_feature),
+        features_(tile.features),
+        weights_(args, offsets, tile.first_own, first_other) {}
+
+  HIPGRAD_DEVICE auto issue(const typename S::Walk& step, const Stage<A, B>& stage) {
+    const Points& other = args_in_loop(args_).other;
+    TileLoader<typename B::PartTile, S::kLoading> copy(thread_in_loop() % S::kLoading);
+    copy.issue(stage.b[my_part()],
+               {others_, other.row_stride, std::min(step.length - step.k, +S::kDepth), features_,
+                B::PartTile::kKMajor},
+               stage.wants_b && wave_id() * kWave / S::kLoading < B::kCount);
+    others_ += S::kDepth * other.row_stride;
+    return copy;
   }
-  weights.finish(notes.sums, room);
+
+  HIPGRAD_DEVICE void fetch(const typename S::Walk& /*step*/) {
+    weights_.fetch(args_in_loop(args_));
+  }
+  HIPGRAD_DEVICE typename Weights::Values compute() { return weights_.weigh(); }
+  HIPGRAD_DEVICE void store(const typename Weights::Values& values, A a) {
+    weights_.store(values, a);
+  }
+
+  HIPGRAD_DEVICE void add_weight_sums() const {
+    weights_.finish(S::Stages::kept().sums, S::Stages::template buffer<char>());
+  }
+
+ private:
+  static HIPGRAD_DEVICE int my_part() { return threadIdx.x / S::kLoading; }
+
+  const PointArgs& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  const typename S::Part* others_;
+  int features_;
+  Weights weights_;
+};
+
+template <class S>
+struct Restart {
+  typename S::Sums* sums;
+
+  HIPGRAD_DEVICE void after_step() const {
+    if constexpr (S::kRestarts) sums->restart();
+  }
+};
+
+// Accumulates steps [begin, end) of one batch entry.
+template <class S, bool kOwnIsRow, class Offsets>
+HIPGRAD_DEVICE void add_steps(typename S::Stages stages, typename S::Sums& sums, const Args& gram,
+                              const PointArgs& args, const OwnTile& tile, Offsets find_offsets,
+                              int begin, int end) {
+  if (begin >= end) return;
+  const typename S::Walk walk{std::min(end * S::kDepth, static_cast<int>(args.other.count)) -
+                              begin * S::kDepth};
+  Loader<S, kOwnIsRow> loader(gram, args, tile, find_offsets(), begin * S::kDepth);
+  const bool idle = uniform(S::Product::lies_past(tile.rows, tile.features)) != 0;
+  main_loop(stages, walk, loader, sums, Restart<S>{&sums}, idle);
+  loader.add_weight_sums();
 }
 
 // The epilogue: writes rows [first, first + kBufferRows) of the tile, and marks the strips whose
@@ -204,8 +153,8 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
   using Part = typename S::Part;
   constexpr int kLanes = kMinWave, kWidth = kVectorWidth<Real>, kRowStride = kBlock / kLanes;
   constexpr int kRounds = S::kFeatures / (kLanes * kWidth), kCount = S::kBufferRows / kRowStride;
-  auto& notes = *reinterpret_cast<Notes<Real>*>(dynamic_shared());
-  auto* const buffer = reinterpret_cast<Real*>(dynamic_shared() + sizeof(notes));
+  Notes<Real>& notes = S::Stages::kept();
+  Real* const buffer = S::Stages::template buffer<Real>();
   const int row = thread_in_loop() / kLanes, lane = thread_in_loop() % kLanes;
   const int rows = tile.rows - first - row, skipped = share.first_feature - tile.first_feature;
   const int features = std::min<int64_t>(args.features - tile.first_feature, S::kFeatures);
@@ -230,7 +179,7 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
     }
   }
   block_sync();
-  product.template spill<S::kBufferRows, S::kBufferPitch>(buffer, first);
+  product.template store_to_shared<S::kBufferRows, S::kBufferPitch>(buffer, first);
   block_sync();
 
   const bool vectorized = args.features % kWidth == 0;
@@ -295,10 +244,10 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
 
 template <class T, int kPointParts, int kFeatures, class S = Shape<T, kPointParts, kFeatures>>
 HIPGRAD_KERNEL(kBlock, 1)
-gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
+gram_points_kernel(Slice<kBlock> slice, typename S::Stages stages, Args gram, PointArgs args) {
   const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
-  auto& notes = *reinterpret_cast<Notes<typename S::Real>*>(dynamic_shared());
+  auto& notes = S::Stages::kept();
   const int thread = threadIdx.x;
   const GramTiling::Share share = gram.tiling.share(block.index);
   // The last tile of features is shifted back to overlap the previous tile, so that it has the full
@@ -309,7 +258,7 @@ gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
   if (thread < kOwn) notes.sums.plain[thread] = notes.sums.squares[thread] = 0;
   if (thread < GramTiling::kStrips) notes.marked[thread] = 0;
 
-  Sums<S> sums;
+  typename S::Sums sums;
 #pragma unroll 1
   for (int summed = share.begin / gram.steps_per_entry; summed * gram.steps_per_entry < share.end;
        ++summed) {
@@ -330,16 +279,15 @@ gram_points_kernel(Slice<kBlock> slice, Args gram, PointArgs args) {
       const PointArgs& batch = args_in_loop(args);
       return batch.offsets(batch.kept(share.entry), summed);
     };
-    add_steps<S, false>(sums, gram, args, tile, offsets, begin, std::min(end, columns_end));
-    add_steps<S, true>(sums, gram, args, tile, offsets, std::max(begin, rows_begin), end);
+    add_steps<S, false>(stages, sums, gram, args, tile, offsets, begin, std::min(end, columns_end));
+    add_steps<S, true>(stages, sums, gram, args, tile, offsets, std::max(begin, rows_begin), end);
   }
-  sums.finish();
+  if constexpr (S::kRestarts) sums.finish();
 
   const int64_t own_offset = args_in_loop(args).kept(share.entry)[PointProblem::kOwn];
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += S::kBufferRows)
-    write_rows<S>(sums.recent, args_in_loop(gram), args_in_loop(args), share, tile, own_offset,
-                  first);
+    write_rows<S>(sums, args_in_loop(gram), args_in_loop(args), share, tile, own_offset, first);
   block_sync();
   if (thread < GramTiling::kStrips)
     gram.tiling.marks.data[int64_t{block.index} * GramTiling::kStrips + thread] =
@@ -370,18 +318,16 @@ void launch_gram_points(const PointProblem& parts, PartFormat format, const Gram
                         const Queue& queue) {
   const auto launch_shape = [&]<class T, int kPointParts, int kFeatures>() {
     using S = Shape<T, kPointParts, kFeatures>;
-    constexpr int kNotesBytes = sizeof(Notes<typename S::Real>);
-    const Args gram{tiling,
-                    PipelineOf<S>::stages_for(queue.limits),
-                    static_cast<int>(ceil_div(parts.other.count, S::kDepth)),
+    const typename S::Stages stages(queue.limits);
+    const Args gram{tiling, static_cast<int>(ceil_div(parts.other.count, S::kDepth)),
                     static_cast<int>(round_up(parts.features, kVectorWidth<typename S::Part>)),
                     static_cast<int>(parts.other.row_stride / kPointParts),
                     error_estimate(parts.dtype, format,
                                    tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split,
                                    queue.limits)};
     const Grid grid{tiling.marks.count / GramTiling::kStrips, kBlock,
-                    kNotesBytes + std::max(gram.stages * S::kStageBytes, S::kBufferBytes)};
-    launch<gram_points_kernel<T, kPointParts, kFeatures>>(queue, grid, gram,
+                    stages.shared_bytes(S::kBufferBytes)};
+    launch<gram_points_kernel<T, kPointParts, kFeatures>>(queue, grid, stages, gram,
                                                           PointArgs::of(parts, {}, queue.limits));
   };
   with_element(parts.dtype, [&]<class T>(Tag<T>) {

@@ -6,10 +6,12 @@
 // of each part.
 #pragma once
 
+#include "hip/common/parts.h"
 #include "hip/common/reduce.h"
-#include "hip/distance/gram.h"
+#include "hip/distance/gram_plan.h"
 #include "hip/distance/pair_patch.h"
 #include "hip/distance/point_ops.h"
+#include "hip/platform/tile.h"
 
 namespace hipgrad::hip::distance {
 
@@ -108,35 +110,24 @@ class GramWeights {
   }
 
   // Writes the weights' parts, and adds the weights to this thread's sums.
-  HIPGRAD_DEVICE void store(Values weights, Operand tiles) {
+  HIPGRAD_DEVICE void store(const Values& weights, Operand tiles) {
 #pragma unroll
     for (int own = 0; own < kOwns; ++own) {
-      Array<Real, kOthers>& rest = weights[own];
 #pragma unroll
-      for (const Real weight : rest.item) {
+      for (const Real weight : weights[own].item) {
         recent_[own] += weight;
         squares_[own] += weight * weight;
       }
       if constexpr (Operand::kCount == 3) fold(total_[own], recent_[own]);
+      const auto target = [&](int part) {
+        return tiles[part].below(my_own(), my_other(), own * kOwnStride);
+      };
+      if constexpr (sizeof(Part) == 8) {
+        Vector<Part, kOthers>::of(weights[own]).store(target(0));
+      } else {
+        const auto parts = truncated_parts<Operand::kCount>(weights[own]);
 #pragma unroll
-      for (int part = 0; part < Operand::kCount; ++part) {
-        Part* target = tiles[part].below(my_own(), my_other(), own * kOwnStride);
-        if constexpr (sizeof(Part) == 8) {
-          Vector<Part, kOthers>::of(rest).store(target);
-        } else {
-          // Three truncated bfloat16 parts hold a weight exactly. With only two parts, the second
-          // is first scaled up by the mean loss of truncation, which removes the bias.
-          const float raise = Operand::kCount == 2 && part == 1 ? 1.0028F : 1;
-          Array<uint32_t, kOthers> bits;
-          Vector<Part, kOthers> truncated;
-#pragma unroll
-          for (int e = 0; e < kOthers; ++e) {
-            bits[e] = bit_cast<uint32_t>(rest[e] * raise);
-            rest[e] -= bit_cast<float>(bits[e] & 0xffff0000);
-            if (e % 2 == 1) truncated.word[e / 2] = select_bytes(bits[e - 1], bits[e], 0x7632);
-          }
-          truncated.store(target);
-        }
+        for (int part = 0; part < Operand::kCount; ++part) parts[part].store(target(part));
       }
     }
   }

@@ -14,7 +14,7 @@ join_norms_kernel(Slice<kThreads> slice, Sink partials, Sink sink, int64_t split
   const int64_t pair = int64_t{block.index} * (kThreads / lanes) + threadIdx.x / lanes;
   const int lane = threadIdx.x & (lanes - 1);
   const bool exists = pair < partials.split_stride;
-  const Real distance = careful_norm(lane, exists ? splits : 0, lanes, p, [&](int64_t split) {
+  const Real distance = rescaled_norm(lane, exists ? splits : 0, lanes, p, [&](int64_t split) {
     return static_cast<const Real*>(partials.data)[split * partials.split_stride + pair];
   });
   if (exists && lane == 0) store(sink, pair, distance);

@@ -21,7 +21,7 @@ struct MarkedItems {
         // With an odd number of blocks, marks that recur with a power-of-two period are spread over
         // all blocks.
         blocks(static_cast<int>(
-            std::min<int64_t>(count, int64_t{blocks_per_unit} * limits.compute_units - 1))) {}
+            std::min<int64_t>(count, (int64_t{blocks_per_unit} * limits.compute_units - 1) | 1))) {}
 
   // Calls `f` with each of this block's marked items. All kThreads threads must call this function.
   template <class F>

@@ -78,8 +78,9 @@ pair_lanes_kernel(Slice<kThreads> slice, Op op, Grouping grouping, PairArgs args
   const auto result = op.template run<1>(sweep, [&](int) { return args.saved<Real>(index); });
 
   if (lane == 0 && group < grouping.groups) {
-    store(args.sink, group,
-          result.doubted ? args.redo(row, column, begin, end, op.norm.p) : result.value[0]);
+    store(
+        args.sink, group,
+        result.out_of_range ? args.recompute(row, column, begin, end, op.norm.p) : result.value[0]);
   }
 }
 

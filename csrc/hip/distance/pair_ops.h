@@ -9,8 +9,8 @@
 #pragma once
 
 #include "hip/common/indexer.h"
-#include "hip/distance/norms.h"
 #include "hip/distance/strategies.h"
+#include "hip/points/norms.h"
 
 namespace hipgrad::hip::distance {
 
@@ -23,15 +23,15 @@ HIPGRAD_DEVICE void store(const Sink& sink, int64_t index, Real value) {
 template <class Real, int kPairs>
 struct PairValues {
   Array<Real, kPairs> value;
-  uint32_t doubted;  // a bit for each pair whose sum left the range and must be recomputed
+  uint32_t out_of_range;  // a bit for each pair whose sum left the range and must be recomputed
 };
 
 // Stores each pair q of a thread for which `exists(q)`, at `index_of(q)`. A pair whose sum
-// overflowed or underflowed gets the value `redo(q)` instead.
-template <class Real, int kPairs, class Exists, class IndexOf, class Redo>
+// overflowed or underflowed gets the value `recompute(q)` instead.
+template <class Real, int kPairs, class Exists, class IndexOf, class Recompute>
 HIPGRAD_DEVICE void store_pairs(const Sink& sink, int64_t split,
                                 const PairValues<Real, kPairs>& pairs, Exists exists,
-                                IndexOf index_of, Redo redo) {
+                                IndexOf index_of, Recompute recompute) {
   const int64_t split_offset = split * sink.split_stride;
   const auto store_all = [&]<class T>(T* target) {
 #pragma unroll
@@ -44,9 +44,9 @@ HIPGRAD_DEVICE void store_pairs(const Sink& sink, int64_t split,
     if (sizeof(T) == 2 && sink.unrounded != nullptr) store_all(static_cast<Real*>(sink.unrounded));
   });
 #pragma unroll 1
-  for (int q = 0; q < kPairs && pairs.doubted >> q != 0; ++q) {
-    if ((pairs.doubted >> q & 1) != 0 && exists(q))
-      store(sink, split_offset + index_of(q), redo(q));
+  for (int q = 0; q < kPairs && pairs.out_of_range >> q != 0; ++q) {
+    if ((pairs.out_of_range >> q & 1) != 0 && exists(q))
+      store(sink, split_offset + index_of(q), recompute(q));
   }
 }
 
@@ -75,7 +75,7 @@ struct Distance {
 #pragma unroll
     for (int q = 0; q < kPairs; ++q) {
       result.value[q] = norm.finish(sum[q], scale[q]);
-      if (!norm.trusts(sum[q], scale[q])) result.doubted |= 1U << q;
+      if (!norm.is_in_range(sum[q], scale[q])) result.out_of_range |= 1U << q;
     }
     return result;
   }
@@ -97,7 +97,7 @@ struct Tangent {
     for (int q = 0; q < kPairs; ++q) weights[q] = slope.weigh(1, saved(q));
     return {sweep(Plus{},
                   [&](int q, Real so_far, Real delta, Real motion) {
-                    return so_far + slope.pull(0, weights[q], delta) * motion;
+                    return so_far + slope.add_gradient(0, weights[q], delta) * motion;
                   }),
             0};
   }
@@ -106,7 +106,7 @@ struct Tangent {
 // The sum over features of |r|^(p-2) times `motion` for each of two directions. This is the only
 // term of a second directional derivative that cannot be computed from the two tangents.
 template <class R>
-struct Bend {
+struct SecondDerivative {
   using Real = R;
   static constexpr int kPlanes = 3;
   static constexpr bool kCostly = true;
@@ -121,7 +121,8 @@ struct Bend {
     return {sweep(Plus{},
                   [&](int q, Real so_far, Real delta, Real motions) {
                     return so_far +
-                           (norm.p == 2 ? 1 : norm.bend(distance[q].divide(delta))) * motions;
+                           (norm.p == 2 ? 1 : norm.second_derivative(distance[q].divide(delta))) *
+                               motions;
                   }),
             0};
   }
@@ -131,7 +132,7 @@ template <class F>
 void with_pair_op(const PairProblem& problem, F&& f) {
   if (problem.rows.second_direction != nullptr) {
     return with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
-      f(Bend<Real>{{{exponent_of<Real>(problem.metric)}}});
+      f(SecondDerivative<Real>{{{exponent_of<Real>(problem.metric)}}});
     });
   }
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
@@ -177,8 +178,9 @@ struct PairArgs {
   // Recomputes the distance of the points at these offsets over features [begin, end), in one
   // thread and without overflow or underflow.
   template <class Real>
-  HIPGRAD_DEVICE Real redo(int64_t row, int64_t column, int64_t begin, int64_t end, Real p) const {
-    return careful_norm(begin, end, 1, p, [&](int64_t k) {
+  HIPGRAD_DEVICE Real recompute(int64_t row, int64_t column, int64_t begin, int64_t end,
+                                Real p) const {
+    return rescaled_norm(begin, end, 1, p, [&](int64_t k) {
       return load_as<Real>(rows.data, dtype, row + k * rows.feature_stride) -
              load_as<Real>(columns.data, dtype, column + k * columns.feature_stride);
     });

@@ -172,13 +172,13 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
       if (row >= rows) break;
       const Real sum = staged.many[row * kPitch + j];
       Real distance = norm.finish(sum, {});
-      if (!norm.trusts(sum, {})) {
+      if (!norm.is_in_range(sum, {})) {
         const Skinny& sides = args_in_loop(skinny);
         const int64_t of_many = many_offset + (first + row) * sides.many.row_stride;
         const int64_t of_few = few_offset + j * sides.few.row_stride;
-        distance = args_in_loop(args).redo(sides.few_are_columns ? of_many : of_few,
-                                           sides.few_are_columns ? of_few : of_many, begin,
-                                           begin + features, norm.p);
+        distance = args_in_loop(args).recompute(sides.few_are_columns ? of_many : of_few,
+                                                sides.few_are_columns ? of_few : of_many, begin,
+                                                begin + features, norm.p);
       }
       store(fresh.sink, index, distance);
     }
@@ -189,25 +189,18 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
 
 void launch_pair_skinny(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
                         const Queue& queue) {
-  // If a tile has only a few steps, a block takes several tiles, so that it can prefetch the next
-  // tile during the arithmetic of the current one.
-  constexpr int kWantedSteps = 8, kLeastBlocksPerUnit = 8;
   const bool few_are_columns = problem.columns.count <= problem.rows.count;
   const Points& many = few_are_columns ? problem.rows : problem.columns;
   const Points& few = few_are_columns ? problem.columns : problem.rows;
   const int real_bytes = size_of(real_of(problem.dtype)), step = skinny_step(real_bytes);
   const int64_t tiles = ceil_div(many.count, kThreads), entries = count_of(problem.batch);
-  const int64_t each = std::max<int64_t>(
-      std::min(kWantedSteps / ceil_div(plan.features_per_split, step),
-               entries * tiles / (int64_t{kLeastBlocksPerUnit} * queue.limits.compute_units)),
-      1);
   const int lanes = std::max(power_of_two_for(problem.features, step), kVectorBytes / real_bytes);
   const Skinny skinny{many,
                       few,
                       few_are_columns,
                       static_cast<uint32_t>(plan.splits),
-                      static_cast<uint32_t>(ceil_div(tiles, each)),
-                      static_cast<int>(each),
+                      static_cast<uint32_t>(ceil_div(tiles, plan.tiles_per_block)),
+                      plan.tiles_per_block,
                       log2_of(lanes),
                       SmallDivider(static_cast<int>(few.count))};
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {

@@ -9,15 +9,9 @@
 namespace hipgrad::hip::distance {
 namespace {
 
-struct Strips {
-  uint32_t across, down;
-  int column_lanes, row_lanes;  // how the threads are arranged
-  int rows;                     // rows of one block
-};
-
 template <class Op, int kFeatures>
 HIPGRAD_KERNEL(kThreads, kFeatures * sizeof(typename Op::Real) <= 32 ? 6 : 4)
-pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
+pair_strips_kernel(Slice<kThreads> slice, Op op, PairStrips strips, PairArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = typename Op::Real;
   constexpr int kColumns = Strip::of(kFeatures, sizeof(Real)).pair_points;
@@ -66,7 +60,7 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
     return entry * args.pairs + args.layout(first_row + r, column);
   };
 
-  uint32_t doubted = 0;
+  uint32_t out_of_range = 0;
   const auto store_rows = [&]<class T, bool kUnrounded>() {
     ColumnWalk<uint32_t> walk(args.layout, first_row + my_row, strips.row_lanes);
     T* target = static_cast<T*>(args.sink.data) + index_of(my_row);
@@ -74,7 +68,7 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
 #pragma unroll 1
     for (int r = my_row; r < rows; r += strips.row_lanes, walk.stride -= walk.shrink) {
       const auto pairs = pairs_of(r);
-      doubted |= pairs.doubted;
+      out_of_range |= pairs.out_of_range;
 #pragma unroll
       for (int c = 0; c < kColumns; ++c) {
         const T rounded = narrow<T>(pairs.value[c]);
@@ -95,8 +89,8 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
 
 #pragma unroll 1
   // A thread that saw a sum overflow or underflow finds those pairs again and recomputes them.
-  for (int r = my_row; doubted != 0 && r < rows; r += strips.row_lanes) {
-    const uint32_t of_row = pairs_of(r).doubted;
+  for (int r = my_row; out_of_range != 0 && r < rows; r += strips.row_lanes) {
+    const uint32_t of_row = pairs_of(r).out_of_range;
 #pragma unroll 1
     for (int c = 0; of_row >> c != 0; ++c) {
       const PairArgs& fresh = args_in_loop(args);
@@ -105,8 +99,8 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
           (fresh.layout.condensed && at <= row))
         continue;
       store(fresh.sink, index_of(r) + c * lanes,
-            fresh.redo(base[0] + row * fresh.rows.row_stride,
-                       base[1] + at * fresh.columns.row_stride, 0, fresh.features, op.norm.p));
+            fresh.recompute(base[0] + row * fresh.rows.row_stride,
+                            base[1] + at * fresh.columns.row_stride, 0, fresh.features, op.norm.p));
     }
   }
 }
@@ -115,27 +109,12 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PairArgs args) {
 
 void launch_pair_strips(const PairProblem& problem, const PairPlan& plan, const Sink& sink,
                         const Queue& queue) {
-  constexpr int kBlocksPerUnit = 16, kLeastRowsPerThread = 16;
-  const Strip strip = Strip::of(problem.features, size_of(real_of(problem.dtype)));
-  const int64_t needed = ceil_div(problem.columns.count, strip.pair_points);
-  const int most_lanes = strip.staged / strip.pair_points;
-  const int64_t across = ceil_div(needed, most_lanes);
-  // One or two strips across share the columns evenly. With more strips, each has the full width,
-  // so that a row is taken by whole waves.
-  const int lanes = across > 2 ? most_lanes : static_cast<int>(ceil_div(needed, across));
-  const int row_lanes = kThreads / lanes;
-  const int64_t strips_of_rows = ceil_div(int64_t{kBlocksPerUnit} * queue.limits.compute_units,
-                                          count_of(problem.batch) * across);
-  const int64_t wanted = std::max<int64_t>(ceil_div(problem.rows.count, strips_of_rows),
-                                           int64_t{kLeastRowsPerThread} * row_lanes);
-  const int64_t down = ceil_div(problem.rows.count, std::min<int64_t>(wanted, strip.staged));
-  const Strips strips{static_cast<uint32_t>(across), static_cast<uint32_t>(down), lanes, row_lanes,
-                      static_cast<int>(ceil_div(problem.rows.count, down))};
+  const PairStrips& strips = plan.strips;
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     with_strip_features<Distance<Norm>>(problem.features, [&]<int kFeatures>() {
       launch<pair_strips_kernel<Distance<Norm>, kFeatures>>(
-          queue, {count_of(problem.batch) * down * across, kThreads}, Distance<Norm>{norm}, strips,
-          PairArgs::of(problem, plan, sink, queue.limits));
+          queue, {count_of(problem.batch) * strips.down * strips.across, kThreads},
+          Distance<Norm>{norm}, strips, PairArgs::of(problem, plan, sink, queue.limits));
     });
   });
 }

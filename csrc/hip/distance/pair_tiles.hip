@@ -124,8 +124,9 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
   const auto result = op.template run<kPairs>(sweep, saved);
 
   store_pairs(args.sink, split, result, exists, index_of, [&](int q) {
-    return args.redo(row_offset + row_of(q) * args.rows.row_stride,
-                     column_offset + column_of(q) * args.columns.row_stride, begin, end, op.norm.p);
+    return args.recompute(row_offset + row_of(q) * args.rows.row_stride,
+                          column_offset + column_of(q) * args.columns.row_stride, begin, end,
+                          op.norm.p);
   });
 }
 

@@ -1,11 +1,11 @@
 // The two ops that compute a value for each coordinate, which all strategies share: the gradient
 // and the Hessian-vector product. Each value is a sum over the point's pairs. weigh() computes a
-// pair's weights once, and pull() then adds the pair's term for each feature.
+// pair's weights once, and add_gradient() then adds the pair's term for each feature.
 #pragma once
 
 #include "hip/common/indexer.h"
-#include "hip/distance/norms.h"
 #include "hip/distance/strategies.h"
+#include "hip/points/norms.h"
 
 namespace hipgrad::hip::distance {
 
@@ -48,8 +48,8 @@ struct Gradient {
       return norm.weigh(pair.grad, pair.distance);
     }
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta, Real /*motion*/) const {
-    return norm.pull(sum, weights, delta);
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta, Real /*motion*/) const {
+    return norm.add_gradient(sum, weights, delta);
   }
 };
 
@@ -72,10 +72,10 @@ struct Curvature {
     return {root_of_quotient(pair.grad * (norm.p - 1), pair.distance), pair.distance,
             Scale<Real>::of(pair.distance).inverse, pair.tangent};
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta, Real motion) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta, Real motion) const {
     const Real ratio = Scale<Real>{weights[1], weights[2]}.divide(delta);
-    const Real bent = norm.bend(ratio) * (motion - ratio * weights[3]);
-    return sum + weights[0] * (fabs(weights[0]) * bent);
+    const Real curvature = norm.second_derivative(ratio) * (motion - ratio * weights[3]);
+    return sum + weights[0] * (fabs(weights[0]) * curvature);
   }
 };
 

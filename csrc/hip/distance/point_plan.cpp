@@ -30,10 +30,9 @@ bool has_short_strides(const PointProblem& many) {
                              });
 }
 
-// The few points may be broadcast over the whole batch. Each batch entry then counts as one more
-// split of their sums.
+// Returns nothing if kSkinny cannot run the problem. The few points may be broadcast over the whole
+// batch. Each batch entry then counts as one more split of their sums.
 std::optional<PointPlan> plan_skinny(const GradientProblem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).distance;
   if (problem.condensed || problem.points[0].direction != nullptr ||
       (problem.distance == nullptr && !problem.metric.is_sum())) {
     return std::nullopt;
@@ -41,9 +40,7 @@ std::optional<PointPlan> plan_skinny(const GradientProblem& problem, const Limit
   const PointProblem many(problem, side_with_many(problem)),
       few(problem, 1 - side_with_many(problem));
   const int real_bytes = real_bytes_of(many);
-  if (!suits_skinny(many.metric, many.dtype, many.features, few.own.count, limits) ||
-      few.own.count > tuning.skinny_points_per_feature * many.features ||
-      2 * many.own.count < skinny_step(real_bytes) || !many.summed.empty() ||
+  if (!fits_skinny(many.metric, many.dtype, few.own.count) || !many.summed.empty() ||
       !has_short_strides(many) || !(few.kept.empty() || few.summed.empty())) {
     return std::nullopt;
   }
@@ -74,7 +71,7 @@ void run_skinny(const GradientProblem& problem, const PointPlan& plan, void* wor
 }
 
 PointPlan plan_strips(const PointProblem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).distance;
+  const auto& tuning = limits.tuning->distance;
   constexpr int64_t kMostOthers = 1 << 30;
   const Strip strip = Strip::of_gradient(problem.metric, problem.features, problem.dtype);
   const int64_t bytes = problem.result_count() * real_bytes_of(problem);
@@ -111,7 +108,7 @@ struct CostedPlan {
 };
 
 CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).distance;
+  const auto& tuning = limits.tuning->distance;
   const int real_bytes = real_bytes_of(problem);
   const bool plain = problem.own.direction == nullptr,
              costly = problem.metric.needs_pow() || !plain;
@@ -135,17 +132,24 @@ CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
        plain && Strip::takes(costly, real_bytes) ? Width::kMedium : Width::kNarrow},
       {}, cost_of);
 
-  // point_threads.hip does not use compensated summation, so it takes only short sums.
+  // point_threads.hip does not use compensated summation, so it takes only short sums. Only
+  // point_strips.hip can recompute distances that were not saved.
   const int64_t terms = summed * problem.other.count;
-  const double of_threads = product(count, terms * tuning.thread_term + tuning.thread_setup);
   const bool has_distances = problem.distance != nullptr || problem.metric.is_sum();
-  const bool suits_threads = terms <= kFoldTerms && has_distances;
-  if (plain && Strip::suits(problem.metric, problem.features, problem.dtype)) {
-    const double of_strips = product(count_of(problem.kept), summed, kThreads, tuning.strip_setup);
-    if (!suits_threads || of_strips < of_threads) return {plan_strips(problem, limits), of_strips};
-    return {{Strategy::kThreads}, of_threads};
+  const bool can_threads = terms <= kFoldTerms && has_distances;
+  const bool can_strips = plain && Strip::suits(problem.metric, problem.features, problem.dtype);
+  const double of_threads = product(count, terms * tuning.thread_term + tuning.thread_setup);
+  const double of_strips = product(count_of(problem.kept), summed, kThreads, tuning.strip_setup);
+  Strategy strategy = can_strips ? Strategy::kStrips : Strategy::kTiles;
+  if (can_threads && (can_strips ? of_threads <= of_strips : of_threads < cost_of(width)))
+    strategy = Strategy::kThreads;
+  for (const auto& [forced, can_run] : {std::pair{Strategy::kTiles, has_distances},
+                                        {Strategy::kThreads, can_threads},
+                                        {Strategy::kStrips, can_strips}}) {
+    if (can_run && forces(tuning.gradient_strategy, forced)) strategy = forced;
   }
-  if (suits_threads && of_threads < cost_of(width)) return {{Strategy::kThreads}, of_threads};
+  if (strategy == Strategy::kStrips) return {plan_strips(problem, limits), of_strips};
+  if (strategy == Strategy::kThreads) return {{Strategy::kThreads}, of_threads};
   const PointTile tile = PointTile::of(width, real_bytes, costly);
   const int64_t each = steps_per_split(tiles_of(tile), steps_of(tile), count * real_bytes, limits);
   const int64_t splits = ceil_div(steps_of(tile), each);
@@ -194,9 +198,17 @@ PointProblem::PointProblem(const GradientProblem& problem, int index)
 }
 
 GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).distance;
-  if (const auto skinny = plan_skinny(problem, limits))
-    return {{*skinny, *skinny}, skinny->partial_bytes};
+  const auto& tuning = limits.tuning->distance;
+  const Forced forced = tuning.gradient_strategy;
+  const auto [few, many] = std::minmax(problem.points[0].count, problem.points[1].count);
+  const bool has_few = suits_skinny(problem.metric, problem.dtype, problem.features, few, limits);
+  const bool skinny_is_fast =
+      has_few && few <= tuning.skinny_points_per_feature * problem.features &&
+      many * size_of(real_of(problem.dtype)) >= int64_t{4} * tuning.skinny_gradient_least_many;
+  if (forced == 0 ? skinny_is_fast : forces(forced, Strategy::kSkinny)) {
+    if (const auto skinny = plan_skinny(problem, limits))
+      return {{*skinny, *skinny}, skinny->partial_bytes};
+  }
   GradientPlan direct{};
   double cycles = 0;
   for (int index = 0; index < problem.sides(); ++index) {
@@ -205,7 +217,9 @@ GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
     direct.workspace_bytes = std::max(direct.workspace_bytes, chosen.partial_bytes);
     cycles += direct_cycles(cost * tuning.gradient_slowdown, problem.dtype, limits);
   }
-  return plan_gram(problem, cycles, limits).value_or(direct);
+  if (forced == 0 ? has_few : !forces(forced, Strategy::kGram)) return direct;
+  const auto gram = plan_gram(problem, limits);
+  return gram && (forced != 0 || gram->cycles < cycles) ? gram->plan : direct;
 }
 
 void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,

@@ -157,8 +157,8 @@ point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args)
 #pragma unroll
           for (int e = 0; e < kWidth; ++e) {
             const Real delta = own[r + e] - other;
-            sums[r + e] = chosen.pull(sums[r + e], weights[e], delta, 0);
-            of_other[e % 2] = chosen.pull(of_other[e % 2], weights[e], delta, 0);
+            sums[r + e] = chosen.add_gradient(sums[r + e], weights[e], delta, 0);
+            of_other[e % 2] = chosen.add_gradient(of_other[e % 2], weights[e], delta, 0);
           }
         }
         staged[room.sums + j * threads + thread] -= of_other[0] + of_other[1];

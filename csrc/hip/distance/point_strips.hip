@@ -92,21 +92,21 @@ struct RecomputedWeight {
 // Adds one pair's gradient terms to `sums`, which are kPitch apart. This fallback is slow, but is
 // correct for any gradient and distance.
 template <int kPitch, class Op, class Real>
-HIPGRAD_DEVICE void add_carefully(const Op& op, const PointArgs& args,
-                                  const Array<int64_t, 4>& offsets, int64_t own, int64_t other,
-                                  Real* sums) {
+HIPGRAD_DEVICE void add_in_wide_range(const Op& op, const PointArgs& args,
+                                      const Array<int64_t, 4>& offsets, int64_t own, int64_t other,
+                                      Real* sums) {
   const auto delta = [&](int64_t feature) {
     return args.coordinate<Real>(args.own, offsets[PointProblem::kOwn], own, feature) -
            args.coordinate<Real>(args.other, offsets[PointProblem::kOther], other, feature);
   };
   auto pair = args.pair<Real, false>(offsets, own, other);
   if constexpr (std::is_same_v<Op, Gradient<WideRange<Euclidean<Real>>>>)
-    pair.distance = careful_norm(0, args.features, 1, Real{2}, delta);
+    pair.distance = rescaled_norm(0, args.features, 1, Real{2}, delta);
   bool failed = false;
   const auto weights = op.weigh(pair, failed);
 #pragma unroll 1
   for (int f = 0; f < args.features; ++f)
-    sums[f * kPitch] = op.pull(sums[f * kPitch], weights, delta(f), 0);
+    sums[f * kPitch] = op.add_gradient(sums[f * kPitch], weights, delta(f), 0);
 }
 
 template <class Op, int kFeatures>
@@ -216,7 +216,7 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
             }
 #pragma unroll
             for (int f = 0; f < kFeatures; ++f)
-              sums[r][f] = op.pull(sums[r][f], weights, delta[f], 0);
+              sums[r][f] = op.add_gradient(sums[r][f], weights, delta[f], 0);
 #pragma unroll
             // Finishing the sums here frees the registers that hold the differences.
             for (Real& sum : sums[r].item) await_load(sum);
@@ -250,9 +250,9 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
           const int64_t other = begin + at;
           if (condensed && (strips.own_is_row ? other <= point : other >= point)) continue;
           const PointArgs& fresh = args_in_loop(args);
-          add_carefully<kThreads + 1>(op.wide_range(), fresh,
-                                      fresh.offsets(fresh.kept(entry), summed), point, other,
-                                      &staged.totals[r][0][thread]);
+          add_in_wide_range<kThreads + 1>(op.wide_range(), fresh,
+                                          fresh.offsets(fresh.kept(entry), summed), point, other,
+                                          &staged.totals[r][0][thread]);
         }
       }
     }

@@ -43,8 +43,9 @@ point_threads_kernel(Slice<kThreads> slice, Op op, Coordinates coordinates, Poin
       const auto b = coordinate(args.other, offsets[PointProblem::kOther], other);
       bool failed = false;
       const auto weights = op.weigh(pair, failed);
-      sum = failed ? op.wide_range().pull(sum, op.wide_range().weigh(pair, failed), a[0] - b[0], 0)
-                   : op.pull(sum, weights, a[0] - b[0], a[1] - b[1]);
+      sum = failed ? op.wide_range().add_gradient(sum, op.wide_range().weigh(pair, failed),
+                                                  a[0] - b[0], 0)
+                   : op.add_gradient(sum, weights, a[0] - b[0], a[1] - b[1]);
     }
   }
   store_as(args.sink.data, args.sink.dtype, index, sum);

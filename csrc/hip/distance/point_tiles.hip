@@ -192,8 +192,8 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
           for (int r = 0; r < kRows; ++r) {
 #pragma unroll
             for (int e = 0; e < kWidth; ++e) {
-              recent[r][e] = chosen.pull(recent[r][e], weights[r], own[0][r][e] - b[e],
-                                         own[kLast][r][e] - b_motion[e]);
+              recent[r][e] = chosen.add_gradient(recent[r][e], weights[r], own[0][r][e] - b[e],
+                                                 own[kLast][r][e] - b_motion[e]);
             }
           }
         }

@@ -32,9 +32,9 @@ struct alignas(kVectorBytes) StagedPoints {
   // await_copies() before the barrier.
   HIPGRAD_DEVICE void stage(const void* data, DType dtype, const Points& points, Patch patch) {
     with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
-      const auto load = [&](const Window<T>& window) {
+      const auto load = [&](const TileView<T>& view) {
         TileLoader<Target, kThreads, T> loader(thread_in_loop() % kThreads);
-        loader.issue({cell}, window);
+        loader.issue({cell}, view);
         loader.commit();
       };
       const T* first = static_cast<const T*>(data) + patch.offset;

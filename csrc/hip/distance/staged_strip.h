@@ -2,9 +2,9 @@
 #pragma once
 
 #include "hip/common/constants.h"
-#include "hip/common/raw_values.h"
-#include "hip/distance/norms.h"
 #include "hip/distance/strategies.h"
+#include "hip/points/norms.h"
+#include "hip/points/point_loader.h"
 
 namespace hipgrad::hip::distance {
 
@@ -41,21 +41,14 @@ struct alignas(kVectorBytes) StagedStrip {
   // threads must call this function, which begins and ends with a barrier.
   HIPGRAD_DEVICE void stage(DType dtype, const Points& points, int64_t features, int64_t offset,
                             int64_t first, int count) {
-    constexpr int kDown = kThreads / kFeatures, kBatch = std::min(kPoints / kDown, 8);
-    const int feature = thread_in_loop() % kFeatures, down = thread_in_loop() / kFeatures;
-    const int present = feature < features ? count_below(first, points.count, count) : 0;
-    offset += (first + down) * points.row_stride + feature * points.feature_stride;
+    const int present = count_below(first, points.count, count);
     block_sync();
 #pragma unroll 1
-    for (int point = down; point < count; point += kBatch * kDown) {
-      RawValues<Real, kBatch> raw;
-      raw.load_strided(points.data, dtype, offset, kDown * points.row_stride,
-                       (present - point + kDown - 1) / kDown);
-      offset += kBatch * kDown * points.row_stride;
-      const auto values = raw.widened(dtype);
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b)
-        cell[offset_of(point) + offset_of(b * kDown) + feature] = values[b];
+    for (int point = thread_in_loop(); point < count; point += kThreads) {
+      PointLoader<Real, kFeatures> loader;
+      loader.issue(points.data, dtype, offset + (first + point) * points.row_stride,
+                   points.feature_stride, point < present ? static_cast<int>(features) : 0);
+      Vector<Real, kFeatures>::of(loader.point(dtype)).store(&cell[offset_of(point)]);
     }
     block_sync();
   }

@@ -8,6 +8,7 @@
 
 #include "hip/common/integer.h"
 #include "hip/distance/distance.h"
+#include "hip/points/splits.h"
 
 namespace hipgrad::hip::distance {
 
@@ -19,36 +20,17 @@ inline constexpr int kThreads = 128;
 // error of 128 * 2^-24 is under the 1e-5 that we promise.
 inline constexpr int kFoldTerms = 128;
 
-// The limit on partial results is half of the 64 MiB of workspace that docs/accuracy.md allows. The
-// second derivative needs the other half.
-inline constexpr int64_t kMostPartialBytes = int64_t{32} << 20;
-
 // Chooses how to split the `steps` that each of `blocks` blocks has to do, and returns the steps of
 // one split. `partial_bytes` is the size of one split's partial results.
 int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes, const Limits& limits);
 // Estimates the cycles that a direct kernel needs for `instructions`, counted over all lanes.
 double direct_cycles(double instructions, DType dtype, const Limits& limits);
 
-// Whether a side has so few points that a block should keep all of them while it streams through
-// the other side.
+// Whether a side has so few points that a block can keep all of them while it streams through the
+// other side, and whether that is also faster than matrix cores.
+bool fits_skinny(const Metric& metric, DType dtype, int64_t points);
 bool suits_skinny(const Metric& metric, DType dtype, int64_t features, int64_t points,
                   const Limits& limits);
-
-template <class... Factors>
-double product(Factors... factors) {
-  return (static_cast<double>(factors) * ...);
-}
-
-// Whether each point's first `features` can be read as aligned vectors of `width` elements, in
-// every batch entry.
-template <class... Batches>
-bool is_vectorized(const Points& points, int64_t features, int width, DType dtype, size_t operand,
-                   const Batches&... batches) {
-  const int bytes = width * size_of(dtype);
-  return points.feature_stride == 1 && features % width == 0 && points.row_stride % width == 0 &&
-         is_aligned(points.data, bytes) && is_aligned(points.direction, bytes) &&
-         is_aligned(points.second_direction, bytes) && (steps_by(batches, operand, width) && ...);
-}
 
 // A block's tile in pair_tiles.hip. Terms are "costly" if they need a pow or a second operand. They
 // gain little from reuse, so they get small register tiles. The Euclidean distance also gets small

@@ -15,8 +15,6 @@ using Strategy = Plan::Strategy;
 
 // The most terms in one running sum, whose rounding error grows with its length.
 constexpr int64_t kMostTerms = 256;
-// The splits are limited because a single block adds up all partial sums of an element.
-constexpr int64_t kMostSplits = 2048;
 // Partial sums may take kSmallWorkspace bytes, or kWorkspaceShare of the incoming gradient's size
 // if that is more.
 constexpr double kWorkspaceShare = 0.04, kSmallWorkspace = 4 << 20;
@@ -38,34 +36,32 @@ int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t 
                       int resident_per_unit, int rounds, const Limits& limits) {
   const int64_t affordable = affordable_splits(problem, side);
   const int64_t round = int64_t{resident_per_unit} * limits.compute_units;
-  int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable, kMostSplits});
+  int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable,
+                             int64_t{limits.tuning->elementwise.most_splits}});
   // Round down to whole waves of blocks, to avoid the tail effect of a partly filled last wave.
   if (wanted * blocks > round) wanted = wanted * blocks / round * round / blocks;
   return std::max<int64_t>(wanted, 1);
 }
 
-Plan plan_sum(const Problem& problem, int side, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).elementwise;
-  // The fewest adjacent threads in a row sum. Four of them read two whole 32-byte sectors.
-  constexpr int kLeastAlong = 4;
-  constexpr int kLeastAcross = 32;  // the fewest adjacent threads in a column sum
-
+Plan plan_sum(const Problem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->elementwise;
+  const int side = is_summed(problem, 0) ? 0 : 1;
   Plan plan{Strategy::kSum, side};
   const int64_t kept = count_of(dims_of(problem, side, false, problem.width()));
   const int64_t summed = count_of(dims_of(problem, side, true, problem.width()));
   if (sums_over(problem, side, problem.dims[0])) {
     plan.along = std::max(power_of_two_for(ceil_div(summed, tuning.vectors_per_thread), kThreads),
-                          power_of_two_for(summed, kLeastAlong));
+                          power_of_two_for(summed, tuning.least_along));
     plan.across = kThreads / plan.along;
   } else {
     const int spare = kThreads / power_of_two_for(summed / tuning.vectors_per_thread, kThreads);
     const int64_t run = problem.dims[0].size / problem.width();
     // If the innermost dimension is shorter than a cache line, the rest of the line holds the next
     // terms of the sum. So few threads go across, and the threads after them take those terms.
-    plan.across =
-        static_cast<int>(run * kVectorBytes < tuning.run_bytes
-                             ? std::min(std::max(spare / run, int64_t{1}) * run, kept)
-                             : ceil_div(kept, ceil_div(kept, std::max(kLeastAcross, spare))));
+    plan.across = static_cast<int>(
+        run * kVectorBytes < tuning.run_bytes
+            ? std::min(std::max(spare / run, int64_t{1}) * run, kept)
+            : ceil_div(kept, ceil_div(kept, std::max(tuning.least_across, spare))));
     plan.along = kThreads / plan.across;
   }
 
@@ -83,7 +79,7 @@ Plan plan_sum(const Problem& problem, int side, const Limits& limits) {
 // would take too much workspace.
 std::optional<Plan> plan_two_sums(const Problem& problem, const Limits& limits) {
   constexpr int kSectorBytes = 32, kMostDepth = 32;
-  const auto& tuning = tuning_for(limits).elementwise;
+  const auto& tuning = limits.tuning->elementwise;
   const auto in_both_sums = [&](const auto& dim) {
     return sums_over(problem, 0, dim) && sums_over(problem, 1, dim);
   };
@@ -165,7 +161,7 @@ Box empty_box(const Problem& problem) {
 }
 
 Plan plan_boxes(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).elementwise;
+  const auto& tuning = limits.tuning->elementwise;
   const std::array summed{indices_of(problem, 0, true), indices_of(problem, 1, true)};
   const int bytes = size_of(problem.dtype), real_bytes = size_of(real_of(problem.dtype));
   Plan plan{.strategy = Strategy::kBoxes, .box = empty_box(problem), .threads = tuning.box_threads};
@@ -229,35 +225,55 @@ bool is_transposed(const Problem& problem, Operand source) {
                              [&](const auto& dim) { return dim.stride[source] == 1; });
 }
 
-// In a ragged problem, kMap reads every source that is not dense element by element. For half
-// types, two such sources make kMap slower than kBoxes.
-bool suits_map(const Problem& problem, const Limits& limits) {
-  if (!is_ragged(problem)) return true;
-  const auto by_elements = std::ranges::count_if(
-      std::array{kLeft, kRight, kGrad},
-      [&](Operand source) { return !is_uniform(problem, source) && !is_dense(problem, source); });
-  return problem.dims[0].size * problem.dims[1].size >= problem.width() &&
-         fits_32_bits(problem.dims, limits.max_index32) && by_elements * problem.width() <= 8;
+bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
+  const int sums = int{is_summed(problem, 0)} + int{is_summed(problem, 1)};
+  switch (strategy) {
+    case Strategy::kMap:
+      return sums == 0 && (!is_ragged(problem) ||
+                           (problem.dims[0].size * problem.dims[1].size >= problem.width() &&
+                            fits_32_bits(problem.dims, limits.max_index32)));
+    case Strategy::kSum:
+      return sums == 1 && problem.dims[0].size % problem.width() == 0 &&
+             fits_32_bits(dims_of(problem, is_summed(problem, 0) ? 0 : 1, true), kMostSumIndex);
+    case Strategy::kTwoSums:
+      return sums == 2 && plan_two_sums(problem, limits).has_value();
+    default:
+      return true;
+  }
+}
+
+// How many loads of single elements kMap needs for each vector.
+int64_t element_loads(const Problem& problem) {
+  const auto by_elements = [&](Operand source) {
+    return is_ragged(problem) && !is_uniform(problem, source) && !is_dense(problem, source);
+  };
+  return std::ranges::count_if(std::array{kLeft, kRight, kGrad}, by_elements) * problem.width();
+}
+
+Strategy fastest(const Problem& problem, const Limits& limits) {
+  using enum Strategy;
+  if (is_transposed(problem, kLeft) || is_transposed(problem, kRight) ||
+      is_transposed(problem, kGrad)) {
+    return kBoxes;
+  }
+  if (can_run(kMap, problem, limits))
+    return element_loads(problem) <= limits.tuning->elementwise.most_element_loads ? kMap : kBoxes;
+  return can_run(kSum, problem, limits)       ? kSum
+         : can_run(kTwoSums, problem, limits) ? kTwoSums
+                                              : kBoxes;
 }
 
 Plan choose(const Problem& problem, const Limits& limits) {
-  const std::array summed{is_summed(problem, 0), is_summed(problem, 1)};
-  if (is_transposed(problem, kLeft) || is_transposed(problem, kRight) ||
-      is_transposed(problem, kGrad)) {
-    return plan_boxes(problem, limits);
+  switch (choose_strategy(limits.tuning->elementwise.strategy, can_run, fastest, problem, limits)) {
+    case Strategy::kMap:
+      return {Strategy::kMap};
+    case Strategy::kSum:
+      return plan_sum(problem, limits);
+    case Strategy::kTwoSums:
+      return plan_two_sums(problem, limits).value_or(Plan{});
+    default:
+      return plan_boxes(problem, limits);
   }
-  if (summed[0] && summed[1]) {
-    if (auto chosen = plan_two_sums(problem, limits)) return *chosen;
-  } else if (summed[0] || summed[1]) {
-    const int side = summed[0] ? 0 : 1;
-    if (problem.dims[0].size % problem.width() == 0 &&
-        fits_32_bits(dims_of(problem, side, true), kMostSumIndex)) {
-      return plan_sum(problem, side, limits);
-    }
-  } else if (suits_map(problem, limits)) {
-    return {Strategy::kMap};
-  }
-  return plan_boxes(problem, limits);
 }
 
 }  // namespace

@@ -58,8 +58,8 @@ struct Operand {
     return slot(step.slot) + lines.skew(address + step.tile * skew_stride);
   }
   // A staged operand from row or column `index` on.
-  HIPGRAD_DEVICE PitchedOperand<T> pitched(const T* window, int index, int depth) const {
-    return {window + (k_major ? index * lines.pitch : index), lines.pitch, depth, k_major != 0,
+  HIPGRAD_DEVICE PitchedOperand<T> pitched(const T* view, int index, int depth) const {
+    return {view + (k_major ? index * lines.pitch : index), lines.pitch, depth, k_major != 0,
             lines.skew_mask == 0};
   }
   HIPGRAD_DEVICE Panel<T> panel(int index) const { return {{slot(0) + index * kPanelDepth}}; }
@@ -70,13 +70,13 @@ struct Operand {
   // `extent`.
   HIPGRAD_DEVICE void issue(TileLoader<Panel<T>, kWave>& loader, const Step& step, int64_t offset,
                             int extent, int index, int depth) const {
-    const T* window = source.data + offset;
+    const T* view = source.data + offset;
     if constexpr (!kCopiesAsync) {
       const int rows = std::min(extent - index, +kPersistentWaveSide);
-      loader.issue(panel(index), source.template window<Panel<T>>(window, rows, depth),
+      loader.issue(panel(index), source.template view<Panel<T>>(view, rows, depth),
                    moves(step.tile) && rows > 0);
     } else if (moves(step.tile)) {
-      lines.load(slot(step.slot), window,
+      lines.load(slot(step.slot), view,
                  k_major ? extent : (depth + kPersistentDepthStep - 1) & -kPersistentDepthStep,
                  k_major ? extent : depth, k_major ? depth : extent);
     }

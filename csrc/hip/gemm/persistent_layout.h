@@ -68,25 +68,25 @@ struct PersistentLayout {
   PersistentLayout(const Problem& problem, const Schedule& schedule, const Limits& limits) {
     const int rows = schedule.waves_down * schedule.wave_rows;
     const int columns = schedule.waves_across * kPersistentWaveSide;
-    const auto window = [&](const Matrix& matrix, Extents extents, bool by_rows, int lines,
-                            int length) {
+    const auto view = [&](const Matrix& matrix, Extents extents, bool by_rows, int lines,
+                          int length) {
       const bool skewed = has_lines(matrix, by_rows) &&
                           !is_vectorized(matrix, extents, by_rows, kLineChunk, problem.dtype);
       return LineLayout::of(lines, by_rows ? extents.columns : extents.rows, length,
                             by_rows ? matrix.row_stride : matrix.column_stride, skewed);
     };
     const auto operand = [&](const Matrix& matrix, int64_t extent, int side) {
-      if (!limits.copies_async())
+      if (!limits.copies_async)
         return LineLayout{kPanelDepth, kPanelDepth / kLineChunk, side * kPanelDepth};
       const bool k_major = is_k_major(matrix);
-      return window(matrix, {problem.batch, extent, problem.k}, k_major,
-                    k_major ? side : schedule.depth, k_major ? schedule.depth : side);
+      return view(matrix, {problem.batch, extent, problem.k}, k_major,
+                  k_major ? side : schedule.depth, k_major ? schedule.depth : side);
     };
     epilogue_buffer =
         LineLayout::of(rows, problem.n, columns, problem.n, problem.n % kLineChunk != 0);
     const Matrix& terms = problem.bias;
-    bias = {window(terms, {problem.batch, problem.m, problem.n}, true,
-                   terms.row_stride == 0 ? 1 : rows, columns),
+    bias = {view(terms, {problem.batch, problem.m, problem.n}, true,
+                 terms.row_stride == 0 ? 1 : rows, columns),
             0, 0, true};
 
     const auto stays = [&](const Matrix& matrix, int64_t stride_down) {
@@ -94,7 +94,7 @@ struct PersistentLayout {
     };
     int end = std::max(epilogue_buffer.size, bias.lines.size);
     const auto add = [&](LineLayout lines, bool kept) {
-      const bool doubled = limits.copies_async() && !kept;
+      const bool doubled = limits.copies_async && !kept;
       const Slots slots{lines, end, doubled ? lines.size : 0, kept};
       end += (doubled ? 2 : 1) * lines.size;
       return slots;

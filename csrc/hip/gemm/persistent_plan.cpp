@@ -17,7 +17,7 @@ int evenly(int64_t count, int most) {
 int waves_per_unit(const Limits& limits) { return kPersistentThreads / limits.wave_size; }
 
 // Whether the problem is large enough for full occupancy, with one 32 x 32 tile for each wave.
-bool fills(const Problem& problem, const Limits& limits) {
+bool occupies_card(const Problem& problem, const Limits& limits) {
   return problem.batch * ceil_div(problem.m, kPersistentWaveSide) *
              ceil_div(problem.n, kPersistentWaveSide) >=
          int64_t{waves_per_unit(limits)} * limits.compute_units;
@@ -34,16 +34,14 @@ struct Blocks {
 };
 
 Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int across, int depth) {
-  const auto& tuning = tuning_for(limits).gemm;
-  // NVIDIA's driver reserves this much shared memory for each block.
-  const int reserved_bytes = limits.architecture == Architecture::kNvidia ? 1 << 10 : 0;
+  const auto& tuning = limits.tuning->gemm;
   Schedule schedule{.waves_across = evenly(ceil_div(problem.n, kPersistentWaveSide), across)};
   // A tall wave computes 64 rows, but with copies through registers a wave loads only one panel of
   // 32 rows. So such copies need at least two waves side by side, to load all rows of tall waves.
-  const bool tall = problem.bias.data == nullptr && problem.m > kPersistentWaveSide &&
-                    (schedule.waves_across > 1 ||
-                     (problem.m > 2 * kPersistentWaveSide && limits.copies_async())) &&
-                    fills(problem, limits);
+  const bool tall =
+      problem.bias.data == nullptr && problem.m > kPersistentWaveSide &&
+      (schedule.waves_across > 1 || (problem.m > 2 * kPersistentWaveSide && limits.copies_async)) &&
+      occupies_card(problem, limits);
   schedule.wave_rows = kPersistentWaveSide * (tall ? 2 : 1);
   schedule.waves_down =
       evenly(ceil_div(problem.m, schedule.wave_rows), std::max(waves / schedule.waves_across, 1));
@@ -58,8 +56,9 @@ Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int ac
       problem.batch > 1 && problem.bias.batch_stride == 0 && problem.bias.row_stride != 0;
   schedule.go_down =
       !shares_bias && down >= std::min<int64_t>(tuning.persistent_least_down, problem.batch);
-  const int fitting = (limits.shared_bytes + reserved_bytes) /
-                      (PersistentLayout(problem, schedule, limits).bytes + reserved_bytes);
+  const int fitting =
+      (limits.shared_bytes + limits.reserved_shared_bytes) /
+      (PersistentLayout(problem, schedule, limits).bytes + limits.reserved_shared_bytes);
   return {schedule,
           std::min(fitting, waves_per_unit(limits) / (schedule.waves_down * schedule.waves_across)),
           schedule.go_down ? down : problem.batch,
@@ -71,12 +70,15 @@ Blocks blocks_of(const Problem& problem, const Limits& limits, int waves, int ac
 // side and a step of at most `depth` along K. A tie goes to the smaller block, because small blocks
 // overlap each other's phases better. For a long K it goes to the larger block, which copies less.
 Blocks fullest(const Problem& problem, const Limits& limits, int across, int depth) {
-  int least = waves_per_unit(limits) / 4;
+  const auto& tuning = limits.tuning->gemm;
+  int least = waves_per_unit(limits) / tuning.persistent_most_blocks;
   while (least > 1 && blocks_of(problem, limits, least, across, depth).per_unit == 0) least /= 2;
   Blocks best;
   for (int waves = least; waves <= waves_per_unit(limits); waves *= 2) {
     const Blocks blocks = blocks_of(problem, limits, waves, across, depth);
-    if (best.per_unit > 0 && blocks.extent * blocks.others < 3 * limits.compute_units / 4) break;
+    if (best.per_unit > 0 &&
+        blocks.extent * blocks.others < tuning.least_busy_percent * limits.compute_units / 100)
+      break;
     if (blocks.waves() + (problem.k > kPersistentKeptDepth ? 1 : 0) > best.waves()) best = blocks;
   }
   return best;
@@ -85,7 +87,7 @@ Blocks fullest(const Problem& problem, const Limits& limits, int across, int dep
 // Chooses how many tiles a block takes. More blocks cost more prologues, and because of wave
 // quantization, a partial last wave of blocks costs as much as a full wave.
 int tiles_per_block(const Blocks& blocks, int64_t steps, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   constexpr int64_t kLongest = 1 << 16;
   const int64_t round = int64_t{blocks.per_unit} * limits.compute_units;
   int64_t best = 1, best_time = INT64_MAX;
@@ -105,18 +107,22 @@ int tiles_per_block(const Blocks& blocks, int64_t steps, const Limits& limits) {
 }  // namespace
 
 Schedule plan_schedule(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   // A block spans whole rows of the result if it can, because such rows are copied as one
   // contiguous range. A long step along K makes K-major lines waste less on their misaligned ends.
-  const int across = !fills(problem, limits) ? 2 : problem.n <= 8 * kPersistentWaveSide ? 8 : 4;
+  const int across = !occupies_card(problem, limits) ? tuning.persistent_small_across
+                     : problem.n <= tuning.persistent_whole_across * kPersistentWaveSide
+                         ? tuning.persistent_whole_across
+                         : tuning.persistent_usual_across;
   const bool deep =
-      problem.k <= kPersistentKeptDepth || is_k_major(problem.a) || !fills(problem, limits);
-  const int depth = deep && limits.copies_async() ? kPersistentKeptDepth : kPanelDepth;
+      problem.k <= kPersistentKeptDepth || is_k_major(problem.a) || !occupies_card(problem, limits);
+  const int depth = deep && limits.copies_async ? kPersistentKeptDepth : kPanelDepth;
   Blocks best = fullest(problem, limits, across, depth);
   // If shared memory limits occupancy, this loop tries ever smaller blocks. The last shape fits on
   // every card.
   for (const auto& [narrower, shallower] : {std::pair{across, 64}, {4, 64}, {4, 32}, {2, 32}}) {
-    if (best.waves() >= (fills(problem, limits) ? tuning.persistent_enough_waves : 1)) break;
+    if (best.waves() >= (occupies_card(problem, limits) ? tuning.persistent_enough_waves : 1))
+      break;
     const Blocks blocks = fullest(problem, limits, std::min(narrower, across), shallower);
     if (blocks.waves() > best.waves()) best = blocks;
   }

@@ -26,22 +26,24 @@ int64_t tile_count(const Problem& problem, const BlockTile& tile) {
   return problem.batch * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns);
 }
 
-// The largest tile size that wastes little on padding, and still gives blocks to at least three
-// quarters of the compute units.
+// The largest tile size that wastes little on padding, and still gives blocks to most compute
+// units.
 Size tile_size(const Problem& problem, const Limits& limits, Size largest) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   const int bytes = size_of(problem.dtype);
   const auto area = [&](Size size) {
     const BlockTile tile = BlockTile::of(size, bytes);
     return static_cast<double>(tile_count(problem, tile)) * tile.rows * tile.columns;
   };
   const auto suits = [&](Size size) {
-    return area(Size::kSmall) >= tuning.least_filled * area(size) &&
-           4 * tile_count(problem, BlockTile::of(size, bytes)) >= int64_t{3} * limits.compute_units;
+    return 100 * area(Size::kSmall) >= tuning.least_filled_percent * area(size) &&
+           100 * tile_count(problem, BlockTile::of(size, bytes)) >=
+               int64_t{tuning.least_busy_percent} * limits.compute_units;
   };
   if (!are_vectorized(problem)) return Size::kSmall;
-  if (largest == Size::kLarge && bytes == 2 && limits.shared_bytes >= kLargeSharedBytes &&
-      problem.k >= tuning.large_least_k && suits(Size::kLarge)) {
+  if (largest == Size::kLarge && bytes == 2 && limits.has_large_tiles &&
+      limits.shared_bytes >= kLargeSharedBytes && problem.k >= tuning.large_least_k &&
+      suits(Size::kLarge)) {
     return Size::kLarge;
   }
   return largest != Size::kSmall && bytes <= 4 && suits(Size::kMedium) ? Size::kMedium
@@ -56,20 +58,26 @@ bool is_flat(const Matrix& operand, int64_t rows, int64_t k) {
          (k == 1 || operand.column_stride == (k_major ? 1 : rows));
 }
 
+// Accuracy limits a split's length, because the rounding error of a running sum grows with its
+// length. `lanes` lanes share a sum of kThreads.
+int64_t longest_split(Plan::Strategy strategy, DType dtype, int lanes, const Limits& limits) {
+  // A split may have 32 times the usual terms in kTiles, which restarts its float32 and float64
+  // sums by itself, and for half types, whose tolerance is wide enough.
+  const bool on_threads = strategy == Plan::Strategy::kThreads;
+  const int64_t longest =
+      int64_t{kLongestRunningSum} * (on_threads && size_of(dtype) > 2 ? lanes : 32);
+  if (on_threads || dtype != DType::kFloat16) return longest;
+  // Matrix cores truncate their sums. This limit keeps that error within half of float16's
+  // tolerance, for a sum that grows evenly.
+  return std::min(longest, static_cast<int64_t>(16 * 1e-3F / limits.matrix_sum_loss));
+}
+
 // Plans split-K. Each split has `workers` threads or tiles and a whole number of steps of K. Splits
 // are added until there are `wanted` workers in all, or until a split would have too few steps.
 void split_k(Plan& plan, const Problem& problem, const Limits& limits, int64_t workers,
              int64_t wanted, int64_t step) {
-  const auto& tuning = tuning_for(limits).gemm;
-  // Accuracy also limits a split's length, because the rounding error of a running sum grows with
-  // its length. A split may have 32 times the usual terms in kTiles, which restarts its float32 and
-  // float64 sums by itself, and for half types, whose tolerance is wide enough.
-  const bool short_sums = plan.strategy == Plan::Strategy::kThreads && size_of(problem.dtype) > 2;
-  int64_t longest = int64_t{kLongestRunningSum} * (short_sums ? plan.lanes : 32);
-  // Matrix cores truncate their sums. This limit keeps that error within half of float16's
-  // tolerance, for a sum that grows evenly.
-  if (problem.dtype == DType::kFloat16 && plan.strategy == Plan::Strategy::kTiles)
-    longest = std::min(longest, static_cast<int64_t>(16 * 1e-3F / limits.matrix_sum_loss));
+  const auto& tuning = limits.tuning->gemm;
+  const int64_t longest = longest_split(plan.strategy, problem.dtype, plan.lanes, limits);
   const int64_t steps = std::max<int64_t>(ceil_div(problem.k, step), 1);
   const int64_t splits = std::max({std::min(wanted / workers, steps / tuning.least_steps_per_split),
                                    ceil_div(problem.k, longest), int64_t{1}});
@@ -88,7 +96,7 @@ bool has_persistent(const Problem& problem, const Limits& limits) {
 // would be mostly padding. Two misaligned K-major operands with a long K are also faster in kTiles,
 // because kPersistent would gather their elements with bank conflicts.
 bool suits_persistent(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   if (!has_persistent(problem, limits)) return false;
   if (problem.m * problem.n <= kPersistentWaveSide * kPersistentWaveSide) return true;
   if (!are_vectorized(problem)) {
@@ -105,9 +113,10 @@ bool suits_persistent(const Problem& problem, const Limits& limits) {
 // they switch from the FMA units to matrix cores at smaller sizes.
 Plan::Strategy thin_strategy(const Problem& problem, const Limits& limits) {
   using enum Plan::Strategy;
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   const int64_t area = problem.m * problem.n, side = std::min(problem.m, problem.n);
-  const bool cores = has_persistent(problem, limits), fits = small_entries(problem, limits) > 0;
+  const bool cores = has_persistent(problem, limits);
+  const bool fits = area <= tuning.small_result && small_entries(problem, limits) > 0;
   const bool short_k = problem.k <= tuning.short_k;
   if (problem.k <= kThreadSide) {
     if (cores && problem.n % kThreadSide == 0 && problem.n <= tuning.outer_narrow_n &&
@@ -138,15 +147,61 @@ Plan::Strategy thin_strategy(const Problem& problem, const Limits& limits) {
   return thin || area <= tuning.tiny_result ? kThreads : kTiles;
 }
 
+// Plans kTiles. A problem that is left with a single split may then go to kPersistent.
+Plan plan_tiles(const Problem& problem, const Limits& limits, Size largest_tile) {
+  const auto& tuning = limits.tuning->gemm;
+  Plan plan{Plan::Strategy::kTiles, tile_size(problem, limits, largest_tile), 1, 1, 0, 0};
+  const BlockTile tile = BlockTile::of(plan.size, size_of(problem.dtype));
+  // kPersistent has no split-K, but is worth using even at a lower occupancy. So a problem that
+  // suits kPersistent aims for fewer tiles on each compute unit before it is split.
+  const int per_unit =
+      suits_persistent(problem, limits) ? tuning.persistent_tiles_per_unit : tuning.tiles_per_unit;
+  const int64_t wanted = plan.size == Size::kSmall ? int64_t{per_unit} * limits.compute_units : 1;
+  split_k(plan, problem, limits, tile_count(problem, tile), wanted, tile.depth);
+  return plan;
+}
+
+Plan plan_threads(const Problem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->gemm;
+  Plan plan{Plan::Strategy::kThreads, Size::kSmall, 1, 1, 0, 0};
+  const int64_t groups =
+      problem.batch * ceil_div(problem.m, kThreadSide) * ceil_div(problem.n, kThreadSide);
+  const int64_t wanted = int64_t{tuning.threads_per_unit} * limits.compute_units;
+  if (is_k_major(problem.m > problem.n ? problem.a : problem.b) ||
+      problem.m * problem.n <= kThreadSide) {
+    plan.lanes = power_of_two_for(problem.k / tuning.terms_per_lane, limits.wave_size);
+  } else if (problem.m * problem.n <= tuning.tiny_result && problem.k > tuning.short_k) {
+    // With one lane for each sum, the few threads of a batch entry would not read a whole sector.
+    plan.lanes = kThreadSide;
+  }
+  split_k(plan, problem, limits, groups * plan.lanes, wanted, int64_t{kThreadSide} * plan.lanes);
+  return plan;
+}
+
+bool can_run(Plan::Strategy strategy, const Problem& problem, const Limits& limits) {
+  switch (strategy) {
+    case Plan::Strategy::kPersistent:
+      return has_persistent(problem, limits) && problem.k > 0 &&
+             problem.k <= longest_split(strategy, problem.dtype, 1, limits);
+    case Plan::Strategy::kSmall:
+      return small_entries(problem, limits) > 0;
+    case Plan::Strategy::kOuter:
+      return problem.k <= kThreadSide;
+    default:
+      return true;
+  }
+}
+
 }  // namespace
 
 int small_entries(const Problem& problem, const Limits& limits, int64_t others) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   // A block takes a multiple of this many entries, which keeps its first address aligned.
   constexpr int kGranule = 8;
-  constexpr int64_t kMostBytes = 48 << 10;
+  // kMostResult keeps the indices within a block's results small.
+  constexpr int64_t kMostBytes = 48 << 10, kMostResult = 1024;
   const int64_t bytes = ((problem.m + problem.n) * problem.k + others) * size_of(problem.dtype);
-  if (problem.m * problem.n > tuning.small_result || problem.k == 0 || problem.periods[0] != 0 ||
+  if (problem.m * problem.n > kMostResult || problem.k == 0 || problem.periods[0] != 0 ||
       problem.batch < int64_t{2} * kGranule || kGranule * bytes > kMostBytes ||
       !is_flat(problem.a, problem.m, problem.k) || !is_flat(problem.b, problem.n, problem.k)) {
     return 0;
@@ -158,37 +213,19 @@ int small_entries(const Problem& problem, const Limits& limits, int64_t others) 
 }
 
 Plan plan(const Problem& given, const Limits& limits, Size largest_tile) {
-  const auto& tuning = tuning_for(limits).gemm;
+  using enum Plan::Strategy;
+  const Forced forced = limits.tuning->gemm.strategy;
   const Problem problem = oriented(given);
-  Plan chosen{thin_strategy(problem, limits), Size::kSmall, 1, 1, 0, 0};
-  if (chosen.strategy == Plan::Strategy::kSmall) chosen.entries = small_entries(problem, limits);
-  if (chosen.strategy == Plan::Strategy::kThreads) {
-    const int64_t groups =
-        problem.batch * ceil_div(problem.m, kThreadSide) * ceil_div(problem.n, kThreadSide);
-    const int64_t wanted = tuning.threads_per_unit * limits.compute_units;
-    if (is_k_major(problem.m > problem.n ? problem.a : problem.b) ||
-        problem.m * problem.n <= kThreadSide) {
-      chosen.lanes = power_of_two_for(problem.k / tuning.terms_per_lane, limits.wave_size);
-    } else if (problem.m * problem.n <= tuning.tiny_result && problem.k > tuning.short_k) {
-      // With one lane for each sum, the few threads of a batch entry would not read a whole sector.
-      chosen.lanes = kThreadSide;
-    }
-    split_k(chosen, problem, limits, groups * chosen.lanes, wanted,
-            int64_t{kThreadSide} * chosen.lanes);
+  const Plan::Strategy strategy = choose_strategy(forced, can_run, thin_strategy, problem, limits);
+  if (strategy == kThreads) return plan_threads(problem, limits);
+  if (strategy == kTiles) {
+    const Plan tiles = plan_tiles(problem, limits, largest_tile);
+    if (tiles.splits > 1 || forces(forced, kTiles) || !suits_persistent(problem, limits))
+      return tiles;
   }
-  if (chosen.strategy != Plan::Strategy::kTiles) return chosen;
-  chosen.size = tile_size(problem, limits, largest_tile);
-  const BlockTile tile = BlockTile::of(chosen.size, size_of(problem.dtype));
-  // kPersistent has no split-K, but is worth using even at a lower occupancy. So a problem that
-  // suits kPersistent aims for fewer tiles on each compute unit before it is split.
-  const int per_unit =
-      suits_persistent(problem, limits) ? tuning.persistent_tiles_per_unit : tuning.tiles_per_unit;
-  const int64_t wanted = chosen.size == Size::kSmall ? int64_t{per_unit} * limits.compute_units : 1;
-  split_k(chosen, problem, limits, tile_count(problem, tile), wanted, tile.depth);
-  if (chosen.splits == 1 && suits_persistent(problem, limits)) {
-    chosen.strategy = Plan::Strategy::kPersistent;
-    chosen.schedule = plan_schedule(problem, limits);
-  }
+  Plan chosen{strategy == kTiles ? kPersistent : strategy, Size::kSmall, 1, 1, 0, 0};
+  if (chosen.strategy == kSmall) chosen.entries = small_entries(problem, limits);
+  if (chosen.strategy == kPersistent) chosen.schedule = plan_schedule(problem, limits);
   return chosen;
 }
 

@@ -11,7 +11,7 @@ double inverse(int64_t size) { return 1 / static_cast<double>(size); }
 }  // namespace
 
 Padding padding_for(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   // A short K suits the persistent schedule, and a narrow result cannot fill the larger tiles.
   if (!limits.has_matrix_cores || size_of(problem.dtype) != 2 ||
       problem.k <= kPersistentKeptDepth || std::min(problem.m, problem.n) < kPersistentWaveSide) {
@@ -25,7 +25,7 @@ Padding padding_for(const Problem& problem, const Limits& limits) {
 }
 
 bool suits_blas(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   const double terms = static_cast<double>(problem.batch * problem.m) *
                        static_cast<double>(problem.n) * static_cast<double>(problem.k);
   if (terms < tuning.blas_least_terms) return false;
@@ -54,7 +54,7 @@ bool suits_blas(const Problem& problem, const Limits& limits) {
 }
 
 bool suits_blas(const Gradients& gradients, bool column_sums, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).gemm;
+  const auto& tuning = limits.tuning->gemm;
   if (column_sums && gradients.left.n <= tuning.column_sums_longest_k) return false;
   return suits_blas(gradients.left, limits) || suits_blas(gradients.right, limits);
 }

@@ -32,18 +32,18 @@ struct Source {
   // The view of `extent` rows by `depth` elements of K from `first` on, for loading into the
   // OperandTile type Target. With kVectorized, the caller guarantees that `vectorized` is true.
   template <class Target, bool kVectorized = false>
-  HIPGRAD_DEVICE Window<T> window(const T* first, int extent, int depth) const {
+  HIPGRAD_DEVICE TileView<T> view(const T* first, int extent, int depth) const {
     const bool along_k = kCopiesAsync ? Target::kKMajor : k_major;
-    Window<T> window{first, line_stride, along_k ? extent : depth, along_k ? depth : extent,
+    TileView<T> view{first, line_stride, along_k ? extent : depth, along_k ? depth : extent,
                      along_k != Target::kKMajor};
-    if (kVectorized || vectorized) return window;
-    const T* end = first + ((window.lines - 1) * line_stride + window.length);
+    if (kVectorized || vectorized) return view;
+    const T* end = first + ((view.lines - 1) * line_stride + view.length);
     const bool readable =
         reinterpret_cast<uintptr_t>(first) >= readable_begin &&
         UnalignedLoad::end_of_read(reinterpret_cast<uintptr_t>(end)) <= readable_end;
-    window.way = step == 1 && readable ? Way::kUnalignedVectors : Way::kElements;
-    window.step = step;
-    return window;
+    view.way = step == 1 && readable ? Way::kUnalignedVectors : Way::kElements;
+    view.step = step;
+    return view;
   }
 };
 

@@ -96,7 +96,7 @@ inline bool are_vectorized(const Problem& problem) {
 }
 
 Schedule plan_schedule(const Problem& problem, const Limits& limits);
-// How many batch entries a block of kSmall takes, or 0 if that strategy does not suit. The block
+// How many batch entries a block of kSmall takes, or 0 if that strategy cannot run. The block
 // also keeps `others` further elements for each entry.
 int small_entries(const Problem& problem, const Limits& limits, int64_t others = 0);
 

@@ -68,9 +68,9 @@ struct Piece {
     }
   }
 
-  template <bool kTurned>
+  template <bool kTransposed>
   HIPGRAD_DEVICE RealOf<T> get(int row, int k) const {
-    if constexpr (kTurned && kRows == kSide) return vectors[k][row];
+    if constexpr (kTransposed && kRows == kSide) return vectors[k][row];
     return vectors[row][k];
   }
 };
@@ -115,7 +115,7 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
   const T* b = args.b.data + outer.b + entry * args.b.batch_stride + column * args.b.row_stride +
                begin * args.b.column_stride;
   Array<Real, kSide> accumulators[kRows] = {};
-  const auto sweep = [&]<bool kTurnedA, bool kTurnedB>() {
+  const auto sweep = [&]<bool kTransposedA, bool kTransposedB>() {
     constexpr int kBatch = kRows == 1 ? 2 : 1;  // steps whose loads are in flight
     const int k_stride = lanes * kSide;
     const auto read = [&](int k) {
@@ -135,8 +135,8 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
         for (int r = 0; r < kRows; ++r) {
 #pragma unroll
           for (int c = 0; c < kSide; ++c) {
-            accumulators[r][c] += pieces.first.template get<kTurnedA>(r, d) *
-                                  pieces.second.template get<kTurnedB>(c, d);
+            accumulators[r][c] += pieces.first.template get<kTransposedA>(r, d) *
+                                  pieces.second.template get<kTransposedB>(c, d);
           }
         }
       }
@@ -148,11 +148,13 @@ gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
       add(pieces, k);
     }
   };
-  const bool turned_b = args.b.way == Way::kAcrossSum;
+  const bool transposed_b = args.b.way == Way::kAcrossSum;
   if (kRows > 1 && args.a.way == Way::kAcrossSum) {
-    turned_b ? sweep.template operator()<true, true>() : sweep.template operator()<true, false>();
+    transposed_b ? sweep.template operator()<true, true>()
+                 : sweep.template operator()<true, false>();
   } else {
-    turned_b ? sweep.template operator()<false, true>() : sweep.template operator()<false, false>();
+    transposed_b ? sweep.template operator()<false, true>()
+                 : sweep.template operator()<false, false>();
   }
 
   if (lanes > 1) {

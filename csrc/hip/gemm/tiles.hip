@@ -1,12 +1,10 @@
 // General matrix products, on matrix cores or, for a type that they do not support, on FMA units.
 //
 // A block computes one tile of one result, for one split of K, and each wave accumulates a part of
-// that tile in registers. The operands pass through a multistage software pipeline in shared
-// memory, and are copied a few steps ahead of the arithmetic. The accumulators then go through an
+// that tile in registers, in the main loop of main_loop.h. The accumulators then go through an
 // epilogue buffer, so that stores are coalesced whatever the row length. Large products are bound
 // by the matrix cores, and products with a short K or a narrow result by memory.
-#include "hip/common/indexer.h"
-#include "hip/common/product.h"
+#include "hip/common/main_loop.h"
 #include "hip/gemm/epilogue.h"
 #include "hip/gemm/outer_batch.h"
 #include "hip/gemm/source.h"
@@ -29,13 +27,15 @@ struct Shape {
                                  : sizeof(T) == 8         ? 3
                                                           : 4;
 
+  using Element = T;
+  using Product = BlockProduct<T, kRows, kColumns, kThreads, kSize == Size::kLarge>;
   template <bool kKMajor>
-  using A = OperandTile<T, kRows, kDepth, kKMajor>;
+  using A = Parts<OperandTile<T, kRows, kDepth, kKMajor>>;
   template <bool kKMajor>
-  using B = OperandTile<T, kColumns, kDepth, kKMajor>;
-  static constexpr int kABytes = std::max(A<true>::kBytes, A<false>::kBytes);
-  static constexpr int kStageBytes = kABytes + std::max(B<true>::kBytes, B<false>::kBytes);
-  using Stages = Pipeline<kStageBytes, 0, kBlocks, kSize == Size::kLarge ? kLargeStages : 3>;
+  using B = Parts<OperandTile<T, kColumns, kDepth, kKMajor>>;
+  using Stages = Pipeline<std::max(A<true>::kBytes, A<false>::kBytes) +
+                              std::max(B<true>::kBytes, B<false>::kBytes),
+                          kBlocks, NothingKept, kSize == Size::kLarge ? kLargeStages : 3>;
 
   // The epilogue buffer reuses the stages' shared memory, and holds this many rows at once.
   static constexpr int kBufferRows = kSize == Size::kLarge   ? kRows
@@ -45,15 +45,11 @@ struct Shape {
   static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(RealOf<T>);
 };
 
-// The rasterization order: consecutive blocks go down a band of this many rows of tiles before they
-// move to the next column, so that concurrent blocks share their operands in the cache.
-constexpr uint32_t kBand = 8;
-
-template <class T>
+template <class S, class T = typename S::Element>
 struct Args {
-  Divider by_tiles, by_splits, by_band, by_last_height;
-  uint32_t full_bands;
-  int stages;
+  Divider by_tiles, by_splits;
+  BandOrder<8> order;
+  typename S::Stages stages;
   int64_t k, k_per_split;
   Source<T> a, b;
   Epilogue<T> epilogue;
@@ -67,24 +63,66 @@ struct OutputTile {
   int rows, columns;
 };
 
-// The sums of b over K, computed as a product with a matrix of ones. The block's waves divide the
+// Copies both operands of a tile, from index `begin` of K on.
+template <class S, bool kAKMajor, bool kBKMajor>
+class Loader {
+ public:
+  using T = typename S::Element;
+  using A = typename S::template A<kAKMajor>;
+  using B = typename S::template B<kBKMajor>;
+
+  HIPGRAD_DEVICE Loader(const Args<S>& args, const OutputTile& tile, int64_t begin)
+      : args_(args), rows_(tile.rows), columns_(tile.columns) {
+    const OuterBatch::Offsets outer = args_in_loop(args).outer.offsets(tile.entry);
+    a_ = args.a.data + (outer.a + args.a.offset(tile.entry, tile.row, begin));
+    b_ = args.b.data + (outer.b + args.b.offset(tile.entry, tile.column, begin));
+  }
+
+  HIPGRAD_DEVICE auto issue(const OneTile<S::kDepth>& step, const Stage<A, B>& stage) {
+    const Args<S>& args = S::kVectorized ? args_ : args_in_loop(args_);
+    const auto start = [&]<class F>(TileLoader<F, S::kThreads>& copy, F tile,
+                                    const Source<T>& source, const T*& first, int extent) {
+      copy.issue(tile, source.template view<F, S::kVectorized>(first, extent, step.depth()),
+                 stage.wants_b);
+      const bool k_major = kCopiesAsync ? F::kKMajor : source.k_major;
+      first += S::kDepth * (k_major ? source.step : source.line_stride);
+    };
+    Copies<TileLoader<typename A::PartTile, S::kThreads>,
+           TileLoader<typename B::PartTile, S::kThreads>>
+        copies;
+    start(copies.a, stage.a[0], args.a, a_, rows_);
+    start(copies.b, stage.b[0], args.b, b_, columns_);
+    return copies;
+  }
+
+ private:
+  const Args<S>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  const T *a_, *b_;
+  int rows_, columns_;
+};
+
+// The sums of b over K, as a further product with a matrix of ones. The block's waves divide the
 // columns among them, 16 at a time.
-template <class S, class T>
+template <class S, class T = typename S::Element>
 struct ColumnSums {
   using Unit = Tile<T>;
   static constexpr int kWaves = S::kThreads / kWave, kTiles = S::kColumns / kTileSide / kWaves;
 
+  bool wanted;
   Array<Accumulators<T>, kTiles> accumulators{};
 
   static HIPGRAD_DEVICE int first(int j) { return (j * kWaves + threadIdx.x / kWave) * kTileSide; }
 
-  template <class B>
-  HIPGRAD_DEVICE void add(const B& b) {
+  template <class A, class B>
+  HIPGRAD_DEVICE void on_operands(const OneTile<S::kDepth>& /*step*/, A /*a*/, B b) {
+    if (!wanted) return;
 #pragma unroll 1
     for (int k = 0; k < S::kDepth; k += Unit::kDepth) {
 #pragma unroll
-      for (int j = 0; j < kTiles; ++j)
-        Unit::multiply(accumulators[j], ones<T, typename Unit::A>(), Unit::load_b(b, first(j), k));
+      for (int j = 0; j < kTiles; ++j) {
+        Unit::multiply(accumulators[j], ones<T, typename Unit::A>(),
+                       Unit::load_b(b[0], first(j), k));
+      }
     }
   }
 
@@ -92,7 +130,7 @@ struct ColumnSums {
 #pragma unroll
     for (int j = 0; j < kTiles; ++j) {
 #pragma unroll
-      for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
+      for (int e = 0; e < kLaneSums; ++e) {
         const int column = first(j) + Unit::column(e);
         if (Unit::row(e) == 0 && column < columns) target[column] = accumulators[j][e];
       }
@@ -100,69 +138,19 @@ struct ColumnSums {
   }
 };
 
-template <class S, bool kAKMajor, bool kBKMajor, class T, class Product>
-HIPGRAD_DEVICE void multiply(Product& product, const Args<T>& args, const OutputTile& tile,
-                             int64_t begin, int length) {
-  constexpr int kDepth = S::kDepth;
-  const OuterBatch::Offsets outer = args_in_loop(args).outer.offsets(tile.entry);
-  const T* a = args.a.data + (outer.a + args.a.offset(tile.entry, tile.row, begin));
-  const T* b = args.b.data + (outer.b + args.b.offset(tile.entry, tile.column, begin));
-  const typename S::Stages pipeline(args.stages);
-  const int lead = pipeline.ahead() * kDepth;
-  using A = typename S::template A<kAKMajor>;
-  using B = typename S::template B<kBKMajor>;
-  const auto issue = [&]<class F>(auto& loader, F shared_tile, const Source<T>& source,
-                                  const T*& first, int extent, int depth) {
-    loader.issue(shared_tile, source.template window<F, S::kVectorized>(first, extent, depth),
-                 depth > 0);
-    first +=
-        kDepth * ((kCopiesAsync ? F::kKMajor : source.k_major) ? source.step : source.line_stride);
-  };
-  const auto shared_tiles = [](int slot) {
-    char* base = dynamic_shared() + slot * S::kStageBytes;
-    return std::make_pair(A{{reinterpret_cast<T*>(base)}},
-                          B{{reinterpret_cast<T*>(base + S::kABytes)}});
-  };
-  const bool idle = !Product::kWgmma && Product::lies_past(tile.rows, tile.columns);
-
-  ColumnSums<S, T> column_sums;
-  const bool sums_columns = args.column_sums != nullptr && tile.row == 0;
-
-  // The iterations with a negative `k` are the pipeline's prologue, and only load.
-  int filling = 0, draining = 0;
-#pragma unroll 1
-  for (int k = -lead; k < length; k += kDepth) {
-    pipeline.await_step();
-    product.publish();
-    if (k >= 0) block_sync();
-    TileLoader<A, S::kThreads> loader_a;
-    TileLoader<B, S::kThreads> loader_b;
-    const int depth = std::min(length - k - lead, +kDepth);
-    // With copies through registers, issue() must run even when nothing is left to load, because
-    // commit() reads the state that issue() sets.
-    if (depth > 0 || !kCopiesAsync) {
-      const auto [tile_a, tile_b] = shared_tiles(filling);
-      const Args<T>& sources = S::kVectorized ? args : args_in_loop(args);
-      issue(loader_a, tile_a, sources.a, a, tile.rows, depth);
-      issue(loader_b, tile_b, sources.b, b, tile.columns, depth);
-      filling = pipeline.next(filling);
-    }
-    if (k >= 0) {
-      const auto [tile_a, tile_b] = shared_tiles(draining);
-      if (!idle) product.template add<kDepth>(tile_a, tile_b, length - k);
-      if constexpr (S::kSumsColumns) {
-        if (sums_columns) column_sums.add(tile_b);
-      }
-      draining = pipeline.next(draining);
-      if (pipeline.has_one_stage() && depth > 0) block_sync();
-    }
-    loader_a.commit();
-    loader_b.commit();
-  }
-  product.finish();
+template <class S, bool kAKMajor, bool kBKMajor>
+HIPGRAD_DEVICE void multiply(typename S::Product& product, const Args<S>& args,
+                             const OutputTile& tile, int64_t begin, int length) {
+  Loader<S, kAKMajor, kBKMajor> loader(args, tile, begin);
+  const OneTile<S::kDepth> walk{length};
+  const bool idle = !S::Product::kWgmma && S::Product::lies_past(tile.rows, tile.columns);
   if constexpr (S::kSumsColumns) {
-    if (!sums_columns) return;
-    column_sums.store(args.column_sums + tile.entry * args.epilogue.n + tile.column, tile.columns);
+    ColumnSums<S> sums{args.column_sums != nullptr && tile.row == 0};
+    main_loop(args.stages, walk, loader, product, sums, idle);
+    if (sums.wanted)
+      sums.store(args.column_sums + tile.entry * args.epilogue.n + tile.column, tile.columns);
+  } else {
+    main_loop(args.stages, walk, loader, product, NoHooks{}, idle);
   }
 }
 
@@ -176,8 +164,7 @@ HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& 
   const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
   if (column >= tile.columns) return;
   const uint32_t rows = std::min(tile.rows - first, +S::kBufferRows);
-  const auto* accumulators =
-      reinterpret_cast<const Real*>(dynamic_shared()) + row * S::kBufferPitch + column;
+  const Real* accumulators = S::Stages::template buffer<Real>() + row * S::kBufferPitch + column;
   const auto cursor =
       epilogue.at(tile.split, tile.entry, tile.row + first + row, tile.column + column);
   const int count = (rows - row + kDown - 1) / kDown;
@@ -194,20 +181,13 @@ HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& 
 
 template <class T, Size kSize, bool kVectorized, class S = Shape<T, kSize, kVectorized>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
-gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
+gemm_tiles_kernel(Slice<S::kThreads> slice, Args<S> args) {
   const Block block = slice.wait_and_group_by_chiplet();
   const auto by_tiles = args.by_tiles.narrow(block.index);
   const auto by_splits = args.by_splits.narrow(by_tiles[0]);
-  const auto by_band = args.by_band.narrow(by_tiles[1]);
-  const auto by_height = by_band[0] == args.full_bands
-                             ? args.by_last_height.narrow(by_band[1])
-                             : Array<uint32_t, 2>{by_band[1] / kBand, by_band[1] % kBand};
-  OutputTile tile{by_splits[0],
-                  by_splits[1],
-                  int64_t{by_band[0] * kBand + by_height[1]} * S::kRows,
-                  int64_t{by_height[0]} * S::kColumns,
-                  0,
-                  0};
+  const auto corner = args.order(by_tiles[1]);
+  OutputTile tile{by_splits[0], by_splits[1], int64_t{corner[0]} * S::kRows,
+                  int64_t{corner[1]} * S::kColumns};
   tile.rows = count_below(tile.row, args.epilogue.m, S::kRows);
   tile.columns = count_below(tile.column, args.epilogue.n, S::kColumns);
 
@@ -220,7 +200,7 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
 #pragma unroll 1
   do {
     const int chunk = kChunked ? std::min(length - done, +kLongestRunningSum) : length;
-    BlockProduct<T, S::kRows, S::kColumns, S::kThreads, kSize == Size::kLarge> product;
+    typename S::Product product;
     if (done > 0) block_sync();
     if constexpr (!kCopiesAsync) {
       multiply<S, true, true>(product, args, tile, begin + done, chunk);
@@ -235,8 +215,8 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<T> args) {
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += S::kBufferRows) {
       block_sync();
-      product.template spill<S::kBufferRows, S::kBufferPitch>(
-          reinterpret_cast<RealOf<T>*>(dynamic_shared()), first);
+      product.template store_to_shared<S::kBufferRows, S::kBufferPitch>(
+          S::Stages::template buffer<RealOf<T>>(), first);
       block_sync();
       const Epilogue<T>& epilogue = args_in_loop(args).epilogue;
       epilogue.vectorized ? write_buffer<S, kVectorWidth<T>>(epilogue, tile, first, done > 0)
@@ -250,13 +230,10 @@ template <class T, Size kSize, bool kVectorized>
 void launch_size(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   using S = Shape<T, kSize, kVectorized>;
   const int64_t across = ceil_div(problem.n, S::kColumns), down = ceil_div(problem.m, S::kRows);
-  const int stages = S::Stages::stages_for(queue.limits);
-  const Args<T> args{Divider::small(across * down),
+  const Args<S> args{Divider::small(across * down),
                      Divider::small(plan.splits),
-                     Divider::small(across * std::min<int64_t>(down, kBand)),
-                     Divider::small(std::max<int64_t>(down % kBand, 1)),
-                     static_cast<uint32_t>(down / kBand),
-                     stages,
+                     {down, across},
+                     typename S::Stages(queue.limits),
                      problem.k,
                      plan.k_per_split,
                      {problem, problem.a, problem.m},
@@ -264,10 +241,8 @@ void launch_size(const Problem& problem, const Plan& plan, void* workspace, cons
                      {problem, plan, workspace, kVectorWidth<T>},
                      static_cast<float*>(problem.column_sums),
                      {problem, queue.limits}};
-  // A short K does not use all stages, and allocating fewer of them raises occupancy.
-  const int used = std::min<int64_t>(ceil_div(plan.k_per_split, S::kDepth), stages);
   const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,
-                  std::max(used * S::kStageBytes, S::kBufferBytes)};
+                  args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
   launch<gemm_tiles_kernel<T, kSize, kVectorized>>(queue, grid, args);
 }
 

@@ -1,7 +1,7 @@
 // The kernel functions, as the GPU evaluates them.
 #pragma once
 
-#include "hip/distance/norms.h"
+#include "hip/common/reduce.h"
 #include "hip/kernel_sums/strategies.h"
 
 namespace hipgrad::hip::kernel_sums {
@@ -16,7 +16,7 @@ inline constexpr Real kLog4e = kLog2e<Real> / 2;
 
 // The shift of a row that has no term yet.
 template <class Real>
-inline constexpr Real kNoShift = distance::kLargest<Real>;
+inline constexpr Real kNoShift = kLargest<Real>;
 
 HIPGRAD_DEVICE float power_of_two(float exponent) { return flushing_exp2(exponent); }
 HIPGRAD_DEVICE double power_of_two(double exponent) { return exp2(exponent); }
@@ -69,15 +69,14 @@ struct Evaluator {
     Evaluator own = *this;
     if (scales.data == nullptr) return own;
     own.scale = fabs(read<Real>(scales, entry, 0, 0));
-    own.lengthscale = 1 / fmax(own.scale, distance::kSmallest<Real>);
+    own.lengthscale = 1 / fmax(own.scale, kSmallest<Real>);
     return own;
   }
 
   // Evaluates the kernel function's Terms at a squared distance.
   template <class Profile>
   HIPGRAD_DEVICE Terms<Real> at(Real square) const {
-    const Real inverse =
-        square < distance::kSmallest<Real> ? 0 : fast_rsqrt(fmin(square, distance::kLargest<Real>));
+    const Real inverse = square < kSmallest<Real> ? 0 : fast_rsqrt(fmin(square, kLargest<Real>));
     return Profile::at(
         Radius<Real>{square * scale * scale, square * inverse * scale, inverse * lengthscale});
   }
@@ -94,9 +93,7 @@ struct Evaluator {
   }
 
  private:
-  static Real finite(double x) {
-    return static_cast<Real>(std::min<double>(x, distance::kLargest<Real>));
-  }
+  static Real finite(double x) { return static_cast<Real>(std::min<double>(x, kLargest<Real>)); }
 };
 
 // Returns the offset of the excluded diagonal. If no pairs are excluded, it returns an offset so

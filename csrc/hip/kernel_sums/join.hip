@@ -21,9 +21,9 @@ struct Args {
 // rounding a finite bias to infinity.
 template <class Real>
 HIPGRAD_DEVICE Real logarithm(Real shift, Real sum) {
-  constexpr Real kLargest = distance::kLargest<Real>;
   Real level = -shift / kLog4e<Real>;
-  if (fabs(shift) <= kLargest * kLog4e<Real>) level = fmin(fmax(level, -kLargest), kLargest);
+  if (fabs(shift) <= kLargest<Real> * kLog4e<Real>)
+    level = fmin(fmax(level, -kLargest<Real>), kLargest<Real>);
   return sum == 0 ? -kInfinity<Real> : level + log(sum);
 }
 

@@ -62,9 +62,15 @@ constexpr bool fits_registers(int64_t features, DType dtype) {
   return features <= (dtype == DType::kFloat64 ? 8 : 32);
 }
 
-// Whether keeping the points in registers is faster than storing chunks of the distance matrix,
-// even if the columns of values then take several passes.
-bool suits_registers(int64_t features, int64_t columns, DType dtype, const Limits& limits);
+// The points stay in registers, even if the columns of values then take several passes, or chunks
+// of the distance matrix are stored.
+enum class Strategy : uint8_t { kRegisters, kChunks };
+
+Strategy strategy_for(int64_t features, int64_t columns, DType dtype, const Limits& limits);
+// The documented workspace's share for chunks, which leaves room for the distance operators' own.
+int64_t most_chunk_bytes(int64_t input_bytes);
+// Whether chunks should have whole rows, if a chunk has room for `fitting` of all `rows`.
+bool suits_whole_rows(int64_t fitting, int64_t rows, int64_t features, const Limits& limits);
 
 struct Problem {
   Kernel kernel;
@@ -78,11 +84,11 @@ struct Problem {
   // instead of the points. There must then be one column of values. The only gradient pass over a
   // chunk is kColumnGradient, which overwrites it with the gradient with respect to the squared
   // radii.
-  void* window;
+  void* chunk;
   // These outputs, the sums and the gradients, are contiguous, and null if they are not wanted.
   // With a scale for each feature, the caller must still multiply the gradients by the squared
   // scales.
-  void *sums, *pulls;
+  void *sums, *gradients;
   // The outputs of kOnline. `normalizers` receives each row's normalizer. If `logs` is not null, it
   // receives each row's logsumexp. In both arrays, batch entries are `entry_rows` rows apart. If
   // `continues` is set, the normalizers already hold the result for earlier columns, and are
@@ -91,7 +97,7 @@ struct Problem {
   int64_t entry_rows;
   bool continues;
 
-  int pulls_per_point() const {
+  int gradients_per_point() const {
     return pass == Pass::kStretch && !kernel.scales_each_feature ? 1 : features;
   }
 };
@@ -112,7 +118,7 @@ struct WeightsProblem {
   DType dtype;
   int64_t entries, rows, columns;
   std::optional<int64_t> self_offset;
-  void* window;  // The squared distances, which are overwritten with the weights.
+  void* chunk;  // The squared distances, which are overwritten with the weights.
   // If not null, this holds the gradient with respect to the weights, and is overwritten with the
   // gradient with respect to the squared radii.
   void* grad;
@@ -137,7 +143,7 @@ struct ScaledProblem {
   Matrix scales;
   // If `stretches` is null, the chunk receives the squared radii. Otherwise it is an input, and
   // holds the gradient with respect to the squared radii.
-  void* window;
+  void* chunk;
   // Indexed as [entry][feature], this is the sum over pairs of 2 * gradient * scale * difference^2.
   void* stretches;
 };

@@ -1,28 +1,27 @@
 // Splits the sum over the other points across blocks, as in split-K, and combines the partial
 // results.
-#include <cmath>
 #include <utility>
 
 #include "hip/common/sum_partials.h"
-#include "hip/distance/strategies.h"
 #include "hip/kernel_sums/strategies.h"
 #include "hip/platform/tuning.h"
+#include "hip/points/splits.h"
 
 namespace hipgrad::hip::kernel_sums {
 namespace {
 
 // The number of elements that one split writes to each output.
 struct Counts {
-  int64_t sums, pulls, shifts;
+  int64_t sums, gradients, shifts;
 
   explicit Counts(const Problem& problem) {
     const int64_t points = problem.entries * problem.own.count;
     shifts = problem.pass == Pass::kOnline ? points : 0;
     sums = problem.sums != nullptr ? points * problem.columns : shifts;
-    pulls = problem.pulls != nullptr ? points * problem.pulls_per_point() : 0;
+    gradients = problem.gradients != nullptr ? points * problem.gradients_per_point() : 0;
   }
 
-  int64_t bytes(DType dtype) const { return (sums + pulls + shifts) * size_of(dtype); }
+  int64_t bytes(DType dtype) const { return (sums + gradients + shifts) * size_of(dtype); }
 };
 
 // Returns how many of the `count` other points each split should take, so that all splits together
@@ -30,20 +29,22 @@ struct Counts {
 // `threads` threads.
 int64_t others_to_fill(int64_t threads, int64_t count, int64_t step, const Limits& limits) {
   const int64_t card =
-      int64_t{tuning_for(limits).kernel_sums.window_threads_per_unit} * limits.compute_units;
+      int64_t{limits.tuning->kernel_sums.chunk_threads_per_unit} * limits.compute_units;
   return round_up(ceil_div(count, ceil_div(card, threads)), step);
 }
 
-Plan plan_window_rows(const Problem& problem, const Limits& limits) {
+Plan plan_chunk_rows(const Problem& problem, const Limits& limits) {
   // With more than kMostRounds rounds, a lane's running sum would accumulate too much rounding
   // error.
-  constexpr int64_t kLeastRounds = 4, kMostRounds = 128;
+  constexpr int64_t kMostRounds = 128;
   const int64_t columns = problem.other.count;
   const int lanes = power_of_two_for(ceil_div(columns, kLaneColumns), limits.wave_size);
   const int64_t round = int64_t{lanes} * kLaneColumns;
   const int64_t threads = problem.entries * ceil_div(problem.own.count, kLaneRows) * lanes;
   const int64_t each =
-      std::min(others_to_fill(threads, columns, kLeastRounds * round, limits), kMostRounds * round);
+      std::min(others_to_fill(threads, columns,
+                              limits.tuning->kernel_sums.chunk_least_rounds * round, limits),
+               kMostRounds * round);
   const int64_t splits = ceil_div(columns, each);
   return {splits, each, splits * Counts(problem).bytes(problem.dtype), lanes};
 }
@@ -54,62 +55,70 @@ int64_t stretch_partials(const ScaledProblem& problem, const Plan& plan) {
 
 }  // namespace
 
-bool suits_registers(int64_t features, int64_t columns, DType dtype, const Limits& limits) {
-  return fits_registers(features, dtype) &&
-         columns <= tuning_for(limits).kernel_sums.most_chunked_columns;
+Strategy strategy_for(int64_t features, int64_t columns, DType dtype, const Limits& limits) {
+  const auto& tuning = limits.tuning->kernel_sums;
+  const bool wants_registers = tuning.strategy == 0 ? columns <= tuning.most_chunked_columns
+                                                    : forces(tuning.strategy, Strategy::kRegisters);
+  return wants_registers && fits_registers(features, dtype) ? Strategy::kRegisters
+                                                            : Strategy::kChunks;
+}
+
+int64_t most_chunk_bytes(int64_t input_bytes) {
+  return std::min<int64_t>((16 << 20) + 7 * input_bytes / 2, 512 << 20);
+}
+
+bool suits_whole_rows(int64_t fitting, int64_t rows, int64_t features, const Limits& limits) {
+  return fitting >=
+         std::min(rows + 1, limits.tuning->kernel_sums.whole_rows_per_feature * features);
 }
 
 Plan plan(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).kernel_sums;
-  if (problem.window != nullptr && !is_gradient(problem.pass))
-    return plan_window_rows(problem, limits);
+  const auto& tuning = limits.tuning->kernel_sums;
+  if (problem.chunk != nullptr && !is_gradient(problem.pass))
+    return plan_chunk_rows(problem, limits);
   const int64_t bytes = Counts(problem).bytes(problem.dtype);
   const int64_t blocks =
       problem.entries * ceil_div(problem.own.count, kThreads * Registers::of(problem).points);
-  const int64_t most =
-      std::min({(distance::kMostPartialBytes + 4 * bytes) / std::max<int64_t>(bytes, 1),
-                problem.other.count / tuning.block_overhead, int64_t{8} * limits.compute_units});
-  Plan best{};
-  double least = INFINITY;
-  for (int64_t wanted = 1; wanted == 1 || wanted <= most; wanted += 1 + wanted / 16) {
-    const int64_t each = round_up(ceil_div(problem.other.count, wanted), kBatch),
-                  splits = ceil_div(problem.other.count, each);
+  const int64_t most = std::min({(kMostPartialBytes + 4 * bytes) / std::max<int64_t>(bytes, 1),
+                                 problem.other.count / tuning.block_overhead,
+                                 int64_t{tuning.most_splits_per_unit} * limits.compute_units});
+  const Split best = cheapest_split({problem.other.count, 1, most, kBatch}, [&](Split split) {
     // In the last wave of blocks, occupancy is too low to hide the latency of loads. That costs
     // about half a wave.
     const int64_t on_a_unit =
-        ceil_div(blocks * splits, limits.compute_units) + tuning.busy_blocks / 2;
-    const double time = distance::product(on_a_unit, each + tuning.block_overhead);
-    if (time >= least) continue;
-    least = time;
-    best = {splits, each, splits > 1 || problem.pass == Pass::kOnline ? splits * bytes : 0};
-  }
-  return best;
+        ceil_div(blocks * split.count, limits.compute_units) + tuning.busy_blocks / 2;
+    return product(on_a_unit, split.length + tuning.block_overhead);
+  });
+  const bool has_partials = best.count > 1 || problem.pass == Pass::kOnline;
+  return {best.count, best.length, has_partials ? best.count * bytes : 0};
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   if (plan.workspace_bytes == 0)
-    return launch_visit(problem, plan, {problem.sums, problem.pulls}, queue);
+    return launch_visit(problem, plan, {problem.sums, problem.gradients}, queue);
   const Counts counts(problem);
   char* next = static_cast<char*>(workspace);
   const auto take = [&](int64_t count) -> void* {
     return count == 0 ? nullptr
                       : std::exchange(next, next + plan.splits * count * size_of(problem.dtype));
   };
-  const Outputs partial{take(counts.sums), take(counts.pulls), take(counts.shifts)};
-  (plan.lanes > 0 ? launch_window_rows : launch_visit)(problem, plan, partial, queue);
+  const Outputs partial{take(counts.sums), take(counts.gradients), take(counts.shifts)};
+  (plan.lanes > 0 ? launch_chunk_rows : launch_visit)(problem, plan, partial, queue);
   if (problem.pass == Pass::kOnline) return launch_join(problem, partial, plan.splits, queue);
   if (counts.sums > 0)
     sum_partials({partial.sums, plan.splits, counts.sums, problem.sums, problem.dtype}, queue);
-  if (counts.pulls > 0)
-    sum_partials({partial.pulls, plan.splits, counts.pulls, problem.pulls, problem.dtype}, queue);
+  if (counts.gradients > 0)
+    sum_partials(
+        {partial.gradients, plan.splits, counts.gradients, problem.gradients, problem.dtype},
+        queue);
 }
 
 Plan plan(const ScaledProblem& problem, const Limits& limits) {
   if (problem.stretches == nullptr) return {};
-  constexpr int64_t kLeastColumns = 128;
   const int64_t threads = problem.entries * ceil_div(problem.rows.count, kStretchThreadRows) *
                           round_up(problem.features, kStretchFeatures);
-  const int64_t each = others_to_fill(threads, problem.columns.count, kLeastColumns, limits);
+  const int64_t each = others_to_fill(threads, problem.columns.count,
+                                      limits.tuning->kernel_sums.chunk_least_columns, limits);
   Plan chosen{ceil_div(problem.columns.count, each), each};
   chosen.workspace_bytes = stretch_partials(problem, chosen) * problem.entries * problem.features *
                            size_of(problem.dtype);

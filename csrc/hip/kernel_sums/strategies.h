@@ -28,7 +28,7 @@ enum class Path : uint8_t {
 
 inline Path path_of(const Problem& problem) {
   const Kernel& kernel = problem.kernel;
-  if (problem.window != nullptr) return Path::kGeneral;
+  if (problem.chunk != nullptr) return Path::kGeneral;
   if (kernel.scales_each_feature) return Path::kScaled;
   return kernel.profile == kGaussianProfile && problem.dtype == DType::kFloat32 ? Path::kGaussian
                                                                                 : Path::kGeneral;
@@ -56,18 +56,18 @@ struct Registers {
     return {padded, across, points};
   }
   static Registers of(const Problem& problem) {
-    return of(problem.window != nullptr ? 0 : problem.features, problem.columns, problem.pass,
+    return of(problem.chunk != nullptr ? 0 : problem.features, problem.columns, problem.pass,
               size_of(problem.dtype), path_of(problem));
   }
 };
 
 // The arrays that a pass writes. Each is indexed as [split][entry][own point][...], or is null.
 struct Outputs {
-  void *sums, *pulls, *shifts;
+  void *sums, *gradients, *shifts;
 };
 
 void launch_visit(const Problem&, const Plan&, const Outputs&, const Queue&);
-void launch_window_rows(const Problem&, const Plan&, const Outputs&, const Queue&);
+void launch_chunk_rows(const Problem&, const Plan&, const Outputs&, const Queue&);
 
 // Merges the splits' shifts and sums into the normalizers of `problem`.
 void launch_join(const Problem&, const Outputs& partial, int64_t splits, const Queue&);

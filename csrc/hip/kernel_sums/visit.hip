@@ -8,6 +8,7 @@
 #include "hip/common/constants.h"
 #include "hip/common/indexer.h"
 #include "hip/kernel_sums/evaluate.h"
+#include "hip/points/point_loader.h"
 
 namespace hipgrad::hip::kernel_sums {
 namespace {
@@ -23,7 +24,7 @@ struct Args {
   Matrix scales;  // for Path::kScaled
   int64_t others_per_split, self_offset;
   Side own, other;
-  Real *window, *sums, *pulls, *shifts;
+  Real *chunk, *sums, *gradients, *shifts;
 };
 
 template <class R, int kFeatureCount, int kColumnCount, Pass kPass, bool kBiased, Path kPath>
@@ -71,10 +72,10 @@ class Visitor {
       const bool has_square = scale > 1e-15F && scale < 1e15F;
       first_rate_ = shared_by_wave(has_square ? 1 : scale);
       rate_ = shared_by_wave((has_square ? scale * scale : scale) * (-kRate / 2));
-      needs_care_ = !has_square;
+      needs_slow_path_ = !has_square;
 #pragma unroll
       for (int o = 0; o < kOwn && kDoublesShifts && !own_is_column(); ++o)
-        needs_care_ |= !is_finite(2 * own_[o][kLevel]);
+        needs_slow_path_ |= !is_finite(2 * own_[o][kLevel]);
     }
   }
 
@@ -84,16 +85,19 @@ class Visitor {
   HIPGRAD_DEVICE PointWith<kValueCount> load(const Args<Real>& args, int64_t row) const {
     const Side& side = kIsOwn ? args.own : args.other;
     PointWith<kValueCount> point{};
+    const auto load_row = [&]<int kFirst, int kCount>(const Matrix& matrix, int present) {
+      if constexpr (kCount > 0) {
+        PointLoader<Real, kCount> loader;
+        loader.issue(static_cast<const Real*>(matrix.data) + entry_ * matrix.entry_stride +
+                         row * matrix.row_stride,
+                     matrix.column_stride, present);
+        const auto loaded = loader.point();
 #pragma unroll
-    for (int f = 0; f < kFeatures; ++f) {
-      const Real coordinate = read<Real>(side.points, entry_, row, std::min(f, args.features - 1));
-      point[f] = f < args.features ? coordinate : 0;
-    }
-#pragma unroll
-    for (int c = 0; c < kValueCount; ++c) {
-      const Real value = read<Real>(side.values, entry_, row, std::min(c, args.columns - 1));
-      point[kFeatures + kBiased + c] = c < args.columns ? value : 0;
-    }
+        for (int e = 0; e < kCount; ++e) point[kFirst + e] = loaded[e];
+      }
+    };
+    load_row.template operator()<0, kFeatures>(side.points, args.features);
+    load_row.template operator()<kFirstValue, kValueCount>(side.values, args.columns);
     if constexpr (kBiased && kIsOwn == (kPass == Pass::kColumnGradient)) {
       point[kLevel] = read<Real>(side.level, entry_, row, 0) * kLog4e<Real>;
       // A bias of -inf masks its point out, even if the coordinates are NaN or infinite.
@@ -131,26 +135,26 @@ class Visitor {
 
   // Adds the terms of `count` staged points, the first of which has index `first` on the other
   // side.
-  HIPGRAD_DEVICE void visit(const Staged* staged, int64_t first, int count, bool needs_care) {
+  HIPGRAD_DEVICE void visit(const Staged* staged, int64_t first, int count, bool needs_slow_path) {
     // Staged point j is excluded from the sum of the own point in slot `self + j`.
     const int self = count_below(args_.self_offset + first_own_ - kStaged, first,
                                  2 * kStaged + kOwn * kThreads) -
                      kStaged;
     const int64_t pitch = args_.own.count;
-    Real* const window =
-        kFeatures == 0 ? args_.window + (entry_ * args_.other.count + first) * pitch + first_own_
+    Real* const chunk =
+        kFeatures == 0 ? args_.chunk + (entry_ * args_.other.count + first) * pitch + first_own_
                        : nullptr;
 #pragma unroll 1
     for (int begin = 0; begin < count; begin += kBatch) {
       const int end = std::min(begin + kBatch, count);
-      const bool plain = !needs_care && !needs_care_ && end - begin == kBatch &&
+      const bool plain = !needs_slow_path && !needs_slow_path_ && end - begin == kBatch &&
                          (self + end <= 0 || self + begin >= kOwn * kThreads);
-      if (plain && visit_batch(staged + begin, window + (kFeatures == 0 ? begin * pitch : 0)))
+      if (plain && visit_batch(staged + begin, chunk + (kFeatures == 0 ? begin * pitch : 0)))
         continue;
 #pragma unroll 1
       for (int j = begin; j < end; ++j) {
-        Real* const row = window + (kFeatures == 0 ? j * pitch : 0);
-        add<true>(staged[j], read_window(row), row, self + j);
+        Real* const row = chunk + (kFeatures == 0 ? j * pitch : 0);
+        add<true>(staged[j], read_chunk(row), row, self + j);
       }
     }
   }
@@ -175,8 +179,8 @@ class Visitor {
   static constexpr bool kGradient = is_gradient(kPass), kOnline = kPass == Pass::kOnline;
   static constexpr bool kStretches = kPass == Pass::kStretch;
   static constexpr bool kHasSums = !kGradient || kPass == Pass::kColumnGradient;
-  static constexpr bool kHasPulls = kGradient && kFeatures > 0;
-  static constexpr int kPulls = kFeatures == 0 || (kStretches && !kScaled) ? 1 : kFeatures;
+  static constexpr bool kHasGradients = kGradient && kFeatures > 0;
+  static constexpr int kGradients = kFeatures == 0 || (kStretches && !kScaled) ? 1 : kFeatures;
   // The fast path computes 4^(exponent + shift) as 2^fma(exponent, 2, 2 * shift), which needs no
   // extra instruction to square the power. This works only if twice the shift is finite.
   static constexpr bool kDoublesShifts = kGaussian && kBiased && kGradient;
@@ -225,15 +229,15 @@ class Visitor {
       } else if (slot(o) < owned_) {
         if (kHasSums && args.sums != nullptr)
           update(args.sums + point * args.columns, args.columns, sums_[o], {1, 1}, f);
-        const int pulls = kPulls == 1 ? 1 : args.features;
-        if (kHasPulls && args.pulls != nullptr)
-          update(args.pulls + point * pulls, pulls, pulls_[o],
+        const int gradients = kGradients == 1 ? 1 : args.features;
+        if (kHasGradients && args.gradients != nullptr)
+          update(args.gradients + point * gradients, gradients, gradients_[o],
                  {2 * common_factor(o) * evaluate_.scale, evaluate_.scale}, f);
       }
     }
   }
 
-  HIPGRAD_DEVICE Squares read_window(const Real* row) const {
+  HIPGRAD_DEVICE Squares read_chunk(const Real* row) const {
     Squares squares{};
 #pragma unroll
     for (int o = 0; o < kOwn && kFeatures == 0; ++o)
@@ -245,7 +249,7 @@ class Visitor {
   // Gimelshein with lazy rescaling: the shifts stay fixed for the whole batch. If a sum then grows
   // too large, the function restores the sums and returns false, and the caller repeats the batch
   // on the slow path.
-  HIPGRAD_DEVICE bool visit_batch(const Staged* staged, Real* window) {
+  HIPGRAD_DEVICE bool visit_batch(const Staged* staged, Real* chunk) {
     // With many columns, unrolling over two points would take all of CDNA's registers.
     constexpr int kUnrolled = !kGaussian                    ? (kFeatures == 0 ? 8 : 1)
                               : kFeatures + kColumns <= 4   ? 8
@@ -258,11 +262,11 @@ class Visitor {
     for (int first = 0; first < kBatch; first += kUnrolled) {
       Array<Squares, kUnrolled> squares;
 #pragma unroll
-      for (int j = 0; j < kUnrolled; ++j) squares[j] = read_window(window + (first + j) * pitch);
+      for (int j = 0; j < kUnrolled; ++j) squares[j] = read_chunk(chunk + (first + j) * pitch);
 #pragma unroll
       for (int j = 0; j < kUnrolled; ++j) {
         if (kFeatures > 0 && (kFeatures > 3 || kColumns > 4 || kWave == 32)) limit_scheduling();
-        add<false>(staged[first + j], squares[j], window + (first + j) * pitch, -1);
+        add<false>(staged[first + j], squares[j], chunk + (first + j) * pitch, -1);
       }
     }
     bool in_range = true;
@@ -282,12 +286,12 @@ class Visitor {
     shift = next;
   }
 
-  // Adds one staged point's terms to the sums of all own points. On the slow path (kCareful), the
+  // Adds one staged point's terms to the sums of all own points. On the slow path (kSlowPath), the
   // own point in slot `left_out` skips the staged point, the shifts are updated after every term,
   // and scales and shifts may have any magnitude. The fast and slow paths round an exponent
   // identically.
-  template <bool kCareful>
-  HIPGRAD_DEVICE void add(const Staged& staged, Squares squares, Real* window_row, int left_out) {
+  template <bool kSlowPath>
+  HIPGRAD_DEVICE void add(const Staged& staged, Squares squares, Real* chunk_row, int left_out) {
     Array<Real, kVectors * kWidth> other;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -309,34 +313,34 @@ class Visitor {
     if constexpr (!kGaussian) terms = evaluate_(squares);
 #pragma unroll
     for (int o = 0; o < kOwn; ++o) {
-      if (kCareful && slot(o) == left_out) {
-        if (kFeatures == 0 && kGradient && slot(o) < owned_) window_row[slot(o)] = 0;
+      if (kSlowPath && slot(o) == left_out) {
+        if (kFeatures == 0 && kGradient && slot(o) < owned_) chunk_row[slot(o)] = 0;
         continue;
       }
-      if constexpr (kGaussian) terms[o] = {1, kCareful ? squares[o] * first_rate_ : squares[o], 1};
+      if constexpr (kGaussian) terms[o] = {1, kSlowPath ? squares[o] * first_rate_ : squares[o], 1};
       Real power;
       if constexpr (kBiased) {
         const Real exponent =
             fma(terms[o].exponent, rate_, own_is_column() ? own_[o][kLevel] : other[kLevel]);
-        if constexpr (kCareful && kOnline)
+        if constexpr (kSlowPath && kOnline)
           lower_shift(o, kGaussian ? -exponent : shift_for(exponent, terms[o].factor));
         const Real shift = own_is_column() ? other[kLevel] : own_[o][kLevel];
-        power = kDoublesShifts && !kCareful ? power_of_two(fma(exponent, Real{2}, 2 * shift))
-                : kGaussian                 ? power_of_four(exponent + shift)
-                                            : shifted_power(exponent, shift);
+        power = kDoublesShifts && !kSlowPath ? power_of_two(fma(exponent, Real{2}, 2 * shift))
+                : kGaussian                  ? power_of_four(exponent + shift)
+                                             : shifted_power(exponent, shift);
       } else {
         power = power_of_two(terms[o].exponent * rate_);
       }
       const Real weight = terms[o].factor * power;
-      Real pull = terms[o].slope * power;
+      Real gradient_term = terms[o].slope * power;
       if constexpr (kValues == 1) {
-        pull *= other[kFirstValue];
+        gradient_term *= other[kFirstValue];
       } else if constexpr (kOwnValues > 1) {
         Real dot = own_[o][kFeatures] * other[kFeatures];
 #pragma unroll
         for (int c = kFeatures + 1; c < kFeatures + kColumns; ++c)
           dot = fma(own_[o][c], other[c], dot);
-        pull *= dot;
+        gradient_term *= dot;
       }
 #pragma unroll
       for (int c = 0; c < kColumns && kHasSums; ++c)
@@ -344,16 +348,17 @@ class Visitor {
             kValues == 0 ? sums_[o][c] + weight : fma(weight, other[kFirstValue + c], sums_[o][c]);
       // A pair whose weight is 0 must add 0, and not NaN, even if its squared distance overflows.
 #pragma unroll
-      for (int f = 0; f < kPulls && kHasPulls; ++f) {
+      for (int f = 0; f < kGradients && kHasGradients; ++f) {
         if constexpr (kStretches && !kScaled) {
-          pulls_[o][f] = fma(pull, fmin(squares[o], distance::kLargest<Real>), pulls_[o][f]);
+          gradients_[o][f] = fma(gradient_term, fmin(squares[o], kLargest<Real>), gradients_[o][f]);
         } else {
-          const Real factor = kStretches ? pull * deltas[o][f] * scales_[f] : pull;
-          pulls_[o][f] = fma(factor, deltas[o][f], pulls_[o][f]);
+          const Real factor =
+              kStretches ? gradient_term * deltas[o][f] * scales_[f] : gradient_term;
+          gradients_[o][f] = fma(factor, deltas[o][f], gradients_[o][f]);
         }
       }
       if (kFeatures == 0 && kGradient && slot(o) < owned_)
-        window_row[slot(o)] = pull * common_factor(o);
+        chunk_row[slot(o)] = gradient_term * common_factor(o);
     }
   }
 
@@ -364,12 +369,12 @@ class Visitor {
   // scale into `rate_`. If that square is out of range, `rate_` holds one factor of the scale, and
   // `first_rate_` holds the other, which is applied first.
   Real rate_ = kRate, first_rate_ = 1;
-  bool needs_care_ = false;
+  bool needs_slow_path_ = false;
   int64_t entry_, first_own_, first_result_;
   int owned_;
   Array<PointWith<kOwnValues>, kOwn> own_;
   Array<Array<Real, kColumns>, kOwn> sums_{};
-  Array<Array<Real, kPulls>, kOwn> pulls_{};
+  Array<Array<Real, kGradients>, kOwn> gradients_{};
   Array<Real, kOwn> online_totals_{};
 };
 
@@ -389,9 +394,9 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
     const int count = count_below(first, end, kStaged);
     const auto point = visitor.template load<false, V::kValues>(
         args_in_loop(args), first + std::min<int>(threadIdx.x, count - 1));
-    const bool needs_care = V::stage(point, staged[threadIdx.x]);
+    const bool needs_slow_path = V::stage(point, staged[threadIdx.x]);
     if (visitor.is_idle()) continue;
-    visitor.visit(staged.item, first, count, needs_care);
+    visitor.visit(staged.item, first, count, needs_slow_path);
     if (++stages % kFoldStages == 0) visitor.fold_sums();
   }
   visitor.finish();
@@ -409,7 +414,7 @@ void launch_pass(const Problem& problem, const Plan& plan, const Outputs& output
                    static_cast<uint32_t>(tiles), static_cast<uint32_t>(problem.entries),
                    problem.kernel.scales, plan.others_per_split,
                    offset_or_none(problem.self_offset), problem.own, problem.other,
-                   array(problem.window), array(outputs.sums), array(outputs.pulls),
+                   array(problem.chunk), array(outputs.sums), array(outputs.gradients),
                    array(outputs.shifts)});
   };
   // Without a bias, the non-Gaussian paths reuse the column gradient's kernel for the row gradient.

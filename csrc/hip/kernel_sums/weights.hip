@@ -12,7 +12,7 @@ constexpr int kBlock = 256, kEach = 4;
 template <class Real>
 HIPGRAD_KERNEL(kBlock, 4)
 pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count,
-                    Divider by_columns, Divider by_rows, int64_t self_offset, Real* window,
+                    Divider by_columns, Divider by_rows, int64_t self_offset, Real* chunk,
                     Real* grad) {
   const Block block = slice.wait_for_previous_kernel();
   const int64_t first = int64_t{block.index} * kBlock * kEach + threadIdx.x;
@@ -20,7 +20,7 @@ pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count
 #pragma unroll
   for (int e = 0; e < kEach; ++e) {
     const int64_t index = std::min(first + e * kBlock, count - 1);
-    squares[e] = window[index];
+    squares[e] = chunk[index];
     if (grad != nullptr) grads[e] = grad[index];
   }
 #pragma unroll
@@ -32,7 +32,7 @@ pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count
     const bool is_self = row + self_offset == place.remainder;
     const Terms<Real> terms = evaluate.for_entry(entry)(Array<Real, 1>{squares[e]})[0];
     const Real power = power_of_two(terms.exponent * kLog2e<Real>);
-    window[index] = is_self ? 0 : terms.factor * power;
+    chunk[index] = is_self ? 0 : terms.factor * power;
     if (grad != nullptr) grad[index] = is_self ? 0 : grads[e] * terms.slope * power;
   }
 }
@@ -46,7 +46,7 @@ void run(const WeightsProblem& problem, const WeightsPlan& /*plan*/, void* /*wor
     launch<pair_weights_kernel<Real>>(
         queue, {ceil_div(count, kBlock * kEach), kBlock}, Evaluator<Real>(problem.kernel), count,
         Divider(problem.columns, count, queue.limits), Divider(problem.rows, count, queue.limits),
-        offset_or_none(problem.self_offset), static_cast<Real*>(problem.window),
+        offset_or_none(problem.self_offset), static_cast<Real*>(problem.chunk),
         static_cast<Real*>(problem.grad));
   });
 }

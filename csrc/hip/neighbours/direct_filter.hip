@@ -7,6 +7,7 @@
 // takes two instructions for each pair and feature, and one more for each pair.
 #include "hip/common/constants.h"
 #include "hip/neighbours/search.h"
+#include "hip/points/point_loader.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
@@ -26,28 +27,17 @@ struct Stage {
 struct StageLoader {
   static constexpr int kOfQuery = kDepth * kQueries / kBlock;
 
-  Array<float, kDepth> point;
+  PointLoader<float, kDepth> gallery;
+  bool exists;
   Array<float, kOfQuery> query;
 
-  // A point past the end of the gallery gets a NaN coordinate, so that it is never the nearest.
   HIPGRAD_DEVICE void load_point(const Search& search, int features, int64_t offset, int feature,
-                                 bool exists) {
-    point[0] = std::numeric_limits<float>::quiet_NaN();
+                                 bool in_gallery) {
+    const int64_t stride = search.gallery.feature_stride;
+    exists = in_gallery;
     if (!exists) return;
-    with_stored<float>(search.dtype, [&]<class T>(Tag<T>) {
-      const int64_t stride = search.gallery.feature_stride;
-      const T* source = static_cast<const T*>(search.gallery.data) + offset + feature * stride;
-      const int present = features - feature;
-      if (search.vectorized && present >= kDepth) {
-        point = Vector<T, kDepth>::load(source).values();
-        return;
-      }
-#pragma unroll
-      for (int f = 0; f < kDepth; ++f, source += stride) {
-        if (f >= present) break;
-        point[f] = widen(*source);
-      }
-    });
+    gallery.issue(search.gallery.data, search.dtype, offset + feature * stride, stride,
+                  features - feature);
   }
 
   HIPGRAD_DEVICE void load_query(const Search& search, int64_t offset, int feature) {
@@ -60,8 +50,11 @@ struct StageLoader {
     }
   }
 
-  HIPGRAD_DEVICE void commit(Stage& stage, int depth, bool with_queries) const {
+  HIPGRAD_DEVICE void commit(Stage& stage, DType dtype, int depth, bool with_queries) const {
     const int thread = threadIdx.x, member = thread / kGroups;
+    // A point past the end of the gallery gets a NaN coordinate, so that it is never the nearest.
+    auto point = gallery.point(dtype);
+    if (!exists) point[0] = std::numeric_limits<float>::quiet_NaN();
 #pragma unroll
     for (int f = 0; f < kDepth; ++f) {
       if (f < depth) stage.gallery[f][member / 4][thread % kGroups].word[member % 4] = point[f];
@@ -131,7 +124,7 @@ HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t
     do {
       const int depth = std::min(features - feature, +kDepth);
       const bool is_last = feature + kDepth >= features;
-      loader.commit(stages[slot], depth, !one_stage || member < 2 * kSpan);
+      loader.commit(stages[slot], search.dtype, depth, !one_stage || member < 2 * kSpan);
       block_sync();
       if (is_last) next_point += kSpan * chunk.groups;
       load(is_last ? 0 : feature + kDepth, !one_stage);
@@ -168,8 +161,8 @@ HIPGRAD_KERNEL(kBlock, 2)
 direct_filter_kernel(Slice<kBlock> slice, int items, int blocks, bool only_marked,
                      uint32_t member_mask, Chunk chunk, Search search) {
   const Block block = slice.wait_for_previous_kernel();
-  if (only_marked && *chunk.hopeless.count == 0) return;
-  if (!only_marked && block.thread() == 0) *chunk.unsettled.count = 0;
+  if (only_marked && *chunk.fallback.count == 0) return;
+  if (!only_marked && block.thread() == 0) *chunk.needs_refinement.count = 0;
 #pragma unroll 1
   for (int item = block.index; item < items; item += blocks) {
     const Chunk& fresh = args_in_loop(chunk);

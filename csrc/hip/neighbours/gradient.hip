@@ -9,8 +9,8 @@
 // row's terms and finds their largest exponent, and these two numbers set the scale of the row's
 // 64-bit sums. A term that is not finite is not added, but sets flags for its element.
 #include "hip/common/indexer.h"
-#include "hip/distance/norms.h"
 #include "hip/neighbours/strategies.h"
+#include "hip/points/norms.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
@@ -76,7 +76,7 @@ neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) 
       args.queries.data, args.dtype,
       base[0] + row * args.queries.row_stride + feature * args.queries.feature_stride);
   const int64_t others = base[1] + feature * args.gallery.feature_stride;
-  const auto slope = distance::in_wide_range(norm);
+  const auto slope = in_wide_range(norm);
 
   Real total = 0, recent = 0;
 #pragma unroll 1
@@ -87,8 +87,8 @@ neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) 
                                            others + point * args.gallery.row_stride);
     const Real distance =
         args.distances != nullptr ? static_cast<const Real*>(args.distances)[edge] : 0;
-    const Real term =
-        slope.pull(0, slope.weigh(load_as<Real>(args.grad, args.dtype, edge), distance), delta);
+    const Real term = slope.add_gradient(
+        0, slope.weigh(load_as<Real>(args.grad, args.dtype, edge), distance), delta);
     if (pass == Pass::kSum) {
       recent += term;
       fold(total, recent);
@@ -161,7 +161,7 @@ void run(const GradientProblem& problem, const GradientPlan& plan, void* workspa
       Divider(problem.queries.count, problem.query_count(), queue.limits),
       Indexer<3>(problem.batch, queue.limits)};
   const auto grid = [](int64_t threads) { return Grid{ceil_div(threads, kBlock), kBlock}; };
-  distance::with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if constexpr (Norm::kSloped) {
       const auto walk = [&](Pass pass) {
         launch<neighbour_gradient_kernel<Norm>>(queue, grid(coordinates), norm, pass, args);

@@ -9,22 +9,21 @@
 // With many features the kernel is bound by the matrix cores and the L2 cache, and with few
 // features by the comparisons in the epilogue.
 #include "hip/common/constants.h"
-#include "hip/common/product.h"
-#include "hip/common/tile_loader.h"
+#include "hip/common/main_loop.h"
 #include "hip/neighbours/search.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
 
 constexpr int kBlock = 256, kBlocks = 2;
-constexpr int kHeld = 3;  // the number of gallery tiles whose Terms are in shared memory at once
+// The number of gallery tiles whose Terms are in shared memory at once.
+constexpr int kHeld = kMostStepsAhead + 1;
 
 template <int kDepth>
-using OperandOf = OperandTile<Half, kTile, kDepth, true>;
+using OperandOf = Parts<OperandTile<Half, kTile, kDepth, true>>;
 using Product = BlockProduct<Half, kTile, kTile, kBlock, true, TileOfNormals<Half>, true>;
 using Unit = Product::Unit;
-constexpr int kEach = kTileSide * kTileSide / kWave;
-using Bounds = Array<Array<TwoLeast<int>, kEach>, Product::kDown>;
+using Bounds = Array<Array<TwoLeast<int>, kLaneSums>, Product::kDown>;
 
 // The per-point values of one tile, with which the epilogue turns products into lower bounds.
 struct Terms {
@@ -32,61 +31,139 @@ struct Terms {
   Vector<float, 2> scale_and_norm[kTile];
   // The representation error, which is the distance between a point and its part. For the gallery,
   // this is the largest error in the same column of all the segment's tiles so far.
-  float moved[kTile];
+  float representation_error[kTile];
 
-  HIPGRAD_DEVICE void set(int index, const distance::PointNorm<float>& norm, float kept,
-                          float most_moved) {
+  HIPGRAD_DEVICE void set(int index, const PointNorm<float>& norm, float kept,
+                          float largest_error) {
     scale_and_norm[index] = {{norm.scale, fma(norm.high, kept, -norm.least)}};
-    moved[index] = most_moved;
+    representation_error[index] = largest_error;
   }
 };
 
+struct HeldTerms {
+  Terms queries, gallery[kHeld];
+};
+
 template <int kDepth>
-using PipelineOf = Pipeline<2 * OperandOf<kDepth>::kBytes, (kHeld + 1) * sizeof(Terms), kBlocks>;
+using Stages = Pipeline<2 * OperandOf<kDepth>::kBytes, kBlocks, HeldTerms>;
 
 // Returns a point's representation error. It counts as infinite if the norm is out of range, so
 // that such a point is never ruled out.
-HIPGRAD_DEVICE float moved_by(const distance::PointNorm<float>& norm) {
+HIPGRAD_DEVICE float representation_error_of(const PointNorm<float>& norm) {
   return is_finite(norm.least) ? norm.low : kInfinity<float>;
 }
 
 struct Args {
-  int segments, segments_per_block, stages, pitch;
+  int segments, segments_per_block, pitch;
   uint32_t member_mask;
   float kept;  // the factor that lowers a squared norm by its worst-case rounding error
   Array<const Half*, 2> parts;
-  Array<const distance::PointNorm<float>*, 2> norms;
+  Array<const PointNorm<float>*, 2> norms;
   Indexer<2> points;  // maps a batch entry to its first query and its first gallery point
 };
 
-// A position in a block's main loop over segments, gallery tiles and features.
-template <int kDepth>
-struct Cursor {
-  int segment, tile = 0, k = 0, slot = 0, held = 0;
+// A gallery tile: its segment, its number within that segment, and the place of its Terms.
+struct GalleryTile {
+  int segment, number = 0, held = 0;
 
-  HIPGRAD_DEVICE void advance(int pitch, int tiles, PipelineOf<kDepth> pipeline) {
-    slot = pipeline.next(slot);
-    k += kDepth;
-    if (k < pitch) return;
-    k = 0;
+  // A segment has `tiles` tiles.
+  HIPGRAD_DEVICE void advance(int tiles) {
     held = held + 1 == kHeld ? 0 : held + 1;
-    if (++tile < tiles) return;
-    tile = 0;
+    if (++number < tiles) return;
+    number = 0;
     ++segment;
   }
 };
 
-// The epilogue of one gallery tile. It turns the products into squared distances, keeps the two
-// least for each query and group, and clears the accumulators. The squares are compared as signed
+// Copies the parts of the queries and of each gallery tile in turn, and writes the tile's Terms. A
+// gallery point's norm is loaded one tile ahead, which hides the latency of that load.
+template <int kDepth>
+class Loader {
+ public:
+  using A = OperandOf<kDepth>;
+  using B = A;
+
+  // `first_points` are the first query of the block and the first gallery point of its entry.
+  HIPGRAD_DEVICE Loader(const Args& args, const QueryTile& tile, Array<int64_t, 2> first_points,
+                        int first_segment, int tiles)
+      : args_(args),
+        queries_(args.parts[0] + first_points[0] * args.pitch),
+        first_point_(first_points[1]),
+        rows_(tile.rows),
+        tiles_(tiles),
+        shortest_(tile.first.points / args.segments),
+        longer_(tile.first.points % args.segments),
+        next_{first_segment} {
+    if (threadIdx.x < kTile) {
+      auto norm = args.norms[0][first_points[0] + std::min<int>(threadIdx.x, rows_ - 1)];
+      fetch_norm();
+      norm.scale *= -2;
+      Stages<kDepth>::kept().queries.set(threadIdx.x, norm, args.kept,
+                                         representation_error_of(norm));
+    }
+  }
+
+  HIPGRAD_DEVICE auto issue(const RowOfTiles<kDepth>& step, const Stage<A, B>& stage) {
+    if (step.k == 0 && stage.wants_b) start_tile(step.tile + 1 < step.tiles);
+    Copies<TileLoader<typename A::PartTile, kBlock>, TileLoader<typename B::PartTile, kBlock>>
+        copies;
+    copies.a.issue(stage.a[0], {queries_ + step.k, args_.pitch, rows_, step.depth()},
+                   stage.wants_a);
+    copies.b.issue(stage.b[0],
+                   {gallery_ + step.k, int64_t{args_.segments} * args_.pitch, lines_, step.depth()},
+                   stage.wants_b);
+    return copies;
+  }
+
+ private:
+  // How many points the next tile has. Each segment has `shortest_` points, except that the first
+  // `longer_` segments have one more.
+  HIPGRAD_DEVICE int next_lines() const {
+    return count_below(next_.number * kTile, shortest_ + (next_.segment < longer_ ? 1 : 0), kTile);
+  }
+  HIPGRAD_DEVICE int64_t next_point() const {
+    const int within = next_.segment + next_.number * kTile * args_.segments;
+    return first_point_ + (next_lines() > 0 ? within : 0);
+  }
+
+  HIPGRAD_DEVICE void fetch_norm() {
+    const int thread = threadIdx.x;
+    norm_ = {kInfinity<float>, 0, 0, 0};
+    if (thread < next_lines()) norm_ = args_.norms[1][next_point() + thread * args_.segments];
+  }
+
+  HIPGRAD_DEVICE void start_tile(bool has_next) {
+    gallery_ = args_.parts[1] + next_point() * args_.pitch;
+    lines_ = std::max(next_lines(), 1);
+    if (threadIdx.x < kTile) {
+      largest_error_ = fmax(next_.number == 0 ? 0 : largest_error_, representation_error_of(norm_));
+      Stages<kDepth>::kept().gallery[next_.held].set(threadIdx.x, norm_, args_.kept,
+                                                     largest_error_);
+    }
+    next_.advance(tiles_);
+    if (has_next) fetch_norm();
+  }
+
+  const Args& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  const Half *queries_, *gallery_ = nullptr;
+  int64_t first_point_;
+  int rows_, lines_ = 1, tiles_, shortest_, longer_;
+  GalleryTile next_;
+  PointNorm<float> norm_{};
+  float largest_error_ = 0;
+};
+
+// The epilogue of one gallery tile. It turns the products into squared distances, and keeps the
+// two least for each query and group. The squares are compared as signed
 // integers. That reverses the order among negative floats, which is harmless because they are all
 // clamped to 0 later.
 template <bool kSpans>
-HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& queries,
+HIPGRAD_DEVICE void keep_least(Bounds& bounds, const Product& product, const Terms& queries,
                                const Terms& gallery, int first_member, uint32_t member_mask) {
   const auto tagged = [&](int square, int number) {
     return static_cast<int>((square & ~member_mask) | number);
   };
-  Array<Array<int, kEach>, Product::kDown> of_span;
+  Array<Array<int, kLaneSums>, Product::kDown> of_span;
 #pragma unroll
   for (int j = 0; j < kSpan; j += 2) {
     limit_scheduling();
@@ -98,7 +175,7 @@ HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& qu
 #pragma unroll
     for (int i = 0; i < Product::kDown; ++i) {
 #pragma unroll
-      for (int e = 0; e < kEach; ++e) {
+      for (int e = 0; e < kLaneSums; ++e) {
         const auto a = queries.scale_and_norm[Product::first_row(i) + Unit::row(e)];
         const auto square = [&](int tile) {
           const auto b = gallery.scale_and_norm[tile * kTileSide + Unit::column(e)];
@@ -115,17 +192,16 @@ HIPGRAD_DEVICE void keep_least(Bounds& bounds, Product& product, const Terms& qu
       }
     }
   }
-  product = {};
 }
 
 // Turns the squared distance between two parts into a lower bound on the squared distance between
 // their points, by the triangle inequality.
-HIPGRAD_DEVICE uint32_t lowered(int key, float moved, uint32_t member_mask) {
+HIPGRAD_DEVICE uint32_t lowered(int key, float representation_error, uint32_t member_mask) {
   // The condition uses & instead of &&, so that it needs no branch.
-  const bool none = (key >= static_cast<int>(kInfinityBits)) & is_finite(moved);
+  const bool none = (key >= static_cast<int>(kInfinityBits)) & is_finite(representation_error);
   const float square = fmax(bit_cast<float>(key & ~member_mask), 0.0F);
   const float inverse = fast_rsqrt(fmax(square, std::numeric_limits<float>::min()));
-  const float apart = fmax(fma(square * (1 - 0x1p-20F), inverse, -moved), 0.0F);
+  const float apart = fmax(fma(square * (1 - 0x1p-20F), inverse, -representation_error), 0.0F);
   return (bit_cast<uint32_t>(apart * apart) & ~member_mask) | (key & member_mask) |
          (none ? UINT32_MAX : 0);
 }
@@ -135,15 +211,16 @@ HIPGRAD_DEVICE void store_summaries(Bounds& bounds, const Terms& queries, const 
                                     uint32_t member_mask) {
   constexpr float kRoundedUp = 1.01F;
 #pragma unroll
-  for (int e = 0; e < kEach; ++e) {
-    float moved = 0;
+  for (int e = 0; e < kLaneSums; ++e) {
+    float representation_error = 0;
 #pragma unroll
     for (int j = 0; j < kSpan; ++j)
-      moved = fmax(moved, gallery.moved[j * kTileSide + Unit::column(e)]);
+      representation_error =
+          fmax(representation_error, gallery.representation_error[j * kTileSide + Unit::column(e)]);
 #pragma unroll
     for (int i = 0; i < Product::kDown; ++i) {
       const int row = Product::first_row(i) + Unit::row(e);
-      const float both = kRoundedUp * (moved + queries.moved[row]);
+      const float both = kRoundedUp * (representation_error + queries.representation_error[row]);
       const Summary summary{lowered(bounds[i][e].first, both, member_mask),
                             lowered(bounds[i][e].second, both, member_mask)};
       if (row < rows) summaries[row * groups + Unit::column(e)] = summary;
@@ -152,123 +229,62 @@ HIPGRAD_DEVICE void store_summaries(Bounds& bounds, const Terms& queries, const 
   }
 }
 
+// Keeps each query's bounds across the tiles of a segment, and stores them at the segment's end.
+template <int kDepth, bool kSpans>
+struct Epilogue {
+  const Product* product;
+  Summary* summaries;
+  int rows, groups, tiles;
+  uint32_t member_mask;
+  GalleryTile tile;
+  Bounds bounds{};
+
+  HIPGRAD_DEVICE void after_tile(const RowOfTiles<kDepth>& /*step*/) {
+    const HeldTerms& terms = Stages<kDepth>::kept();
+    const Terms& gallery = terms.gallery[tile.held];
+    keep_least<kSpans>(bounds, *product, terms.queries, gallery, tile.number * kSpan, member_mask);
+    if (tile.number + 1 == tiles) {
+      store_summaries(bounds, terms.queries, gallery, summaries + tile.segment * kTileGroups, rows,
+                      groups, member_mask);
+    }
+    tile.advance(tiles);
+  }
+};
+
 template <int kDepth, bool kSpans>
 HIPGRAD_KERNEL(kBlock, kBlocks)
-gram_filter_kernel(Slice<kBlock> slice, Args args, Chunk chunk, Search search) {
+gram_filter_kernel(Slice<kBlock> slice, Stages<kDepth> stages, Args args, Chunk chunk,
+                   Search search) {
   const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
-  using Operand = OperandOf<kDepth>;
-  const uint32_t member_mask = args.member_mask;
-  const PipelineOf<kDepth> pipeline(args.stages);
-  const int thread = threadIdx.x, stages = pipeline.stages(), ahead = pipeline.ahead();
   Digits digits{block.index};
   const int number = digits.take(chunk.tiles),
             first_segment = digits.rest * args.segments_per_block;
-  if (thread == 0 && first_segment == 0) chunk.marks[number] = 0;
-  if (block.thread() == 0) *chunk.unsettled.count = *chunk.hopeless.count = 0;
+  if (threadIdx.x == 0 && first_segment == 0) chunk.marks[number] = 0;
+  if (block.thread() == 0) *chunk.needs_refinement.count = *chunk.fallback.count = 0;
 
   const QueryTile tile(search, chunk, number);
-  const auto first_points = args.points(tile.entry);
-  const Half* const query_parts = args.parts[0] + (first_points[0] + tile.first_row) * args.pitch;
-  const int points = tile.first.points,
-            tiles = std::max(ceil_div(points, kTile * args.segments), 1);
-  // Each segment has `shortest` points, except that the first `longer` segments have one more.
-  const int shortest = points / args.segments, longer = points % args.segments;
-  const int depth_steps = ceil_div(args.pitch, kDepth);
-  const int steps =
-      count_below(first_segment, args.segments, args.segments_per_block) * tiles * depth_steps;
-  const bool queries_stay = depth_steps <= stages;
-
-  const auto staged = [](int slot, int side) {
-    return Operand{
-        {reinterpret_cast<Half*>(dynamic_shared() + (2 * slot + side) * Operand::kBytes)}};
-  };
-  const auto staged_queries = [&](const Cursor<kDepth>& at) {
-    return staged(queries_stay ? at.k / kDepth : at.slot, 0);
-  };
-  Terms* const terms = reinterpret_cast<Terms*>(dynamic_shared() + 2 * stages * Operand::kBytes);
-  Terms& query_terms = terms[kHeld];
-  if (thread < kTile) {
-    auto norm = args.norms[0][first_points[0] + tile.first_row + std::min(thread, tile.rows - 1)];
-    norm.scale *= -2;
-    query_terms.set(thread, norm, args.kept, moved_by(norm));
-  }
-
-  // A gallery point's norm stays in registers for one step before it is written to shared memory,
-  // which hides the latency of its load.
-  distance::PointNorm<float> norm{};
-  float most_moved = 0;
-  int norm_goes_to = -1;
-  bool starts_segment = false;
-  const auto commit_norm = [&] {
-    if (norm_goes_to < 0) return;
-    most_moved = fmax(starts_segment ? 0 : most_moved, moved_by(norm));
-    terms[norm_goes_to].set(thread, norm, args.kept, most_moved);
-    norm_goes_to = -1;
-  };
-
+  auto first_points = args.points(tile.entry);
+  first_points[0] += tile.first_row;
+  const int tiles = std::max(ceil_div(tile.first.points, kTile * args.segments), 1);
+  const int segments = count_below(first_segment, args.segments, args.segments_per_block);
+  Loader<kDepth> loader(args, tile, first_points, first_segment, tiles);
   Product product;
-  Bounds bounds;
-  Cursor<kDepth> filling{first_segment}, draining{first_segment};
-#pragma unroll 1
-  for (int step = -ahead; step < steps; ++step) {
-    pipeline.await_step();
-    product.publish();
-    if (step >= 0) block_sync();
-    const auto add = [&] {
-      product.add<kDepth>(staged_queries(draining), staged(draining.slot, 1),
-                          args.pitch - draining.k);
-    };
-    if (Product::kWgmma && step >= 0) add();
-    if (ahead > 1) commit_norm();
-
-    const bool more = step + ahead < steps;
-    const int lines =
-        count_below(filling.tile * kTile, shortest + (filling.segment < longer ? 1 : 0), kTile);
-    const int64_t first_point =
-        first_points[1] + (lines > 0 ? filling.segment + filling.tile * kTile * args.segments : 0);
-    const int depth = std::min(args.pitch - filling.k, +kDepth);
-    TileLoader<Operand, kBlock> query_loader, gallery_loader;
-    query_loader.issue(staged_queries(filling),
-                       {query_parts + filling.k, args.pitch, tile.rows, depth},
-                       more && (!queries_stay || step + ahead < depth_steps));
-    gallery_loader.issue(staged(filling.slot, 1),
-                         {args.parts[1] + first_point * args.pitch + filling.k,
-                          int64_t{args.segments} * args.pitch, std::max(lines, 1), depth},
-                         more);
-    if (more && filling.k == 0 && thread < kTile) {
-      norm = {kInfinity<float>, 0, 0, 0};
-      if (thread < lines) norm = args.norms[1][first_point + thread * args.segments];
-      norm_goes_to = filling.held;
-      starts_segment = filling.tile == 0;
-    }
-    filling.advance(args.pitch, tiles, pipeline);
-
-    if (!Product::kWgmma && step >= 0) add();
-    if (pipeline.has_one_stage() && step >= 0) block_sync();
-    query_loader.commit();
-    gallery_loader.commit();
-    if (ahead == 1) commit_norm();
-    product.finish();
-    if (step < 0) continue;
-    if (draining.k + kDepth >= args.pitch) {
-      keep_least<kSpans>(bounds, product, query_terms, terms[draining.held], draining.tile * kSpan,
-                         member_mask);
-      if (draining.tile + 1 == tiles) {
-        store_summaries(bounds, query_terms, terms[draining.held],
-                        tile.summaries + draining.segment * kTileGroups, tile.rows, chunk.groups,
-                        member_mask);
-      }
-    }
-    draining.advance(args.pitch, tiles, pipeline);
-  }
+  main_loop(stages, RowOfTiles<kDepth>{segments * tiles, args.pitch}, loader, product,
+            Epilogue<kDepth, kSpans>{&product,
+                                     tile.summaries,
+                                     tile.rows,
+                                     chunk.groups,
+                                     tiles,
+                                     args.member_mask,
+                                     {first_segment}});
 }
 
 }  // namespace
 
-void launch_gram_filter(const Problem& problem, const Chunk& chunk,
-                        const distance::PartsLayout& layout, const void* parts,
-                        int segments_per_block, SummaryLayout summaries, const Queue& queue) {
+void launch_gram_filter(const Problem& problem, const Chunk& chunk, const PartsLayout& layout,
+                        const void* parts, int segments_per_block, SummaryLayout summaries,
+                        const Queue& queue) {
   const char* base = static_cast<const char*>(parts);
   // This counts the roundings in a lane's sum of squares, in the reduction over lanes, and in
   // forming a squared distance.
@@ -281,15 +297,14 @@ void launch_gram_filter(const Problem& problem, const Chunk& chunk,
             .points = Indexer<2>(layout.point_strides(), queue.limits)};
   for (const int side : {0, 1}) {
     args.parts[side] = reinterpret_cast<const Half*>(base + layout.parts_at[side]);
-    args.norms[side] =
-        reinterpret_cast<const distance::PointNorm<float>*>(base + layout.norms_at[side]);
+    args.norms[side] = reinterpret_cast<const PointNorm<float>*>(base + layout.norms_at[side]);
   }
   const auto start = [&]<int kDepth>() {
-    args.stages = PipelineOf<kDepth>::stages_for(queue.limits);
+    const Stages<kDepth> stages(queue.limits);
     const Grid grid{int64_t{chunk.tiles} * ceil_div(args.segments, segments_per_block), kBlock,
-                    PipelineOf<kDepth>::shared_bytes(args.stages)};
+                    stages.shared_bytes()};
     with_flag(summaries.span > 1, [&](auto spans) {
-      launch<gram_filter_kernel<kDepth, spans>>(queue, grid, args, chunk,
+      launch<gram_filter_kernel<kDepth, spans>>(queue, grid, stages, args, chunk,
                                                 Search(problem, queue.limits));
     });
   };

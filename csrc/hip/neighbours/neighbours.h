@@ -2,12 +2,10 @@
 // the gradients of their distances. Plain C++.
 #pragma once
 
-#include "hip/distance/distance.h"
+#include "hip/platform/runtime.h"
+#include "hip/points/points.h"
 
 namespace hipgrad::hip::neighbours {
-
-using distance::Metric;
-using distance::Points;
 
 inline constexpr int kMostNeighbours = 1024;
 // The limit on the number of points in a gallery, and also on the number of features.
@@ -37,7 +35,7 @@ struct Problem {
 struct Plan {
   // The two filters rule out most points without storing their distances. The third strategy stores
   // every distance, one chunk of the distance matrix at a time.
-  enum class Strategy : uint8_t { kDirectFilter, kGramFilter, kWindows } strategy;
+  enum class Strategy : uint8_t { kDirectFilter, kGramFilter, kChunks } strategy;
   int groups = 0;           // for a filter, the number of groups that the gallery is divided into
   int64_t chunk_tiles = 0;  // for a filter, the number of query tiles that are searched at once
   int64_t workspace_bytes = 0;

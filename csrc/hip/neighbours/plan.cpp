@@ -4,6 +4,7 @@
 
 #include "hip/neighbours/strategies.h"
 #include "hip/platform/tuning.h"
+#include "hip/points/splits.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
@@ -15,7 +16,7 @@ constexpr int kMostGroups = 32768;  // The summaries of one tile of queries then
 constexpr int kMostMembers = 2048;
 constexpr int kDirectGroups = 2 * kTileGroups;  // groups in one block of the direct filter
 
-distance::PartsLayout parts_of(const Problem& problem) {
+PartsLayout parts_of(const Problem& problem) {
   const Dims<2> batch =
       merged(strides_of<2>(problem.batch, {Problem::kQueries, Problem::kGallery}));
   return {problem.dtype,
@@ -37,22 +38,22 @@ double point_cost(const Problem& problem, const NeighbourTuning& tuning) {
 
 // A collision is two of a query's neighbours in one group, which forces a search of the whole
 // group. This estimates how many points a query refines because of collisions, times groups^2.
-double collisions(const Problem& problem) {
+double collisions(const Problem& problem, const NeighbourTuning& tuning) {
   const double k = wanted(problem);
-  return 0.75 * (k * k - 0.9) * static_cast<double>(problem.gallery.count);
+  return tuning.searched_collisions * (k * k - 0.9) * static_cast<double>(problem.gallery.count);
 }
 
 // Chooses the number of groups. More groups mean fewer collisions but more summaries, so the choice
 // balances these two costs.
 int groups_for(const Problem& problem, bool gram, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).neighbours;
+  const auto& tuning = limits.tuning->neighbours;
   const int64_t points = problem.gallery.count;
   const int64_t tiles = count_of(problem.batch) * tiles_per_entry(problem);
   const int unit = gram ? kTileGroups : kDirectGroups;
-  const auto balanced = static_cast<int64_t>(
-      std::cbrt(2 * collisions(problem) * point_cost(problem, tuning) / tuning.summary_bytes));
+  const auto balanced = static_cast<int64_t>(std::cbrt(
+      2 * collisions(problem, tuning) * point_cost(problem, tuning) / tuning.summary_bytes));
   const int64_t filling =
-      unit * ceil_div(tuning.direct_blocks_per_unit * limits.compute_units / 2, tiles);
+      unit * ceil_div(tuning.least_blocks_per_unit * limits.compute_units, tiles);
   const int64_t groups = round_up(
       std::max({balanced, filling, points / kMostMembers, int64_t{2} * wanted(problem)}), unit);
   // Adjust the number of groups so that each group consists of whole spans.
@@ -61,23 +62,35 @@ int groups_for(const Problem& problem, bool gram, const Limits& limits) {
       std::min<int64_t>(round_up(ceil_div(points, spans * kSpan), unit), kMostGroups));
 }
 
-bool suits_filter(const Problem& problem, bool gram, int groups, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).neighbours;
+bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
+  const bool gram = strategy == Strategy::kGramFilter;
+  return strategy == Strategy::kChunks ||
+         (problem.metric.p == 2 && problem.dtype != DType::kFloat64 &&
+          (!gram || limits.has_matrix_cores) &&
+          groups_for(problem, gram, limits) >= 2 * wanted(problem));
+}
+
+Strategy fastest(const Problem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->neighbours;
+  const bool gram = problem.features > tuning.direct_features;
+  const Strategy filter = gram ? Strategy::kGramFilter : Strategy::kDirectFilter;
   const auto points = static_cast<double>(problem.gallery.count);
-  const auto features = static_cast<double>(problem.features);
-  const double terms =
-      static_cast<double>(problem.query_count()) * points * (std::min(features, 256.0) + 32);
-  const bool few_features = problem.features <= tuning.direct_features;
-  if (problem.metric.p != 2 || problem.dtype == DType::kFloat64 || groups < 2 * wanted(problem) ||
-      terms < static_cast<double>(tuning.filter_terms_per_unit) * limits.compute_units ||
-      (!few_features && (!gram || problem.queries.count <= tuning.skinny_queries))) {
-    return false;
+  const double terms = product(
+      problem.query_count(), points,
+      std::min<int64_t>(problem.features, tuning.filter_most_terms) + tuning.filter_pair_terms);
+  if (terms < product(tuning.filter_terms_per_unit, limits.compute_units) ||
+      (gram && problem.queries.count <= tuning.skinny_queries) ||
+      !can_run(filter, problem, limits)) {
+    return Strategy::kChunks;
   }
-  const double refined =
-      wanted(problem) * (gram ? 1.2 : kSpan) + collisions(problem) / groups / groups;
-  const double per_feature = problem.dtype == DType::kFloat32 ? tuning.window_feature_bytes : 0;
+  const double groups = groups_for(problem, gram, limits);
+  const double refined = product(wanted(problem), gram ? tuning.refined_per_neighbour : kSpan) +
+                         collisions(problem, tuning) / groups / groups;
+  const double per_feature = problem.dtype == DType::kFloat32 ? tuning.chunk_feature_bytes : 0;
   return refined * point_cost(problem, tuning) + groups * tuning.summary_bytes <
-         points * (tuning.window_pair_bytes + per_feature * features);
+                 points * (tuning.chunk_pair_bytes + product(per_feature, problem.features))
+             ? filter
+             : Strategy::kChunks;
 }
 
 // Lays out the workspace for chunks of `tiles` tiles, from offset `end` on.
@@ -92,7 +105,7 @@ Chunk chunk_in(const Problem& problem, int groups, int64_t tiles, char* workspac
       .groups = groups,
       .members = static_cast<int>(round_up(ceil_div(problem.gallery.count, groups), kSpan))};
   reserve(chunk.summaries, queries * groups);
-  for (QueryList* list : {&chunk.unsettled, &chunk.hopeless}) {
+  for (QueryList* list : {&chunk.needs_refinement, &chunk.fallback}) {
     reserve(list->count, 1);
     reserve(list->queries, queries);
   }
@@ -101,7 +114,7 @@ Chunk chunk_in(const Problem& problem, int groups, int64_t tiles, char* workspac
 }
 
 int segments_per_block(const Problem& problem, const Chunk& chunk, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).neighbours;
+  const auto& tuning = limits.tuning->neighbours;
   const int segments = chunk.groups / kTileGroups;
   const int64_t steps = chunk.members / kSpan * ceil_div(problem.features, 64);
   const int blocks = ceil_div(tuning.gram_blocks_per_unit * limits.compute_units, chunk.tiles);
@@ -112,7 +125,7 @@ int segments_per_block(const Problem& problem, const Chunk& chunk, const Limits&
 // Returns whether the filter on matrix cores should keep one bound for each span instead of each
 // point. That saves comparisons in the filter, but gives the refinement more points to compute.
 bool suits_spans(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).neighbours;
+  const auto& tuning = limits.tuning->neighbours;
   const bool fits_a_team = wanted(problem) > 1 || refining_lanes(problem) * kSpan <= kMostTeamLanes;
   return fits_a_team &&
          static_cast<double>(problem.gallery.count) >=
@@ -123,8 +136,8 @@ void refine(const Problem& problem, const Chunk& chunk, SummaryLayout layout, in
             const Queue& queue) {
   const bool single = wanted(problem) == 1;
   if (single) launch_refine_nearest(problem, chunk, layout, queue);
-  launch_refine(problem, chunk, layout, single ? chunk.unsettled : QueryList{}, most_searched,
-                queue);
+  launch_refine(problem, chunk, layout, single ? chunk.needs_refinement : QueryList{},
+                most_searched, queue);
 }
 
 }  // namespace
@@ -142,20 +155,22 @@ int refining_lanes(const Problem& problem) {
 }
 
 Selection Selection::of(int64_t items, int64_t keys, int k, const Limits& limits) {
-  const int card = tuning_for(limits).neighbours.select_threads_per_unit * limits.compute_units;
-  const int64_t useful =
-      std::max<int64_t>(std::min(card / items, keys / 4), std::min<int64_t>(k, keys) / 2);
+  const auto& tuning = limits.tuning->neighbours;
+  const int card = tuning.select_threads_per_unit * limits.compute_units;
+  const int64_t useful = std::max<int64_t>(std::min(card / items, keys / tuning.select_thread_keys),
+                                           std::min<int64_t>(k, keys) / 2);
   const int threads = std::max(power_of_two_for(useful, kMostSelectThreads), limits.wave_size);
   return {threads, std::max(power_of_two_for(2 * k, 4 * kMostNeighbours), 2 * threads),
-          static_cast<int>(std::min<int64_t>(items, 4 * card / threads))};
+          static_cast<int>(std::min<int64_t>(items, tuning.select_rounds * card / threads))};
 }
 
 Plan plan(const Problem& problem, const Limits& limits) {
-  const bool gram =
-      limits.has_matrix_cores && problem.features > tuning_for(limits).neighbours.direct_features;
+  const Strategy strategy =
+      choose_strategy(limits.tuning->neighbours.strategy, can_run, fastest, problem, limits);
+  if (strategy == Strategy::kChunks)
+    return {strategy, 0, 0, chunk_workspace_bytes(problem, limits)};
+  const bool gram = strategy == Strategy::kGramFilter;
   const int groups = groups_for(problem, gram, limits);
-  if (!suits_filter(problem, gram, groups, limits))
-    return {Strategy::kWindows, 0, 0, window_workspace_bytes(problem, limits)};
 
   // The documented workspace limit includes 8 times the size of the inputs. The float16 parts take
   // less than 3 times that size, which leaves room for these summaries.
@@ -163,8 +178,7 @@ Plan plan(const Problem& problem, const Limits& limits) {
   const int64_t tile_bytes =
       std::min<int64_t>(problem.queries.count, kTile) * (groups + 2) * int{sizeof(Summary)};
   const int64_t tiles = count_of(problem.batch) * tiles_per_entry(problem);
-  Plan chosen{gram ? Strategy::kGramFilter : Strategy::kDirectFilter, groups,
-              ceil_div(tiles, ceil_div(tiles, most_bytes / tile_bytes)),
+  Plan chosen{strategy, groups, ceil_div(tiles, ceil_div(tiles, most_bytes / tile_bytes)),
               gram ? parts_of(problem).end : 0};
   chunk_in(problem, groups, chosen.chunk_tiles, nullptr, chosen.workspace_bytes);
   return chosen;
@@ -173,7 +187,7 @@ Plan plan(const Problem& problem, const Limits& limits) {
 // The workspace holds the float16 parts, if the filter uses matrix cores, and then the arrays of
 // one chunk of queries.
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
-  if (plan.strategy == Strategy::kWindows) return run_windows(problem, workspace, queue);
+  if (plan.strategy == Strategy::kChunks) return run_chunks(problem, workspace, queue);
   const bool gram = plan.strategy == Strategy::kGramFilter;
   const auto parts = parts_of(problem);
   if (gram) launch_parts_for_distances(parts, parts.pitch, /*allowed=*/1, workspace, queue);
@@ -188,7 +202,8 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
   };
   // Even with tight bounds, a group is searched whole if it holds two of a query's neighbours. The
   // threshold for the fallback allows for these collisions.
-  const int most_searched = plan.groups / tuning_for(queue.limits).neighbours.hopeless_share + 4 +
+  const auto& tuning = queue.limits.tuning->neighbours;
+  const int most_searched = plan.groups / tuning.fallback_share + tuning.fallback_spare_groups +
                             2 * problem.k * problem.k / plan.groups;
   const auto layout = SummaryLayout::gram(plan.groups, suits_spans(problem, queue.limits));
   for (chunk.first_tile = 0; chunk.first_tile < tiles; chunk.first_tile += chunk.tiles) {
@@ -201,7 +216,7 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
                          segments_per_block(problem, chunk, queue.limits), layout, queue);
       refine(problem, chunk, layout, most_searched, queue);
       launch_direct_filter(problem, chunk, /*only_marked=*/true, queue);
-      launch_refine(problem, chunk, SummaryLayout::direct(), chunk.hopeless, INT32_MAX, queue);
+      launch_refine(problem, chunk, SummaryLayout::direct(), chunk.fallback, INT32_MAX, queue);
     } else {
       launch_direct_filter(problem, chunk, /*only_marked=*/false, queue);
       refine(problem, chunk, SummaryLayout::direct(), INT32_MAX, queue);

@@ -127,7 +127,7 @@ refine_nearest_kernel(Slice<kBlock> slice, int team_log2, Refinement work, Searc
                              1 << work.lanes_log2),
                    team, Least{});
   if (!exists || lane > 0) return;
-  if (work.may_beat(others, nearest)) return append(work.chunk.unsettled, local);
+  if (work.may_beat(others, nearest)) return append(work.chunk.needs_refinement, local);
   store_neighbour(search, query, 0, nearest, nearest);
 }
 
@@ -268,7 +268,7 @@ refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most
       const Divider::Result place = args_in_loop(search).by_queries(query.number);
       fresh.marks[place.quotient * fresh.tiles_per_entry + place.remainder / kTile -
                   fresh.first_tile] = 1;
-      append(fresh.hopeless, local);
+      append(fresh.fallback, local);
     }
   }
 }

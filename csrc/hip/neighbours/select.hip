@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kBlock = kMostSelectThreads;
 
-HIPGRAD_DEVICE int64_t query_of(const Search& search, const DistanceWindow& window, int row) {
-  return (window.first_entry + row / window.rows) * search.queries.count + window.first_row +
-         row % window.rows;
+HIPGRAD_DEVICE int64_t query_of(const Search& search, const DistanceChunk& chunk, int row) {
+  return (chunk.first_entry + row / chunk.rows) * search.queries.count + chunk.first_row +
+         row % chunk.rows;
 }
 
 // Writes the shortlist to `list`, or to the final results if `list` is null.
@@ -30,19 +30,19 @@ HIPGRAD_DEVICE void hand_over(const Shortlist<Bits>& shortlist, const Search& se
 
 template <class Real, class Bits>
 HIPGRAD_KERNEL(kBlock, 4)
-select_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, Search search) {
+select_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk, Search search) {
   const Block block = slice.wait_for_previous_kernel();
   Shortlist<Bits> shortlist(selection.capacity);
-  const int each = ceil_div(window.columns, window.splits);
+  const int each = ceil_div(chunk.columns, chunk.splits);
 #pragma unroll 1
-  for (int item = block.index; item < window.entries * window.rows * window.splits;
+  for (int item = block.index; item < chunk.entries * chunk.rows * chunk.splits;
        item += selection.blocks) {
-    const int row = item / window.splits, begin = item % window.splits * each;
-    const Query query(args_in_loop(search), query_of(search, window, row));
-    const int first = static_cast<int>(window.first_column) + begin;
-    const int count = count_below(first, query.points, count_below(begin, window.columns, each));
+    const int row = item / chunk.splits, begin = item % chunk.splits * each;
+    const Query query(args_in_loop(search), query_of(search, chunk, row));
+    const int first = static_cast<int>(chunk.first_column) + begin;
+    const int count = count_below(first, query.points, count_below(begin, chunk.columns, each));
     const Real* distances =
-        static_cast<const Real*>(window.distances) + int64_t{row} * window.columns + begin;
+        static_cast<const Real*>(chunk.distances) + int64_t{row} * chunk.columns + begin;
     const auto key_of = [&](int at) {
       const Real distance = distances[at];
       const bool taken = distance >= 0 && first + at != query.self;
@@ -61,7 +61,7 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, S
         return key;
       });
     }
-    auto* lists = static_cast<Key<Bits>*>(window.lists);
+    auto* lists = static_cast<Key<Bits>*>(chunk.lists);
     hand_over(shortlist, args_in_loop(search), query,
               lists != nullptr ? lists + int64_t{item + row} * search.k : nullptr);
   }
@@ -69,39 +69,39 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, S
 
 template <class Bits>
 HIPGRAD_KERNEL(kBlock, 4)
-merge_lists_kernel(Slice<kBlock> slice, Selection selection, DistanceWindow window, Search search) {
+merge_lists_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk, Search search) {
   const Block block = slice.wait_for_previous_kernel();
   Shortlist<Bits> shortlist(selection.capacity);
-  const bool is_last = window.first_column + window.columns == search.gallery.count;
+  const bool is_last = chunk.first_column + chunk.columns == search.gallery.count;
 #pragma unroll 1
-  for (int row = block.index; row < window.entries * window.rows; row += selection.blocks) {
+  for (int row = block.index; row < chunk.entries * chunk.rows; row += selection.blocks) {
     auto* lists =
-        static_cast<Key<Bits>*>(window.lists) + int64_t{row} * (window.splits + 1) * search.k;
+        static_cast<Key<Bits>*>(chunk.lists) + int64_t{row} * (chunk.splits + 1) * search.k;
     shortlist.reset(search.k);
-    shortlist.scan((window.splits + (window.first_column > 0 ? 1 : 0)) * search.k,
+    shortlist.scan((chunk.splits + (chunk.first_column > 0 ? 1 : 0)) * search.k,
                    [&](int at) { return lists[at]; });
-    hand_over(shortlist, search, Query(search, query_of(search, window, row)),
-              is_last ? nullptr : lists + window.splits * search.k);
+    hand_over(shortlist, search, Query(search, query_of(search, chunk, row)),
+              is_last ? nullptr : lists + chunk.splits * search.k);
   }
 }
 
 }  // namespace
 
-void launch_select(const Problem& problem, const DistanceWindow& window, const Queue& queue) {
+void launch_select(const Problem& problem, const DistanceChunk& chunk, const Queue& queue) {
   const Search search(problem, queue.limits);
-  const int rows = window.entries * window.rows;
+  const int rows = chunk.entries * chunk.rows;
   with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
     using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
     const auto start = [&]<auto kKernel>(int items, int keys) {
       const auto selection = Selection::of(items, keys, problem.k, queue.limits);
       launch<kKernel>(
           queue, {selection.blocks, selection.threads, Shortlist<Bits>::bytes(selection.capacity)},
-          selection, window, search);
+          selection, chunk, search);
     };
-    start.template operator()<select_kernel<Real, Bits>>(rows * window.splits,
-                                                         window.columns / window.splits);
-    if (window.lists != nullptr)
-      start.template operator()<merge_lists_kernel<Bits>>(rows, (window.splits + 1) * problem.k);
+    start.template operator()<select_kernel<Real, Bits>>(rows * chunk.splits,
+                                                         chunk.columns / chunk.splits);
+    if (chunk.lists != nullptr)
+      start.template operator()<merge_lists_kernel<Bits>>(rows, (chunk.splits + 1) * problem.k);
   });
 }
 

@@ -6,12 +6,11 @@
 // differences, every distance that those bounds cannot rule out.
 #pragma once
 
-#include "hip/distance/gram_plan.h"
 #include "hip/neighbours/neighbours.h"
+#include "hip/platform/array.h"
+#include "hip/points/gram_parts.h"
 
 namespace hipgrad::hip::neighbours {
-
-using distance::kAlignment;
 
 // The number of queries in a tile. The filter on matrix cores also tiles the gallery by this size.
 inline constexpr int kTile = 128;
@@ -43,7 +42,7 @@ struct Chunk {
   // be the nearest. The second holds the queries whose bounds from the matrix cores were too loose,
   // and which fall back to the direct filter. The chunk's first filter kernel resets whichever of
   // these lists and marks the strategy uses.
-  QueryList unsettled, hopeless;
+  QueryList needs_refinement, fallback;
   uint8_t* marks;  // a byte for each tile, set if any of its queries falls back
 
   constexpr uint32_t member_mask() const { return power_of_two_for(members, 1 << 30) - 1; }
@@ -84,8 +83,8 @@ int refining_lanes(const Problem& problem);
 
 // With `only_marked`, the filter processes only the tiles in which a query has fallen back.
 void launch_direct_filter(const Problem&, const Chunk&, bool only_marked, const Queue&);
-void launch_gram_filter(const Problem&, const Chunk&, const distance::PartsLayout&,
-                        const void* parts, int segments_per_block, SummaryLayout, const Queue&);
+void launch_gram_filter(const Problem&, const Chunk&, const PartsLayout&, const void* parts,
+                        int segments_per_block, SummaryLayout, const Queue&);
 // The k=1 fast path. It finds the nearest point of each query for which one pass over the summaries
 // is enough, and lists the remaining queries for the general refinement.
 void launch_refine_nearest(const Problem&, const Chunk&, SummaryLayout, const Queue&);
@@ -95,7 +94,7 @@ void launch_refine(const Problem&, const Chunk&, SummaryLayout, QueryList list, 
                    const Queue&);
 
 // A chunk of the distance matrix. `distances` holds the whole chunk, as [entry][row][column].
-struct DistanceWindow {
+struct DistanceChunk {
   int64_t first_entry, first_row, first_column;
   int entries, rows, columns;
   int splits;  // the number of blocks that share a row
@@ -106,10 +105,10 @@ struct DistanceWindow {
   void* lists;
 };
 
-void launch_select(const Problem&, const DistanceWindow&, const Queue&);
+void launch_select(const Problem&, const DistanceChunk&, const Queue&);
 
-int64_t window_workspace_bytes(const Problem&, const Limits&);
-void run_windows(const Problem&, void* workspace, const Queue&);
+int64_t chunk_workspace_bytes(const Problem&, const Limits&);
+void run_chunks(const Problem&, void* workspace, const Queue&);
 
 // Returns the size of the queries and the gallery in bytes, counting broadcast points only once.
 int64_t input_bytes(const Problem& problem);

@@ -26,14 +26,38 @@ struct LaneLayout {
     A a;
 #pragma unroll
     for (int piece = 0; piece < kCount / kPiece; ++piece) {
-      a[piece] =
-          operand.template along_k<kPiece>(first + column(0), k + group() * kApart + piece * 8);
+      const int index = first + column(0), from = k + group() * kApart + piece * 8;
+      if constexpr (F::kKMajor) {
+        a[piece] = operand.template along_k<kPiece>(index, from);
+      } else {
+        a[piece] = across_lines(operand, index, from);
+      }
     }
     return a;
   }
   template <class F>
   static HIPGRAD_DEVICE B load_b(const F& operand, int first, int k) {
     return load_a(operand, first, k);
+  }
+
+ private:
+  // A piece of a tile whose lines do not run along K. To avoid two-byte reads, two adjacent lanes
+  // read the word with both their elements from alternate lines, and then exchange halves.
+  template <class F>
+  static HIPGRAD_DEVICE Vector<T, kPiece> across_lines(const F& operand, int index, int k) {
+    Vector<T, kPiece> piece;
+#pragma unroll
+    for (int w = 0; w < piece.kWords; ++w) {
+      if constexpr (sizeof(T) == 2) {
+        const int odd = index % 2;
+        const uint32_t own = Vector<T, 2>::load(operand.cell(index - odd, k + 2 * w + odd)).word[0];
+        const uint32_t other = shuffle_xor(own, std::integral_constant<int, 1>{});
+        piece.word[w] = select_bytes(own, other, odd != 0 ? 0x3276 : 0x5410);
+      } else {
+        piece.word[w] = *operand.cell(index, k + w);
+      }
+    }
+    return piece;
   }
 };
 

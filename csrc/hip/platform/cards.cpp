@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "hip/platform/tuning.h"
+
 namespace hipgrad::hip {
 namespace {
 
@@ -54,7 +56,8 @@ Limits amd_limits(const Card& card) {
   const std::string_view name = split(card.architecture, ':')[0], family = family_of(name);
   // On RDNA, the runtime counts work-group processors, which hold two compute units each.
   const bool rdna = name.starts_with("gfx1");
-  return {.architecture = rdna ? Architecture::kRdna : Architecture::kCdna,
+  const Tuning& cdna = card.shared_bytes > 64 << 10 ? kLargeLdsTuning : kCdnaTuning;
+  return {.tuning = rdna ? &kRdnaTuning : &cdna,
           .wave_size = rdna ? 32 : 64,
           .compute_units = card.multiprocessors * (rdna ? 2 : 1),
           .shared_bytes = card.shared_bytes,
@@ -65,18 +68,22 @@ Limits amd_limits(const Card& card) {
               {"gfx908", "gfx90a", "gfx9-4-generic", "gfx11-generic", "gfx12-generic"}, family),
           .has_tf32 = family == "gfx9-4-generic",
           .matrix_sum_loss =
-              contains({"gfx908", "gfx90a", "gfx942"}, name) ? kCdnaSumLoss : kAmpereSumLoss};
+              contains({"gfx908", "gfx90a", "gfx942"}, name) ? kCdnaSumLoss : kAmpereSumLoss,
+          .sums_integers_exactly = !rdna};
 }
 
 Limits nvidia_limits(const Card& card) {
   // Code from Hopper on has clusters and programmatic dependent launch.
   const bool hopper = std::stoi(card.architecture) >= 9;
-  return {.architecture = Architecture::kNvidia,
+  return {.tuning = &kNvidiaTuning,
           .wave_size = 32,
           .compute_units = card.multiprocessors,
           .shared_bytes = card.shared_bytes,
+          .reserved_shared_bytes = 1 << 10,
           .cluster_blocks = hopper ? std::max(std::min(card.cluster_blocks, kMaxCluster), 1) : 1,
           .max_blocks = std::numeric_limits<int32_t>::max(),
+          .copies_async = true,
+          .has_large_tiles = hopper,
           .matrix_sum_loss = hopper ? kHopperSumLoss : kAmpereSumLoss,
           .overlaps_launches = hopper};
 }

@@ -206,7 +206,9 @@ class WgmmaOperand {
     // between the strips of a SharedTile, and the stride between groups of eight lines.
     constexpr uint32_t kStrips = F::kKMajor ? 1 : F::kLines * 8;
     constexpr uint64_t kEightLines = F::kPitch, kSwizzle = F::kPitch == 64 ? 1 : 2;
-    const uint32_t offset = (later * F::kBytes + 2 * k * (F::kKMajor ? 1 : F::kPitch)) / 16;
+    const uint32_t along =
+        F::kKMajor ? k / F::kPitch * F::kLines * F::kPitch + k % F::kPitch : k * F::kPitch;
+    const uint32_t offset = (later * F::kBytes + 2 * along) / 16;
     return (start_ + offset + (kStrips << 16)) | kEightLines << 32 | kSwizzle << 62;
   }
 
@@ -256,6 +258,7 @@ HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) 
   }
   // clang-format on
   constexpr int kTiles = sizeof(accumulators) / sizeof(accumulators[0]);
+  static_assert(kTiles == 4 || kTiles == 8 || kTiles == 16);
   if constexpr (std::is_same_v<typename A::Element, Half>) {
     HIPGRAD_WGMMA("f16")
   } else {

@@ -25,8 +25,7 @@ constexpr uint32_t low_bytes_mask(int count) {
   return static_cast<uint32_t>((uint64_t{1} << 8 * std::min(std::max(count, 0), 4)) - 1);
 }
 
-// A family of cards that share their tunings. GCN counts as CDNA.
-enum class Architecture : uint8_t { kNvidia, kCdna, kRdna };
+struct Tuning;
 
 // The values of Limits::matrix_sum_loss. NVIDIA's tensor cores align a group of products and the
 // accumulator to the largest of them, truncate each of the others, and then truncate the sum to
@@ -40,26 +39,28 @@ inline constexpr float kCdnaSumLoss = 3 * 0x1p-23F;
 
 // The properties of a card that a plan may choose by.
 struct Limits {
-  Architecture architecture;
+  const Tuning* tuning;  // the table of tuning.h for this family of cards
   int wave_size;
   int compute_units;
-  int shared_bytes;        // the most shared memory that one block may have
-  int cluster_blocks = 1;  // how many blocks can read each other's shared memory
+  int shared_bytes;               // the most shared memory that one block may have
+  int reserved_shared_bytes = 0;  // the shared memory that the driver adds to each block's
+  int cluster_blocks = 1;         // how many blocks can read each other's shared memory
   // Consecutive blocks go to the chiplets in round-robin order. Each chiplet has its own L2 cache.
   int chiplets = 1;
   int64_t max_blocks;               // the most blocks in one launch, whatever their size
   int64_t max_index32 = INT32_MAX;  // the largest count for which indices have 32 bits
   int launch_cycles = 4000;         // the time that even the shortest kernel takes
   bool has_matrix_cores = true;
+  // The host's counterparts of kCopiesAsync and kHasLargeTiles, for the code that the card runs.
+  bool copies_async = false, has_large_tiles = false;
   bool has_tf32 = true;  // whether PyTorch's products use TF32 when the user allows it
   // The error bound for adding 16 products of 16-bit numbers to an accumulator on matrix cores,
   // relative to the largest magnitude among the products and the accumulator. The default is the
   // largest bound that we know for any card.
   float matrix_sum_loss = kAmpereSumLoss;
+  // Whether matrix cores add products of float16 integers exactly, while the sum stays below 2^24.
+  bool sums_integers_exactly = true;
   bool overlaps_launches = false;  // whether a kernel may start before the previous one has ended
-
-  // The host's counterpart of kCopiesAsync.
-  constexpr bool copies_async() const { return architecture == Architecture::kNvidia; }
 };
 
 struct Grid {

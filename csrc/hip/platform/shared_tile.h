@@ -5,6 +5,10 @@
 
 namespace hipgrad::hip {
 
+// Whether tiles must be sized so that several blocks fit in 64 KiB. That holds for the cards that
+// have no asynchronous copies.
+inline constexpr bool kSharedMemoryIsScarce = !kCopiesAsync;
+
 // A tile has kLines lines of kLength elements. A line is a row or a column of the matrix, whichever
 // is stored contiguously.
 template <class T, int kLineCount, int kLineLength>
@@ -52,10 +56,14 @@ struct SharedTile {
 // An operand of a product: kExtent rows of A or columns of B, by kDepth elements along K. An
 // asynchronous copy keeps the orientation that the operand has in global memory. A copy through
 // registers makes the operand K-major, so that a lane reads its fragment as one vector.
-template <class T, int kExtent, int kDepth, bool kSourceIsKMajor,
+template <class T, int kExtent, int kTileDepth, bool kSourceIsKMajor,
           bool kIsKMajor = kSourceIsKMajor || !kCopiesAsync>
-struct OperandTile : SharedTile<T, kIsKMajor ? kExtent : kDepth, kIsKMajor ? kDepth : kExtent> {
+struct OperandTile
+    : SharedTile<T, kIsKMajor ? kExtent : kTileDepth, kIsKMajor ? kTileDepth : kExtent> {
+  static constexpr int kDepth = kTileDepth;
   static constexpr bool kKMajor = kIsKMajor;  // whether its lines run along K
+  // The same memory, read with its rows or columns as K.
+  using Transposed = OperandTile<T, kDepth, kExtent, !kKMajor, !kKMajor>;
 
   HIPGRAD_DEVICE T* cell(uint32_t index, uint32_t k) const {
     return kKMajor ? this->at(index, k) : this->at(k, index);

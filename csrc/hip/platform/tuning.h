@@ -1,6 +1,8 @@
-// The tuning constants of every plan, with one table for each family of architectures. No value
-// here affects a result's accuracy or a launch's legality. Only plans include this file, so a
-// change rebuilds no kernel.
+// The tunings of every plan, with one table for each family of cards. A plan gets its table as
+// data, through Limits::tuning. Only plans include this file, so a change rebuilds no kernel.
+//
+// tuning.cpp gives each field's legal range, within which results keep their accuracy and launches
+// stay legal. Limits that accuracy or the documented workspace need are constants of the plans.
 //
 // The defaults were measured on an H100. To tune for another card, override them in its table at
 // the end of this file.
@@ -10,23 +12,44 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "hip/platform/runtime.h"
 
 namespace hipgrad::hip {
 
+// A field that forces a strategy, for tests and for measurements. 0 leaves the choice to the plan,
+// and n forces the strategy whose enum has the value n - 1.
+using Forced = int;
+
+template <class Strategy>
+bool forces(Forced forced, Strategy strategy) {
+  return forced - 1 == static_cast<int>(strategy);
+}
+
+// Returns the forced strategy if it `can_run` the problem, however slowly, and else the `fastest`.
+template <class Strategy, class Problem>
+Strategy choose_strategy(Forced forced, bool (*can_run)(Strategy, const Problem&, const Limits&),
+                         Strategy (*fastest)(const Problem&, const Limits&), const Problem& problem,
+                         const Limits& limits) {
+  const auto strategy = static_cast<Strategy>(std::max(forced - 1, 0));
+  return forced > 0 && can_run(strategy, problem, limits) ? strategy : fastest(problem, limits);
+}
+
 struct DistanceTuning {
+  Forced strategy = 0, gradient_strategy = 0;
+
   // The cost model for splitting a sum over blocks. Its unit of time is one step of a tile's main
   // loop, which takes about a microsecond.
   //
   // With this many blocks on each compute unit, wave quantization does not matter.
   int plenty_blocks_per_unit = 16;
   // The memory latency that a compute unit fails to hide, in multiples of one block's run time.
-  double exposed_blocks = 1;
+  float exposed_blocks = 1;
   // The time of a block's prologue and epilogue, and of the launch that adds up the partial sums.
-  double block_overhead = 0.5, second_launch = 2;
+  float block_overhead = 0.5F, second_launch = 2;
   // The bytes of partial sums that cost one unit of time.
-  double partial_bytes_per_step = 2e6;
+  float partial_bytes_per_step = 2e6;
 
   // Rough instruction counts, which choose between the tiled kernels and the kernels for few
   // points. A term is one feature of one pair of points.
@@ -36,18 +59,32 @@ struct DistanceTuning {
   // From this many features on, splitting the features over blocks raises occupancy better than
   // smaller tiles do.
   int splittable_features = 1024;
+  int large_tiles_per_unit = 2;  // With fewer large tiles, the Euclidean distance takes small ones.
+  // If a problem may not be split and a strategy has blocks for less than this share of the compute
+  // units, the problem goes to kLanes.
+  int unsplit_least_busy_percent = 50;
 
   // A compute unit's throughput in instructions and in bytes, and the factor by which the direct
   // gradient kernels are slower than their instruction counts predict.
-  double instructions_per_cycle = 80, bytes_per_cycle = 10, gradient_slowdown = 1.4;
+  float instructions_per_cycle = 80, bytes_per_cycle = 10, gradient_slowdown = 1.4F;
 
   // kStrips needs `strip_pairs` pairs in a batch entry. If one side has fewer than `strip_points`
   // points, kSkinny is faster.
   int strip_pairs = 512, strip_points = 13;
+  // For the distances, kStrips aims for `strip_pair_blocks_per_unit` blocks on each compute unit,
+  // as long as a thread keeps `strip_thread_rows` rows.
+  int strip_pair_blocks_per_unit = 16, strip_thread_rows = 16;
   int strip_setup = 1000;  // a thread's instructions for one batch entry of the gradient
   // In the gradient, kStrips splits its sums until each compute unit has `strip_blocks_per_unit`
   // blocks, as long as each block keeps `strip_block_pairs` pairs.
   int strip_blocks_per_unit = 12, strip_block_pairs = 16384;
+  // kSkinny needs this many points on the larger side: for the distances, and for the gradient in
+  // float32 (float64 needs half as many).
+  int skinny_least_many = 64, skinny_gradient_least_many = 16;
+  // If a tile of kSkinny has few steps, a block takes several tiles, so that it can prefetch the
+  // next one. It aims for `skinny_block_steps` steps, as long as a compute unit keeps
+  // `skinny_blocks_per_unit` blocks.
+  int skinny_block_steps = 8, skinny_blocks_per_unit = 8;
   // For half types with p=2 and at least `half_gram_features` features, kSkinny takes only up to
   // `half_skinny_points` points on the smaller side. With more points, matrix cores are faster.
   int half_gram_features = 128, half_skinny_points = 20;
@@ -60,50 +97,76 @@ struct DistanceTuning {
 
   // Distances use matrix cores only if the direct kernels, which work from differences, would take
   // at least this many times Limits::launch_cycles.
-  double gram_launches = 4;
+  float gram_launches = 4;
   // Large tiles are used only if each compute unit gets `gram_large_tiles_per_unit` of them. If
   // points are stored as two parts, only one such block fits on a compute unit, so large tiles then
   // also need more than `gram_small_tile_features` features to amortize their epilogue.
   int gram_large_tiles_per_unit = 2, gram_small_tile_features = 128;
+  // Large tiles must be at least this full, relative to small tiles.
+  int gram_least_filled_percent = 75;
+  // A pair fails the error bound, and is recomputed slowly, if its squared distance is under a
+  // share of the sum of its points' squared norms. That share grows with the features of a split,
+  // and unrelated points are at about 100%. Splits must keep the share under
+  // `gram_unrelated_percent`, and if the workspace allows, they keep it under
+  // `gram_closer_percent`.
+  int gram_unrelated_percent = 70, gram_closer_percent = 40;
   // Split-K over the features aims for `gram_small_tiles_per_unit` small tiles on each compute
   // unit, as long as each split keeps `gram_split_bytes` bytes of a point's parts.
   int gram_small_tiles_per_unit = 2, gram_split_bytes = 1024;
   // The cost model of the gradient on matrix cores: the fixed cycles of a step of the main loop,
   // the further cycles for each product of 128 features in that step, and the cost of a block's
   // prologue and epilogue in steps.
-  double gram_step_cycles = 1000, gram_product_cycles = 200, gram_block_steps = 4;
+  float gram_step_cycles = 1000, gram_product_cycles = 200, gram_block_steps = 4;
 };
 
 struct NeighbourTuning {
+  Forced strategy = 0;
+
   // The filters need this many terms (pairs times features, roughly) for each compute unit. A
   // smaller problem is launch-bound, and selecting from chunks of cdist needs the fewest launches.
   int filter_terms_per_unit = 200'000;
+  // In that count, a pair has at most `filter_most_terms` terms, plus `filter_pair_terms`.
+  int filter_most_terms = 256, filter_pair_terms = 32;
   int direct_features = 8;  // With more features, the filter runs on matrix cores.
   // Up to this many queries, cdist's kernels read the gallery only once, so the filter on matrix
   // cores is not used.
   int skinny_queries = 20;
   // The cost model, in bytes read: the cost of one group's summary, and the overhead of refining
   // one point on top of reading its features.
-  double summary_bytes = 48, refined_bytes = 32;
+  float summary_bytes = 48, refined_bytes = 32;
+  // How many points the filter on matrix cores leaves to refine for each neighbour, and the share
+  // of collisions (two neighbours in one group) that make a query search the whole group.
+  float refined_per_neighbour = 1.2F, searched_collisions = 0.75F;
   // In the same units, the cost of one pair in a chunk of cdist, and of each of the pair's features
   // if they are float32.
-  double window_pair_bytes = 16, window_feature_bytes = 0.08;
-  // The blocks on each compute unit that the direct filter and the filter on matrix cores aim for.
-  int direct_blocks_per_unit = 8, gram_blocks_per_unit = 16;
+  float chunk_pair_bytes = 16, chunk_feature_bytes = 0.08F;
+  // The number of groups gives a filter at least `least_blocks_per_unit` blocks on each compute
+  // unit. The filter on matrix cores merges its blocks' work down to `gram_blocks_per_unit`.
+  int least_blocks_per_unit = 4, gram_blocks_per_unit = 16;
   // The filter on matrix cores keeps one bound for each span of adjacent points, instead of one for
   // each point, if the gallery has this many points for each byte that refining a query reads.
-  double span_points_per_byte = 16;
+  float span_points_per_byte = 16;
   // A block of the filter on matrix cores needs this many steps to amortize its pipeline's
   // prologue.
   int gram_least_steps = 8;
   // The selection gives each query more threads until a compute unit has this many threads.
   int select_threads_per_unit = 1024;
+  // A thread of the selection needs `select_thread_keys` keys, and the grid has at most
+  // `select_rounds` waves of blocks, which loop over the queries.
+  int select_thread_keys = 4, select_rounds = 4;
+  // A long gallery is cut into pieces that are short enough for a chunk of cdist to have
+  // `chunk_rows` queries. A row is split over blocks as long as each gets `split_points` points,
+  // plus `split_points_per_neighbour` for each neighbour.
+  int chunk_rows = 512, split_points = 4096, split_points_per_neighbour = 16;
   // A query falls back to the direct filter if its refinement would have to search more than one in
-  // every `hopeless_share` groups.
-  int hopeless_share = 8;
+  // every `fallback_share` groups, plus `fallback_spare_groups`.
+  int fallback_share = 8, fallback_spare_groups = 4;
 };
 
 struct KernelSumsTuning {
+  Forced strategy = 0;
+
+  int most_splits_per_unit = 8;  // More splits of a sum are not worth considering.
   int busy_blocks = 4;  // A compute unit needs this many blocks to hide the latency of loads.
   // A block's prologue and epilogue take as long as this many points of its main loop.
   int block_overhead = 48;
@@ -111,10 +174,18 @@ struct KernelSumsTuning {
   // kernel that keeps points in registers.
   int most_chunked_columns = 96;
   // A pass over a chunk of the distance matrix is split until a compute unit has this many threads.
-  int window_threads_per_unit = 2048;
+  int chunk_threads_per_unit = 2048;
+  // A split of such a pass needs `chunk_least_rounds` rounds of its lanes over a row, or for the
+  // lengthscales' gradient `chunk_least_columns` columns.
+  int chunk_least_rounds = 4, chunk_least_columns = 128;
+  // A chunk of whole rows reads all column points. That read costs too much if the chunk has fewer
+  // than this many rows for each feature.
+  int whole_rows_per_feature = 4;
 };
 
 struct GemmTuning {
+  Forced strategy = 0;
+
   // With algo="auto", our kernels take a product up to this K, and BLAS takes a longer K. The limit
   // with a bias is higher, because ATen makes an extra pass over the result for the bias. The
   // limits are fitted to the forward plus backward times of 1500 random products on an H100. In
@@ -140,14 +211,17 @@ struct GemmTuning {
   // compute the bias's gradient. The read that this saves outweighs BLAS's faster products.
   int column_sums_longest_k = 128;
   // A product with fewer multiply-adds is launch-bound, and our launch is cheaper than BLAS's.
-  double blas_least_terms = 1 << 24;
+  float blas_least_terms = 1 << 24;
   // How many multiply-adds per element a product needs to amortize a copy of its operands: a copy
   // to aligned rows for our kernels, and a copy to the single batch stride that BLAS requires.
-  double terms_per_padded_element = 160, blas_terms_per_copied_element = 128;
+  float terms_per_padded_element = 160, blas_terms_per_copied_element = 128;
 
   // A larger tile is used only if its utilization (the share of the tiles' area that lies inside
-  // the result) is at least this fraction of the smallest tile's utilization.
-  double least_filled = 0.8;
+  // the result) is at least this share of the smallest tile's utilization.
+  int least_filled_percent = 80;
+  // A larger tile, or a larger persistent block, must leave work for this share of the compute
+  // units.
+  int least_busy_percent = 75;
   // Only one block of the large tile fits on a compute unit, so it needs a K this long to amortize
   // its prologue and epilogue.
   int large_least_k = 256;
@@ -182,11 +256,21 @@ struct GemmTuning {
   // The most waves of blocks that the plan tries, each of which occupies the whole card.
   int persistent_most_rounds = 4;
   int persistent_start_steps = 2;  // the cost of a block's prologue, in steps of K
+  // How many waves a block has side by side: if the problem is too small to occupy the card, if
+  // that many span the whole result, and otherwise.
+  int persistent_small_across = 2, persistent_whole_across = 8, persistent_usual_across = 4;
+  int persistent_most_blocks =
+      4;  // The plan tries no block so small that more would fit on a unit.
   // If a compute unit would hold fewer waves than this, the plan tries smaller blocks.
   int persistent_enough_waves = 7;
 };
 
 struct SoftmaxTuning {
+  Forced strategy = 0;
+
+  // A single-pass loss has a high fixed cost per row. So with more vectors than this it goes to
+  // kRows, which gives a row fewer lanes than kShortRows does.
+  int most_short_loss_vectors = 8;
   // kRows spreads each row over more threads until a compute unit has this many threads.
   int least_threads_per_unit = 512;
   int largest_lone_block = 512;  // A row that needs more threads takes a cluster of smaller blocks.
@@ -194,7 +278,7 @@ struct SoftmaxTuning {
   int shortest_misaligned_row_bytes = 512;
   // How many vectors a thread of kColumns keeps in shared memory. The usual count leaves room for
   // four blocks on a compute unit, and the largest count for three.
-  int usual_parked_vectors = 10, most_parked_vectors = 16;
+  int usual_staged_vectors = 10, most_staged_vectors = 16;
 
   // A loss over strided rows gives each thread whole rows if the rows that lie side by side span
   // `least_thread_run_bytes`, or `least_half_run_bytes` if half types are read element by element.
@@ -210,6 +294,10 @@ struct SoftmaxTuning {
   // Small problems get smaller boxes, so that each compute unit has this many blocks.
   int blocks_per_unit = 8;
   int box_bytes_per_thread = 192;
+  // Rough instruction counts, which choose how many lanes share a row of a box: for an element that
+  // its lane keeps in a register, for one whose exponential is computed twice, for a row, and for a
+  // round of the shuffle reduction.
+  int held_element_cost = 12, reread_element_cost = 19, row_cost = 50, shuffle_cost = 16;
   // The segment length and the shared memory of a box whose rows are split over blocks, and so are
   // read twice. Long parts of rows mean few partial softmax summaries.
   int split_segment_bytes = 128, split_box_bytes = 36 << 10;
@@ -222,6 +310,15 @@ struct SoftmaxTuning {
 };
 
 struct ElementwiseTuning {
+  Forced strategy = 0;
+
+  // kMap reads the sources of a ragged problem element by element, unless they are dense. With more
+  // such loads for each vector, kBoxes is faster.
+  int most_element_loads = 8;
+  // The fewest adjacent threads of kSum in a row sum (four read two whole sectors), and in a column
+  // sum.
+  int least_along = 4, least_across = 32;
+  int most_splits = 2048;  // A single block adds up all partial sums of an element.
   // A thread of kSum needs this many vectors to amortize the block's final reduction.
   int vectors_per_thread = 16;
   // How many waves of blocks each strategy aims for. A few waves reduce the tail effect.
@@ -239,6 +336,8 @@ struct ElementwiseTuning {
 };
 
 struct ReorderTuning {
+  Forced strategy = 0;
+
   int threads = 256;
   int box_bytes = 54 << 10;  // the shared memory of a block, for the source and the target
   // Small problems get smaller boxes, so that each compute unit has this many blocks.
@@ -248,6 +347,7 @@ struct ReorderTuning {
   // The target's segments are this many times as long as the source's, because writing part of a
   // sector costs more than reading part of a sector.
   int target_segment_ratio = 3;
+  int item_steps = 12;  // Finding an item of a box costs as much as moving this many elements.
 };
 
 struct Tuning {
@@ -261,6 +361,11 @@ struct Tuning {
   // enable() routes a call that moves at least this many bytes for each compute unit, which takes
   // about five microseconds.
   int routed_bytes_per_unit = 112 << 10;
+  int least_box_bytes = 4 << 10;  // Small problems get smaller boxes, down to this size.
+  // A thread of sum_partials' wide kernel stalls on memory once for every four splits. It takes up
+  // to `wide_sum_splits` splits if its grid has a block for every compute unit, which hides that
+  // latency, and otherwise up to `small_wide_sum_splits`.
+  int wide_sum_splits = 24, small_wide_sum_splits = 8;
 };
 
 inline constexpr Tuning kNvidiaTuning{};
@@ -271,8 +376,8 @@ inline constexpr Tuning kNvidiaTuning{};
 // two blocks. The plans themselves scale their grids and splits with the 304 compute units.
 // Products with a long K go to AMD's BLAS, whatever their alignment.
 inline constexpr Tuning kCdnaTuning{
-    .softmax = {.usual_parked_vectors = 6,
-                .most_parked_vectors = 8,
+    .softmax = {.usual_staged_vectors = 6,
+                .most_staged_vectors = 8,
                 .box_bytes = 20 << 10,
                 .box_bytes_per_thread = 96},
     .elementwise = {.box_threads = 256, .box_bytes = 20 << 10, .blocks_per_unit = 3},
@@ -291,15 +396,21 @@ inline constexpr Tuning kLargeLdsTuning{
         .half_misaligned = {64, 256}, .half_realigned = {64, 256}, .persistent_enough_waves = 8}};
 inline constexpr Tuning kRdnaTuning = kCdnaTuning;
 
-constexpr const Tuning& tuning_for(const Limits& limits) {
-  switch (limits.architecture) {
-    case Architecture::kCdna:
-      return limits.shared_bytes > 64 << 10 ? kLargeLdsTuning : kCdnaTuning;
-    case Architecture::kRdna:
-      return kRdnaTuning;
-    default:
-      return kNvidiaTuning;
-  }
-}
+// A field of Tuning under its name, such as "softmax.box_bytes", and its legal values.
+struct TuningField {
+  enum class Kind : uint8_t { kInteger, kPowerOfTwo, kReal };
+
+  const char* name;
+  Kind kind;
+  double least, most;
+  double (*get)(const Tuning&);
+  void (*set)(Tuning&, double);
+  // For a Forced field, the strategies' names in the order of their enum, with spaces between them.
+  const char* strategies = "";
+
+  bool allows(double value) const;
+};
+
+std::span<const TuningField> tuning_fields();
 
 }  // namespace hipgrad::hip

@@ -60,12 +60,11 @@ reorder_boxes_kernel(Slice<kThreads> slice, Args args) {
 }  // namespace
 
 void launch_boxes(const Plan& plan, const Queue& queue) {
-  constexpr int kItemSteps = 12;  // Finding an item costs as much as moving this many elements.
   const Problem& problem = plan.problem;
   const Box& box = plan.box;
   const Staging source = box.staging(kSource), target = box.staging(kTarget);
   const BoxLoop loop = box.loop_along(box.longest_of(box.order_of(kTarget)), {kSource, kTarget},
-                                      plan.threads, kItemSteps);
+                                      plan.threads, plan.item_steps);
 
   // Order the boxes so that those which share cache lines, in the source or in the target, run at
   // the same time.

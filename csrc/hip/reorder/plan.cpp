@@ -47,33 +47,34 @@ bool is_readable(const Problem& problem, int64_t extra) {
          problem.readable_end;
 }
 
-std::optional<Plan> plan_registers(const Problem& problem, size_t turned) {
+std::optional<Plan> plan_registers(const Problem& problem, size_t transposed) {
   const int wide = kVectorBytes / problem.element_bytes;
-  const Dim<2>&a = problem.dims[turned], &b = problem.dims[0];
+  const Dim<2>&a = problem.dims[transposed], &b = problem.dims[0];
   const auto is_short = [&](int64_t side) {
     return side == wide || (side < wide && std::ranges::count(kNarrowSides, side) > 0);
   };
-  const bool whole_a = a.size % wide == 0 && is_vectorized(problem, kSource, wide, turned, turned);
+  const bool whole_a =
+      a.size % wide == 0 && is_vectorized(problem, kSource, wide, transposed, transposed);
   const bool whole_b = b.size % wide == 0 && is_vectorized(problem, kTarget, wide, 0, 0);
   const auto tiled = [&](int64_t source_side, int64_t target_side) {
-    return Plan{Plan::Strategy::kRegisters, problem, turned, static_cast<int>(source_side),
+    return Plan{Plan::Strategy::kRegisters, problem, transposed, static_cast<int>(source_side),
                 static_cast<int>(target_side)};
   };
   if (whole_a && whole_b) return tiled(wide, wide);
   if (whole_a && is_short(b.size) && a.stride[kTarget] == b.size &&
-      is_vectorized(problem, kTarget, wide, 0, turned)) {
+      is_vectorized(problem, kTarget, wide, 0, transposed)) {
     return tiled(wide, b.size);
   }
   // The source's short rows may have gaps between them, as in a partly filled block of channels.
   const int64_t row = b.stride[kSource];
   if (whole_b && is_short(row) && a.size <= row && problem.present == b.size &&
-      is_vectorized(problem, kSource, wide, 0, turned) && is_readable(problem, row - a.size)) {
+      is_vectorized(problem, kSource, wide, 0, transposed) && is_readable(problem, row - a.size)) {
     return tiled(row, wide);
   }
   return std::nullopt;
 }
 
-bool suits_cast(const Problem& problem) {
+bool can_cast(const Problem& problem) {
   const int width = cast_width(problem);
   return problem.dims[0].stride[kSource] == 1 && problem.dims[0].size % width == 0 &&
          is_vectorized(problem, kSource, width, 0, 0) &&
@@ -82,7 +83,7 @@ bool suits_cast(const Problem& problem) {
 
 // The box grows along the inner dimensions of both operands, so that both move long segments.
 Plan plan_boxes(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).reorder;
+  const auto& tuning = limits.tuning->reorder;
   const int from = problem.element_bytes, to = problem.target_bytes();
   Box box(strides_of<kBoxOperands>(problem.dims, {kSource, kTarget}),
           {{{problem.source, from}, {problem.target, to}}});
@@ -95,7 +96,8 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   return {.strategy = Plan::Strategy::kBoxes,
           .problem = problem,
           .box = std::move(box),
-          .threads = tuning.threads};
+          .threads = tuning.threads,
+          .item_steps = tuning.item_steps};
 }
 
 }  // namespace
@@ -103,27 +105,35 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
 bool beats_plain_copy(const Problem& problem) {
   const auto is_contiguous = [](const Dim<2>& dim) { return dim.stride[kSource] == 1; };
   return std::ranges::any_of(problem.dims, is_contiguous) && problem.dims[0].size > 1 &&
-         (problem.dims.size() > 1 || (problem.conversion && suits_cast(problem)));
+         (problem.dims.size() > 1 || (problem.conversion && can_cast(problem)));
 }
 
 Plan plan(const Problem& given, const Limits& limits) {
+  using enum Plan::Strategy;
+  const auto is_forced = [&](Plan::Strategy strategy) {
+    return forces(limits.tuning->reorder.strategy, strategy);
+  };
+  // kRegisters cannot convert, and kCast cannot do anything else.
   if (given.conversion)
-    return suits_cast(given) ? Plan{Plan::Strategy::kCast, given} : plan_boxes(given, limits);
+    return can_cast(given) && !is_forced(kBoxes) ? Plan{kCast, given} : plan_boxes(given, limits);
 
   const Problem problem = widened(given);
+  // kBoxes cannot pad with zeros, and has no kernel for elements that are whole vectors.
+  const bool can_box =
+      problem.present == problem.dims[0].size && problem.element_bytes < kVectorBytes;
+  if (can_box && is_forced(kBoxes)) return plan_boxes(problem, limits);
+
   const auto inner =
       std::ranges::find(problem.dims, 1, [](const auto& dim) { return dim.stride[kSource]; });
-  const bool padded = problem.present < problem.dims[0].size;
   if (inner != problem.dims.begin() && inner != problem.dims.end()) {
     if (auto chosen = plan_registers(problem, inner - problem.dims.begin())) return *chosen;
   }
-  // kBoxes cannot pad with zeros. It also gains nothing if each element is already a whole vector,
-  // or if the source has no contiguous dimension.
-  if (!padded && problem.element_bytes < kVectorBytes && inner != problem.dims.end()) {
+  // kBoxes gains nothing if the source has no contiguous dimension, or if a box is tiny.
+  if (can_box && inner != problem.dims.end() && !is_forced(kRegisters)) {
     Plan boxes = plan_boxes(problem, limits);
     if (boxes.box.volume() >= boxes.threads) return boxes;
   }
-  return {Plan::Strategy::kRegisters, problem};
+  return {kRegisters, problem};
 }
 
 void run(const Problem& /*problem*/, const Plan& plan, void* /*workspace*/, const Queue& queue) {

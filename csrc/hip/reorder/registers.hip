@@ -58,16 +58,16 @@ HIPGRAD_DEVICE auto turn(const Array<Chunk<kVectorBytes>, kCount>& tile) {
     const int selector = kPiece == 1 ? a | b << 4 : a | (a + 1) << 4 | b << 8 | (b + 1) << 12;
     return select_bytes(word_at(origin(low)), word_at(origin(high)), selector);
   };
-  Array<Chunk<kVectorBytes>, kCount> turned;
+  Array<Chunk<kVectorBytes>, kCount> transposed;
 #pragma unroll
   for (int w = 0; w < kCount * kWords; ++w) {
     const int at = 4 * w;
-    turned[w / kWords].word[w % kWords] =
+    transposed[w / kWords].word[w % kWords] =
         kPiece == 4   ? word_at(origin(at))
         : kPiece == 2 ? pair(at, at + 2)
                       : select_bytes(pair(at, at + 1), pair(at + 2, at + 3), 0x5410);
   }
-  return turned;
+  return transposed;
 }
 
 // A tile of one element would leave a thread too few loads in flight, so a thread takes several.
@@ -181,7 +181,7 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
   const Problem& problem = plan.problem;
   Dims<3> dims;
   for (const auto& [size, stride] : problem.dims) {
-    const int side = dims.empty() ? kB : dims.size() == plan.turned ? kA : 1;
+    const int side = dims.empty() ? kB : dims.size() == plan.transposed ? kA : 1;
     const int64_t index = dims.empty() && problem.present < size ? side : 0;
     dims.push_back({ceil_div(size, side),
                     {stride[kSource] * side * kBytes, stride[kTarget] * side * kBytes, index}});
@@ -200,14 +200,14 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
   const int64_t tiles = ceil_div(count_of(first), across);
   const int64_t blocks =
       tiles * ceil_div(count_of(second), kThreads / across * kTilesPerThread<kA, kB>);
-  const Dim<2>& turned = problem.dims[plan.turned];
+  const Dim<2>& transposed = problem.dims[plan.transposed];
   const bool padded = problem.present < problem.dims[0].size;
   const Plane plane{static_cast<const char*>(problem.source),
                     static_cast<char*>(problem.target),
                     kA < kB ? kVectorBytes : problem.dims[0].stride[kSource] * kBytes,
-                    turned.stride[kTarget] * kBytes,
+                    transposed.stride[kTarget] * kBytes,
                     padded ? problem.present : kVectorBytes,
-                    turned.size,
+                    transposed.size,
                     log2_of(across),
                     count_of(first),
                     count_of(second),

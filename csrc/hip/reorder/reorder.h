@@ -33,13 +33,13 @@ struct Problem {
 struct Plan {
   enum class Strategy : uint8_t { kRegisters, kCast, kBoxes } strategy;
   Problem problem;  // with adjacent elements merged into the widest possible ones
-  // For kRegisters: `turned` is the dimension that is innermost in the source. A thread's tile has
-  // `source_side` elements along that dimension, and `target_side` along dimension 0.
-  size_t turned = 0;
+  // For kRegisters: `transposed` is the dimension that is innermost in the source. A thread's tile
+  // has `source_side` elements along that dimension, and `target_side` along dimension 0.
+  size_t transposed = 0;
   int source_side = 1, target_side = 1;
   // For kBoxes.
   Box box;
-  int threads = 0;
+  int threads = 0, item_steps = 0;
   int64_t workspace_bytes = 0;
 };
 

@@ -37,7 +37,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const Block block = slice.wait_for_previous_kernel();
   using Summary = typename Op::Summary;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
-  using Parked = Vector<typename Op::Input, kWidth>;
+  using Staged = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
   if (columns.clustered) cluster_arrive();
 
@@ -52,7 +52,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const int count = active ? ceil_div(count_below(first, args.length, span), down) : 0;
 
   // A staged vector is read only by the thread that loaded it, so staging needs no barrier.
-  Parked* parked = reinterpret_cast<Parked*>(dynamic_shared()) + thread;
+  Staged* staged = reinterpret_cast<Staged*>(dynamic_shared()) + thread;
 #pragma unroll
   for (int i = 0; i < kInputs; ++i) {
     const auto* source =
@@ -61,10 +61,10 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     for (int k = 0; k < count; ++k, source += down * columns.stride[i]) {
       // Many threads may read the same part of a broadcast mask. Such a mask uses plain loads,
       // because asynchronous copies would not keep it in the L1 cache.
-      if (sizeof(Parked) == kVectorBytes && !(Op::kFused && i == kOther && columns.shares_other)) {
-        copy_async(&parked[(k * kInputs + i) * kThreads], source);
+      if (sizeof(Staged) == kVectorBytes && !(Op::kFused && i == kOther && columns.shares_other)) {
+        copy_async(&staged[(k * kInputs + i) * kThreads], source);
       } else {
-        parked[(k * kInputs + i) * kThreads] = Parked::load(source);
+        staged[(k * kInputs + i) * kThreads] = Staged::load(source);
       }
     }
   }
@@ -74,8 +74,8 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   for (int e = 0; e < kWidth; ++e) to_target[e] = op.target_of(key_of(e)) - static_cast<int>(first);
   await_copies();
   const auto read = [&](int k) {
-    const Loaded<Op> vectors{parked[k * kInputs * kThreads],
-                             parked[(k * kInputs + kInputs - 1) * kThreads]};
+    const Loaded<Op> vectors{staged[k * kInputs * kThreads],
+                             staged[(k * kInputs + kInputs - 1) * kThreads]};
     Array<typename Op::Item, kWidth> items;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) items[e] = vectors.item(op, e, to_target[e] == k * down);
@@ -176,12 +176,12 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
   const int64_t key_step = groups[0].stride[kKey];
   groups[0] = {groups[0].size / width, {width, width, width, width * key_step}};
   const auto& stride = problem.reduced[0].stride;
-  const int parked_bytes =
+  const int staged_bytes =
       plan.per_thread * inputs_of(problem) * kThreads * width * size_of(problem.input_dtype);
   const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
   const int layers = kThreads / std::max(plan.lanes, queue.limits.wave_size);
   const int slots = (layers + (plan.clustered ? cluster : 0)) * plan.lanes * width;
-  const Grid grid{plan.blocks, kThreads, parked_bytes + slots * summary_bytes(problem), cluster};
+  const Grid grid{plan.blocks, kThreads, staged_bytes + slots * summary_bytes(problem), cluster};
   const bool shares_other =
       std::ranges::any_of(problem.kept, [](const auto& dim) { return dim.stride[kOther] == 0; });
   const Columns columns{plan.lanes,
@@ -189,7 +189,7 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
                         plan.per_thread,
                         plan.clustered,
                         shares_other,
-                        parked_bytes,
+                        staged_bytes,
                         {stride[kInput], stride[kOther], stride[kResult]},
                         key_step,
                         Indexer<4>(groups, queue.limits)};

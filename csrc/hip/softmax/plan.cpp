@@ -34,24 +34,32 @@ bool is_vectorized(const Problem& problem, const Space& inner, const Space& oute
          });
 }
 
-Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).softmax;
+bool has_vectors_along(const Problem& problem) {
+  return is_vectorized(problem, problem.reduced, problem.kept, width_of(problem));
+}
+
+int64_t row_vectors(const Problem& problem) {
+  return std::max<int64_t>(problem.reduced[0].size / width_of(problem), 1);
+}
+
+Plan plan_short_rows(const Problem& problem, const Limits& limits) {
+  // A vector is half of a 32-byte sector. A row of two vectors therefore gets two lanes, so that
+  // one load covers the whole sector.
+  const int64_t vectors = row_vectors(problem);
+  const int lanes = power_of_two_for(
+      std::max<int64_t>(ceil_div(vectors, kShortRowVectors), std::min<int64_t>(vectors, 2)),
+      limits.wave_size);
+  return {Strategy::kShortRows, kThreads, lanes, static_cast<int>(ceil_div(vectors, lanes))};
+}
+
+Plan plan_rows(const Problem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->softmax;
   const int width = width_of(problem);
-  const int64_t vectors = std::max<int64_t>(problem.reduced[0].size / width, 1);
-  const auto shared_by = [&](Strategy strategy, int threads, int lanes, int64_t parts) {
+  const int64_t vectors = row_vectors(problem);
+  const auto shared_by = [&](int threads, int lanes, int64_t parts) {
     const auto per_thread = static_cast<int>(ceil_div(vectors, lanes * parts));
-    return Plan{strategy, threads, lanes, per_thread, parts};
+    return Plan{Strategy::kRows, threads, lanes, per_thread, parts};
   };
-  // A single-pass loss has a high fixed cost per row, so it gives each row to fewer lanes.
-  const bool few_lanes = streams(problem) && vectors > kRowVectors;
-  if (vectorized && !few_lanes && vectors <= int64_t{kShortRowVectors} * limits.wave_size) {
-    // A vector is half of a 32-byte sector. A row of two vectors therefore gets two lanes, so that
-    // one load covers the whole sector.
-    const int lanes = power_of_two_for(
-        std::max<int64_t>(ceil_div(vectors, kShortRowVectors), std::min<int64_t>(vectors, 2)),
-        limits.wave_size);
-    return shared_by(Strategy::kShortRows, kThreads, lanes, 1);
-  }
 
   // With few rows, each row gets more threads than it needs, to raise occupancy.
   const int64_t spare =
@@ -60,15 +68,15 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
   const int64_t threads = std::max(needed, std::min({spare, vectors, int64_t{kThreads}}));
   if (threads <= limits.wave_size) {
     // Each element before a row's first aligned vector or after its last needs a lane of its own.
-    const int loose = vectorized && !problem.causal ? 1 : 2 * width;
+    const int loose = has_vectors_along(problem) && !problem.causal ? 1 : 2 * width;
     const int lanes = power_of_two_for(std::max<int64_t>(threads, loose), kThreads);
-    return shared_by(Strategy::kRows, kThreads / 2, lanes, 1);
+    return shared_by(kThreads / 2, lanes, 1);
   }
   const int most_threads =
       streams(problem) ? tuning.largest_lone_block
                        : max_row_threads(size_of(problem.input_dtype)) * limits.cluster_blocks;
   if (threads > most_threads) {
-    return shared_by(Strategy::kRows, kThreads, kThreads, ceil_div(threads, kThreads));
+    return shared_by(kThreads, kThreads, ceil_div(threads, kThreads));
   }
   // A long row goes to a cluster of small blocks, because several blocks on a compute unit overlap
   // their loads, arithmetic and stores.
@@ -76,19 +84,19 @@ Plan plan_rows(const Problem& problem, bool vectorized, const Limits& limits) {
       std::min<int64_t>(threads <= tuning.largest_lone_block ? 1 : ceil_div(threads, kThreads),
                         limits.cluster_blocks));
   const auto lanes = static_cast<int>(round_up(ceil_div(threads, parts), limits.wave_size));
-  Plan chosen = shared_by(Strategy::kRows, lanes, lanes, parts);
+  Plan chosen = shared_by(lanes, lanes, parts);
   chosen.clustered = parts > 1;
   return chosen;
 }
 
 Plan plan_columns(const Problem& problem, const Limits& limits) {
   constexpr int kLine = 8, kSector = 2;  // a cache line and a sector, in vectors
-  const auto& tuning = tuning_for(limits).softmax;
+  const auto& tuning = limits.tuning->softmax;
   // `most` and `usual` count the vectors that a thread stages in shared memory, over all inputs.
   const int summaries = std::max(kThreads * width_of(problem) * summary_bytes(problem), 24 << 10);
-  const int most = std::min(tuning.most_parked_vectors,
+  const int most = std::min(tuning.most_staged_vectors,
                             (limits.shared_bytes - summaries) / (kThreads * kVectorBytes));
-  const int usual = std::min(most, tuning.usual_parked_vectors);
+  const int usual = std::min(most, tuning.usual_staged_vectors);
 
   const int64_t length = problem.reduced[0].size;
   const int widest = power_of_two_for(count_of(problem.kept) / width_of(problem), kThreads);
@@ -119,26 +127,19 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   return shaped(across, ceil_div(length, usual / inputs_of(problem) * (kThreads / across)));
 }
 
-// Plans kThreadRows. Returns nothing if that strategy does not apply, or if another is faster.
-std::optional<Plan> plan_thread_rows(const Problem& problem, bool has_columns,
-                                     const Limits& limits) {
-  const auto& tuning = tuning_for(limits).softmax;
-  constexpr int kLongestPart = 4096;  // A longer running sum would gather too much rounding error.
-  const Dim<4>&along = problem.reduced[0], &across = problem.kept[0];
-  const int bytes = size_of(problem.input_dtype);
-  if (!problem.loss || across.stride[kInput] != 1 ||
-      std::ranges::max(along.stride) * bytes > UINT32_MAX ||
-      (has_columns &&
-       along.size >= (bytes == 2 ? tuning.shortest_half_column : tuning.shortest_column))) {
-    return std::nullopt;
-  }
-  const bool vectorized = problem.loss->smoothing == 0 && bytes < 8 &&
+// How many adjacent rows a thread of kThreadRows takes.
+int rows_per_thread(const Problem& problem) {
+  const bool vectorized = problem.loss && problem.loss->smoothing == 0 &&
+                          size_of(problem.input_dtype) < 8 &&
                           is_vectorized(problem, problem.kept, problem.reduced, kThreadWidth);
-  const int width = vectorized ? kThreadWidth : 1;
-  if (across.size * bytes <
-      (width * bytes > 2 ? tuning.least_thread_run_bytes : tuning.least_half_run_bytes))
-    return std::nullopt;
+  return vectorized ? kThreadWidth : 1;
+}
 
+Plan plan_thread_rows(const Problem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->softmax;
+  constexpr int kLongestPart = 4096;  // A longer running sum would gather too much rounding error.
+  const Dim<4>& along = problem.reduced[0];
+  const int width = rows_per_thread(problem);
   const int64_t threads = count_of(problem.kept) / width;
   const int64_t card = int64_t{tuning.least_threads_per_unit} * limits.compute_units;
   // Splitting rows into parts costs another launch, unless the summaries were saved.
@@ -187,7 +188,7 @@ void add_rows(Box& box, const Problem& problem, int most_bytes,
 
 // Chooses the threads of a block, and how many of them share a row.
 Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).softmax;
+  const auto& tuning = limits.tuning->softmax;
   Plan plan{Strategy::kBoxes};
   plan.threads =
       std::max(power_of_two_for(box.shared_bytes() / tuning.box_bytes_per_thread, kMaxBoxThreads),
@@ -195,12 +196,13 @@ Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits&
   for (int dim = 0; dim < std::ssize(problem.reduced); ++dim) plan.parts *= box.boxes_along(dim);
   plan.clustered = clustered;
 
-  // Rough instruction counts. A lane that holds its elements computes each exponential once.
+  // A lane that holds its elements computes each exponential once.
   const auto cost = [&](int lanes) {
     const int each = ceil_div(box.extent(0), lanes);
     const bool held = each <= kHeldElements && plan.parts == 1 && problem.reduced.size() == 1;
-    const int per_row =
-        (held ? 12 * round_up(each, 2) : 19 * round_up(each, 8)) + 50 + 16 * log2_of(lanes);
+    const int per_row = (held ? tuning.held_element_cost * round_up(each, 2)
+                              : tuning.reread_element_cost * round_up(each, 8)) +
+                        tuning.row_cost + tuning.shuffle_cost * log2_of(lanes);
     return ceil_div(rows_of(problem, box) * lanes, plan.threads) * per_row;
   };
   plan.lanes = 1;
@@ -216,7 +218,7 @@ Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits&
 // no shape does, or if rows span several dimensions, a box takes as much of its rows as fits. Rows
 // that a box does not hold whole are read twice.
 Plan plan_boxes(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).softmax;
+  const auto& tuning = limits.tuning->softmax;
   const Box empty = empty_box(problem);
   const int64_t length = empty.dims()[0].size;
   const int64_t bytes = count_of(empty.dims()) * inputs_of(problem) * size_of(problem.input_dtype);
@@ -260,23 +262,50 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   return plan_threads(std::move(box), problem, false, limits);
 }
 
-Plan choose(const Problem& problem, const Limits& limits) {
-  const auto& tuning = tuning_for(limits).softmax;
-  if (problem.reduced.size() > 1) return plan_boxes(problem, limits);
-  if (is_vectorized(problem, problem.reduced, problem.kept, width_of(problem)))
-    return plan_rows(problem, true, limits);
-  const bool one_type = element_bytes(problem, kOther) == element_bytes(problem, kInput);
-  const bool columns = one_type && !problem.causal &&
-                       is_vectorized(problem, problem.kept, problem.reduced, width_of(problem));
-  if (const auto by_threads = plan_thread_rows(problem, columns, limits)) return *by_threads;
-  if (columns) return plan_columns(problem, limits);
-
+bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
+  if (problem.reduced.size() > 1) return strategy == Strategy::kBoxes;
   const Dim<4>& along = problem.reduced[0];
+  switch (strategy) {
+    case Strategy::kShortRows:
+      return has_vectors_along(problem) &&
+             row_vectors(problem) <= int64_t{kShortRowVectors} * limits.wave_size;
+    case Strategy::kRows:
+      return along.stride[kResult] == 1;
+    case Strategy::kColumns:
+      return element_bytes(problem, kOther) == element_bytes(problem, kInput) && !problem.causal &&
+             is_vectorized(problem, problem.kept, problem.reduced, width_of(problem));
+    case Strategy::kThreadRows:
+      return problem.loss && problem.kept[0].stride[kInput] == 1 &&
+             std::ranges::max(along.stride) * size_of(problem.input_dtype) <= UINT32_MAX;
+    default:
+      return true;
+  }
+}
+
+Strategy fastest(const Problem& problem, const Limits& limits) {
+  using enum Strategy;
+  const auto& tuning = limits.tuning->softmax;
+  const auto can = [&](Strategy strategy) { return can_run(strategy, problem, limits); };
+  if (can(kRows) && has_vectors_along(problem)) {
+    const bool few_lanes =
+        streams(problem) && row_vectors(problem) > tuning.most_short_loss_vectors;
+    return can(kShortRows) && !few_lanes ? kShortRows : kRows;
+  }
+  const int bytes = size_of(problem.input_dtype);
+  const int64_t length = problem.reduced[0].size;
+  const bool columns = can(kColumns);
+  if (columns && length >= (bytes == 2 ? tuning.shortest_half_column : tuning.shortest_column))
+    return kColumns;
+  if (can(kThreadRows) && problem.kept[0].size * bytes >= (rows_per_thread(problem) * bytes > 2
+                                                               ? tuning.least_thread_run_bytes
+                                                               : tuning.least_half_run_bytes)) {
+    return kThreadRows;
+  }
+  if (columns) return kColumns;
   const bool long_rows =
-      along.stride[kResult] == 1 &&
-      along.size * size_of(problem.input_dtype) >= tuning.shortest_misaligned_row_bytes &&
+      length * bytes >= tuning.shortest_misaligned_row_bytes &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
-  return long_rows ? plan_rows(problem, false, limits) : plan_boxes(problem, limits);
+  return can(kRows) && long_rows ? kRows : kBoxes;
 }
 
 int64_t blocks_of(const Problem& problem, const Plan& plan) {
@@ -300,7 +329,11 @@ bool is_split(const Plan& plan) { return plan.parts > 1 && !plan.clustered; }
 }  // namespace
 
 Plan plan(const Problem& problem, const Limits& limits) {
-  Plan chosen = choose(problem, limits);
+  constexpr std::array kPlanners{plan_short_rows, plan_rows, plan_columns, plan_boxes,
+                                 plan_thread_rows};
+  const Strategy strategy =
+      choose_strategy(limits.tuning->softmax.strategy, can_run, fastest, problem, limits);
+  Plan chosen = kPlanners[static_cast<size_t>(strategy)](problem, limits);
   chosen.blocks = blocks_of(problem, chosen);
   chosen.rows = chosen.strategy == Strategy::kBoxes && !problem.loss
                     ? chosen.blocks / chosen.parts * rows_of(problem, chosen.box)

@@ -17,7 +17,7 @@ struct Args {
   int64_t groups, entries, rows, columns, columns_per_split, self_offset;
   Divider by_splits, by_strips;
   Matrix of_columns;  // the columns' values, or their bias
-  const Real* window;
+  const Real* chunk;
   Real *sums, *shifts;
 };
 
@@ -66,7 +66,7 @@ HIPGRAD_DEVICE Real weighted_sum(const Array<Terms<Real>, kLaneColumns>& terms,
 
 template <class Real, bool kBiased>
 HIPGRAD_KERNEL(kThreads, sizeof(Real) == 4 ? 6 : 2)
-window_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
+chunk_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
   const int64_t group = slice.wait_for_previous_kernel().thread() >> args.lanes_log2;
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
   // Groups past the end repeat the last group's work, since the whole wave must reach the shuffles.
@@ -78,7 +78,7 @@ window_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
   // Row r leaves out column `self + r` of the split.
   const int self =
       count_below(begin - kLaneRows, first_row + args.self_offset, columns + kLaneRows) - kLaneRows;
-  const Real* const corner = args.window + (entry * args.rows + first_row) * args.columns + begin;
+  const Real* const corner = args.chunk + (entry * args.rows + first_row) * args.columns + begin;
   const Evaluator<Real> evaluate = args.evaluate.for_entry(entry);
 
   Array<Real, kLaneRows> sums{}, shifts;
@@ -131,13 +131,13 @@ window_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
 
 }  // namespace
 
-void launch_window_rows(const Problem& problem, const Plan& plan, const Outputs& outputs,
-                        const Queue& queue) {
+void launch_chunk_rows(const Problem& problem, const Plan& plan, const Outputs& outputs,
+                       const Queue& queue) {
   const int64_t strips = ceil_div(problem.own.count, kLaneRows);
   const int64_t groups = problem.entries * strips * plan.splits;
   with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
     with_flag(problem.pass == Pass::kOnline, [&](auto biased) {
-      launch<window_rows_kernel<Real, biased>>(
+      launch<chunk_rows_kernel<Real, biased>>(
           queue, {ceil_div(groups * plan.lanes, kThreads), kThreads},
           Args<Real>{Evaluator<Real>(problem.kernel), log2_of(plan.lanes), groups, problem.entries,
                      problem.own.count, problem.other.count, plan.others_per_split,
@@ -145,7 +145,7 @@ void launch_window_rows(const Problem& problem, const Plan& plan, const Outputs&
                      Divider(plan.splits, groups, queue.limits),
                      Divider(strips, groups, queue.limits),
                      biased ? problem.other.level : problem.other.values,
-                     static_cast<const Real*>(problem.window), static_cast<Real*>(outputs.sums),
+                     static_cast<const Real*>(problem.chunk), static_cast<Real*>(outputs.sums),
                      static_cast<Real*>(outputs.shifts)});
     });
   });

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/batching.h"
-#include "distance/ops.h"
+#include "points/sides.h"
 
-namespace hipgrad::distance {
+namespace hipgrad {
 
 // Moves the mapped dimension of points or directions to the front, and pads every tensor to the
 // rank of the side that has more dimensions.
@@ -15,12 +15,13 @@ inline Tensors mapped(const Batch& batch, at::TensorList sides) {
   return all;
 }
 
-inline Saved mapped(const Batch& batch, const Saved& distance) {
-  return distance ? Saved(batch.first(*distance)) : std::nullopt;
+inline OptionalTensor mapped(const Batch& batch, const OptionalTensor& distance) {
+  return distance ? OptionalTensor(batch.first(*distance)) : std::nullopt;
 }
 
 // Removes the dimensions that mapped() inserted, so that each gradient has the rank of its points.
-inline Tensors like_sides(const Batch& batch, Tensors gradients, at::TensorList points, Mask mask) {
+inline Tensors like_sides(const Batch& batch, Tensors gradients, at::TensorList points,
+                          SideMask mask) {
   if (mask[0])
     gradients.front() = gradients.front().reshape_symint(batch.first(points.front().sym_sizes()));
   if (mask[1])
@@ -28,4 +29,4 @@ inline Tensors like_sides(const Batch& batch, Tensors gradients, at::TensorList 
   return gradients;
 }
 
-}  // namespace hipgrad::distance
+}  // namespace hipgrad

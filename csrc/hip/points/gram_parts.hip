@@ -4,10 +4,11 @@
 //
 // A group of lanes takes one split of one point's features. The kernels are bound by memory.
 #include "hip/common/indexer.h"
+#include "hip/common/parts.h"
 #include "hip/common/reduce.h"
-#include "hip/distance/gram_plan.h"
+#include "hip/points/gram_parts.h"
 
-namespace hipgrad::hip::distance {
+namespace hipgrad::hip {
 namespace {
 
 constexpr int kBlock = 256;
@@ -148,12 +149,8 @@ HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args a
   const LaneShare<float> share(args, slice.wait_for_previous_kernel());
   share.for_each([&](int first, auto rest) {
 #pragma unroll 1
-    for (int part = 0; part < args.parts; ++part) {
-      const auto rounded = Vector<BFloat16, kWidthOf<float>>::of(rest);
-      share.store(part, first, rounded);
-#pragma unroll
-      for (int e = 0; e < kWidthOf<float>; ++e) rest[e] -= rounded[e];
-    }
+    for (int part = 0; part < args.parts; ++part)
+      share.store(part, first, take_rounded<BFloat16>(rest));
   });
 }
 
@@ -185,7 +182,7 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   // For squared norms outside this range, a product of two scales would underflow, or a sum of two
   // squared norms would overflow.
   constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F;
-  constexpr float kLeastNormalHalf = 0x1p-14F, kRoundoff = 0x1p-24F;
+  constexpr float kRoundoff = 0x1p-24F;
   float norm = kLeastSquare, largest = 0;
   share.for_each([&](int /*first*/, const auto& values) {
 #pragma unroll
@@ -213,24 +210,17 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   };
   Array<float, 5> sums{};
   share.for_each([&](int first, auto rest) {
-    Array<float, kWidth> whole{}, normal;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) {
-      rest[e] *= inverse;
-      if (kParts == 2) whole[e] = rintf(rest[e]);
-      rest[e] -= whole[e];
-      // Some matrix cores flush float16 subnormals. Zeroing them here counts them as lost.
-      normal[e] = fabs(rest[e]) < kLeastNormalHalf ? 0 : rest[e];
-    }
-    const auto last = Vector<Half, kWidth>::of(normal);
+    for (float& value : rest.item) value *= inverse;
+    const auto whole = kParts == 2 ? take_integers(rest) : Array<float, kWidth>{};
+    const auto last = take_rounded<Half>(rest);
     if (kParts == 2) share.store(0, first, Vector<Half, kWidth>::of(whole));
     share.store(kParts - 1, first, last);
     float high = 0, of_last = 0;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
-      const float lost = rest[e] - last[e];
       high += kParts == 2 ? whole[e] * whole[e] : last[e] * last[e];
-      sums[kLost] += lost * lost;
+      sums[kLost] += rest[e] * rest[e];
       if (kParts == 1) continue;
       sums[kLow] += last[e] * fma(2.0F, whole[e], last[e]);
       of_last += last[e] * last[e];
@@ -241,15 +231,16 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   });
   sums = reduce_lanes(sums, share.lanes(), Plus{});
 
-  // `moved` is the representation error: how far the sum of the parts is from the centred point.
-  // `truncated` is the truncation error: this point's share of what the matrix cores' sums can lose
-  // from a squared distance. docs/error-bounds.md calls them e and c.
-  const float moved = sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh]);
-  const float reach = moved / allowed;
+  // `representation_error` is the representation error: how far the sum of the parts is from the
+  // centred point. `truncated` is the truncation error: this point's share of what the matrix
+  // cores' sums can lose from a squared distance. docs/error-bounds.md calls them e and c.
+  const float representation_error = sqrt(sums[kLost]) + kRoundoff * sqrt(sums[kHigh]);
+  const float reach = representation_error / allowed;
   const float truncated = loss.of_first * sums[kCarried] + loss.of_second * sums[kCarriedLast];
   const float least = (2 * reach * reach + truncated / allowed) * scale * scale + kLeastSquare;
-  share.store({sums[kHigh] * scale * scale, (kParts == 2 ? sums[kLow] * scale : moved) * scale,
-               scale, norm < kMostSquare ? least : kInfinity<float>});
+  share.store({sums[kHigh] * scale * scale,
+               (kParts == 2 ? sums[kLow] * scale : representation_error) * scale, scale,
+               norm < kMostSquare ? least : kInfinity<float>});
 }
 
 // Launches the centres' kernel if `centred`, and returns the arguments and the grid for the parts.
@@ -319,4 +310,4 @@ void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const
                                   : launch<gram_bfloat16_parts_kernel>(queue, grid, args);
 }
 
-}  // namespace hipgrad::hip::distance
+}  // namespace hipgrad::hip

@@ -69,13 +69,13 @@ scaled_squares_kernel(Slice<kBlock> slice, ScaledProblem problem, uint32_t down,
       fold(totals[pair / kEach][pair % kEach], recent[pair / kEach][pair % kEach]);
   }
 
-  auto* const window = static_cast<Real*>(problem.window);
+  auto* const chunk = static_cast<Real*>(problem.chunk);
 #pragma unroll
   for (int pair = 0; pair < kEach * kEach; ++pair) {
     const int r = pair / kEach, c = pair % kEach;
     const int64_t i = first_row + row + r, j = first_column + column + c * kAcross;
     if (i < problem.rows.count && j < problem.columns.count)
-      window[(entry * problem.rows.count + i) * problem.columns.count + j] =
+      chunk[(entry * problem.rows.count + i) * problem.columns.count + j] =
           totals[r][c] + recent[r][c];
   }
 }
@@ -93,7 +93,7 @@ stretches_kernel(Slice<kBlock> slice, ScaledProblem problem, uint32_t across, ui
   const int64_t begin = digits.rest * columns_per_split;
   const int64_t end = std::min(begin + columns_per_split, problem.columns.count);
   const int rows = count_below(first_row, problem.rows.count, kStretchRows);
-  const Real* const grads = static_cast<const Real*>(problem.window) +
+  const Real* const grads = static_cast<const Real*>(problem.chunk) +
                             (entry * problem.rows.count + first_row) * problem.columns.count;
   const Real scale = read<Real>(problem.scales, entry, 0, feature);
   Array<Real, kStretchThreadRows> own;

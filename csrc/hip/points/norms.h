@@ -1,11 +1,11 @@
 // The arithmetic of each p-norm. Let delta = a - b, let d be its norm, and let r = delta / d. The
 // derivative of d with respect to one feature is the "slope", sign(r) |r|^(p-1). A norm has:
 //
-//   add, finish   accumulate the sum over features, and take its root
-//   trusts        tells whether the sum stayed in range; if not, careful_norm() recomputes the pair
-//   weigh         gives the weights that all features of a pair share, from its gradient and d
-//   pull          adds one feature's gradient term, gradient * slope, using those weights
-//   bend          gives the factor |r|^(p-2) of the second derivative, if kCurved
+//   add, finish        accumulate the sum over features, and take its root
+//   is_in_range        says whether the sum stayed in range; if not, rescaled_norm() recomputes it
+//   weigh              gives the weights that all features of a pair share, from its gradient and d
+//   add_gradient       adds one feature's gradient term, gradient * slope, using those weights
+//   second_derivative  gives the factor |r|^(p-2) of the second derivative, if kCurved
 //
 // The weights from weigh(0, 0) must give gradient terms of zero, because repeated points and
 // padding get those weights. If kQuotient, the weight is numerator(gradient) / d, and pairs for
@@ -16,16 +16,10 @@
 #include <numbers>
 
 #include "hip/common/reduce.h"
-#include "hip/distance/distance.h"
 #include "hip/platform/array.h"
+#include "hip/points/points.h"
 
-namespace hipgrad::hip::distance {
-
-template <class Real>
-inline constexpr Real kSmallest = std::numeric_limits<Real>::min();
-
-template <class Real>
-inline constexpr Real kLargest = std::numeric_limits<Real>::max();
+namespace hipgrad::hip {
 
 // A divisor with its inverse, for dividing many numbers by it.
 template <class Real>
@@ -123,7 +117,7 @@ Real exponent_of(const Metric& metric) {
 // The p-norm of value(first), value(first + lanes), ..., computed by `lanes` lanes together. This
 // fallback is slow, but is correct whenever the result fits in Real.
 template <class Real, class Value>
-HIPGRAD_DEVICE Real careful_norm(int64_t first, int64_t end, int lanes, Real p, Value value) {
+HIPGRAD_DEVICE Real rescaled_norm(int64_t first, int64_t end, int lanes, Real p, Value value) {
   Real largest = 0;
 #pragma unroll 4
   for (int64_t k = first; k < end; k += lanes) largest = max_magnitude(largest, value(k));
@@ -155,7 +149,7 @@ struct NormDefaults {
   Real p;
 
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const { return sum; }
-  HIPGRAD_DEVICE bool trusts(Real /*sum*/, Scale<Real> /*largest*/) const { return true; }
+  HIPGRAD_DEVICE bool is_in_range(Real /*sum*/, Scale<Real> /*largest*/) const { return true; }
 };
 
 template <class Real>
@@ -175,7 +169,7 @@ struct Manhattan : NormDefaults<Real> {
     return sum + fabs(delta);
   }
   HIPGRAD_DEVICE Weights weigh(Real grad, Real /*distance*/) const { return {grad}; }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     return fabs(delta) > 0 ? sum + weights[0] * copysign(Real{1}, delta) : sum;
   }
 };
@@ -194,7 +188,7 @@ struct Euclidean : NormDefaults<Real> {
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
     return squared ? sum : normal_sqrt(sum);
   }
-  HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
+  HIPGRAD_DEVICE bool is_in_range(Real sum, Scale<Real> /*largest*/) const {
     // Bitwise operators do not short-circuit, so the test needs no branch.
     const bool overflows = sum == kInfinity<Real>, tiny = sum < kSmallest<Real>, positive = sum > 0;
     return squared | !(overflows | (tiny & positive));
@@ -202,10 +196,10 @@ struct Euclidean : NormDefaults<Real> {
   // A squared distance has the slope 2 delta, so its divisor is 0.5 and no distance is saved.
   HIPGRAD_DEVICE Real divisor(Real distance) const { return squared ? Real{0.5} : distance; }
   HIPGRAD_DEVICE Real numerator(Real grad) const { return grad; }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     return sum + weights[0] * delta;
   }
-  HIPGRAD_DEVICE Real bend(Real /*ratio*/) const { return 1; }
+  HIPGRAD_DEVICE Real second_derivative(Real /*ratio*/) const { return 1; }
 };
 
 // The norms for p = 3 and 4. The weight is gradient^(1/(p-1)) / d, so that one multiplication of
@@ -217,23 +211,25 @@ struct IntegerPowerNorm : NormDefaults<Real> {
   static constexpr bool kQuotient = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
-    return sum + delta * delta * bend(delta);
+    return sum + delta * delta * second_derivative(delta);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
     return kP == 3 ? cbrt(sum) : sqrt(sqrt(sum));
   }
-  HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
+  HIPGRAD_DEVICE bool is_in_range(Real sum, Scale<Real> /*largest*/) const {
     return !(sum < kSmallest<Real> * Real{0x1p26} || sum == kInfinity<Real>);
   }
   HIPGRAD_DEVICE Real divisor(Real distance) const { return distance; }
   HIPGRAD_DEVICE Real numerator(Real grad) const {
     return kP == 3 ? signed_sqrt(grad) : cbrt(grad);
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     const Real scaled = weights[0] * delta;
-    return sum + scaled * bend(scaled);
+    return sum + scaled * second_derivative(scaled);
   }
-  HIPGRAD_DEVICE Real bend(Real ratio) const { return kP == 3 ? fabs(ratio) : ratio * ratio; }
+  HIPGRAD_DEVICE Real second_derivative(Real ratio) const {
+    return kP == 3 ? fabs(ratio) : ratio * ratio;
+  }
 };
 
 // The norm for p = 1.5, whose slope is a square root. That takes one transcendental instruction,
@@ -252,7 +248,7 @@ struct ThreeHalvesNorm : NormDefaults<Real> {
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
     return cbrt(sum) * cbrt(sum);
   }
-  HIPGRAD_DEVICE bool trusts(Real sum, Scale<Real> /*largest*/) const {
+  HIPGRAD_DEVICE bool is_in_range(Real sum, Scale<Real> /*largest*/) const {
     return sum >= kSmallest<Real> * Real{0x1p26} && sum < kInfinity<Real>;
   }
   HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
@@ -260,10 +256,12 @@ struct ThreeHalvesNorm : NormDefaults<Real> {
                       ? 0
                       : fast_rsqrt(distance < kSmallest<Real> ? kSmallest<Real> : distance)};
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     return sum + weights[0] * (weights[1] * root(delta));
   }
-  HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : 1 / sqrt(fabs(ratio)); }
+  HIPGRAD_DEVICE Real second_derivative(Real ratio) const {
+    return ratio == 0 ? 0 : 1 / sqrt(fabs(ratio));
+  }
 };
 
 // Every feature that ties for the largest difference gets the whole gradient, as in torch.
@@ -278,7 +276,7 @@ struct Chebyshev : NormDefaults<Real> {
   HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
     return {distance == 0 ? 0 : grad, distance};
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     return fabs(delta) == weights[1] ? sum + weights[0] * copysign(Real{1}, delta) : sum;
   }
 };
@@ -300,19 +298,21 @@ struct Minkowski : NormDefaults<Real> {
   }
   // If the largest difference is close to underflow, its inverse or the residual of the Newton step
   // is not accurate enough.
-  HIPGRAD_DEVICE bool trusts(Real /*sum*/, Scale<Real> largest) const {
+  HIPGRAD_DEVICE bool is_in_range(Real /*sum*/, Scale<Real> largest) const {
     return !(largest.divisor > 0 && largest.divisor < kSmallest<Real> * Real{0x1p60});
   }
   HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
     return {distance == 0 ? 0 : grad, distance, Scale<Real>::of(distance).inverse};
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     const auto ratio = Ratio<Real, kLifts>::of(fabs(delta), {weights[1], weights[2]});
     // The slope is computed unconditionally, because the select below would otherwise be a branch.
     const Real slope = copysign(ratio.to_the(p - 1), delta);
     return sum + weights[0] * (ratio.is_zero() ? 0 : slope);
   }
-  HIPGRAD_DEVICE Real bend(Real ratio) const { return ratio == 0 ? 0 : power(fabs(ratio), p - 2); }
+  HIPGRAD_DEVICE Real second_derivative(Real ratio) const {
+    return ratio == 0 ? 0 : power(fabs(ratio), p - 2);
+  }
 };
 
 // The fallback for a norm whose weight is a quotient, which is correct for any gradient and
@@ -327,8 +327,8 @@ struct WideRange : Norm {
   HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
     return {root_of_quotient(Norm::numerator(grad), Norm::divisor(distance))};
   }
-  HIPGRAD_DEVICE Real pull(Real sum, Weights weights, Real delta) const {
-    return Norm::pull(sum, weights, fabs(weights[0]) * delta);
+  HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
+    return Norm::add_gradient(sum, weights, fabs(weights[0]) * delta);
   }
 };
 
@@ -361,4 +361,4 @@ void with_norm(const Metric& metric, DType dtype, F&& f) {
   });
 }
 
-}  // namespace hipgrad::hip::distance
+}  // namespace hipgrad::hip

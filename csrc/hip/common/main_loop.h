@@ -1,0 +1,191 @@
+// The main loop of a matrix kernel: a software pipeline that multiplies one step's operands while
+// later steps are loaded. It orders the copies, the barriers and WGMMA, and a kernel supplies the
+// rest. "The tile engine" in docs/architecture.md has an example.
+//
+// The walk (walks.h) lists the steps. The sums are a BlockProduct, or one of sums.h.
+//
+// The loader names the operands' types, A and B, which are Parts. It has:
+//
+//   issue(step, stage)       starts the copies that `stage` wants, and returns what commits them
+//
+// A loader that computes its A operand copies only B, needs a walk that is not empty, and also has:
+//
+//   fetch(step)              starts the loads of the step's inputs into registers
+//   compute()                returns the values for the inputs that were fetched last
+//   store(values, a)         writes those values to the operand
+//
+// The epilogue has any of these hooks, which all threads call. The sums are complete up to and
+// including the step.
+//
+//   on_operands(step, a, b)  may use the step's operands in further products
+//   after_step()             may restart the sums; it also runs while the pipeline fills
+//   after_tile(step)         takes the sums of a tile of a RowOfTiles, which are then cleared
+#pragma once
+
+#include "hip/common/pipeline.h"
+#include "hip/common/product.h"
+#include "hip/common/tile_loader.h"
+#include "hip/common/walks.h"
+
+namespace hipgrad::hip {
+
+// The operands of one step in shared memory, and whether each is to be loaded.
+template <class A, class B>
+struct Stage {
+  A a;
+  B b;
+  bool wants_a, wants_b;
+};
+
+// The copies of both operands, for a loader to return. Each is a TileLoader or a PartsLoader.
+template <class OfA, class OfB>
+struct Copies {
+  OfA a;
+  OfB b;
+
+  HIPGRAD_DEVICE void commit() {
+    a.commit();
+    b.commit();
+  }
+};
+
+// Copies each part of an operand. In global memory, the parts are `part_stride` apart.
+template <class Operand, int kThreads>
+class PartsLoader {
+ public:
+  template <class T>
+  HIPGRAD_DEVICE void issue(Operand operand, TileView<T> view, int part_stride, bool wanted) {
+#pragma unroll
+    for (int part = 0; part < Operand::kCount; ++part, view.first += part_stride)
+      loaders_[part].issue(operand[part], view, wanted);
+  }
+
+  HIPGRAD_DEVICE void commit() {
+#pragma unroll
+    for (auto& loader : loaders_.item) loader.commit();
+  }
+
+ private:
+  Array<TileLoader<typename Operand::PartTile, kThreads>, Operand::kCount> loaders_;
+};
+
+// For a kernel that uses its sums only after the main loop.
+struct NoHooks {};
+
+namespace engine {
+
+template <class Loader>
+concept ComputesOperand = requires(Loader loader) { loader.compute(); };
+template <class Epilogue, class... Arguments>
+concept UsesOperands =
+    requires(Epilogue epilogue, Arguments... arguments) { epilogue.on_operands(arguments...); };
+template <class Epilogue>
+concept FollowsSteps = requires(Epilogue epilogue) { epilogue.after_step(); };
+
+// The operands of a step that uses `slot` of the ring buffer.
+template <class A, class B, class Stages, class Walk>
+HIPGRAD_DEVICE Stage<A, B> stage_of(Stages stages, const Walk& step, int slot) {
+  static_assert(A::kBytes + B::kBytes <= Stages::kStageBytes);
+  char* const start = Stages::stage(slot);
+  Stage<A, B> stage{{start}, {start + A::kBytes}, step.exists(), step.exists()};
+  if constexpr (Walk::kHasSeveralTiles) {
+    // If there is a stage for each step of a tile, then A stays where the first tile put it.
+    const bool stays = step.length <= stages.stages() * A::kDepth;
+    stage.a = {Stages::stage(stays ? std::max(step.k, 0) / A::kDepth : slot)};
+    stage.wants_a &= !stays || step.tile == 0;
+  }
+  return stage;
+}
+
+template <int kIndex>
+using Index = std::integral_constant<int, kIndex>;
+
+}  // namespace engine
+
+// Adds the products of the walk's steps to `sums`. All threads of the block must call it, and none
+// may still be using the stages' memory. When it returns, other waves may still be reading that
+// memory. A wave (with WGMMA, a warpgroup) that is `idle` skips its products, but not its loads.
+template <class Stages, class Walk, class Loader, class Sums, class Epilogue = NoHooks>
+HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& sums,
+                              Epilogue&& epilogue = {}, bool idle = false) {
+  using A = typename Loader::A;
+  using B = typename Loader::B;
+  using engine::Index;
+  constexpr bool kWgmma = Sums::Product::kWgmma, kComputes = engine::ComputesOperand<Loader>;
+  constexpr bool kUsesOperands = engine::UsesOperands<Epilogue, Walk, A, B>;
+  // Copies are issued while the matrix cores are busy. If nothing reads the sums within the loop
+  // and there is a spare stage, a step's WGMMA runs on into the next step, whose copies go first.
+  // Otherwise each step starts its WGMMA before its copies, and waits for it at its end.
+  constexpr bool kRunsOn = kWgmma && Stages::kHasSpareStage && !kComputes && !kUsesOperands &&
+                           !engine::FollowsSteps<Epilogue> && !Walk::kHasSeveralTiles;
+  // A wave stalls at a WGMMA instruction while the matrix cores are busy. So computing an operand
+  // overlaps with the products only if its phases come between slices of them.
+  constexpr int kSlices = kWgmma && kComputes ? 3 : 1;
+
+  if constexpr (kComputes) loader.fetch(walk);
+  // The iterations in which `multiplying` is before the walk's start are the pipeline's prologue,
+  // and only load.
+  Walk loading = walk, multiplying = walk;
+  multiplying.k -= stages.ahead() * A::kDepth;
+#pragma unroll 1
+  for (int slot = 0; multiplying.exists(); multiplying.advance(), slot = stages.next(slot)) {
+    const bool is_full = multiplying.k >= 0;
+    // Within one tile, a single counter serves both positions, which saves a register.
+    if (!Walk::kHasSeveralTiles) loading.k = multiplying.k + stages.ahead() * A::kDepth;
+    stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
+    if constexpr (kWgmma) publish_to_wgmma();
+    if (is_full) block_sync();
+
+    const auto full = engine::stage_of<A, B>(stages, multiplying, stages.behind(slot));
+    const auto empty = engine::stage_of<A, B>(stages, loading, slot);
+    const auto products = sums.products(full.a, full.b);
+    const auto multiply = [&]<int kSlice>(Index<kSlice> /*slice*/) {
+      if (is_full && !idle) products.template start<kSlice, kSlices>(multiplying.depth());
+    };
+    const auto compute = [&](auto between) {
+      if constexpr (kComputes) {
+        const auto values = loader.compute();
+        between(Index<1>{});
+        if (loading.exists()) loader.fetch(loading);
+        between(Index<2>{});
+        if (empty.wants_a) loader.store(values, empty.a);
+      }
+    };
+    const auto nothing = [](auto /*slice*/) {};
+
+    if constexpr (kWgmma && !kRunsOn) multiply(Index<0>{});
+    auto copies = loader.issue(loading, empty);
+    loading.advance();
+    if constexpr (kWgmma && !kRunsOn) {
+      compute(multiply);
+    } else if constexpr (kComputes && kCopiesAsync) {
+      // Half of the waves compute first while the other half multiply first, so that the matrix
+      // cores always have work.
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn)
+        turn == Sums::Product::wave_row() % 2 ? multiply(Index<0>{}) : compute(nothing);
+    } else {
+      multiply(Index<0>{});
+    }
+    if constexpr (kUsesOperands) {
+      sums.template await<0>();
+      if (is_full) epilogue.on_operands(multiplying, full.a, full.b);
+    }
+    if (stages.has_one_stage() && is_full && empty.wants_b) block_sync();
+    copies.commit();
+    if constexpr (!kCopiesAsync) compute(nothing);
+
+    // If this wait were conditional, the compiler would wait after each WGMMA instruction.
+    sums.template await<kRunsOn ? 1 : 0>();
+    if constexpr (engine::FollowsSteps<Epilogue>) epilogue.after_step();
+    if constexpr (Walk::kHasSeveralTiles) {
+      if (multiplying.ends_tile()) {
+        epilogue.after_tile(multiplying);
+        sums = {};
+      }
+    }
+  }
+  if constexpr (kRunsOn) sums.template await<0>();
+}
+
+}  // namespace hipgrad::hip

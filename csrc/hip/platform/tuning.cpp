@@ -1,0 +1,240 @@
+// The name and the legal range of each field of Tuning.
+#include "hip/platform/tuning.h"
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <type_traits>
+
+namespace hipgrad::hip {
+namespace {
+
+template <class Field>
+constexpr void assign(Field& field, double value) {
+  field = static_cast<Field>(value);
+}
+
+constexpr double count_words(std::string_view words) {
+  return static_cast<double>(std::ranges::count(words, ' ') + 1);
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `path` names a member.
+#define FIELD(kind, path, least, most, ...)                                           \
+  TuningField {                                                                       \
+    #path, TuningField::Kind::kind, least, most,                                      \
+        [](const Tuning& tuning) -> double { return tuning.path; },                   \
+        [](Tuning& tuning, double value) { assign(tuning.path, value); }, __VA_ARGS__ \
+  }
+#define FORCED(path, strategies) FIELD(kInteger, path, 0, count_words(strategies), strategies)
+#define LONGEST_K(path) \
+  FIELD(kInteger, path.plain, 0, INT32_MAX), FIELD(kInteger, path.biased, 0, INT32_MAX)
+#define BOX_SHAPE(path)                                        \
+  FIELD(kPowerOfTwo, path.segment_bytes, 32, 512),             \
+      FIELD(kInteger, path.shared_bytes, 16 << 10, 128 << 10), \
+      FIELD(kInteger, path.cluster, 1, kMaxCluster)
+// NOLINTEND(bugprone-macro-parentheses)
+
+constexpr std::array kFields{
+    FORCED(softmax.strategy, "short_rows rows columns boxes threads"),
+    FIELD(kInteger, softmax.most_short_loss_vectors, 1, 128),
+    FIELD(kInteger, softmax.least_threads_per_unit, 64, 2048),
+    FIELD(kPowerOfTwo, softmax.largest_lone_block, 256, 512),
+    FIELD(kInteger, softmax.shortest_misaligned_row_bytes, 16, 8192),
+    FIELD(kInteger, softmax.usual_staged_vectors, 2, 16),
+    FIELD(kInteger, softmax.most_staged_vectors, 2, 32),
+    FIELD(kInteger, softmax.least_thread_run_bytes, 4, 1024),
+    FIELD(kInteger, softmax.least_half_run_bytes, 4, 4096),
+    FIELD(kInteger, softmax.shortest_column, 1, 1024),
+    FIELD(kInteger, softmax.shortest_half_column, 1, 1024),
+    FIELD(kInteger, softmax.longest_thread_row, 16, 4096),
+    FIELD(kInteger, softmax.shortest_thread_part, 48, 1024),
+    FIELD(kInteger, softmax.thread_rounds, 1, 32),
+    FIELD(kInteger, softmax.box_bytes, 4 << 10, 64 << 10),
+    FIELD(kInteger, softmax.blocks_per_unit, 1, 32),
+    FIELD(kInteger, softmax.box_bytes_per_thread, 32, 1024),
+    FIELD(kInteger, softmax.held_element_cost, 1, 100),
+    FIELD(kInteger, softmax.reread_element_cost, 1, 100),
+    FIELD(kInteger, softmax.row_cost, 0, 500),
+    FIELD(kInteger, softmax.shuffle_cost, 0, 100),
+    FIELD(kPowerOfTwo, softmax.split_segment_bytes, 32, 256),
+    FIELD(kInteger, softmax.split_box_bytes, 16 << 10, 64 << 10),
+    BOX_SHAPE(softmax.box_shapes[0]),
+    BOX_SHAPE(softmax.box_shapes[1]),
+    BOX_SHAPE(softmax.box_shapes[2]),
+    BOX_SHAPE(softmax.box_shapes[3]),
+    BOX_SHAPE(softmax.box_shapes[4]),
+    BOX_SHAPE(softmax.box_shapes[5]),
+
+    FORCED(elementwise.strategy, "map sum two_sums boxes"),
+    FIELD(kInteger, elementwise.most_element_loads, 0, 24),
+    FIELD(kPowerOfTwo, elementwise.least_along, 1, 32),
+    FIELD(kPowerOfTwo, elementwise.least_across, 4, 256),
+    FIELD(kInteger, elementwise.most_splits, 64, 8192),
+    FIELD(kInteger, elementwise.vectors_per_thread, 2, 64),
+    FIELD(kInteger, elementwise.sum_rounds, 1, 16),
+    FIELD(kInteger, elementwise.two_sums_rounds, 1, 16),
+    FIELD(kInteger, elementwise.box_rounds, 1, 16),
+    FIELD(kPowerOfTwo, elementwise.run_bytes, 32, 512),
+    FIELD(kInteger, elementwise.least_terms, 1, 64),
+    FIELD(kPowerOfTwo, elementwise.box_threads, 64, 256),
+    FIELD(kInteger, elementwise.box_bytes, 8 << 10, 48 << 10),
+    FIELD(kInteger, elementwise.blocks_per_unit, 1, 32),
+    FIELD(kInteger, elementwise.segment_bytes_per_term, 2, 128),
+    FIELD(kInteger, elementwise.segment_bytes_per_other_term, 1, 64),
+
+    FORCED(reorder.strategy, "registers cast boxes"),
+    FIELD(kPowerOfTwo, reorder.threads, 64, 256),
+    FIELD(kInteger, reorder.box_bytes, 4 << 10, 128 << 10),
+    FIELD(kInteger, reorder.blocks_per_unit, 1, 32),
+    FIELD(kInteger, reorder.byte_box_bytes, 4 << 10, 128 << 10),
+    FIELD(kInteger, reorder.target_segment_ratio, 1, 16),
+    FIELD(kInteger, reorder.item_steps, 1, 64),
+
+    FORCED(distance.strategy, "tiles lanes strips skinny gram"),
+    FORCED(distance.gradient_strategy, "tiles threads strips skinny gram"),
+    FIELD(kInteger, distance.plenty_blocks_per_unit, 1, 64),
+    FIELD(kReal, distance.exposed_blocks, 0, 8),
+    FIELD(kReal, distance.block_overhead, 0, 8),
+    FIELD(kReal, distance.second_launch, 0, 20),
+    FIELD(kReal, distance.partial_bytes_per_step, 1e5, 1e8),
+    FIELD(kInteger, distance.tile_term, 1, 16),
+    FIELD(kInteger, distance.tile_pair, 1, 200),
+    FIELD(kInteger, distance.tile_weight, 1, 200),
+    FIELD(kInteger, distance.tile_coordinate, 1, 200),
+    FIELD(kInteger, distance.lane_term, 1, 100),
+    FIELD(kInteger, distance.lane_setup, 1, 1000),
+    FIELD(kInteger, distance.thread_term, 1, 200),
+    FIELD(kInteger, distance.thread_setup, 1, 1000),
+    FIELD(kInteger, distance.terms_per_lane, 1, 128),
+    FIELD(kInteger, distance.splittable_features, 32, 1 << 16),
+    FIELD(kInteger, distance.large_tiles_per_unit, 0, 16),
+    FIELD(kInteger, distance.unsplit_least_busy_percent, 0, 200),
+    FIELD(kReal, distance.instructions_per_cycle, 8, 512),
+    FIELD(kReal, distance.bytes_per_cycle, 1, 64),
+    FIELD(kReal, distance.gradient_slowdown, 0.5, 4),
+    FIELD(kInteger, distance.strip_pairs, 1, 1 << 16),
+    FIELD(kInteger, distance.strip_points, 1, 33),
+    FIELD(kInteger, distance.strip_pair_blocks_per_unit, 1, 64),
+    FIELD(kInteger, distance.strip_thread_rows, 1, 128),
+    FIELD(kInteger, distance.strip_setup, 1, 10000),
+    FIELD(kInteger, distance.strip_blocks_per_unit, 1, 64),
+    FIELD(kInteger, distance.strip_block_pairs, 1 << 10, 1 << 20),
+    FIELD(kInteger, distance.skinny_least_many, 1, 1024),
+    FIELD(kInteger, distance.skinny_gradient_least_many, 1, 1024),
+    FIELD(kInteger, distance.skinny_block_steps, 1, 64),
+    FIELD(kInteger, distance.skinny_blocks_per_unit, 1, 64),
+    FIELD(kInteger, distance.half_gram_features, 17, 4096),
+    FIELD(kInteger, distance.half_skinny_points, 0, 32),
+    FIELD(kInteger, distance.skinny_points_per_feature, 1, 32),
+    FIELD(kInteger, distance.blas_float64_features, 0, INT32_MAX),
+    FIELD(kReal, distance.gram_launches, 0, 64),
+    FIELD(kInteger, distance.gram_large_tiles_per_unit, 0, 16),
+    FIELD(kInteger, distance.gram_small_tile_features, 0, 4096),
+    FIELD(kInteger, distance.gram_least_filled_percent, 25, 100),
+    FIELD(kInteger, distance.gram_unrelated_percent, 40, 100),
+    FIELD(kInteger, distance.gram_closer_percent, 10, 100),
+    FIELD(kInteger, distance.gram_small_tiles_per_unit, 1, 16),
+    FIELD(kInteger, distance.gram_split_bytes, 256, 16 << 10),
+    FIELD(kReal, distance.gram_step_cycles, 1, 1e4),
+    FIELD(kReal, distance.gram_product_cycles, 0, 1e4),
+    FIELD(kReal, distance.gram_block_steps, 0, 64),
+
+    FORCED(neighbours.strategy, "direct_filter gram_filter select"),
+    FIELD(kInteger, neighbours.filter_terms_per_unit, 0, 1 << 24),
+    FIELD(kInteger, neighbours.filter_most_terms, 16, 4096),
+    FIELD(kInteger, neighbours.filter_pair_terms, 0, 256),
+    FIELD(kInteger, neighbours.direct_features, 0, 32),
+    FIELD(kInteger, neighbours.skinny_queries, 0, 128),
+    FIELD(kReal, neighbours.summary_bytes, 4, 512),
+    FIELD(kReal, neighbours.refined_bytes, 0, 512),
+    FIELD(kReal, neighbours.refined_per_neighbour, 1, 8),
+    FIELD(kReal, neighbours.searched_collisions, 0.1, 2),
+    FIELD(kReal, neighbours.chunk_pair_bytes, 1, 128),
+    FIELD(kReal, neighbours.chunk_feature_bytes, 0, 1),
+    FIELD(kInteger, neighbours.least_blocks_per_unit, 1, 32),
+    FIELD(kInteger, neighbours.gram_blocks_per_unit, 1, 64),
+    FIELD(kReal, neighbours.span_points_per_byte, 0, 1024),
+    FIELD(kInteger, neighbours.gram_least_steps, 1, 64),
+    FIELD(kInteger, neighbours.select_threads_per_unit, 256, 2048),
+    FIELD(kInteger, neighbours.select_thread_keys, 1, 64),
+    FIELD(kInteger, neighbours.select_rounds, 1, 16),
+    FIELD(kPowerOfTwo, neighbours.chunk_rows, 128, 1024),
+    FIELD(kInteger, neighbours.split_points, 2048, 1 << 16),
+    FIELD(kInteger, neighbours.split_points_per_neighbour, 8, 128),
+    FIELD(kInteger, neighbours.fallback_share, 1, 64),
+    FIELD(kInteger, neighbours.fallback_spare_groups, 0, 64),
+
+    FORCED(kernel_sums.strategy, "visit chunks"),
+    FIELD(kInteger, kernel_sums.most_splits_per_unit, 1, 32),
+    FIELD(kInteger, kernel_sums.busy_blocks, 0, 16),
+    FIELD(kInteger, kernel_sums.block_overhead, 8, 1024),
+    FIELD(kInteger, kernel_sums.most_chunked_columns, 0, 1024),
+    FIELD(kInteger, kernel_sums.chunk_threads_per_unit, 256, 4096),
+    FIELD(kInteger, kernel_sums.chunk_least_rounds, 1, 64),
+    FIELD(kInteger, kernel_sums.chunk_least_columns, 64, 1024),
+    FIELD(kInteger, kernel_sums.whole_rows_per_feature, 1, 64),
+
+    FORCED(gemm.strategy, "tiles persistent threads small outer"),
+    LONGEST_K(gemm.half_aligned),
+    LONGEST_K(gemm.half_misaligned),
+    LONGEST_K(gemm.half_skinny.longest_k),
+    LONGEST_K(gemm.wide_skinny.longest_k),
+    LONGEST_K(gemm.half_realigned),
+    LONGEST_K(gemm.float_aligned),
+    LONGEST_K(gemm.wide_other),
+    FIELD(kInteger, gemm.half_skinny.any_k_result, 0, 4096),
+    FIELD(kInteger, gemm.wide_skinny.any_k_result, 0, 4096),
+    FIELD(kInteger, gemm.padded_blas_side, 0, 1 << 16),
+    FIELD(kInteger, gemm.column_sums_longest_k, 0, 4096),
+    FIELD(kReal, gemm.blas_least_terms, 0, 1e12),
+    FIELD(kReal, gemm.terms_per_padded_element, 16, 4096),
+    FIELD(kReal, gemm.blas_terms_per_copied_element, 16, 4096),
+    FIELD(kInteger, gemm.least_filled_percent, 25, 100),
+    FIELD(kInteger, gemm.least_busy_percent, 0, 400),
+    FIELD(kInteger, gemm.large_least_k, 64, 8192),
+    FIELD(kInteger, gemm.small_result, 16, 1024),
+    FIELD(kInteger, gemm.short_k, 4, 128),
+    FIELD(kInteger, gemm.tiny_result, 1, 256),
+    FIELD(kInteger, gemm.outer_narrow_n, 0, 64),
+    FIELD(kInteger, gemm.outer_odd_result, 0, 1 << 20),
+    FIELD(kInteger, gemm.small_side, 4, 64),
+    FIELD(kInteger, gemm.threads_side, 1, 32),
+    FIELD(kInteger, gemm.small_half_result, 0, 1024),
+    FIELD(kInteger, gemm.small_half_terms, 0, 1 << 16),
+    FIELD(kInteger, gemm.threads_half_result, 0, 1 << 16),
+    FIELD(kInteger, gemm.small_block_bytes, 4 << 10, 48 << 10),
+    FIELD(kInteger, gemm.small_blocks_per_unit, 1, 16),
+    FIELD(kInteger, gemm.threads_per_unit, 128, 2048),
+    FIELD(kInteger, gemm.tiles_per_unit, 1, 8),
+    FIELD(kInteger, gemm.persistent_tiles_per_unit, 1, 8),
+    FIELD(kInteger, gemm.least_steps_per_split, 2, 64),
+    FIELD(kInteger, gemm.terms_per_lane, 4, 256),
+    FIELD(kInteger, gemm.persistent_longest_k, 0, 8192),
+    FIELD(kInteger, gemm.persistent_least_down, 1, 64),
+    FIELD(kInteger, gemm.persistent_most_rounds, 1, 16),
+    FIELD(kInteger, gemm.persistent_start_steps, 0, 16),
+    FIELD(kPowerOfTwo, gemm.persistent_small_across, 2, 4),
+    FIELD(kPowerOfTwo, gemm.persistent_whole_across, 2, 8),
+    FIELD(kPowerOfTwo, gemm.persistent_usual_across, 2, 8),
+    FIELD(kPowerOfTwo, gemm.persistent_most_blocks, 1, 8),
+    FIELD(kInteger, gemm.persistent_enough_waves, 1, 16),
+
+    FIELD(kInteger, routed_bytes_per_unit, 0, 4 << 20),
+    FIELD(kInteger, least_box_bytes, 4 << 10, 16 << 10),
+    FIELD(kInteger, wide_sum_splits, 1, 128),
+    FIELD(kInteger, small_wide_sum_splits, 1, 32),
+};
+static_assert(kFields.size() * 4 == sizeof(Tuning), "Each field has 4 bytes, and needs a range.");
+
+}  // namespace
+
+bool TuningField::allows(double value) const {
+  if (!(value >= least && value <= most)) return false;
+  return kind == Kind::kReal ||
+         (value == std::floor(value) &&
+          (kind == Kind::kInteger || std::has_single_bit(static_cast<uint32_t>(value))));
+}
+
+std::span<const TuningField> tuning_fields() { return kFields; }
+
+}  // namespace hipgrad::hip

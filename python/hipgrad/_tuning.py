@@ -1,0 +1,57 @@
+"""The private switch that changes the plans' tunings at run time, for tests and measurements."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from hipgrad._extension import library
+
+_KINDS = ("integer", "power of two", "real")
+_in_force: list[dict[str, float]] = [{}]
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field of `Tuning` in csrc/hip/platform/tuning.h, with its legal values."""
+
+    kind: str  # "integer", "power of two" or "real"
+    least: float
+    most: float
+    strategies: tuple[str, ...]  # the names that it takes, if it forces a strategy
+
+
+# Every field by its name, such as "softmax.box_bytes".
+FIELDS = {
+    name: Field(_KINDS[kind], least, most, tuple(strategies.split()))
+    for name, kind, least, most, strategies in library.tuning_fields()
+}
+
+
+def values_for(device: torch.device | str) -> dict[str, float]:
+    """The value that each field has for a device."""
+    found = library.tuning_values(torch.empty(0, device=device).device)
+    return dict(zip(FIELDS, found, strict=True))
+
+
+@contextlib.contextmanager
+def tuned(values: Mapping[str, float | str]) -> Iterator[None]:
+    """Sets fields for all threads and cards, as in `tuned({"softmax.strategy": "boxes"})`.
+
+    A forced strategy takes every problem that it can run, however slowly. The plan chooses for the
+    other problems. No call may be under way when the block begins or ends.
+    """
+    numbers = dict(_in_force[-1])
+    for name, value in values.items():
+        strategies = FIELDS[name].strategies if name in FIELDS else ()
+        if isinstance(value, str) and value not in strategies:
+            raise ValueError(f"hipgrad: {name} takes one of {strategies}, but got {value!r}")
+        numbers[name] = strategies.index(value) + 1 if isinstance(value, str) else value
+    library.retune(numbers)
+    _in_force.append(numbers)
+    try:
+        yield
+    finally:
+        _in_force.pop()
+        library.retune(_in_force[-1])
