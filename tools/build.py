@@ -21,7 +21,16 @@ import ninja
 import torch
 from torch.utils import cpp_extension
 
-from tools.toolchain import CXX, EMULATED, ROOT, TARGETS, Toolchain, default_target, toolchain
+from tools.toolchain import (
+    CXX,
+    CXXFLAGS,
+    EMULATED,
+    ROOT,
+    TARGETS,
+    Toolchain,
+    default_target,
+    toolchain,
+)
 
 # Named after the PyTorch release, so that no other release can load it.
 MODULE = "_C_torch" + "_".join(torch.__version__.split(".")[:2])
@@ -87,7 +96,7 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, coverage: 
         graph.build(str(folder / product), "link", inputs, variables=variables)
 
     # PyTorch's headers take most of a host file's time, so they are precompiled.
-    host = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    host = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS, *CXXFLAGS]
     host_folder = Path(f"torch-{torch.__version__}")
     header = f"{host_folder}/precompiled.h"
     compile_one(CSRC / "common/precompiled.h", f"{header}.gch", [*host, "-x", "c++-header"])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from tools import compilers, emulated_ptx
 
 ROOT = Path(__file__).resolve().parent.parent
 CXX = os.environ.get("CXX", "c++")
+CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 AMD_ARCHITECTURES = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 NVIDIA_ARCHITECTURES = ["8.0", "9.0+PTX"]
 # Each emulated target, and the one whose kernels it shares where they use no matrix instruction.
@@ -153,6 +155,7 @@ def _rocm() -> Toolchain:
             f"--rocm-device-lib-path={runtime / 'amdgcn/bitcode'}",
         ]
     command += ["-x", "hip", "-O3", "-fPIC", "-fvisibility=hidden"]
+    command += [argument for flag in CXXFLAGS for argument in ("-Xarch_host", flag)]
     # Where LDS allows fewer waves than a launch bound asks for, `make amd` reports them.
     command.append("-Wno-pass-failed")
     # A call, or an argument with over 300 uses, would put a kernel's arguments in scratch memory.

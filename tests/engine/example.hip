@@ -25,15 +25,14 @@ struct Example {
   struct Loader {
     using A = Operand;
     using B = Operand;
+    using Copies = BothCopies<PartsLoader<A, kThreads>, PartsLoader<B, kThreads>>;
 
     const T *a, *b;
 
-    HIPGRAD_DEVICE auto issue(const Walk& step, const Stage<A, B>& stage) const {
-      Copies<PartsLoader<A, kThreads>, PartsLoader<B, kThreads>> copies;
+    HIPGRAD_DEVICE void issue(Copies& copies, const Walk& step, const Stage<A, B>& stage) const {
       const T* tile = b + step.tile * kSide * kFeatures;
       copies.a.issue(stage.a, TileView<T>{a, kFeatures, kSide, kFeatures}, 0, stage.wants_a);
       copies.b.issue(stage.b, TileView<T>{tile, kFeatures, kSide, kFeatures}, 0, stage.wants_b);
-      return copies;
     }
   };
 

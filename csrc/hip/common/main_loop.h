@@ -4,22 +4,23 @@
 //
 // The walk (walks.h) lists the steps. The sums are a BlockProduct, or one of sums.h.
 //
-// The loader names the operands' types, A and B, which are Parts. It has:
+// The loader names the operands' types, A and B, which are Parts. It also names Copies, the state
+// of one step's loads, on which the main loop calls commit(). It has:
 //
-//   issue(step, stage)       starts the copies that `stage` wants, and returns what commits them
+//   issue(copies, step, stage)  starts the copies that `stage` wants
 //
 // A loader that computes its A operand copies only B, needs a walk that is not empty, and also has:
 //
-//   fetch(step)              starts the loads of the step's inputs into registers
-//   compute()                returns the values for the inputs that were fetched last
-//   store(values, a)         writes those values to the operand
+//   fetch(step)                 starts the loads of the step's inputs into registers
+//   compute()                   returns the values for the inputs that were fetched last
+//   store(values, a)            writes those values to the operand
 //
 // The epilogue has any of these hooks, which all threads call. The sums are complete up to and
 // including the step.
 //
-//   on_operands(step, a, b)  may use the step's operands in further products
-//   after_step()             may restart the sums; it also runs while the pipeline fills
-//   after_tile(step)         takes the sums of a tile of a RowOfTiles, which are then cleared
+//   on_operands(step, a, b)     may use the step's operands in further products
+//   after_step()                may restart the sums; it also runs while the pipeline fills
+//   after_tile(step)            takes the sums of a tile of a RowOfTiles, which are then cleared
 #pragma once
 
 #include "hip/common/pipeline.h"
@@ -37,9 +38,9 @@ struct Stage {
   bool wants_a, wants_b;
 };
 
-// The copies of both operands, for a loader to return. Each is a TileLoader or a PartsLoader.
+// The Copies of a loader that copies both operands. Each is a TileLoader or a PartsLoader.
 template <class OfA, class OfB>
-struct Copies {
+struct BothCopies {
   OfA a;
   OfB b;
 
@@ -102,9 +103,10 @@ using Index = std::integral_constant<int, kIndex>;
 
 }  // namespace engine
 
-// Adds the products of the walk's steps to `sums`. All threads of the block must call it, and none
-// may still be using the stages' memory. When it returns, other waves may still be reading that
-// memory. A wave (with WGMMA, a warpgroup) that is `idle` skips its products, but not its loads.
+// Adds the products of the walk's steps to `sums`. All threads of the block must call it. It has a
+// barrier before it first writes to the stages, but when it returns, other waves may still be
+// reading them. A wave (with WGMMA, a warpgroup) that is `idle` skips its products, but not its
+// loads.
 template <class Stages, class Walk, class Loader, class Sums, class Epilogue = NoHooks>
 HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& sums,
                               Epilogue&& epilogue = {}, bool idle = false) {
@@ -132,13 +134,14 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const bool is_full = multiplying.k >= 0;
     // Within one tile, a single counter serves both positions, which saves a register.
     if (!Walk::kHasSeveralTiles) loading.k = multiplying.k + stages.ahead() * A::kDepth;
-    stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
-    if constexpr (kWgmma) publish_to_wgmma();
-    if (is_full) block_sync();
-
     const auto full = engine::stage_of<A, B>(stages, multiplying, stages.behind(slot));
     const auto empty = engine::stage_of<A, B>(stages, loading, slot);
     const auto products = sums.products(full.a, full.b);
+
+    stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
+    if constexpr (kWgmma) publish_to_wgmma();
+    block_sync();
+
     const auto multiply = [&]<int kSlice>(Index<kSlice> /*slice*/) {
       if (is_full && !idle) products.template start<kSlice, kSlices>(multiplying.depth());
     };
@@ -154,7 +157,8 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const auto nothing = [](auto /*slice*/) {};
 
     if constexpr (kWgmma && !kRunsOn) multiply(Index<0>{});
-    auto copies = loader.issue(loading, empty);
+    typename Loader::Copies copies;
+    loader.issue(copies, loading, empty);
     loading.advance();
     if constexpr (kWgmma && !kRunsOn) {
       compute(multiply);

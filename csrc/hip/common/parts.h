@@ -53,22 +53,23 @@ HIPGRAD_DEVICE Array<float, kCount> take_integers(Array<float, kCount>& rest) {
 
 // Splits values into kParts bfloat16 parts by truncation, which takes fewer instructions than
 // rounding. Three such parts hold a float exactly. With only two, the second is first scaled up by
-// the mean loss of truncation, which removes the bias.
-template <int kParts, size_t kCount>
-HIPGRAD_DEVICE Array<Vector<BFloat16, kCount>, kParts> truncated_parts(Array<float, kCount> rest) {
-  Array<Vector<BFloat16, kCount>, kParts> parts;
+// the mean loss of truncation, which removes the bias. It calls `take(index, part)` with each part
+// in turn.
+template <int kParts, size_t kCount, class Take>
+HIPGRAD_DEVICE void for_each_truncated_part(Array<float, kCount> rest, Take take) {
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
     const float raise = kParts == 2 && part == 1 ? 1.0028F : 1;
     Array<uint32_t, kCount> bits;
+    Vector<BFloat16, kCount> truncated;
 #pragma unroll
     for (int e = 0; e < int{kCount}; ++e) {
       bits[e] = bit_cast<uint32_t>(rest[e] * raise);
       rest[e] -= bit_cast<float>(bits[e] & 0xffff0000);
-      if (e % 2 == 1) parts[part].word[e / 2] = select_bytes(bits[e - 1], bits[e], 0x7632);
+      if (e % 2 == 1) truncated.word[e / 2] = select_bytes(bits[e - 1], bits[e], 0x7632);
     }
+    take(part, truncated);
   }
-  return parts;
 }
 
 }  // namespace hipgrad::hip

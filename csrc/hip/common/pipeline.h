@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <stdexcept>
 
 #include "hip/common/integer.h"
@@ -64,11 +63,16 @@ class Pipeline {
   // Whether each step's operands overwrite the previous step's, which needs a barrier in between.
   HIPGRAD_DEVICE bool has_one_stage() const { return !kCopiesAsync && stages() == 1; }
 
-  HIPGRAD_DEVICE int next(int slot) const { return later(slot, 1); }
+  HIPGRAD_DEVICE int next(int slot) const {
+    return kAtMostTwo ? slot ^ (stages() - 1) : slot + 1 == stages() ? 0 : slot + 1;
+  }
   // The slot that is multiplied while `slot` is loaded.
-  HIPGRAD_DEVICE int behind(int slot) const { return later(slot, stages() - ahead()); }
+  HIPGRAD_DEVICE int behind(int slot) const {
+    return kAtMostTwo ? next(slot) : slot - ahead() + (slot < ahead() ? stages() : 0);
+  }
 
  private:
+  static constexpr bool kAtMostTwo = !kCopiesAsync || kAsyncStages == 2;
   // WGMMA needs its operands to start at a multiple of 1 KiB.
   static constexpr int kKeptBytes = std::is_empty_v<Kept> ? 0 : round_up(sizeof(Kept), 1024);
   static_assert(!kCopiesAsync || 2 * kStageBytes + kKeptBytes <= kLeastSharedBytes);
@@ -76,12 +80,6 @@ class Pipeline {
   static constexpr bool kIsFixed =
       kHasSpareStage ||
       (kCopiesAsync && kAsyncStages * kStageBytes + kKeptBytes <= kLeastSharedBytes);
-
-  HIPGRAD_DEVICE int later(int slot, int steps) const {
-    if (kIsFixed && std::has_single_bit(0U + kAsyncStages))
-      return (slot + steps) & (kAsyncStages - 1);
-    return slot + steps - (slot + steps >= stages() ? stages() : 0);
-  }
 
   int stages_;
 };

@@ -72,17 +72,17 @@ template <class S, class Part>
 struct Loader {
   using A = typename S::Operand;
   using B = A;
+  using Copies = BothCopies<PartsLoader<A, S::kThreads>, PartsLoader<B, S::kThreads>>;
 
   Array<TileView<Part>, 2> sides;
   int pitch;
 
-  HIPGRAD_DEVICE auto issue(const OneTile<S::kDepth>& step, const Stage<A, B>& stage) {
-    Copies<PartsLoader<A, S::kThreads>, PartsLoader<B, S::kThreads>> copies;
+  HIPGRAD_DEVICE void issue(Copies& copies, const OneTile<S::kDepth>& step,
+                            const Stage<A, B>& stage) {
     sides[0].length = sides[1].length = step.depth();
     copies.a.issue(stage.a, sides[0], pitch, stage.wants_a);
     copies.b.issue(stage.b, sides[1], pitch, stage.wants_b);
     for (TileView<Part>& side : sides.item) side.first += S::kDepth;
-    return copies;
   }
 };
 

@@ -77,25 +77,27 @@ class Loader {
   using A = typename S::Weights;
   using B = typename S::Others;
   using Weights = GramWeights<typename S::Grad, A, kOwnIsRow>;
+  // Each part has threads of its own.
+  struct Copies : TileLoader<typename B::PartTile, S::kLoading> {
+    HIPGRAD_DEVICE Copies() : Copies::TileLoader(thread_in_loop() % S::kLoading) {}
+  };
 
   HIPGRAD_DEVICE Loader(const Args& gram, const PointArgs& args, const OwnTile& tile,
                         const Array<int64_t, 4>& offsets, int first_other)
       : args_(args),
         others_(static_cast<const typename S::Part*>(args.other.data) +
                 offsets[PointProblem::kOther] + first_other * args.other.row_stride +
-                my_part() * gram.part_stride + tile.first_feature),
+                tile.first_feature),
+        part_stride_(gram.part_stride),
         features_(tile.features),
         weights_(args, offsets, tile.first_own, first_other) {}
 
-  HIPGRAD_DEVICE auto issue(const typename S::Walk& step, const Stage<A, B>& stage) {
+  HIPGRAD_DEVICE void issue(Copies& copy, const typename S::Walk& step, const Stage<A, B>& stage) {
     const Points& other = args_in_loop(args_).other;
-    TileLoader<typename B::PartTile, S::kLoading> copy(thread_in_loop() % S::kLoading);
     copy.issue(stage.b[my_part()],
-               {others_, other.row_stride, std::min(step.length - step.k, +S::kDepth), features_,
-                B::PartTile::kKMajor},
+               {others_ + (my_part() * part_stride_ + step.k * other.row_stride), other.row_stride,
+                std::min(step.length - step.k, +S::kDepth), features_, B::PartTile::kKMajor},
                stage.wants_b && wave_id() * kWave / S::kLoading < B::kCount);
-    others_ += S::kDepth * other.row_stride;
-    return copy;
   }
 
   HIPGRAD_DEVICE void fetch(const typename S::Walk& /*step*/) {
@@ -115,7 +117,7 @@ class Loader {
 
   const PointArgs& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   const typename S::Part* others_;
-  int features_;
+  int part_stride_, features_;
   Weights weights_;
 };
 

@@ -125,9 +125,8 @@ class GramWeights {
       if constexpr (sizeof(Part) == 8) {
         Vector<Part, kOthers>::of(weights[own]).store(target(0));
       } else {
-        const auto parts = truncated_parts<Operand::kCount>(weights[own]);
-#pragma unroll
-        for (int part = 0; part < Operand::kCount; ++part) parts[part].store(target(part));
+        for_each_truncated_part<Operand::kCount>(
+            weights[own], [&](int index, const auto& part) { part.store(target(index)); });
       }
     }
   }

@@ -27,6 +27,11 @@ struct Shape {
                                  : sizeof(T) == 8         ? 3
                                                           : 4;
 
+  // With 64 KiB of shared memory, 768 threads fit for the wide types, whose stages are small.
+  // Without this bound, they would take a few registers too many for that.
+  static constexpr int kRegisterBlocks =
+      kSharedMemoryIsScarce && sizeof(T) > 2 ? 768 / kThreads : kBlocks;
+
   using Element = T;
   using Product = BlockProduct<T, kRows, kColumns, kThreads, kSize == Size::kLarge>;
   template <bool kKMajor>
@@ -70,6 +75,8 @@ class Loader {
   using T = typename S::Element;
   using A = typename S::template A<kAKMajor>;
   using B = typename S::template B<kBKMajor>;
+  using Copies = BothCopies<TileLoader<typename A::PartTile, S::kThreads>,
+                            TileLoader<typename B::PartTile, S::kThreads>>;
 
   HIPGRAD_DEVICE Loader(const Args<S>& args, const OutputTile& tile, int64_t begin)
       : args_(args), rows_(tile.rows), columns_(tile.columns) {
@@ -78,7 +85,8 @@ class Loader {
     b_ = args.b.data + (outer.b + args.b.offset(tile.entry, tile.column, begin));
   }
 
-  HIPGRAD_DEVICE auto issue(const OneTile<S::kDepth>& step, const Stage<A, B>& stage) {
+  HIPGRAD_DEVICE void issue(Copies& copies, const OneTile<S::kDepth>& step,
+                            const Stage<A, B>& stage) {
     const Args<S>& args = S::kVectorized ? args_ : args_in_loop(args_);
     const auto start = [&]<class F>(TileLoader<F, S::kThreads>& copy, F tile,
                                     const Source<T>& source, const T*& first, int extent) {
@@ -87,12 +95,8 @@ class Loader {
       const bool k_major = kCopiesAsync ? F::kKMajor : source.k_major;
       first += S::kDepth * (k_major ? source.step : source.line_stride);
     };
-    Copies<TileLoader<typename A::PartTile, S::kThreads>,
-           TileLoader<typename B::PartTile, S::kThreads>>
-        copies;
     start(copies.a, stage.a[0], args.a, a_, rows_);
     start(copies.b, stage.b[0], args.b, b_, columns_);
-    return copies;
   }
 
  private:
@@ -180,7 +184,7 @@ HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& 
 }
 
 template <class T, Size kSize, bool kVectorized, class S = Shape<T, kSize, kVectorized>>
-HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
+HIPGRAD_KERNEL(S::kThreads, S::kRegisterBlocks)
 gemm_tiles_kernel(Slice<S::kThreads> slice, Args<S> args) {
   const Block block = slice.wait_and_group_by_chiplet();
   const auto by_tiles = args.by_tiles.narrow(block.index);
@@ -201,7 +205,6 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<S> args) {
   do {
     const int chunk = kChunked ? std::min(length - done, +kLongestRunningSum) : length;
     typename S::Product product;
-    if (done > 0) block_sync();
     if constexpr (!kCopiesAsync) {
       multiply<S, true, true>(product, args, tile, begin + done, chunk);
     } else if (args.a.k_major) {

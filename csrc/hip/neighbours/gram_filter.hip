@@ -82,6 +82,8 @@ class Loader {
  public:
   using A = OperandOf<kDepth>;
   using B = A;
+  using Copies = BothCopies<TileLoader<typename A::PartTile, kBlock>,
+                            TileLoader<typename B::PartTile, kBlock>>;
 
   // `first_points` are the first query of the block and the first gallery point of its entry.
   HIPGRAD_DEVICE Loader(const Args& args, const QueryTile& tile, Array<int64_t, 2> first_points,
@@ -94,54 +96,48 @@ class Loader {
         shortest_(tile.first.points / args.segments),
         longer_(tile.first.points % args.segments),
         next_{first_segment} {
+    fetch_next(true);
     if (threadIdx.x < kTile) {
       auto norm = args.norms[0][first_points[0] + std::min<int>(threadIdx.x, rows_ - 1)];
-      fetch_norm();
       norm.scale *= -2;
       Stages<kDepth>::kept().queries.set(threadIdx.x, norm, args.kept,
                                          representation_error_of(norm));
     }
   }
 
-  HIPGRAD_DEVICE auto issue(const RowOfTiles<kDepth>& step, const Stage<A, B>& stage) {
+  HIPGRAD_DEVICE void issue(Copies& copies, const RowOfTiles<kDepth>& step,
+                            const Stage<A, B>& stage) {
     if (step.k == 0 && stage.wants_b) start_tile(step.tile + 1 < step.tiles);
-    Copies<TileLoader<typename A::PartTile, kBlock>, TileLoader<typename B::PartTile, kBlock>>
-        copies;
     copies.a.issue(stage.a[0], {queries_ + step.k, args_.pitch, rows_, step.depth()},
                    stage.wants_a);
     copies.b.issue(stage.b[0],
                    {gallery_ + step.k, int64_t{args_.segments} * args_.pitch, lines_, step.depth()},
                    stage.wants_b);
-    return copies;
   }
 
  private:
-  // How many points the next tile has. Each segment has `shortest_` points, except that the first
-  // `longer_` segments have one more.
-  HIPGRAD_DEVICE int next_lines() const {
-    return count_below(next_.number * kTile, shortest_ + (next_.segment < longer_ ? 1 : 0), kTile);
-  }
-  HIPGRAD_DEVICE int64_t next_point() const {
-    const int within = next_.segment + next_.number * kTile * args_.segments;
-    return first_point_ + (next_lines() > 0 ? within : 0);
-  }
-
-  HIPGRAD_DEVICE void fetch_norm() {
-    const int thread = threadIdx.x;
-    norm_ = {kInfinity<float>, 0, 0, 0};
-    if (thread < next_lines()) norm_ = args_.norms[1][next_point() + thread * args_.segments];
+  // Finds the next tile's points, and starts the load of this thread's norm. A thread without a
+  // point loads another norm, because after a branch AMD's compiler would wait for the load at
+  // once.
+  HIPGRAD_DEVICE void fetch_next(bool exists) {
+    // Each segment has `shortest_` points, except that the first `longer_` segments have one more.
+    const int points = exists ? shortest_ + (next_.segment < longer_ ? 1 : 0) : 0;
+    next_lines_ = count_below(next_.number * kTile, points, kTile);
+    next_point_ = next_lines_ > 0 ? next_.segment + next_.number * kTile * args_.segments : 0;
+    const int thread = threadIdx.x, line = thread < next_lines_ ? thread : 0;
+    norm_ = args_.norms[1][first_point_ + (next_point_ + line * args_.segments)];
   }
 
   HIPGRAD_DEVICE void start_tile(bool has_next) {
-    gallery_ = args_.parts[1] + next_point() * args_.pitch;
-    lines_ = std::max(next_lines(), 1);
-    if (threadIdx.x < kTile) {
-      largest_error_ = fmax(next_.number == 0 ? 0 : largest_error_, representation_error_of(norm_));
-      Stages<kDepth>::kept().gallery[next_.held].set(threadIdx.x, norm_, args_.kept,
-                                                     largest_error_);
+    gallery_ = args_.parts[1] + (first_point_ + next_point_) * args_.pitch;
+    lines_ = std::max(next_lines_, 1);
+    if (const int thread = threadIdx.x; thread < kTile) {
+      const auto norm = thread < next_lines_ ? norm_ : PointNorm<float>{kInfinity<float>, 0, 0, 0};
+      largest_error_ = fmax(next_.number == 0 ? 0 : largest_error_, representation_error_of(norm));
+      Stages<kDepth>::kept().gallery[next_.held].set(thread, norm, args_.kept, largest_error_);
     }
     next_.advance(tiles_);
-    if (has_next) fetch_norm();
+    fetch_next(has_next);
   }
 
   const Args& args_;  // NOLINT(*-ref-data-members): It lives for one block.
@@ -149,7 +145,8 @@ class Loader {
   int64_t first_point_;
   int rows_, lines_ = 1, tiles_, shortest_, longer_;
   GalleryTile next_;
-  PointNorm<float> norm_{};
+  int next_point_, next_lines_;
+  PointNorm<float> norm_;
   float largest_error_ = 0;
 };
 
