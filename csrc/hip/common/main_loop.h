@@ -14,6 +14,8 @@
 //   fetch(step)                 starts the loads of the step's inputs into registers
 //   compute()                   returns the values for the inputs that were fetched last
 //   store(values, a)            writes those values to the operand
+//   kStoresFirst                stores them before the next fetch, which saves their registers but
+//                               starts the loads later
 //
 // The epilogue has any of these hooks, which all threads call. The sums are complete up to and
 // including the step.
@@ -148,10 +150,11 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const auto compute = [&](auto between) {
       if constexpr (kComputes) {
         const auto values = loader.compute();
+        if (Loader::kStoresFirst && empty.wants_a) loader.store(values, empty.a);
         between(Index<1>{});
         if (loading.exists()) loader.fetch(loading);
         between(Index<2>{});
-        if (empty.wants_a) loader.store(values, empty.a);
+        if (!Loader::kStoresFirst && empty.wants_a) loader.store(values, empty.a);
       }
     };
     const auto nothing = [](auto /*slice*/) {};

@@ -33,7 +33,7 @@ class Pipeline {
   explicit Pipeline(const Limits& limits) {
     const int room = limits.shared_bytes / (kCopiesAsync ? 1 : kBlocks) - kKeptBytes;
     stages_ = kCopiesAsync ? std::min(room / kStageBytes, +kAsyncStages)
-                           : std::clamp(room / kStageBytes, 1, 2);
+                           : (room >= 2 * kStageBytes ? 2 : 1);
     if (kIsFixed && stages_ < kAsyncStages)
       throw std::logic_error("hipgrad: the card has too little shared memory for this tile");
   }

@@ -77,6 +77,8 @@ class Loader {
   using A = typename S::Weights;
   using B = typename S::Others;
   using Weights = GramWeights<typename S::Grad, A, kOwnIsRow>;
+  // With WGMMA, a thread has 128 registers. If the sums take half of them, the weights would spill.
+  static constexpr bool kStoresFirst = S::Product::kWgmma && sizeof(typename S::Sums) >= 64 * 4;
   // Each part has threads of its own.
   struct Copies : TileLoader<typename B::PartTile, S::kLoading> {
     HIPGRAD_DEVICE Copies() : Copies::TileLoader(thread_in_loop() % S::kLoading) {}
