@@ -147,7 +147,7 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const auto multiply = [&]<int kSlice>(Index<kSlice> /*slice*/) {
       if (is_full && !idle) products.template start<kSlice, kSlices>(multiplying.depth());
     };
-    const auto compute = [&](auto between) {
+    const auto compute = [&]([[maybe_unused]] auto between) {
       if constexpr (kComputes) {
         const auto values = loader.compute();
         if (Loader::kStoresFirst && empty.wants_a) loader.store(values, empty.a);

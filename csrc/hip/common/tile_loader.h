@@ -1,7 +1,7 @@
 // Copies a rectangular view of a matrix from global memory to a tile in shared memory, as one stage
 // of a software pipeline:
 //
-//   loader.issue(tile, view);  // starts all of the stage's loads
+//   loader.issue(tile, view);    // starts all of the stage's loads
 //   ...                          // computes on the stage before
 //   loader.commit();             // needs a barrier before it, if that stage is in the same tile
 //   await_copies();

@@ -2,8 +2,8 @@
 // suits many points on both sides with more than 16 features.
 //
 // A block owns a tile of points and features, and loops over one split of the other points. Its
-// loader computes W: while one step is multiplied, the next step's tile of W is written
-// to shared memory, and the pair arrays of the step after that are loaded into registers.
+// loader computes W: while one step is multiplied, the next step's tile of W is written to shared
+// memory, and the pair arrays of the step after that are loaded into registers.
 //
 // The epilogue compares each point's result with an estimate of its error. If cancellation between
 // the two terms has made the error too large, the block marks that point's strip of 32 points, and

@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <type_traits>
 
 namespace hipgrad::hip {
 namespace {
@@ -18,7 +17,6 @@ constexpr double count_words(std::string_view words) {
   return static_cast<double>(std::ranges::count(words, ' ') + 1);
 }
 
-// NOLINTBEGIN(bugprone-macro-parentheses): `path` names a member.
 #define FIELD(kind, path, least, most, ...)                                           \
   TuningField {                                                                       \
     #path, TuningField::Kind::kind, least, most,                                      \
@@ -32,7 +30,6 @@ constexpr double count_words(std::string_view words) {
   FIELD(kPowerOfTwo, path.segment_bytes, 32, 512),             \
       FIELD(kInteger, path.shared_bytes, 16 << 10, 128 << 10), \
       FIELD(kInteger, path.cluster, 1, kMaxCluster)
-// NOLINTEND(bugprone-macro-parentheses)
 
 constexpr std::array kFields{
     FORCED(softmax.strategy, "short_rows rows columns boxes threads"),
