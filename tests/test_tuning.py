@@ -14,10 +14,12 @@ from hipgrad._tuning import FIELDS, tuned, values_for
 from support import (
     DEVICE,
     DTYPES,
+    HALVES,
     HAS_MATRIX_CORES,
     LAYOUTS,
     assert_accurate,
     assert_as_accurate,
+    assert_step_accurate,
     aten_cdist,
     emulating,
     randn,
@@ -146,6 +148,24 @@ def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig)
         assert any(KERNELS.get((name, strategy), strategy) in each for each in kernels)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", HALVES)
+def test_forced_tiles_give_the_bias_gradient_of_one_column(dtype):
+    inputs = [randn(*shape, dtype=dtype) for shape in [(1,), (2, 16, 192), (2, 192, 1)]]
+    with tuned({"gemm.strategy": "tiles"}):
+        assert_step_accurate(partial(hipgrad.baddbmm, algo="hip"), torch.baddbmm, inputs)
+
+
+@pytest.mark.matrix_cores
+@pytest.mark.parametrize("k", [64, 128, 192])
+def test_a_forced_strategy_with_fewer_steps_than_stages(k):
+    a, b = randn(1, 128, k, dtype=torch.float16), randn(1, 256, k, dtype=torch.float16)
+    large = {"gemm.strategy": "tiles", "gemm.large_least_k": 64, "gemm.least_busy_percent": 0}
+    with tuned(large | {"distance.strategy": "gram"}):
+        assert_accurate(hipgrad.bmm(a, b.mT, algo="hip"), a.double() @ b.double().mT)
+        assert_accurate(hipgrad.cdist(a, b), aten_cdist(a.double(), b.double(), 2))
+
+
 def random_tuning(rng):
     """A value for each field that forces no strategy. Half of them are at an end of their range."""
 
@@ -194,6 +214,8 @@ def test_the_cards_own_tuning_is_legal_and_comes_back():
         ({"gemm.short_k": 4.5}, "must be an integer"),
         ({"distance.exposed_blocks": math.nan}, "must be a number"),
         ({"gemm.strategy": "boxes"}, "takes one of"),
+        ({"gemm.short_k": "4"}, "takes a number"),
+        ({"gemm.short_k": None}, "takes a number"),
     ],
 )
 def test_an_illegal_tuning_is_refused(values, message):

@@ -40,14 +40,19 @@ def tuned(values: Mapping[str, float | str]) -> Iterator[None]:
     """Sets fields for all threads and cards, as in `tuned({"softmax.strategy": "boxes"})`.
 
     A forced strategy takes every problem that it can run, however slowly. The plan chooses for the
-    other problems. No call may be under way when the block begins or ends.
+    other problems, and for all of them if the field is 0. Blocks may be nested, and no call may be
+    under way when one begins or ends.
     """
     numbers = dict(_in_force[-1])
     for name, value in values.items():
         strategies = FIELDS[name].strategies if name in FIELDS else ()
-        if isinstance(value, str) and value not in strategies:
-            raise ValueError(f"hipgrad: {name} takes one of {strategies}, but got {value!r}")
-        numbers[name] = strategies.index(value) + 1 if isinstance(value, str) else value
+        if value in strategies:
+            numbers[name] = strategies.index(value) + 1
+        elif isinstance(value, int | float):
+            numbers[name] = value
+        else:
+            wanted = f"one of {strategies}, or 0" if strategies else "a number"
+            raise ValueError(f"hipgrad: {name} takes {wanted}, but got {value!r}")
     library.retune(numbers)
     _in_force.append(numbers)
     try:

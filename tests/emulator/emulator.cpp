@@ -264,6 +264,14 @@ void* in_cluster_block(const void* pointer, int rank) {
 }
 
 uint32_t shared_address(const void* pointer) {
+  // A main loop forms the addresses of stages that a short K neither allocates nor uses. A card
+  // allows that, and shared_bytes_at() checks each access.
+  if (block->shared_objects.size() == 1) {
+    const SharedObject& only = block->shared_objects.begin()->second;
+    const uintptr_t offset =
+        reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(only.bytes.data());
+    if (std::cmp_less(offset, limits.shared_bytes)) return only.address + offset;
+  }
   const auto [key, offset] = find_shared(pointer);
   return block->shared_objects[key].address + offset;
 }

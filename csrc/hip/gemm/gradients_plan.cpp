@@ -29,8 +29,9 @@ GradientsPlan plan_with(const Gradients& gradients, bool column_sums, const Limi
 Extras extras_of(const Gradients& gradients, const Limits& limits) {
   const GradientsPlan chosen = plan_with(gradients, true, limits);
   if (chosen.entries > 0) return {.scaled = true, .column_sums = true};
+  // A result with one column is computed as its transpose, which has other column sums.
   return {.scaled = false,
-          .column_sums = chosen.right.strategy == Plan::Strategy::kTiles &&
+          .column_sums = gradients.right.n > 1 && chosen.right.strategy == Plan::Strategy::kTiles &&
                          chosen.right.splits == 1 && are_vectorized(gradients.right) &&
                          tiles_sum_columns(chosen.right.size, size_of(gradients.right.dtype))};
 }
