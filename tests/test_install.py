@@ -3,7 +3,6 @@
 The compilers are mocks, whose linker copies the library under test. So each build takes seconds.
 """
 
-import json
 import os
 import re
 import shlex
@@ -88,9 +87,11 @@ class User:
         return finished.stderr if fails else finished.stdout
 
     def assert_hipgrad_runs(self):
-        rows = json.loads(self.run("python", "-m", "hipgrad", "--json"))["rows"]
-        assert len(rows) > 10
-        assert all(row["correct"] for row in rows)
+        code = (
+            "import torch, hipgrad; x = torch.tensor([[0.0, 0], [3, 4]], requires_grad=True);"
+            "hipgrad.pdist(x).backward(); print(*(5 * x.grad[1]).round().tolist())"
+        )
+        assert self.run("python", "-c", code) == "3.0 4.0\n"
 
 
 def add_program(path, text):

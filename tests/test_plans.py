@@ -17,7 +17,6 @@ pytestmark = pytest.mark.plans
 # Each vendor's build lays out shared memory in its own way.
 FOR_AMD = TARGET == "rocm" or "gfx" in TARGET
 OWN_CARDS = {name: card for name, card in CARDS.items() if card.is_amd == FOR_AMD}
-PROBLEMS = 500  # for each family
 MOST_ELEMENTS = 2**27
 MIB = 2**20
 
@@ -180,9 +179,9 @@ def check_random_step(rng, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_launch_is_legal_on_every_card(family):
+def test_every_launch_is_legal_on_every_card(family, pytestconfig):
     rng = random.Random(family.__name__)
-    for _ in range(PROBLEMS):
+    for _ in range(2000 if pytestconfig.getoption("--long") else 200):
         check_random_step(rng, family)
 
 

@@ -36,6 +36,7 @@ def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     assert "WRONG" in capsys.readouterr().out
 
 
+@pytest.mark.no_build
 def test_run_a_script(tmp_path):
     (tmp_path / "sibling.py").write_text("import hipgrad")
     script = tmp_path / "train.py"
@@ -63,6 +64,7 @@ assert ("hipgrad" in sys.modules and sys.modules["hipgrad"].is_enabled()) == {en
 """
 
 
+@pytest.mark.no_build
 def test_run_is_python_with_routing_once_torch_is_imported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\nos.environ['CUSTOMIZED'] = 'yes'")
     printed = []
@@ -97,6 +99,7 @@ def test_run_a_module_whose_children_report(tmp_path):
     assert ("aten::_softmax" in finished.stderr) == (EMULATED or ON_GPU)
 
 
+@pytest.mark.no_build
 def test_run_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import os, hipgrad\nprint(os.environ['WORLD_SIZE'], hipgrad.is_enabled())")
