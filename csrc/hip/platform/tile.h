@@ -42,12 +42,15 @@ struct FmaTile {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) fragment[i] = operand.template along_k<kDepth>(first + i, k);
     } else {
+      Array<typename Vector<T, kDepth>::Values, kCount> values;
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
         const auto across = Vector<T, kCount>::load(operand.cell(first, k + d));
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) fragment[i].word[d] = across[i];
+        for (int i = 0; i < kCount; ++i) values[i][d] = across[i];
       }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) fragment[i] = Vector<T, kDepth>::of(values[i]);
     }
     return fragment;
   }
