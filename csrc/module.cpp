@@ -30,7 +30,7 @@ py::tuple dry_run(const py::function& function, const std::optional<hip::Card>& 
   py::list launches;
   for (const auto& [symbol, grid, bound] : run.launches) {
     launches.append(py::make_tuple(c10::demangle(symbol), grid.blocks, grid.threads,
-                                   grid.shared_bytes, grid.cluster, bound));
+                                   grid.shared_bytes, grid.cluster, grid.lanes, bound));
   }
   return py::make_tuple(result, launches, run.workspace_bytes);
 }
@@ -50,11 +50,30 @@ py::list tuning_fields() {
   return fields;
 }
 
-py::list tuning_values(c10::Device device) {
-  const hip::Tuning& tuning = *limits_for(device).tuning;
-  py::list values;
-  for (const hip::TuningField& field : hip::tuning_fields()) values.append(field.get(tuning));
+py::dict values_of(const hip::Tuning& tuning) {
+  py::dict values;
+  for (const hip::TuningField& field : hip::tuning_fields()) values[field.name] = field.get(tuning);
   return values;
+}
+
+constexpr hip::Tuning kDefaults;
+constexpr std::array<std::pair<const char*, const hip::Tuning*>, 5> kTables{{
+    {"defaults", &kDefaults},
+    {"nvidia", &hip::kNvidiaTuning},
+    {"cdna", &hip::kCdnaTuning},
+    {"large_lds", &hip::kLargeLdsTuning},
+    {"rdna", &hip::kRdnaTuning},
+}};
+
+py::dict tuning_tables() {
+  py::dict tables;
+  for (const auto& [name, tuning] : kTables) tables[name] = values_of(*tuning);
+  return tables;
+}
+
+const char* tuning_table(c10::Device device) {
+  const hip::Tuning* own = limits_of_card(device).tuning;
+  return std::ranges::find(kTables, own, &decltype(kTables)::value_type::second)->first;
 }
 
 void add_cards(py::module_& module) {
@@ -70,7 +89,9 @@ void add_cards(py::module_& module) {
   module.def("limits_for", limits_for);
   module.def("pretend", pretend);
   module.def("tuning_fields", tuning_fields);
-  module.def("tuning_values", tuning_values);
+  module.def("tuning_tables", tuning_tables);
+  module.def("tuning_table", tuning_table);
+  module.def("tuning_values", [](c10::Device on) { return values_of(*limits_for(on).tuning); });
   module.def("retune", retune);
 }
 

@@ -156,6 +156,14 @@ def test_forced_tiles_give_the_bias_gradient_of_one_column(dtype):
         assert_step_accurate(partial(hipgrad.baddbmm, algo="hip"), torch.baddbmm, inputs)
 
 
+@pytest.mark.kernels
+def test_a_forced_strategy_for_a_loss_whose_rows_would_fit_a_cluster():
+    target = torch.randint(824, (3, 26), device=DEVICE)
+    ours, plain = (partial(f.cross_entropy, target=target) for f in (hipgrad, F))
+    with tuned({"softmax.strategy": "boxes", "softmax.box_shapes[0].cluster": 4}):
+        assert_step_accurate(ours, plain, [randn(3, 824, 26)])
+
+
 @pytest.mark.matrix_cores
 @pytest.mark.parametrize("k", [64, 128, 192])
 def test_a_forced_strategy_with_fewer_steps_than_stages(k):

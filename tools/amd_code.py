@@ -15,6 +15,7 @@ _JUMPS = ("s_branch", "s_endpgm", "s_setpc")
 # An access to LDS, which a flat address may be too, and a wait for all of those.
 _LDS_ACCESS = re.compile(r"ds_(?!b?permute|swizzle)|flat_")
 _LDS_WAIT = re.compile(r"s_waitcnt .*lgkmcnt\(0\)|s_wait_(dscnt 0x0|\w+cnt_dscnt 0x(\w*0)?0)$")
+_KERNEL_NAME = re.compile(r"\b\w+_kernel\b")
 _BARRIER = re.compile(r"s_barrier($|_signal)")
 
 
@@ -206,8 +207,9 @@ def _short(name: str) -> str:
     return re.sub(r", Shape<.*", ">", name)  # a default argument, which explain() leaves out too
 
 
-def kernels_of(llvm: Path, code_object: Path, source: Path) -> Iterator[Kernel]:
-    """Reads a code object with the tools in the folder `llvm`."""
+def kernels_of(llvm: Path, code_object: Path, sources: Sequence[Path]) -> Iterator[Kernel]:
+    """Reads the code object of `sources`, with the tools in the folder `llvm`."""
+    homes = {name: path for path in sources for name in _KERNEL_NAME.findall(path.read_text())}
     entries = re.split(r"\n  - ", output(llvm / "llvm-readelf", "--notes", code_object))[1:]
     found = [dict(re.findall(r"^ {0,4}\.(\w+): +(\S+)$", e, re.MULTILINE)) for e in entries]
     kernels = [fields for fields in found if "vgpr_count" in fields]
@@ -215,4 +217,4 @@ def kernels_of(llvm: Path, code_object: Path, source: Path) -> Iterator[Kernel]:
     code = output(llvm / "llvm-objdump", "-d", code_object)
     bodies = dict(re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", code, re.MULTILINE | re.DOTALL))
     for fields, name in zip(kernels, names, strict=True):
-        yield Kernel(source, _short(name), fields, bodies[fields["name"]])
+        yield Kernel(homes[_KERNEL_NAME.findall(name)[0]], _short(name), fields, bodies[fields["name"]])

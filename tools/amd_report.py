@@ -16,7 +16,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from tools.amd_code import Kernel, kernels_of, output
-from tools.build import has_matrix_tiles
+from tools.build import KERNELS, has_matrix_tiles, units_of
 from tools.toolchain import ROOT, toolchain
 
 _COLUMNS = {
@@ -36,8 +36,8 @@ def _read(llvm: Path, architecture: str) -> Iterator[tuple[Kernel, bool]]:
     """Each kernel, and whether the host code launches it under the name that it has."""
     with tempfile.TemporaryDirectory() as folder:
         bundle, host, code = (Path(folder, name) for name in ("bundle", "host", "code"))
-        for source in sorted({*ROOT.glob("csrc/hip/*/*.hip")} - {*ROOT.glob("*/*/platform/*")}):
-            built = f"{ROOT / 'build/rocm' / source.relative_to(ROOT)}.o"
+        for index, sources in enumerate(units_of(KERNELS)):
+            built = ROOT / f"build/rocm/kernels{index}.o"
             output(llvm / "llvm-objcopy", f"--dump-section=.hip_fatbin={bundle}", built, host)
             output(
                 llvm / "clang-offload-bundler",
@@ -45,7 +45,7 @@ def _read(llvm: Path, architecture: str) -> Iterator[tuple[Kernel, bool]]:
                 f"--targets=hipv4-amdgcn-amd-amdhsa--{architecture}",
             )
             names = host.read_bytes().replace(bundle.read_bytes(), b"")
-            for kernel in kernels_of(llvm, code, source):
+            for kernel in kernels_of(llvm, code, sources):
                 yield kernel, kernel.fields["name"].encode() in names
 
 

@@ -3,6 +3,7 @@
     python -m tools.build           the default target, in place in python/hipgrad
     python -m tools.build TARGET    a copy of the package in build/TARGET, for PYTHONPATH
 
+Headers take most of a small file's time, so several files are compiled as one unit (a unity build).
 Host objects are shared between targets, and kernel objects between PyTorch releases.
 """
 
@@ -14,6 +15,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -37,6 +39,7 @@ MODULE = "_C_torch" + "_".join(torch.__version__.split(".")[:2])
 LIBRARY = MODULE + sysconfig.get_config_var("EXT_SUFFIX")
 ENGINE_EXAMPLE = "engine_example.so"  # a library of its own, which tests/test_engine.py asks for
 CSRC = ROOT / "csrc"
+KERNELS = {*CSRC.glob("hip/*/*.hip")} - {*CSRC.glob("hip/platform/*")}
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
 TORCH_FLAGS = [
@@ -77,65 +80,73 @@ def target_flags(tools: Toolchain) -> list[str]:
     return [f'-DHIPGRAD_{name}="{value}"' for name, value in strings.items()]
 
 
+def units_of(sources: Iterable[Path]) -> list[list[Path]]:
+    """Deals kernels or plans into units, so that no unit has two files of one folder.
+
+    Each folder has its own namespace, so the private names of a unit's files cannot clash.
+    """
+    ordered = sorted(sources)
+    count = max(Counter(source.parent for source in ordered).values())
+    return [ordered[first::count] for first in range(count)]
+
+
 def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, coverage: bool) -> None:
-    graph.rule("compile", "$command_line -MD -MF $out.d -c $in -o $out", "$in", depfile="$out.d")
+    graph.rule("compile", "$command_line -MD -MF $out.d -c $in -o $out", "$out", depfile="$out.d")
     graph.rule("link", f"{CXX} -shared $in -o $out $libraries", "$out")
     objects: list[str] = []
 
-    def compile_one(source: Path, output: str, command: list[str], after: str = "") -> None:
-        variables = {"command_line": ninja.escape(shlex.join([*command, *COMMON_FLAGS]))}
-        graph.build(output, "compile", str(source), implicit=after, variables=variables)
+    def add(sources: Iterable[Path], output: Path, command: list[str]) -> None:
+        """Compiles the sources as one unit."""
+        *others, last = sorted(sources)
+        included = [argument for other in others for argument in ("-include", str(other))]
+        line = ninja.escape(shlex.join([*command, *COMMON_FLAGS, *included]))
+        objects.append(f"{output}.o")
+        graph.build(objects[-1], "compile", str(last), variables={"command_line": line})
 
-    def add(sources: Iterable[Path], into: Path, command: list[str], after: str = "") -> None:
-        for source in sorted(sources):
-            objects.append(f"{into / source.relative_to(ROOT)}.o")
-            compile_one(source, objects[-1], command, after)
+    def add_units(sources: Iterable[Path], prefix: Path, command: list[str]) -> None:
+        for index, unit in enumerate(units_of(sources)):
+            add(unit, Path(f"{prefix}{index}"), command)
 
     def link(product: str, inputs: list[str], libraries: list[str]) -> None:
         variables = {"libraries": shlex.join(libraries)}
         graph.build(str(folder / product), "link", inputs, variables=variables)
 
-    # PyTorch's headers take most of a host file's time, so they are precompiled.
-    host = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS, *CXXFLAGS]
-    host_folder = Path(f"torch-{torch.__version__}")
-    header = f"{host_folder}/precompiled.h"
-    compile_one(CSRC / "common/precompiled.h", f"{header}.gch", [*host, "-x", "c++-header"])
-    entries = {CSRC / "module.cpp", *CSRC.glob("*/*.cpp")}
-    if tools.target == "cpu":
-        entries -= {*CSRC.glob("*/gpu.cpp"), *CSRC.glob("*/routes.cpp")}
-    covered = {
-        path for path in entries if coverage and re.search("rout|autograd|masked", path.name)
-    }
-    add(covered, folder / host_folder, [*host, "-O0", "--coverage"])
-    add(entries - covered, host_folder, [*host, "-include", header], after=f"{header}.gch")
-    add([CSRC / "target.cpp"], folder / host_folder, host + target_flags(tools))
+    host = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS, *CXXFLAGS, *["-O0", "--coverage"] * coverage]
+    release = Path(f"torch-{torch.__version__}")
+    host_folder = folder / release if coverage else release
+    for_gpus = {*CSRC.glob("*/gpu.cpp"), *CSRC.glob("*/routes.cpp")}
+    add({CSRC / "module.cpp", *CSRC.glob("*/*.cpp")} - for_gpus, host_folder / "operators", host)
+    add([CSRC / "target.cpp"], folder / release / "target", host + target_flags(tools))
 
     ccache = ["ccache"] if shutil.which("ccache") else []
+    plain = [*ccache, CXX, *PLAIN_FLAGS]
+    platform = set(CSRC.glob("hip/platform/*.cpp"))
+    add(platform, Path("plans/platform"), plain)
+    runtime = objects[-1:]
     if tools.target != "cpu":
+        add(for_gpus, host_folder / "gpu_entries", host)
+        add_units({*CSRC.glob("hip/*/*.cpp")} - platform, Path("plans/plans"), plain)
         kernel_folder = Path(folder.name.removesuffix("-coverage"))
-        kernels = set(CSRC.glob("hip/*/*.hip"))
+        kernels = KERNELS
         if tools.emulated:
             matrix_kernels = set(filter(has_matrix_tiles, kernels))
-            kernels -= {*CSRC.glob("hip/platform/*.hip"), *matrix_kernels}
             alike = EMULATED[tools.target]
             shared = toolchain(alike, sanitize=folder.name.endswith("sanitized"))
-            add(
-                kernels,
-                Path(kernel_folder.name.replace(tools.target, alike)),
-                ccache + shared.compile,
-            )
-            kernels = {*matrix_kernels, *ROOT.glob("tests/emulator/**/*.cpp")}
-        add(kernels, kernel_folder, ccache + tools.compile)
-    plans = CSRC.glob("hip/platform/*.cpp" if tools.target == "cpu" else "hip/*/*.cpp")
-    add(plans, Path("plans"), [*ccache, CXX, *PLAIN_FLAGS])
+            shared_folder = Path(kernel_folder.name.replace(tools.target, alike))
+            add_units(kernels - matrix_kernels, shared_folder / "shared", ccache + shared.compile)
+            kernels = matrix_kernels
+        add_units(kernels, kernel_folder / "kernels", ccache + tools.compile)
+        devices = "tests/emulator/**/*.cpp" if tools.emulated else "csrc/hip/platform/*.hip"
+        for source in sorted(ROOT.glob(devices)):
+            add([source], kernel_folder / source.relative_to(ROOT), ccache + tools.compile)
+            runtime.append(objects[-1])
 
     libraries = [f"-L{path}" for path in cpp_extension.library_paths()]
     libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python", *tools.link, *["--coverage"] * coverage]
     link(LIBRARY, objects, libraries)
 
     if tools.target != "cpu":
-        runtime = [name for name in objects if re.search("hip/platform/|tests/emulator/", name)]
-        add([ROOT / "tests/engine/example.hip"], kernel_folder, tools.compile)
+        add([ROOT / "tests/engine/example.hip"], kernel_folder / "example", tools.compile)
         link(ENGINE_EXAMPLE, [*runtime, objects[-1]], tools.link)
 
 
@@ -169,9 +180,7 @@ def _main() -> None:
     )
     parser.add_argument("target", nargs="?", choices=TARGETS)
     parser.add_argument("--sanitize", action="store_true", help="emulate under ASan and UBSan")
-    parser.add_argument(
-        "--coverage", action="store_true", help="count the branches of routes and rules"
-    )
+    parser.add_argument("--coverage", action="store_true", help="count the host code's branches")
     arguments = parser.parse_args()
     library = build(
         arguments.target or default_target(),

@@ -33,7 +33,8 @@ def _write_database(units: list[Path]) -> None:
     host, header = TORCH_FLAGS + target_flags(emulator), str(_HOME / "precompiled.pch")
     precompile = ["-x", "c++-header", "-fpch-instantiate-templates", "-o", header]
     subprocess.run(
-        [*_COMPILER, *host, *COMMON_FLAGS, *precompile, CSRC / "common/precompiled.h"], check=True
+        [*_COMPILER, *host, *COMMON_FLAGS, *precompile, ROOT / "tools/lint_precompiled.h"],
+        check=True,
     )
 
     def flags(unit: Path) -> list[str]:

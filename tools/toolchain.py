@@ -99,7 +99,8 @@ def _cuda() -> Toolchain:
         )
     wanted = _nvidia_architectures()
     architectures = [parts[0] for parts in wanted]
-    command = [str(nvcc), "-x", "cu", "-O3", "--expt-relaxed-constexpr"]
+    # nvcc's -O is for the launchers. It always optimises kernels fully.
+    command = [str(nvcc), "-x", "cu", "-O1", "--expt-relaxed-constexpr"]
     command += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
     for parts in wanted:
         number = parts[1] + parts[2]
@@ -155,7 +156,7 @@ def _rocm() -> Toolchain:
             f"--rocm-device-lib-path={runtime / 'amdgcn/bitcode'}",
         ]
     command += ["-x", "hip", "-O3", "-fPIC", "-fvisibility=hidden"]
-    command += [argument for flag in CXXFLAGS for argument in ("-Xarch_host", flag)]
+    command += [argument for flag in ["-O1", *CXXFLAGS] for argument in ("-Xarch_host", flag)]
     # Where LDS allows fewer waves than a launch bound asks for, `make amd` reports them.
     command.append("-Wno-pass-failed")
     # A call, or an argument with over 300 uses, would put a kernel's arguments in scratch memory.

@@ -15,6 +15,10 @@ const hip::Device& described(c10::Device device) {
   return pretended_device ? *pretended_device : target_device(device.index());
 }
 
+}  // namespace
+
+bool has_code_for(c10::Device device) { return described(device).limits.has_value(); }
+
 const hip::Limits& limits_of_card(c10::Device device) {
   if (const DryRun* run = DryRun::current(); run != nullptr && run->limits) return *run->limits;
   const auto& [architecture, limits] = described(device);
@@ -27,10 +31,6 @@ const hip::Limits& limits_of_card(c10::Device device) {
               amd ? "PYTORCH_ROCM_ARCH=" : "TORCH_CUDA_ARCH_LIST=", architecture,
               ", or leave it unset for a build that sees your cards. ", kRebuild);
 }
-
-}  // namespace
-
-bool has_code_for(c10::Device device) { return described(device).limits.has_value(); }
 
 hip::Limits limits_for(c10::Device device) {
   hip::Limits limits = limits_of_card(device);

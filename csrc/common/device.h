@@ -16,6 +16,8 @@ bool has_code_for(c10::Device device);
 
 // Returns the limits of the card that a dry run plans for, or else the limits of `device`. Raises
 // if this build has no code for the device.
+const hip::Limits& limits_of_card(c10::Device device);
+// The same, with the changes of retune(). Plans get these.
 hip::Limits limits_for(c10::Device device);
 
 // For tests and measurements: from now on, these fields of every card's tuning have these values.

@@ -24,7 +24,7 @@ void align(const Checks& checks, Operand& input, Operand& other, int64_t axis) {
 }
 
 // A public operator. It runs `operation` with `alpha` multiplied by `sign`, so sub is an add.
-struct Binary {
+struct PublicOperator {
   std::string_view name, operation;
   double sign = 1;
 
@@ -46,7 +46,7 @@ struct Binary {
 };
 
 template <class Left, class Right>
-void define_overload(torch::Library& m, const Binary& binary, bool has_alpha,
+void define_overload(torch::Library& m, const PublicOperator& binary, bool has_alpha,
                      const char* overload) {
   constexpr bool kLeftIsNumber = std::is_same_v<Left, Scalar>;
   constexpr bool kRightIsNumber = std::is_same_v<Right, Scalar>;
@@ -70,7 +70,7 @@ void define_overload(torch::Library& m, const Binary& binary, bool has_alpha,
   has_alpha ? define_composite(m, schema, scaled) : define_composite(m, schema, plain);
 }
 
-void define_binary(torch::Library& m, const Binary& binary, bool has_alpha) {
+void define_binary(torch::Library& m, const PublicOperator& binary, bool has_alpha) {
   define_overload<Tensor, Tensor>(m, binary, has_alpha, "");
   define_overload<Tensor, Scalar>(m, binary, has_alpha, ".Scalar");
   define_overload<Scalar, Tensor>(m, binary, has_alpha, ".Scalar_Tensor");

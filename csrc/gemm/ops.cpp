@@ -46,8 +46,8 @@ void check_bias_shape(const Checks& checks, c10::SymIntArrayRef given, c10::SymI
 
 // The public operators accept only one batch dimension, although the private operator accepts
 // several.
-Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
-               double alpha, std::string_view algo) {
+Tensor public_product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
+                      double alpha, std::string_view algo) {
   check_rank(Checks(input ? "baddbmm" : "bmm"), {input ? "batch1" : "input", batch1},
              batch1.dim() <= 3);
   check_product(input, batch1, batch2, algo);
@@ -170,12 +170,12 @@ void aten_product(const Tensor& result, const Bias& input, const Tensor& batch1,
 Tensor baddbmm(const Tensor& input, const Tensor& batch1, const Tensor& batch2,
                const at::Scalar& beta, const at::Scalar& alpha, std::string_view algo) {
   constexpr Checks kChecks("baddbmm");
-  return product(input, batch1, batch2, kChecks.real("beta", beta), kChecks.real("alpha", alpha),
-                 algo);
+  return public_product(input, batch1, batch2, kChecks.real("beta", beta),
+                        kChecks.real("alpha", alpha), algo);
 }
 
 Tensor bmm(const Tensor& input, const Tensor& mat2, std::string_view algo) {
-  return product(std::nullopt, input, mat2, 0, 1, algo);
+  return public_product(std::nullopt, input, mat2, 0, 1, algo);
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

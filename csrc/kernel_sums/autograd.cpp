@@ -118,13 +118,13 @@ Tensors gradients(TensorList sets, const OptionalTensor& normalizers, int64_t pr
 }
 
 // Merges vmap's dimension into the batch dimension.
-Tensor mapped(const Batch& batch, const Tensor& x) { return batch.first(x).flatten(0, 1); }
+Tensor folded(const Batch& batch, const Tensor& x) { return batch.first(x).flatten(0, 1); }
 
-OptionalTensor mapped(const Batch& batch, const OptionalTensor& x) {
-  return x ? OptionalTensor(mapped(batch, *x)) : std::nullopt;
+OptionalTensor folded(const Batch& batch, const OptionalTensor& x) {
+  return x ? OptionalTensor(folded(batch, *x)) : std::nullopt;
 }
 
-Tensors unmapped(const Batch& batch, Tensors results, const Tensor& x) {
+Tensors unfolded(const Batch& batch, Tensors results, const Tensor& x) {
   for (Tensor& result : results) result = batch.unflatten(result, x.sym_size(0));
   return results;
 }
@@ -132,9 +132,9 @@ Tensors unmapped(const Batch& batch, Tensors results, const Tensor& x) {
 Tensors batched_product(const Batch& batch, const Tensor& x, const Tensor& y, const Tensor& v,
                         const Tensor& l, bool log, int64_t profile, double lengthscale,
                         bool exclude_self, int64_t self_offset) {
-  return unmapped(
+  return unfolded(
       batch,
-      product_op().call(mapped(batch, x), mapped(batch, y), mapped(batch, v), mapped(batch, l), log,
+      product_op().call(folded(batch, x), folded(batch, y), folded(batch, v), folded(batch, l), log,
                         profile, lengthscale, exclude_self, self_offset),
       x);
 }
@@ -143,9 +143,9 @@ Tensors batched_gradients(const Batch& batch, TensorList sets, const OptionalTen
                           int64_t profile, double lengthscale, bool exclude_self,
                           int64_t self_offset, int64_t mask) {
   Tensors all;
-  for (const Tensor& x : sets) all.push_back(mapped(batch, x));
-  return unmapped(batch,
-                  gradients_op().call(all, mapped(batch, normalizers), profile, lengthscale,
+  for (const Tensor& x : sets) all.push_back(folded(batch, x));
+  return unfolded(batch,
+                  gradients_op().call(all, folded(batch, normalizers), profile, lengthscale,
                                       exclude_self, self_offset, mask),
                   sets[0]);
 }

@@ -64,8 +64,7 @@ void solve_loss(const LossCall& call) {
   const bool backward = call.result.defined();
   const auto data = [&](const Tensor& tensor) { return const_cast<void*>(data_or_null(tensor)); };
   const auto row = [&](int64_t dim) { return call.target.stride(std::max<int64_t>(dim - 1, 0)); };
-  const bool weighs_all = call.smoothing != 0 && call.weight.defined();
-  solve_on(call.input, weighs_all ? along_classes(call.weight, call.input) : Tensor(), call.result,
+  solve_on(call.input, Tensor(), call.result,
            /*reduced=*/1 << 1, row,
            {.backward = backward,
             .loss = hip::softmax::Loss{.target = call.target.const_data_ptr<int64_t>(),

@@ -126,8 +126,9 @@ bool saves_summaries(const Tensor& input) {
   return classes * input.element_size() >= kShortestSavedRowBytes;
 }
 
-Tensors forward(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-                int64_t reduction, int64_t ignore_index, double smoothing, bool widen, bool save) {
+Tensors loss_forward(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
+                     int64_t reduction, int64_t ignore_index, double smoothing, bool widen,
+                     bool save) {
   refuse_gradient("weight", weight);
   save |= saves_summaries(input);
   Tensors results = call_below_autograd(loss_op(), input, target, weight, reduction, ignore_index,
@@ -140,9 +141,9 @@ Tensors forward(const Tensor& input, const Tensor& target, const OptionalTensor&
   return results;
 }
 
-Tensor backward(const Tensor& grad, const Tensor& input, const Tensor& target,
-                const OptionalTensor& weight, const OptionalTensor& total,
-                const OptionalTensor& saved, int64_t ignore_index, double smoothing) {
+Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                     const OptionalTensor& weight, const OptionalTensor& total,
+                     const OptionalTensor& saved, int64_t ignore_index, double smoothing) {
   refuse_gradient("weight", weight);
   refuse_gradient("total", total);
   refuse_gradient("saved", saved);
@@ -171,9 +172,9 @@ Tensor for_each_weight(const Batch& batch, const OptionalTensor& weight, F f) {
   return at::stack(parts);
 }
 
-Tensors batched_forward(const Batch& batch, const Tensor& input, const Tensor& target,
-                        const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
-                        double smoothing, bool widen, bool /*save*/) {
+Tensors batched_loss_forward(const Batch& batch, const Tensor& input, const Tensor& target,
+                             const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
+                             double smoothing, bool widen, bool /*save*/) {
   const Tensor inputs = batch.first(input), targets = batch.first(target);
   Tensor loss = for_each_weight(batch, weight, [&](const OptionalTensor& one, auto pick) {
     return loss_op().call(pick(inputs), pick(targets), one, at::Reduction::None, ignore_index,
@@ -196,10 +197,10 @@ Tensors batched_forward(const Batch& batch, const Tensor& input, const Tensor& t
   return {widen ? loss : loss.to(input.scalar_type()), total, nothing};
 }
 
-Tensor batched_backward(const Batch& batch, const Tensor& grad, const Tensor& input,
-                        const Tensor& target, const OptionalTensor& weight,
-                        const OptionalTensor& total, const OptionalTensor& /*saved*/,
-                        int64_t ignore_index, double smoothing) {
+Tensor batched_loss_backward(const Batch& batch, const Tensor& grad, const Tensor& input,
+                             const Tensor& target, const OptionalTensor& weight,
+                             const OptionalTensor& total, const OptionalTensor& /*saved*/,
+                             int64_t ignore_index, double smoothing) {
   const Tensor inputs = batch.first(input), targets = batch.first(target);
   Tensor grads = Jacobian::widened(batch.first(grad, target.dim()));
   if (total) grads = grads / batch.first(*total, target.dim());
@@ -258,10 +259,10 @@ Tensor loss_of_log_softmax(const Tensor& input, const Tensor& target, const Opti
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  add_kernel(m, "_cross_entropy", c10::DispatchKey::Autograd, TORCH_FN(forward));
-  add_kernel(m, "_cross_entropy_backward", c10::DispatchKey::Autograd, TORCH_FN(backward));
-  add_batching_rule(m, "_cross_entropy", loss_op, batched_forward);
-  add_batching_rule(m, "_cross_entropy_backward", loss_backward_op, batched_backward);
+  add_kernel(m, "_cross_entropy", c10::DispatchKey::Autograd, TORCH_FN(loss_forward));
+  add_kernel(m, "_cross_entropy_backward", c10::DispatchKey::Autograd, TORCH_FN(loss_backward));
+  add_batching_rule(m, "_cross_entropy", loss_op, batched_loss_forward);
+  add_batching_rule(m, "_cross_entropy_backward", loss_backward_op, batched_loss_backward);
 }
 
 }  // namespace hipgrad::softmax

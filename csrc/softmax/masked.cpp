@@ -16,7 +16,7 @@ using at::ScalarType;
 using at::Tensor;
 using at::TensorList;
 
-constexpr Checks kChecks("masked_softmax");
+constexpr Checks kMaskedChecks("masked_softmax");
 
 const auto& masked_op() {
   static const auto op =
@@ -28,13 +28,13 @@ const auto& masked_op() {
 Masking masking_of(bool causal) { return causal ? Masking::kCausal : Masking::kMask; }
 
 void check_mask(const Tensor& mask, const Tensor& input) {
-  kChecks.strided({"mask", mask});
-  kChecks.same_device({"mask", mask}, {"input", input});
+  kMaskedChecks.strided({"mask", mask});
+  kMaskedChecks.same_device({"mask", mask}, {"input", input});
   if (mask.scalar_type() != at::kBool)
-    kChecks.float_type("a mask that is not bool", mask.scalar_type());
-  kChecks.that(expands_to(mask.sym_sizes(), input.sym_sizes()),
-               "mask must broadcast to the shape of input, ", input.sym_sizes(), ", but has ",
-               mask.sym_sizes());
+    kMaskedChecks.float_type("a mask that is not bool", mask.scalar_type());
+  kMaskedChecks.that(expands_to(mask.sym_sizes(), input.sym_sizes()),
+                     "mask must broadcast to the shape of input, ", input.sym_sizes(), ", but has ",
+                     mask.sym_sizes());
 }
 
 bool kernels_read(const Tensor& mask, const Tensor& input) {
@@ -56,15 +56,15 @@ Tensor with_diagonal(const OptionalTensor& mask, const Tensor& input) {
 
 Tensor masked_softmax(const Tensor& input, const OptionalTensor& given, int64_t dim,
                       std::optional<ScalarType> dtype, double scale, bool is_causal) {
-  const Tensor cast = cast_input(kChecks, input, dim, dtype);
+  const Tensor cast = cast_input(kMaskedChecks, input, dim, dtype);
   OptionalTensor mask = given;
   if (mask) {
     check_mask(*mask, input);
     if (!kernels_read(*mask, cast)) mask = mask->to(real_type(cast.scalar_type()));
   }
-  kChecks.that(!is_causal || input.dim() >= 2,
-               "is_causal needs an input of at least 2 dimensions, but it has ", input.dim());
-  if (is_causal && !are_matrix_rows(input, checked_dims(kChecks, input, dim))) {
+  kMaskedChecks.that(!is_causal || input.dim() >= 2,
+                     "is_causal needs an input of at least 2 dimensions, but it has ", input.dim());
+  if (is_causal && !are_matrix_rows(input, checked_dims(kMaskedChecks, input, dim))) {
     mask = with_diagonal(mask, input);
     is_causal = false;
   }
@@ -109,8 +109,8 @@ struct MaskedSoftmax : Jacobian {
   }
 };
 
-Tensor forward(const Tensor& input, const OptionalTensor& mask, int64_t dim, double scale,
-               bool causal, bool widen) {
+Tensor masked_forward(const Tensor& input, const OptionalTensor& mask, int64_t dim, double scale,
+                      bool causal, bool widen) {
   Tensor result = call_below_autograd(masked_op(), input, mask, dim, scale, causal, widen);
   const Tensor additive = mask && mask->is_floating_point() ? *mask : Tensor();
   const Tensor& shaped = additive.defined() ? additive : input;
@@ -142,17 +142,17 @@ void register_masked_entry(torch::Library& library, c10::DispatchKey key,
                            void (*solve)(const Call&)) {
   const auto entry = [solve](const Tensor& input, const OptionalTensor& mask, int64_t dim,
                              double scale, bool causal, bool widen) {
-    kChecks.floating({"input", input});
-    const auto reduced = checked_dims(kChecks, input, dim);
+    kMaskedChecks.floating({"input", input});
+    const auto reduced = checked_dims(kMaskedChecks, input, dim);
     if (mask) check_mask(*mask, input);
-    kChecks.that(!mask || kernels_read(*mask, input),
-                 "mask must be bool, or have the input's type or its arithmetic type");
-    kChecks.that(!causal || are_matrix_rows(input, reduced),
-                 "causal needs a softmax over the last of at least 2 dimensions");
+    kMaskedChecks.that(!mask || kernels_read(*mask, input),
+                       "mask must be bool, or have the input's type or its arithmetic type");
+    kMaskedChecks.that(!causal || are_matrix_rows(input, reduced),
+                       "causal needs a softmax over the last of at least 2 dimensions");
     const ScalarType dtype = widen ? real_type(input.scalar_type()) : input.scalar_type();
     Tensor result = empty_like_operands(input.sym_sizes(), input, input.options().dtype(dtype));
     if (solve) {
-      solve({.checks = kChecks,
+      solve({.checks = kMaskedChecks,
              .input = input,
              .result = result,
              .reduced = reduced,
@@ -171,7 +171,7 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
                    "dtype=None, *, float scale=1.0, bool is_causal=False) -> Tensor",
                    TORCH_FN(masked_softmax));
   add_kernel(m, "masked_softmax", c10::DispatchKey::AutocastCUDA, TORCH_FN(under_autocast));
-  add_kernel(m, "_masked_softmax", c10::DispatchKey::Autograd, TORCH_FN(forward));
+  add_kernel(m, "_masked_softmax", c10::DispatchKey::Autograd, TORCH_FN(masked_forward));
   add_batching_rule(m, "_masked_softmax", masked_op, batched);
 }
 

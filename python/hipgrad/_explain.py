@@ -21,6 +21,7 @@ class Launch:
     threads: int
     shared_bytes: int  # dynamic shared memory
     cluster: int
+    lanes: int  # how many threads share a row, where the rest does not show it, and else 0
     launch_bound: int  # the most threads that the kernel allows
 
     def __str__(self) -> str:

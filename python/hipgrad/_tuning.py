@@ -27,12 +27,18 @@ FIELDS = {
     name: Field(_KINDS[kind], least, most, tuple(strategies.split()))
     for name, kind, least, most, strategies in library.tuning_fields()
 }
+# The tables of tuning.h, under names such as "large_lds", and the "defaults" that they start from.
+TABLES: dict[str, dict[str, float]] = library.tuning_tables()
 
 
 def values_for(device: torch.device | str) -> dict[str, float]:
     """The value that each field has for a device."""
-    found = library.tuning_values(torch.empty(0, device=device).device)
-    return dict(zip(FIELDS, found, strict=True))
+    return dict(library.tuning_values(torch.empty(0, device=device).device))
+
+
+def table_for(device: torch.device | str) -> str:
+    """Which of TABLES a device has."""
+    return str(library.tuning_table(torch.empty(0, device=device).device))
 
 
 @contextlib.contextmanager

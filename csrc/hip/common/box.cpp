@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "hip/common/integer.h"
-#include "hip/platform/tuning.h"
 
 namespace hipgrad::hip {
 namespace {
@@ -226,8 +225,9 @@ BoxLoop Box::loop_along(int dim, const std::vector<int>& operands, int threads,
 }
 
 int box_budget(int usual, int64_t bytes, int blocks_per_unit, const Limits& limits) {
-  const int64_t filling = std::max(bytes / (int64_t{blocks_per_unit} * limits.compute_units),
-                                   int64_t{limits.tuning->least_box_bytes});
+  constexpr int64_t kLeastBytes = 4 << 10;
+  const int64_t filling =
+      std::max(bytes / (int64_t{blocks_per_unit} * limits.compute_units), kLeastBytes);
   return static_cast<int>(std::min<int64_t>({usual, filling, limits.shared_bytes}));
 }
 

@@ -117,6 +117,9 @@ class Indexer {
     return offsets;
   }
 
+  // The same in a third of the code, for a space that is rarely indexed or has few dimensions.
+  HIPGRAD_DEVICE Offsets in_less_code(int64_t index) const { return walk(index); }
+
   // The index may be uint32_t only if the space fits_32_bits().
   template <class Index>
   HIPGRAD_DEVICE Array<Index, kOperands> walk(Index index) const {

@@ -4,8 +4,8 @@
 namespace hipgrad::hip {
 
 int most_wide_splits(int64_t blocks, const Limits& limits) {
-  return blocks >= limits.compute_units ? limits.tuning->wide_sum_splits
-                                        : limits.tuning->small_wide_sum_splits;
+  return blocks >= limits.compute_units ? limits.tuning->partial_sums.wide_splits
+                                        : limits.tuning->partial_sums.small_wide_splits;
 }
 
 }  // namespace hipgrad::hip

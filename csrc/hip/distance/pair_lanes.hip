@@ -70,7 +70,8 @@ pair_lanes_kernel(Slice<kThreads> slice, Op op, Grouping grouping, PairArgs args
         }
       });
 #pragma unroll
-      for (int step = 0; step < kBatch; ++step) recent = add(0, recent, delta[step], motion[step]);
+      for (int step = 0; step < kBatch; ++step)
+        recent = add(op.norm, 0, recent, delta[step], motion[step]);
       if (std::is_same_v<Combine, Plus>) fold(total, recent);
     }
     return Array<Real, 1>{reduce_lanes(combine(total, recent), grouping.lanes, combine)};

@@ -1,10 +1,11 @@
 // The ops that compute a value for each pair (the distance or a derivative), which all strategies
 // share. A kernel passes two functions to an op's run():
 //
-//   sweep(combine, add)   runs sum[q] = add(q, sum[q], delta, motion) over the features of each of
-//                         the thread's pairs q. `delta` is the difference of the two points.
-//                         `motion` is the difference of their directions, or with a second
-//                         direction the product of two such differences.
+//   sweep(combine, add)   runs sum[q] = add(norm, q, sum[q], delta, motion) over the features of
+//                         each of the thread's pairs q. `norm` is the op's, or its equivalent from
+//                         with_constant_p(). `delta` is the difference of the two points. `motion`
+//                         is the difference of their directions, or with a second direction the
+//                         product of two such differences.
 //   saved(q)              returns the distance of pair q, from the forward pass.
 #pragma once
 
@@ -26,30 +27,6 @@ struct PairValues {
   uint32_t out_of_range;  // a bit for each pair whose sum left the range and must be recomputed
 };
 
-// Stores each pair q of a thread for which `exists(q)`, at `index_of(q)`. A pair whose sum
-// overflowed or underflowed gets the value `recompute(q)` instead.
-template <class Real, int kPairs, class Exists, class IndexOf, class Recompute>
-HIPGRAD_DEVICE void store_pairs(const Sink& sink, int64_t split,
-                                const PairValues<Real, kPairs>& pairs, Exists exists,
-                                IndexOf index_of, Recompute recompute) {
-  const int64_t split_offset = split * sink.split_stride;
-  const auto store_all = [&]<class T>(T* target) {
-#pragma unroll
-    for (int q = 0; q < kPairs; ++q) {
-      if (exists(q)) target[index_of(q)] = narrow<T>(pairs.value[q]);
-    }
-  };
-  with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
-    store_all(static_cast<T*>(sink.data) + split_offset);
-    if (sizeof(T) == 2 && sink.unrounded != nullptr) store_all(static_cast<Real*>(sink.unrounded));
-  });
-#pragma unroll 1
-  for (int q = 0; q < kPairs && pairs.out_of_range >> q != 0; ++q) {
-    if ((pairs.out_of_range >> q & 1) != 0 && exists(q))
-      store(sink, split_offset + index_of(q), recompute(q));
-  }
-}
-
 template <class Norm>
 struct Distance {
   using Real = typename Norm::Real;
@@ -62,15 +39,15 @@ struct Distance {
   HIPGRAD_DEVICE PairValues<Real, kPairs> run(Sweep sweep, Saved /*saved*/) const {
     Array<Scale<Real>, kPairs> scale{};
     if constexpr (Norm::kScaled) {
-      const auto largest = sweep(MaxMagnitude{}, [](int, Real most, Real delta, Real) {
+      const auto largest = sweep(MaxMagnitude{}, [](const auto&, int, Real most, Real delta, Real) {
         return max_magnitude(most, delta);
       });
 #pragma unroll
       for (int q = 0; q < kPairs; ++q) scale[q] = Scale<Real>::of(largest[q]);
     }
-    const auto sum = sweep(typename Norm::Combine{}, [&](int q, Real so_far, Real delta, Real) {
-      return norm.add(so_far, delta, scale[q]);
-    });
+    const auto sum =
+        sweep(typename Norm::Combine{}, [&](const auto& same, int q, Real so_far, Real delta,
+                                            Real) { return same.add(so_far, delta, scale[q]); });
     PairValues<Real, kPairs> result{};
 #pragma unroll
     for (int q = 0; q < kPairs; ++q) {
@@ -96,7 +73,7 @@ struct Tangent {
 #pragma unroll
     for (int q = 0; q < kPairs; ++q) weights[q] = slope.weigh(1, saved(q));
     return {sweep(Plus{},
-                  [&](int q, Real so_far, Real delta, Real motion) {
+                  [&](const auto&, int q, Real so_far, Real delta, Real motion) {
                     return so_far + slope.add_gradient(0, weights[q], delta) * motion;
                   }),
             0};
@@ -119,7 +96,7 @@ struct SecondDerivative {
 #pragma unroll
     for (int q = 0; q < kPairs; ++q) distance[q] = Scale<Real>::of(saved(q));
     return {sweep(Plus{},
-                  [&](int q, Real so_far, Real delta, Real motions) {
+                  [&](const auto&, int q, Real so_far, Real delta, Real motions) {
                     return so_far +
                            (norm.p == 2 ? 1 : norm.second_derivative(distance[q].divide(delta))) *
                                motions;
@@ -135,8 +112,10 @@ void with_pair_op(const PairProblem& problem, F&& f) {
       f(SecondDerivative<Real>{{{exponent_of<Real>(problem.metric)}}});
     });
   }
-  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    if (problem.rows.direction == nullptr) return f(Distance<Norm>{norm});
+  if (problem.rows.direction == nullptr)
+    return with_norm(problem.metric, problem.dtype,
+                     [&]<class Norm>(Norm norm) { f(Distance<Norm>{norm}); });
+  with_norm</*kFastPowers=*/false>(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if constexpr (Norm::kSloped) f(Tangent<Norm>{norm});
   });
 }
@@ -181,8 +160,12 @@ struct PairArgs {
   HIPGRAD_DEVICE Real recompute(int64_t row, int64_t column, int64_t begin, int64_t end,
                                 Real p) const {
     return rescaled_norm(begin, end, 1, p, [&](int64_t k) {
-      return load_as<Real>(rows.data, dtype, row + k * rows.feature_stride) -
-             load_as<Real>(columns.data, dtype, column + k * columns.feature_stride);
+      Real delta;
+      with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
+        delta = widen(static_cast<const T*>(rows.data)[row + k * rows.feature_stride]) -
+                widen(static_cast<const T*>(columns.data)[column + k * columns.feature_stride]);
+      });
+      return delta;
     });
   }
 };

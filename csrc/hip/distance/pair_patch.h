@@ -1,4 +1,4 @@
-// A small rectangle (a "patch") of a pair array, which one thread reads straight into registers.
+// A small rectangle (a "patch") of a pair array, which one thread has in its registers.
 #pragma once
 
 #include "hip/distance/strategies.h"
@@ -11,7 +11,7 @@ struct PairPatch {
   // The `gap` of an array that is not condensed.
   static constexpr int kNoDiagonal = 1 << 30;
 
-  static constexpr uint32_t kAll = (1U << kRows * kColumns) - 1;
+  static constexpr uint32_t kAll = UINT32_MAX >> (32 - kRows * kColumns);
 
   // Returns a row-major mask with a bit for each pair that exists. From the patch's corner on, the
   // array has `rows` rows and `columns` columns. `gap` is the corner's column minus its row.
@@ -25,7 +25,8 @@ struct PairPatch {
       const int count = std::min(std::max(end + kDown - 1, 0) / kDown, +kRows);
       // This mask has the first bit of each row set.
       constexpr uint32_t kFirstColumn = kAll / ((1U << kColumns) - 1);
-      mask |= (kFirstColumn & ((1U << count * kColumns) - 1)) << c;
+      using Bits = std::conditional_t < kRows* kColumns<32, uint32_t, uint64_t>;
+      mask |= (kFirstColumn & static_cast<uint32_t>((Bits{1} << count * kColumns) - 1)) << c;
     }
     return mask;
   }

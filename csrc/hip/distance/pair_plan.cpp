@@ -193,7 +193,7 @@ void run(const PairProblem& problem, const PairPlan& plan, void* workspace, cons
 }
 
 bool suits_blas(DType dtype, int64_t features, const Limits& limits) {
-  return dtype == DType::kFloat64 && features > limits.tuning->distance.blas_float64_features;
+  return dtype == DType::kFloat64 && features > limits.tuning->routes.blas_float64_features;
 }
 
 }  // namespace hipgrad::hip::distance

@@ -21,7 +21,7 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, PairStrips strips, PairArgs arg
   const int64_t first_row = int64_t{digits.take(strips.down)} * strips.rows;
   const uint32_t entry = digits.rest;
   if (args.layout.condensed && first_column + columns <= first_row) return;
-  const auto base = args.batch(entry);
+  const auto base = args.batch.in_less_code(entry);
 
   auto& staged = shared<StagedStrip<Real, kFeatures>>();
   const int my_row = threadIdx.x / lanes, my_column = threadIdx.x % lanes;
@@ -47,11 +47,14 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, PairStrips strips, PairArgs arg
     const auto a = staged(r);
     const auto sweep = [&](auto /*combine*/, auto add) {
       Array<Real, kColumns> sums{};
+      with_constant_p(op.norm, [&](const auto& norm) {
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
+        for (int c = 0; c < kColumns; ++c) {
 #pragma unroll
-        for (int f = 0; f < kFeatures; ++f) sums[c] = add(c, sums[c], a[f] - b[c][f], Real{0});
-      }
+          for (int f = 0; f < kFeatures; ++f)
+            sums[c] = add(norm, c, sums[c], a[f] - b[c][f], Real{0});
+        }
+      });
       return sums;
     };
     return op.template run<kColumns>(sweep, nullptr);

@@ -7,6 +7,7 @@
 // kernel is bound by arithmetic, or by the stores if there are very few features.
 #include "hip/distance/marks.h"
 #include "hip/distance/pair_ops.h"
+#include "hip/distance/pair_patch.h"
 #include "hip/distance/staged_points.h"
 
 namespace hipgrad::hip::distance {
@@ -45,7 +46,7 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
   const int64_t first_row = corner.row * kSide, first_column = corner.column * kSide;
   const int rows = count_below(first_row, args.rows.count, kSide);
   const int columns = count_below(first_column, args.columns.count, kSide);
-  const auto base = args.batch(entry);
+  const auto base = args.batch.in_less_code(entry);
   const int64_t row_offset = base[0] + first_row * args.rows.row_stride;
   const int64_t column_offset = base[1] + first_column * args.columns.row_stride;
   const int64_t begin = split * args.features_per_split, end = args.split_end(begin);
@@ -54,14 +55,15 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
   const int my_row = threadIdx.x / kColumnStride, my_column = threadIdx.x % kColumnStride;
   const auto row_of = [&](int q) { return my_row + q / kColumns * kRowStride; };
   const auto column_of = [&](int q) { return my_column + q % kColumns * kColumnStride; };
-  const int diagonal = args.layout.condensed && corner.row == corner.column ? 0 : -kSide;
-  const auto exists = [&](int q) {
-    return row_of(q) < rows && column_of(q) < columns && column_of(q) > row_of(q) + diagonal;
+  const auto present = [&] {
+    using Mine = PairPatch<kRows, kColumns, kRowStride, kColumnStride>;
+    const bool on_diagonal = args.layout.condensed && corner.row == corner.column;
+    return Mine::present(rows - my_row, columns - my_column,
+                         on_diagonal ? my_column - my_row : Mine::kNoDiagonal);
   };
+  const PairLayout layout{args.layout.row_stride, 1, args.layout.condensed};
   const auto index_of = [&](int q) {
-    const PairLayout dense{args.layout.row_stride, 1, args.layout.condensed};
-    return entry * args.pairs + dense(first_row + row_of(q), first_column + my_column) +
-           q % kColumns * kColumnStride;
+    return entry * args.pairs + layout(first_row + row_of(q), first_column + column_of(q));
   };
 
   const auto sweep = [&]<class Combine>(Combine combine, auto add) {
@@ -82,34 +84,37 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
       await_copies();
       block_sync();
 
+      with_constant_p(op.norm, [&](const auto& norm) {
 #pragma unroll 1
-      for (int feature = 0; feature < features; feature += Staged::kWidth) {
-        typename Staged::Features a[Op::kPlanes], b[Op::kPlanes][kColumns];
+        for (int feature = 0; feature < features; feature += Staged::kWidth) {
+          typename Staged::Features a[Op::kPlanes], b[Op::kPlanes][kColumns];
 #pragma unroll
-        for (int plane = 0; plane < Op::kPlanes; ++plane) {
+          for (int plane = 0; plane < Op::kPlanes; ++plane) {
 #pragma unroll
-          for (int c = 0; c < kColumns; ++c)
-            b[plane][c] = staged.columns[plane].vector(column_of(c), feature);
-        }
+            for (int c = 0; c < kColumns; ++c)
+              b[plane][c] = staged.columns[plane].vector(column_of(c), feature);
+          }
 #pragma unroll
-        for (int first = 0; first < kPairs; first += kColumns) {
-          limit_scheduling();
+          for (int first = 0; first < kPairs; first += kColumns) {
+            limit_scheduling();
 #pragma unroll
-          for (int plane = 0; plane < Op::kPlanes; ++plane)
-            a[plane] = staged.rows[plane].vector(row_of(first), feature);
+            for (int plane = 0; plane < Op::kPlanes; ++plane)
+              a[plane] = staged.rows[plane].vector(row_of(first), feature);
 #pragma unroll
-          for (int e = 0; e < Staged::kWidth; ++e) {
+            for (int e = 0; e < Staged::kWidth; ++e) {
 #pragma unroll
-            for (int c = 0; c < kColumns; ++c) {
-              Real motion = 1;
+              for (int c = 0; c < kColumns; ++c) {
+                Real motion = 1;
 #pragma unroll
-              for (int plane = 1; plane < Op::kPlanes; ++plane)
-                motion *= a[plane][e] - b[plane][c][e];
-              recent[first + c] = add(first + c, recent[first + c], a[0][e] - b[0][c][e], motion);
+                for (int plane = 1; plane < Op::kPlanes; ++plane)
+                  motion *= a[plane][e] - b[plane][c][e];
+                recent[first + c] =
+                    add(norm, first + c, recent[first + c], a[0][e] - b[0][c][e], motion);
+              }
             }
           }
         }
-      }
+      });
 
       if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
 #pragma unroll
@@ -120,14 +125,40 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
     for (int q = 0; q < kPairs; ++q) total[q] = combine(total[q], recent[q]);
     return total;
   };
-  const auto saved = [&](int q) { return exists(q) ? args.saved<Real>(index_of(q)) : 0; };
-  const auto result = op.template run<kPairs>(sweep, saved);
+  const auto saved = [&](int q) { return present() >> q & 1 ? args.saved<Real>(index_of(q)) : 0; };
+  const auto pairs = op.template run<kPairs>(sweep, saved);
 
-  store_pairs(args.sink, split, result, exists, index_of, [&](int q) {
-    return args.recompute(row_offset + row_of(q) * args.rows.row_stride,
-                          column_offset + column_of(q) * args.columns.row_stride, begin, end,
-                          op.norm.p);
+  const Sink& sink = args.sink;
+  const int64_t split_offset = split * sink.split_stride;
+  const uint32_t stored = present();
+  const auto store_all = [&]<class T>(T* target) {
+    ColumnWalk<int64_t> walk(layout, first_row + my_row, kRowStride);
+    target += split_offset + index_of(0);
+#pragma unroll
+    for (int first = 0; first < kPairs; first += kColumns, walk.advance()) {
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        const T rounded = narrow<T>(pairs.value[first + c]);
+        if ((stored >> (first + c) & 1) != 0) target[walk.offset + c * kColumnStride] = rounded;
+      }
+    }
+  };
+  with_stored<Real>(sink.dtype, [&]<class T>(Tag<T>) {
+    if constexpr (sizeof(T) == 2) store_all(static_cast<T*>(sink.data));
   });
+  if (void* wide = size_of(sink.dtype) == 2 ? sink.unrounded : sink.data)
+    store_all(static_cast<Real*>(wide));
+
+  // Pairs whose sums overflowed or underflowed are computed again.
+  const uint32_t failed = pairs.out_of_range & stored;
+#pragma unroll 1
+  for (int q = 0; q < kPairs && failed >> q != 0; ++q) {
+    if ((failed >> q & 1) == 0) continue;
+    store(sink, split_offset + index_of(q),
+          args.recompute(row_offset + row_of(q) * args.rows.row_stride,
+                         column_offset + column_of(q) * args.columns.row_stride, begin, end,
+                         op.norm.p));
+  }
 }
 
 template <class Op, bool kSmall>

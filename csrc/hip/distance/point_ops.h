@@ -30,6 +30,10 @@ struct Gradient {
   constexpr auto wide_range() const {
     return Gradient<decltype(in_wide_range(norm))>{in_wide_range(norm)};
   }
+  template <class F>
+  HIPGRAD_DEVICE void with_constant_p(F f) const {
+    hip::with_constant_p(norm, [&]<class Same>(const Same& same) { f(Gradient<Same>{same}); });
+  }
 
   HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair, bool& failed) const {
     if constexpr (kMayFail) {
@@ -67,6 +71,10 @@ struct Curvature {
   Norm norm;
 
   HIPGRAD_DEVICE Curvature wide_range() const { return *this; }
+  template <class F>
+  HIPGRAD_DEVICE void with_constant_p(F f) const {
+    f(*this);
+  }
 
   HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair, bool& /*failed*/) const {
     return {root_of_quotient(pair.grad * (norm.p - 1), pair.distance), pair.distance,
@@ -89,7 +97,7 @@ void with_gradient_op(const PointProblem& problem, F&& f) {
 template <class F>
 void with_point_op(const PointProblem& problem, F&& f) {
   if (problem.own.direction == nullptr) return with_gradient_op(problem, f);
-  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+  with_norm</*kFastPowers=*/false>(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
     if constexpr (Norm::kCurved) f(Curvature<Norm>{norm});
   });
 }
@@ -129,7 +137,7 @@ struct PointArgs {
 
   // Each operand's offset in entry `index` of the summed batch dimensions.
   HIPGRAD_DEVICE Array<int64_t, 4> offsets(const Array<int64_t, 4>& base, int64_t index) const {
-    const auto within = summed(index);
+    const auto within = summed.in_less_code(index);
     return {base[0], base[1] + within[1], base[2] + within[2], base[3] + within[3]};
   }
 

@@ -32,7 +32,7 @@ bool has_short_strides(const PointProblem& many) {
 
 // Returns nothing if kSkinny cannot run the problem. The few points may be broadcast over the whole
 // batch. Each batch entry then counts as one more split of their sums.
-std::optional<PointPlan> plan_skinny(const GradientProblem& problem, const Limits& limits) {
+std::optional<GradientPlan> plan_skinny(const GradientProblem& problem, const Limits& limits) {
   if (problem.condensed || problem.points[0].direction != nullptr ||
       (problem.distance == nullptr && !problem.metric.is_sum())) {
     return std::nullopt;
@@ -51,8 +51,9 @@ std::optional<PointPlan> plan_skinny(const GradientProblem& problem, const Limit
   const int64_t steps = ceil_div(many.own.count, block.groups * block.rows);
   const int64_t each = steps_per_split(entries * block.across, steps, bytes, limits);
   const int64_t splits = ceil_div(steps, each);
-  return PointPlan{Strategy::kSkinny, splits, each,
-                   splits > 1 || !few.summed.empty() ? splits * bytes : 0};
+  const PointPlan both{Strategy::kSkinny, splits, each,
+                       splits > 1 || !few.summed.empty() ? splits * bytes : 0};
+  return GradientPlan{{both, both}, both.partial_bytes};
 }
 
 void run_skinny(const GradientProblem& problem, const PointPlan& plan, void* workspace,
@@ -157,6 +158,35 @@ CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
           cost_of(width)};
 }
 
+// Plans each side on its own, and adds their time to `cycles`.
+GradientPlan plan_sides(const GradientProblem& problem, const Limits& limits, double& cycles) {
+  GradientPlan direct{};
+  for (int index = 0; index < problem.sides(); ++index) {
+    const auto [chosen, cost] = plan_direct(PointProblem(problem, index), limits);
+    direct.sides[index] = chosen;
+    direct.workspace_bytes = std::max(direct.workspace_bytes, chosen.partial_bytes);
+    cycles +=
+        direct_cycles(cost * limits.tuning->distance.gradient_slowdown, problem.dtype, limits);
+  }
+  return direct;
+}
+
+// Returns nothing if no strategy is forced, or if that strategy can run neither side.
+std::optional<GradientPlan> plan_forced(const GradientProblem& problem, const Limits& limits) {
+  const Forced forced = limits.tuning->distance.gradient_strategy;
+  if (forced == 0) return std::nullopt;
+  if (forces(forced, Strategy::kSkinny)) return plan_skinny(problem, limits);
+  if (forces(forced, Strategy::kGram)) {
+    const auto gram = plan_gram(problem, limits);
+    return gram ? std::optional(gram->plan) : std::nullopt;
+  }
+  double cycles = 0;
+  const GradientPlan direct = plan_sides(problem, limits, cycles);
+  const bool obeys = forces(forced, direct.sides[0].strategy) ||
+                     forces(forced, direct.sides[problem.sides() - 1].strategy);
+  return obeys ? std::optional(direct) : std::nullopt;
+}
+
 void run_direct(const PointProblem& problem, const PointPlan& plan, void* workspace,
                 const Queue& queue) {
   const int64_t count = problem.result_count();
@@ -198,28 +228,20 @@ PointProblem::PointProblem(const GradientProblem& problem, int index)
 }
 
 GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
+  if (const auto forced = plan_forced(problem, limits)) return *forced;
   const auto& tuning = limits.tuning->distance;
-  const Forced forced = tuning.gradient_strategy;
   const auto [few, many] = std::minmax(problem.points[0].count, problem.points[1].count);
   const bool has_few = suits_skinny(problem.metric, problem.dtype, problem.features, few, limits);
   const bool skinny_is_fast =
       has_few && few <= tuning.skinny_points_per_feature * problem.features &&
       many * size_of(real_of(problem.dtype)) >= int64_t{4} * tuning.skinny_gradient_least_many;
-  if (forced == 0 ? skinny_is_fast : forces(forced, Strategy::kSkinny)) {
-    if (const auto skinny = plan_skinny(problem, limits))
-      return {{*skinny, *skinny}, skinny->partial_bytes};
-  }
-  GradientPlan direct{};
+  if (const auto skinny = skinny_is_fast ? plan_skinny(problem, limits) : std::nullopt)
+    return *skinny;
   double cycles = 0;
-  for (int index = 0; index < problem.sides(); ++index) {
-    const auto [chosen, cost] = plan_direct(PointProblem(problem, index), limits);
-    direct.sides[index] = chosen;
-    direct.workspace_bytes = std::max(direct.workspace_bytes, chosen.partial_bytes);
-    cycles += direct_cycles(cost * tuning.gradient_slowdown, problem.dtype, limits);
-  }
-  if (forced == 0 ? has_few : !forces(forced, Strategy::kGram)) return direct;
+  const GradientPlan direct = plan_sides(problem, limits, cycles);
+  if (has_few) return direct;
   const auto gram = plan_gram(problem, limits);
-  return gram && (forced != 0 || gram->cycles < cycles) ? gram->plan : direct;
+  return gram && gram->cycles < cycles ? gram->plan : direct;
 }
 
 void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,

@@ -113,7 +113,7 @@ point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args)
   Digits digits{block.index};
   const int64_t first_feature = int64_t{digits.take(skinny.shape.across)} * width;
   const uint32_t split = digits.take(skinny.splits), entry = digits.rest;
-  const auto base = args.kept(entry);
+  const auto base = args.kept.in_less_code(entry);
   const int features = count_below(first_feature, args.features, width);
   // Consecutive points go to consecutive groups of threads, so that a block's accesses are
   // contiguous.
@@ -167,7 +167,7 @@ point_skinny_kernel(Slice<kThreads> slice, Op op, Skinny skinny, PointArgs args)
     block_sync();
     const bool failed = stage_weights<4>(op, skinny, args, room, base, first, points);
     if (!block_sync_any(failed)) {
-      accumulate(op);
+      op.with_constant_p(accumulate);
     } else if constexpr (Op::kMayFail) {
       stage_weights<1>(op.wide_range(), skinny, args, room, base, first, points);
       block_sync();

@@ -131,7 +131,7 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
   const uint32_t split = digits.take(strips.splits),
                  summed_split = digits.take(strips.summed_splits);
   const uint32_t entry = digits.rest;
-  const auto base = args.kept(entry);
+  const auto base = args.kept.in_less_code(entry);
   const int owns = count_below(first_own, args.own.count, lanes.own * kOwn);
   const bool condensed = args.side == Side::kBoth;
   int64_t begin = split * strips.others_per_split;
@@ -193,35 +193,37 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
         const auto grads = next_grads.values.widened(args.dtype);
         const auto distances = next_distances.values.widened(DType::kFloat32);
         fetch(first + at + span);
+        op.with_constant_p([&](const auto& same) {
 #pragma unroll
-        for (int b = 0; b < kBatch; ++b) {
-          limit_scheduling();
-          const auto other = staged.points(at + my_other, b);
+          for (int b = 0; b < kBatch; ++b) {
+            limit_scheduling();
+            const auto other = staged.points(at + my_other, b);
 #pragma unroll
-          for (int r = 0; r < kOwn; ++r) {
-            Array<Real, kFeatures> delta;
+            for (int r = 0; r < kOwn; ++r) {
+              Array<Real, kFeatures> delta;
 #pragma unroll
-            for (int f = 0; f < kFeatures; ++f) delta[f] = own[r][f] - other[f];
-            typename Op::Weights weights;
-            if constexpr (kRecomputes) {
-              weights = {
-                  RecomputedWeight<Real>(op.norm.squared)(grads[b * kOwn + r], delta, failed)};
-            } else {
-              // Failures are counted in an integer. As a bool, each pair's flag would be a lane
-              // mask that stays live in scalar registers.
-              bool out_of_range = false;
-              weights = op.weigh({grads[b * kOwn + r], distances[b * kOwn + r]}, out_of_range);
-              failures += out_of_range ? 1 : 0;
-              await_load(failures);
+              for (int f = 0; f < kFeatures; ++f) delta[f] = own[r][f] - other[f];
+              typename Op::Weights weights;
+              if constexpr (kRecomputes) {
+                weights = {
+                    RecomputedWeight<Real>(op.norm.squared)(grads[b * kOwn + r], delta, failed)};
+              } else {
+                // Failures are counted in an integer. As a bool, each pair's flag would be a lane
+                // mask that stays live in scalar registers.
+                bool out_of_range = false;
+                weights = same.weigh({grads[b * kOwn + r], distances[b * kOwn + r]}, out_of_range);
+                failures += out_of_range ? 1 : 0;
+                await_load(failures);
+              }
+#pragma unroll
+              for (int f = 0; f < kFeatures; ++f)
+                sums[r][f] = same.add_gradient(sums[r][f], weights, delta[f], 0);
+#pragma unroll
+              // Finishing the sums here frees the registers that hold the differences.
+              for (Real& sum : sums[r].item) await_load(sum);
             }
-#pragma unroll
-            for (int f = 0; f < kFeatures; ++f)
-              sums[r][f] = op.add_gradient(sums[r][f], weights, delta[f], 0);
-#pragma unroll
-            // Finishing the sums here frees the registers that hold the differences.
-            for (Real& sum : sums[r].item) await_load(sum);
           }
-        }
+        });
       }
       failed |= failures > 0;
 #pragma unroll
@@ -251,8 +253,8 @@ point_strips_kernel(Slice<kThreads> slice, Op op, Strips strips, PointArgs args)
           if (condensed && (strips.own_is_row ? other <= point : other >= point)) continue;
           const PointArgs& fresh = args_in_loop(args);
           add_in_wide_range<kThreads + 1>(op.wide_range(), fresh,
-                                          fresh.offsets(fresh.kept(entry), summed), point, other,
-                                          &staged.totals[r][0][thread]);
+                                          fresh.offsets(fresh.kept.in_less_code(entry), summed),
+                                          point, other, &staged.totals[r][0][thread]);
         }
       }
     }

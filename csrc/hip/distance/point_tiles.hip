@@ -130,7 +130,7 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
   const int64_t first_own = work.first_own, first_feature = work.first_feature, entry = work.entry;
   const int rows = count_below(first_own, args.own.count, kTile.rows);
   const int features = count_below(first_feature, args.features, kTile.features);
-  const auto base = args.kept(entry);
+  const auto base = args.kept.in_less_code(entry);
   const auto patch_of = [&](const Points& points, int64_t offset, int64_t first, int count,
                             bool vectorized) {
     return Patch{offset + first * points.row_stride + first_feature * points.feature_stride, count,
@@ -203,7 +203,7 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
       block_sync();
       accumulate.template operator()<kUnroll>(op);
     } else if (!block_sync_any(failed)) {
-      accumulate.template operator()<kUnroll>(op);
+      op.with_constant_p([&](const auto& same) { accumulate.template operator()<kUnroll>(same); });
     } else {
       staged.step.weights.stage_slowly(op.wide_range(), args, offsets, first_own, first_other);
       block_sync();

@@ -25,12 +25,11 @@ template <class Real>
 using Round = Array<Real, kLaneColumns>;
 
 // One step of the online softmax of Milakov and Gimelshein, which adds kLaneColumns terms at once.
-template <class Profile, class Real>
+// With kPlain, all factors are 1, so a shifted exponent is never positive and needs no clamp.
+template <bool kPlain, class Real>
 HIPGRAD_DEVICE void add_biased(Real& shift, Real& sum,
                                const Array<Terms<Real>, kLaneColumns>& terms,
                                const Round<Real>& levels, const Array<bool, kLaneColumns>& counts) {
-  // These profiles have a factor of 1, so a shifted exponent is never positive and needs no clamp.
-  constexpr bool kPlain = std::is_same_v<Profile, Gaussian> || std::is_same_v<Profile, Laplacian>;
   Round<Real> exponents;
   Real next = shift;
 #pragma unroll
@@ -98,23 +97,21 @@ chunk_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
       for (int r = 0; r < kLaneRows; ++r)
         squares[r][e] = corner[std::min(r, rows - 1) * args.columns + column];
     }
-    with_profile(evaluate.profile, [&]<class Profile>(Profile) {
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        Array<Terms<Real>, kLaneColumns> terms;
-        Array<bool, kLaneColumns> counts;
+    for (int r = 0; r < kLaneRows; ++r) {
+      const auto terms = evaluate(squares[r]);
+      Array<bool, kLaneColumns> counts;
 #pragma unroll
-        for (int e = 0; e < kLaneColumns; ++e) {
-          terms[e] = evaluate.template at<Profile>(squares[r][e]);
-          counts[e] = first + e * lanes < columns && first + e * lanes != self + r;
-        }
-        if constexpr (kBiased) {
-          add_biased<Profile>(shifts[r], sums[r], terms, of_columns, counts);
-        } else {
-          sums[r] += weighted_sum(terms, of_columns, counts);
-        }
+      for (int e = 0; e < kLaneColumns; ++e)
+        counts[e] = first + e * lanes < columns && first + e * lanes != self + r;
+      if constexpr (!kBiased) {
+        sums[r] += weighted_sum(terms, of_columns, counts);
+      } else if (evaluate.profile == kGaussianProfile || evaluate.profile == kLaplacianProfile) {
+        add_biased<true>(shifts[r], sums[r], terms, of_columns, counts);
+      } else {
+        add_biased<false>(shifts[r], sums[r], terms, of_columns, counts);
       }
-    });
+    }
   }
 
 #pragma unroll

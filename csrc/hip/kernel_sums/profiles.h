@@ -91,7 +91,8 @@ struct Distance {
 
 // A profile is identified by its index in this tuple.
 using Profiles = std::tuple<Gaussian, Laplacian, Matern32, Matern52, Cauchy, Distance>;
-inline constexpr int kProfiles = std::tuple_size_v<Profiles>, kGaussianProfile = 0;
+inline constexpr int kProfiles = std::tuple_size_v<Profiles>, kGaussianProfile = 0,
+                     kLaplacianProfile = 1;
 
 template <int kIndex = 0, class F>
 HIPGRAD_DEVICE void with_profile(int profile, F&& f) {

@@ -19,19 +19,12 @@ inline constexpr int kStretchRows = 64, kStretchFeatures = 32, kStretchThreadRow
 
 constexpr bool is_gradient(Pass pass) { return pass != Pass::kProduct && pass != Pass::kOnline; }
 
-// How a pass that reads the points computes a pair's exponent.
-enum class Path : uint8_t {
-  kGeneral,
-  kGaussian,  // in one instruction, from the square of the inverse lengthscale
-  kScaled,    // like kGeneral, with each difference multiplied by its own scale
-};
-
-inline Path path_of(const Problem& problem) {
-  const Kernel& kernel = problem.kernel;
-  if (problem.chunk != nullptr) return Path::kGeneral;
-  if (kernel.scales_each_feature) return Path::kScaled;
-  return kernel.profile == kGaussianProfile && problem.dtype == DType::kFloat32 ? Path::kGaussian
-                                                                                : Path::kGeneral;
+// Whether a pass computes a pair's exponent in one instruction, from the square of the inverse
+// lengthscale. The "general" kernels choose everything else at run time: the kernel function,
+// whether each feature has a scale, and whether a gradient is that of the lengthscales.
+inline bool is_gaussian(const Problem& problem) {
+  return problem.kernel.profile == kGaussianProfile && !problem.kernel.scales_each_feature &&
+         problem.dtype == DType::kFloat32 && problem.chunk == nullptr;
 }
 
 // How many features, columns of values and own points a thread keeps in registers. Features and
@@ -39,14 +32,14 @@ inline Path path_of(const Problem& problem) {
 struct Registers {
   int features, columns, points;
 
-  static constexpr Registers of(int features, int columns, Pass pass, int real_bytes, Path path) {
-    const bool gaussian = path == Path::kGaussian;
+  static constexpr Registers of(int features, int columns, Pass pass, int real_bytes,
+                                bool gaussian) {
     const int padded = features == 0   ? 0
                        : features <= 3 ? 3
                                        : std::max(power_of_two_for(features, 32), 8);
-    const int across = columns == 1 ? 1 : columns <= 4 && pass != Pass::kStretch ? 4 : kMostColumns;
-    // The non-Gaussian paths need more registers for their arithmetic, and for the scales.
-    const int most_bytes = gaussian ? 600 : 480 - (path == Path::kScaled ? real_bytes * padded : 0);
+    const bool has_four = real_bytes == 4 && !(gaussian && pass == Pass::kStretch);
+    const int across = columns == 1 ? 1 : columns <= 4 && has_four ? 4 : kMostColumns;
+    const int most_bytes = gaussian ? 600 : 480;  // The general kernels' arithmetic needs more.
     const int bytes =
         real_bytes * (is_gradient(pass) ? 3 * padded + 2 * across : padded + across + 8);
     // More points gain little, and would leave small problems with too few threads.
@@ -57,7 +50,7 @@ struct Registers {
   }
   static Registers of(const Problem& problem) {
     return of(problem.chunk != nullptr ? 0 : problem.features, problem.columns, problem.pass,
-              size_of(problem.dtype), path_of(problem));
+              size_of(problem.dtype), is_gaussian(problem));
   }
 };
 

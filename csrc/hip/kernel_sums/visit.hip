@@ -19,23 +19,23 @@ constexpr int kFoldStages = 4;     // stages between two steps of the compensate
 template <class Real>
 struct Args {
   Evaluator<Real> evaluate;
-  int features, columns;
+  int features, columns, gradients_per_point;
+  bool stretches;  // whether the pass is kStretch
   uint32_t tiles, entries;
-  Matrix scales;  // for Path::kScaled
+  Matrix scales;  // present if each feature has its own scale
   int64_t others_per_split, self_offset;
   Side own, other;
   Real *chunk, *sums, *gradients, *shifts;
 };
 
-template <class R, int kFeatureCount, int kColumnCount, Pass kPass, bool kBiased, Path kPath>
+template <class R, int kFeatureCount, int kColumnCount, Pass kPass, bool kBiased, bool kGaussian>
 class Visitor {
  public:
   using Real = R;
   static constexpr int kFeatures = kFeatureCount, kColumns = kColumnCount;
-  static constexpr int kOwn = Registers::of(kFeatures, kColumns, kPass, sizeof(Real), kPath).points;
-  static constexpr bool kGaussian = kPath == Path::kGaussian, kScaled = kPath == Path::kScaled;
-  static constexpr int kBlocks =
-      ((kOwn + kScaled) * kFeatures + kOwn * kColumns) * sizeof(Real) <= 80 ? 4 : 2;
+  static constexpr int kOwn =
+      Registers::of(kFeatures, kColumns, kPass, sizeof(Real), kGaussian).points;
+  static constexpr int kBlocks = kOwn * (kFeatures + kColumns) * sizeof(Real) <= 80 ? 4 : 2;
   // With a bias, the columns' values are ones, and are not read.
   static constexpr int kValues = kBiased && kPass != Pass::kColumnGradient ? 0 : kColumns;
   static constexpr int kOwnValues = is_gradient(kPass) && !(kBiased && kValues > 0) ? kColumns : 0;
@@ -47,11 +47,14 @@ class Visitor {
   static constexpr int kWidth = kVectorWidth<Real>,
                        kVectors = ceil_div(kFeatures + kBiased + kValues, kWidth);
   using Staged = Array<Vector<Real, kWidth>, kVectors>;
+  using Scales = Array<Vector<Real, kWidth>, std::max(ceil_div(kFeatures, kWidth), 1)>;
 
+  // `scales` is in shared memory. The barrier of the first stage() makes it readable.
   HIPGRAD_DEVICE Visitor(const Args<Real>& args, int64_t entry, int64_t first_own,
-                         int64_t first_result)
+                         int64_t first_result, Scales& scales)
       : args_(args),
-        evaluate_(kScaled ? args.evaluate : args.evaluate.for_entry(entry)),
+        scales_(scales),
+        evaluate_(args.evaluate.for_entry(entry)),
         entry_(entry),
         first_own_(first_own),
         first_result_(first_result),
@@ -60,10 +63,9 @@ class Visitor {
     for (int o = 0; o < kOwn; ++o)
       own_[o] =
           load<true, kOwnValues>(args_in_loop(args), first_own + std::min(slot(o), owned_ - 1));
-#pragma unroll
-    for (int f = 0; f < kFeatures && kScaled; ++f)
-      scales_[f] = read<Real>(args.scales, entry, 0, std::min(f, args.features - 1));
-    for_each_sum([](Real& total, Real& /*recent*/, Factors /*factors*/) { total = 0; });
+    if (const int f = threadIdx.x; is_scaled() && f < kFeatures)
+      scales[f / kWidth].word[f % kWidth] =
+          read<Real>(args.scales, entry, 0, std::min(f, args.features - 1));
     if constexpr (kGaussian) {
       const auto shared_by_wave = [](float x) {
         return bit_cast<float>(uniform(bit_cast<uint32_t>(x)));
@@ -159,33 +161,42 @@ class Visitor {
     }
   }
 
-  HIPGRAD_DEVICE void fold_sums() {
-    for_each_sum([](Real& total, Real& recent, Factors /*factors*/) { fold(total, recent); });
-  }
-
-  HIPGRAD_DEVICE void finish() {
-    for_each_sum([](Real& total, Real& recent, Factors factors) {
-      total = (total + recent) * factors[0] * factors[1];
-    });
+  // Takes one step of each compensated sum, or finishes it if this is the `last`. The totals are
+  // kept in the outputs in global memory, which leaves more registers for the points. Only the
+  // online softmax pass keeps its totals in registers, because it has to rescale them.
+  HIPGRAD_DEVICE void fold_sums(bool first, bool last) {
 #pragma unroll
-    for (int o = 0; o < kOwn && kOnline; ++o) {
+    for (int o = 0; o < kOwn; ++o) {
+      const Args<Real>& args = args_in_loop(args_);
+      const int64_t point = first_result_ + o * kThreads + thread_in_loop();
       if (slot(o) >= owned_) continue;
-      args_.sums[first_result_ + slot(o)] = online_totals_[o];
-      args_.shifts[first_result_ + slot(o)] = own_[o][kLevel];
+      if constexpr (kOnline) {
+        fold(online_totals_[o], sums_[o][0]);
+        if (!last) continue;
+        args.sums[point] = online_totals_[o] + sums_[o][0];
+        args.shifts[point] = own_[o][kLevel];
+      } else {
+        if (kHasSums && args.sums != nullptr)
+          update(args.sums + point * args.columns, args.columns, sums_[o], first, last, {1, 1});
+        const int count = args.gradients_per_point;
+        if (kHasGradients && args.gradients != nullptr)
+          update(args.gradients + point * count, count, gradients_[o], first, last,
+                 {2 * common_factor(o) * evaluate_.scale, evaluate_.scale});
+      }
     }
   }
 
  private:
   static constexpr bool kGradient = is_gradient(kPass), kOnline = kPass == Pass::kOnline;
-  static constexpr bool kStretches = kPass == Pass::kStretch;
   static constexpr bool kHasSums = !kGradient || kPass == Pass::kColumnGradient;
   static constexpr bool kHasGradients = kGradient && kFeatures > 0;
-  static constexpr int kGradients = kFeatures == 0 || (kStretches && !kScaled) ? 1 : kFeatures;
+  static constexpr int kGradients = kFeatures == 0 || kPass == Pass::kStretch ? 1 : kFeatures;
   // The fast path computes 4^(exponent + shift) as 2^fma(exponent, 2, 2 * shift), which needs no
   // extra instruction to square the power. This works only if twice the shift is finite.
   static constexpr bool kDoublesShifts = kGaussian && kBiased && kGradient;
   static constexpr Real kRate = kBiased ? kLog4e<Real> : kLog2e<Real>;
-  static constexpr int kLevel = kFeatures, kFirstValue = kFeatures + kBiased;
+  [[maybe_unused]] static constexpr int kLevel = kFeatures;
+  static constexpr int kFirstValue = kFeatures + kBiased;
   using Squares = Array<Real, kOwn>;
   // Two factors for a finished sum. They are applied one after the other, because their product may
   // be out of range.
@@ -193,6 +204,9 @@ class Visitor {
 
   static constexpr bool own_is_column() { return kPass == Pass::kColumnGradient; }
   static HIPGRAD_DEVICE int slot(int o) { return o * kThreads + threadIdx.x; }
+  HIPGRAD_DEVICE bool is_scaled() const {
+    return !kGaussian && kFeatures > 0 && args_.scales.data != nullptr;
+  }
 
   // Returns the factor that all of an own point's gradient terms share, which is therefore left out
   // of the inner loop. The terms are those of the gradient with respect to the squared radii.
@@ -202,38 +216,19 @@ class Visitor {
 
   // Updates a row of totals in global memory. All loads are issued before the first store, because
   // otherwise each load would have to wait for the preceding store.
-  template <size_t kCount, class F>
-  static HIPGRAD_DEVICE void update(Real* row, int count, Array<Real, kCount>& recent,
-                                    Factors factors, F f) {
+  template <size_t kCount>
+  static HIPGRAD_DEVICE void update(Real* row, int count, Array<Real, kCount>& recent, bool first,
+                                    bool last, Factors factors) {
+    const int stored = first ? 0 : count;
+    if (!last) factors = {1, 1};
     Array<Real, kCount> totals;
 #pragma unroll
-    for (int e = 0; e < int{kCount}; ++e) totals[e] = e < count ? row[e] : 0;
+    for (int e = 0; e < int{kCount}; ++e) totals[e] = e < stored ? row[e] : 0;
 #pragma unroll
     for (int e = 0; e < int{kCount}; ++e) {
-      f(totals[e], recent[e], factors);
-      if (e < count) row[e] = totals[e];
-    }
-  }
-
-  // Calls `f(total, recent, factors)` for each compensated sum. The totals are kept in the outputs
-  // in global memory, which leaves more registers for the points. Only the online softmax pass
-  // keeps its totals in registers, because it has to rescale them.
-  template <class F>
-  HIPGRAD_DEVICE void for_each_sum(F f) {
-#pragma unroll
-    for (int o = 0; o < kOwn; ++o) {
-      const Args<Real>& args = args_in_loop(args_);
-      const int64_t point = first_result_ + o * kThreads + thread_in_loop();
-      if constexpr (kOnline) {
-        f(online_totals_[o], sums_[o][0], Factors{1, 1});
-      } else if (slot(o) < owned_) {
-        if (kHasSums && args.sums != nullptr)
-          update(args.sums + point * args.columns, args.columns, sums_[o], {1, 1}, f);
-        const int gradients = kGradients == 1 ? 1 : args.features;
-        if (kHasGradients && args.gradients != nullptr)
-          update(args.gradients + point * gradients, gradients, gradients_[o],
-                 {2 * common_factor(o) * evaluate_.scale, evaluate_.scale}, f);
-      }
+      fold(totals[e], recent[e]);
+      const Real total = totals[e] * factors[0] * factors[1];
+      if (e < count) row[e] = total;
     }
   }
 
@@ -251,7 +246,9 @@ class Visitor {
   // on the slow path.
   HIPGRAD_DEVICE bool visit_batch(const Staged* staged, Real* chunk) {
     // With many columns, unrolling over two points would take all of CDNA's registers.
-    constexpr int kUnrolled = !kGaussian                    ? (kFeatures == 0 ? 8 : 1)
+    constexpr int kUnrolled = !kGaussian                    ? (kFeatures > 0       ? 1
+                                                               : sizeof(Real) == 4 ? 8
+                                                                                   : 2)
                               : kFeatures + kColumns <= 4   ? 8
                               : kColumns > 4 && kWave == 64 ? 1
                                                             : 2 * kWideUnroll;
@@ -300,15 +297,19 @@ class Visitor {
       for (int e = 0; e < kWidth; ++e) other[v * kWidth + e] = vector[e];
     }
     Array<Array<Real, std::max(kFeatures, 1)>, kOwn> deltas;
+    const auto measure = [&](auto scaled) {
 #pragma unroll
-    for (int o = 0; o < kOwn; ++o) {
+      for (int o = 0; o < kOwn; ++o) {
 #pragma unroll
-      for (int f = 0; f < kFeatures; ++f) {
-        deltas[o][f] = own_[o][f] - other[f];
-        const Real delta = kScaled ? deltas[o][f] * scales_[f] : deltas[o][f];
-        squares[o] = f == 0 ? delta * delta : fma(delta, delta, squares[o]);
+        for (int f = 0; f < kFeatures; ++f) {
+          deltas[o][f] = own_[o][f] - other[f];
+          const Real delta = scaled ? deltas[o][f] * scale_of(f) : deltas[o][f];
+          squares[o] = f == 0 ? delta * delta : fma(delta, delta, squares[o]);
+        }
       }
-    }
+    };
+    is_scaled() ? measure(std::true_type{}) : measure(std::false_type{});
+    Array<Real, kOwn> gradient_terms{};
     Array<Terms<Real>, kOwn> terms;
     if constexpr (!kGaussian) terms = evaluate_(squares);
 #pragma unroll
@@ -346,25 +347,45 @@ class Visitor {
       for (int c = 0; c < kColumns && kHasSums; ++c)
         sums_[o][c] =
             kValues == 0 ? sums_[o][c] + weight : fma(weight, other[kFirstValue + c], sums_[o][c]);
-      // A pair whose weight is 0 must add 0, and not NaN, even if its squared distance overflows.
-#pragma unroll
-      for (int f = 0; f < kGradients && kHasGradients; ++f) {
-        if constexpr (kStretches && !kScaled) {
-          gradients_[o][f] = fma(gradient_term, fmin(squares[o], kLargest<Real>), gradients_[o][f]);
-        } else {
-          const Real factor =
-              kStretches ? gradient_term * deltas[o][f] * scales_[f] : gradient_term;
-          gradients_[o][f] = fma(factor, deltas[o][f], gradients_[o][f]);
-        }
-      }
+      gradient_terms[o] = gradient_term;
       if (kFeatures == 0 && kGradient && slot(o) < owned_)
         chunk_row[slot(o)] = gradient_term * common_factor(o);
     }
+    if constexpr (kHasGradients) {
+      const auto add_each = [&](int count, auto factors_of) {
+#pragma unroll
+        for (int o = 0; o < kOwn; ++o) {
+          if (kSlowPath && slot(o) == left_out) continue;
+#pragma unroll
+          for (int f = 0; f < kGradients; ++f) {
+            if (f >= count) break;
+            const Factors factors = factors_of(gradient_terms[o], deltas[o][f], squares[o], f);
+            gradients_[o][f] = fma(factors[0], factors[1], gradients_[o][f]);
+          }
+        }
+      };
+      if (kGaussian ? kPass != Pass::kStretch : !args_.stretches) {
+        add_each(kGradients, [](Real term, Real delta, Real, int) { return Factors{term, delta}; });
+      } else if (is_scaled()) {
+        add_each(kGradients, [&](Real term, Real delta, Real, int f) {
+          return Factors{term * delta * scale_of(f), delta};
+        });
+      } else {
+        // A pair whose weight is 0 must add 0, and not NaN, even if its squared distance overflows.
+        add_each(1, [](Real term, Real, Real square, int) {
+          return Factors{term, fmin(square, kLargest<Real>)};
+        });
+      }
+    }
+  }
+
+  HIPGRAD_DEVICE Real scale_of(int feature) const {
+    return scales_[feature / kWidth].word[feature % kWidth];
   }
 
   const Args<Real>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  const Scales& scales_;    // NOLINT(*-ref-data-members)
   Evaluator<Real> evaluate_;
-  Array<Real, std::max(kFeatures, 1)> scales_;
   // `rate_` converts a term's exponent to base 2 or 4. The Gaussian path also folds the squared
   // scale into `rate_`. If that square is out of range, `rate_` holds one factor of the scale, and
   // `first_rate_` holds the other, which is applied first.
@@ -386,8 +407,12 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
   const int64_t first_result = digits.rest * args.own.count + first_own;
   const int64_t entry = digits.take(args.entries), begin = digits.rest * args.others_per_split;
   const int64_t end = std::min(begin + args.others_per_split, args.other.count);
-  auto& staged = shared<Array<typename V::Staged, kStaged>>();
-  V visitor(args, entry, first_own, first_result);
+  struct Shared {
+    Array<typename V::Staged, kStaged> points;
+    typename V::Scales scales;
+  };
+  auto& [staged, scales] = shared<Shared>();
+  V visitor(args, entry, first_own, first_result, scales);
   int stages = 0;
 #pragma unroll 1
   for (int64_t first = begin; first < end; first += kStaged) {
@@ -397,9 +422,9 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
     const bool needs_slow_path = V::stage(point, staged[threadIdx.x]);
     if (visitor.is_idle()) continue;
     visitor.visit(staged.item, first, count, needs_slow_path);
-    if (++stages % kFoldStages == 0) visitor.fold_sums();
+    const bool last = first + kStaged >= end;
+    if (++stages % kFoldStages == 0 || last) visitor.fold_sums(stages <= kFoldStages, last);
   }
-  visitor.finish();
 }
 
 template <class Real, int kFeatures, int kColumns, Pass kPass, bool kBiased>
@@ -411,23 +436,23 @@ void launch_pass(const Problem& problem, const Plan& plan, const Outputs& output
     launch<visit_pairs_kernel<V>>(
         queue, {tiles * problem.entries * plan.splits, kThreads},
         Args<Real>{Evaluator<Real>(problem.kernel), problem.features, problem.columns,
+                   problem.gradients_per_point(), problem.pass == Pass::kStretch,
                    static_cast<uint32_t>(tiles), static_cast<uint32_t>(problem.entries),
-                   problem.kernel.scales, plan.others_per_split,
-                   offset_or_none(problem.self_offset), problem.own, problem.other,
-                   array(problem.chunk), array(outputs.sums), array(outputs.gradients),
-                   array(outputs.shifts)});
+                   problem.kernel.scales_each_feature ? problem.kernel.scales : Matrix{},
+                   plan.others_per_split, offset_or_none(problem.self_offset), problem.own,
+                   problem.other, array(problem.chunk), array(outputs.sums),
+                   array(outputs.gradients), array(outputs.shifts)});
   };
-  // Without a bias, the non-Gaussian paths reuse the column gradient's kernel for the row gradient.
-  constexpr Pass kGeneral = kPass == Pass::kRowGradient && !kBiased ? Pass::kColumnGradient : kPass;
-  if constexpr (kFeatures > 0) {
-    if (path_of(problem) == Path::kScaled)
-      return start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, Path::kScaled>>{});
+  if constexpr (kFeatures > 0 && sizeof(Real) == 4 &&
+                Registers::of(kFeatures, kColumns, kPass, 4, true).columns == kColumns) {
+    if (is_gaussian(problem))
+      return start(Tag<Visitor<Real, kFeatures, kColumns, kPass, kBiased, true>>{});
   }
-  if constexpr (kFeatures > 0 && sizeof(Real) == 4) {
-    if (path_of(problem) == Path::kGaussian)
-      return start(Tag<Visitor<Real, kFeatures, kColumns, kPass, kBiased, Path::kGaussian>>{});
-  }
-  start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, Path::kGeneral>>{});
+  // One general kernel computes all gradients. A bias makes the rows differ from the columns.
+  constexpr Pass kGeneral = !is_gradient(kPass) || kPass == Pass::kColumnGradient ? kPass
+                            : kBiased ? Pass::kRowGradient
+                                      : Pass::kColumnGradient;
+  start(Tag<Visitor<Real, kFeatures, kColumns, kGeneral, kBiased, false>>{});
 }
 
 template <class Real, int kFeatures, int kColumns, bool kBiased>
@@ -442,10 +467,7 @@ void launch_shape(const Problem& problem, const Plan& plan, const Outputs& outpu
     constexpr Pass kForward = kBiased ? Pass::kOnline : Pass::kProduct;
     if (problem.pass == kForward) return start.template operator()<kForward>();
     if (problem.pass == Pass::kRowGradient) return start.template operator()<Pass::kRowGradient>();
-    if constexpr (Registers::of(kFeatures, kColumns, Pass::kStretch, sizeof(Real), Path::kGeneral)
-                      .columns == kColumns) {
-      if (problem.pass == Pass::kStretch) return start.template operator()<Pass::kStretch>();
-    }
+    if (problem.pass == Pass::kStretch) return start.template operator()<Pass::kStretch>();
   }
   start.template operator()<Pass::kColumnGradient>();
 }
@@ -462,7 +484,7 @@ void launch_visit(const Problem& problem, const Plan& plan, const Outputs& outpu
         if (problem.other.level.data != nullptr)
           return launch_shape<Real, kFeatures, 1, true>(problem, plan, outputs, queue);
         with_constant<1, 4, kMostColumns>(registers.columns, [&]<int kColumns>() {
-          if constexpr (kFeatures > 0 || kColumns == 1)
+          if constexpr (kColumns == 1 || (kFeatures > 0 && (kColumns != 4 || sizeof(Real) == 4)))
             launch_shape<Real, kFeatures, kColumns, false>(problem, plan, outputs, queue);
         });
       }

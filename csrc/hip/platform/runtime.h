@@ -68,6 +68,9 @@ struct Grid {
   int threads;
   int shared_bytes = 0;  // dynamic shared memory
   int cluster = 1;       // how many neighbouring blocks form a cluster
+  // How many threads share an item, if the plan chooses that and the rest of the grid does not show
+  // it. A launch ignores it: it lets explain() and `make tune` tell such plans apart.
+  int lanes = 0;
 };
 
 // A launch, as explain() and the tests see it.

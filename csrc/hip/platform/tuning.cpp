@@ -123,7 +123,6 @@ constexpr std::array kFields{
     FIELD(kInteger, distance.half_gram_features, 17, 4096),
     FIELD(kInteger, distance.half_skinny_points, 0, 32),
     FIELD(kInteger, distance.skinny_points_per_feature, 1, 32),
-    FIELD(kInteger, distance.blas_float64_features, 0, INT32_MAX),
     FIELD(kReal, distance.gram_launches, 0, 64),
     FIELD(kInteger, distance.gram_large_tiles_per_unit, 0, 16),
     FIELD(kInteger, distance.gram_small_tile_features, 0, 4096),
@@ -216,10 +215,11 @@ constexpr std::array kFields{
     FIELD(kPowerOfTwo, gemm.persistent_most_blocks, 1, 8),
     FIELD(kInteger, gemm.persistent_enough_waves, 1, 16),
 
-    FIELD(kInteger, routed_bytes_per_unit, 0, 4 << 20),
-    FIELD(kInteger, least_box_bytes, 4 << 10, 16 << 10),
-    FIELD(kInteger, wide_sum_splits, 1, 128),
-    FIELD(kInteger, small_wide_sum_splits, 1, 32),
+    FIELD(kInteger, partial_sums.wide_splits, 1, 128),
+    FIELD(kInteger, partial_sums.small_wide_splits, 1, 32),
+
+    FIELD(kInteger, routes.least_bytes_per_unit, 0, 4 << 20),
+    FIELD(kInteger, routes.blas_float64_features, 0, INT32_MAX),
 };
 static_assert(kFields.size() * 4 == sizeof(Tuning), "Each field has 4 bytes, and needs a range.");
 

@@ -4,8 +4,8 @@
 // tuning.cpp gives each field's legal range, within which results keep their accuracy and launches
 // stay legal. Limits that accuracy or the documented workspace need are constants of the plans.
 //
-// The defaults were measured on an H100. To tune for another card, override them in its table at
-// the end of this file.
+// The defaults were measured on an H100. `make tune` searches for a card's own values, and prints
+// its table for the end of this file.
 //
 // A "unit" is a compute unit (NVIDIA's SM). Names such as kRows are strategies of the family that
 // the struct tunes. A comment above several constants describes them in order.
@@ -91,9 +91,6 @@ struct DistanceTuning {
   // The gradient uses kSkinny only if the smaller side has at most this many points per feature.
   // With more, computing each pair's weight costs more than the pair's terms.
   int skinny_points_per_feature = 2;
-
-  // With more float64 features than this, enable() leaves p=2 to ATen's matrix product.
-  int blas_float64_features = 256;
 
   // Distances use matrix cores only if the direct kernels, which work from differences, would take
   // at least this many times Limits::launch_cycles.
@@ -350,6 +347,22 @@ struct ReorderTuning {
   int item_steps = 12;  // Finding an item of a box costs as much as moving this many elements.
 };
 
+struct PartialSumsTuning {
+  // A thread of sum_partials' wide kernel stalls on memory once for every four splits. It takes up
+  // to `wide_splits` splits if its grid has a block for every compute unit, which hides that
+  // latency, and otherwise up to `small_wide_splits`.
+  int wide_splits = 24, small_wide_splits = 8;
+};
+
+// Which calls enable() takes from ATen.
+struct RoutesTuning {
+  // It routes a call that moves at least this many bytes for each compute unit, which takes about
+  // five microseconds.
+  int least_bytes_per_unit = 112 << 10;
+  // With more float64 features than this, it leaves p=2 to ATen's matrix product.
+  int blas_float64_features = 256;
+};
+
 struct Tuning {
   SoftmaxTuning softmax;
   ElementwiseTuning elementwise;
@@ -358,42 +371,55 @@ struct Tuning {
   NeighbourTuning neighbours;
   KernelSumsTuning kernel_sums;
   GemmTuning gemm;
-  // enable() routes a call that moves at least this many bytes for each compute unit, which takes
-  // about five microseconds.
-  int routed_bytes_per_unit = 112 << 10;
-  int least_box_bytes = 4 << 10;  // Small problems get smaller boxes, down to this size.
-  // A thread of sum_partials' wide kernel stalls on memory once for every four splits. It takes up
-  // to `wide_sum_splits` splits if its grid has a block for every compute unit, which hides that
-  // latency, and otherwise up to `small_wide_sum_splits`.
-  int wide_sum_splits = 24, small_wide_sum_splits = 8;
+  PartialSumsTuning partial_sums;
+  RoutesTuning routes;
 };
 
-inline constexpr Tuning kNvidiaTuning{};
+inline constexpr Tuning kNvidiaTuning = [] {
+  Tuning tuning;
+  return tuning;
+}();
 
 // Nothing has been measured on an AMD card yet, so these values follow from an MI300X's figures. A
 // compute unit has 64 KiB of LDS, and needs 10 KiB of loads in flight and 8 waves to hide their
 // latency. So boxes are sized for three blocks of four waves on a compute unit, and kColumns for
 // two blocks. The plans themselves scale their grids and splits with the 304 compute units.
 // Products with a long K go to AMD's BLAS, whatever their alignment.
-inline constexpr Tuning kCdnaTuning{
-    .softmax = {.usual_staged_vectors = 6,
-                .most_staged_vectors = 8,
-                .box_bytes = 20 << 10,
-                .box_bytes_per_thread = 96},
-    .elementwise = {.box_threads = 256, .box_bytes = 20 << 10, .blocks_per_unit = 3},
-    .reorder = {.box_bytes = 20 << 10, .blocks_per_unit = 3, .byte_box_bytes = 20 << 10},
-    .gemm = {.half_misaligned = {64, 256},
-             .half_realigned = {64, 256},
-             .small_block_bytes = 20 << 10,
-             .small_blocks_per_unit = 3,
-             .persistent_enough_waves = 8}};
+inline constexpr Tuning kCdnaTuning = [] {
+  Tuning tuning;
+  tuning.softmax.usual_staged_vectors = 6;
+  tuning.softmax.most_staged_vectors = 8;
+  tuning.softmax.box_bytes = 20480;
+  tuning.softmax.box_bytes_per_thread = 96;
+  tuning.elementwise.box_threads = 256;
+  tuning.elementwise.box_bytes = 20480;
+  tuning.elementwise.blocks_per_unit = 3;
+  tuning.reorder.box_bytes = 20480;
+  tuning.reorder.blocks_per_unit = 3;
+  tuning.reorder.byte_box_bytes = 20480;
+  tuning.gemm.half_misaligned.plain = 64;
+  tuning.gemm.half_realigned.plain = 64;
+  tuning.gemm.half_realigned.biased = 256;
+  tuning.gemm.small_block_bytes = 20480;
+  tuning.gemm.small_blocks_per_unit = 3;
+  tuning.gemm.persistent_enough_waves = 8;
+  return tuning;
+}();
+
 // gfx950's 160 KiB of LDS are enough for NVIDIA's box sizes, but its waves have 64 lanes as on
 // other CDNA cards.
-inline constexpr Tuning kLargeLdsTuning{
-    .softmax = {.box_bytes_per_thread = 96},
-    .elementwise = {.box_threads = 256, .blocks_per_unit = 6},
-    .gemm = {
-        .half_misaligned = {64, 256}, .half_realigned = {64, 256}, .persistent_enough_waves = 8}};
+inline constexpr Tuning kLargeLdsTuning = [] {
+  Tuning tuning;
+  tuning.softmax.box_bytes_per_thread = 96;
+  tuning.elementwise.box_threads = 256;
+  tuning.elementwise.blocks_per_unit = 6;
+  tuning.gemm.half_misaligned.plain = 64;
+  tuning.gemm.half_realigned.plain = 64;
+  tuning.gemm.half_realigned.biased = 256;
+  tuning.gemm.persistent_enough_waves = 8;
+  return tuning;
+}();
+
 inline constexpr Tuning kRdnaTuning = kCdnaTuning;
 
 // A field of Tuning under its name, such as "softmax.box_bytes", and its legal values.

@@ -45,16 +45,15 @@ HIPGRAD_DEVICE Real power(Real base, Real exponent) {
 }
 
 // The ratio of two magnitudes, to be raised to a power. A ratio that underflows can still matter if
-// the exponent is small. So with kLifts, such a ratio is scaled up by a power of two, which takes a
-// quarter more time.
-template <class Real, bool kLifts>
+// the exponent is small, so it is scaled up by a power of two.
+template <class Real>
 struct Ratio {
   Real lifted, log_of_lift;
 
   static HIPGRAD_DEVICE Ratio of(Real x, Scale<Real> scale) {
     constexpr Real kLift = 1 / (2 * kSmallest<Real>);
     constexpr Real kLogOfLift = -std::numeric_limits<Real>::min_exponent;
-    const bool tiny = kLifts && x * scale.inverse < kSmallest<Real>;
+    const bool tiny = x * scale.inverse < kSmallest<Real>;
     // The clamp keeps x * kLift finite. With a tiny ratio, x exceeds 4 only if the inverse is 0, as
     // it is for a divisor of 0.
     return {scale.divide(tiny ? fmin(x, Real{4}) * kLift : x), tiny ? kLogOfLift : 0};
@@ -128,9 +127,9 @@ HIPGRAD_DEVICE Real rescaled_norm(int64_t first, int64_t end, int lanes, Real p,
 #pragma unroll 1
   for (int64_t k = first; k < end && !settled; k += lanes) {
     const Real size = fabs(value(k)), ratio = size / largest;
-    sum += p == 2                    ? ratio * ratio
-           : ratio < kSmallest<Real> ? fast_exp2(p * (fast_log2(size) - fast_log2(largest)))
-                                     : power(ratio, p);
+    const bool tiny = ratio < kSmallest<Real>;
+    const Real log2_ratio = fast_log2(tiny ? size : ratio) - (tiny ? fast_log2(largest) : 0);
+    sum += p == 2 ? ratio * ratio : fast_exp2(p * log2_ratio);
   }
   const auto total = static_cast<Real>(reduce_lanes(sum, lanes, Plus{}));
   return settled ? largest : p == 2 ? largest * sqrt(total) : unscale(total, largest, p);
@@ -145,6 +144,7 @@ struct NormDefaults {
   static constexpr bool kCurved = false;
   static constexpr bool kQuotient = false;
   static constexpr bool kScaled = false;  // whether a first pass finds the largest difference
+  static constexpr bool kCommon = false;  // whether it is used enough to deserve more kernels
 
   Real p;
 
@@ -164,6 +164,7 @@ struct Hamming : NormDefaults<Real> {
 template <class Real>
 struct Manhattan : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
+  static constexpr bool kCommon = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
     return sum + fabs(delta);
@@ -179,6 +180,8 @@ struct Euclidean : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
   static constexpr bool kCurved = true;
   static constexpr bool kQuotient = true;
+  static constexpr bool kCommon = true;
+  static constexpr Real p = 2;  // As a constant, it leaves the powers out of rescaled_norm().
 
   bool squared;
 
@@ -203,41 +206,52 @@ struct Euclidean : NormDefaults<Real> {
 };
 
 // The norms for p = 3 and 4. The weight is gradient^(1/(p-1)) / d, so that one multiplication of
-// delta both applies the gradient and keeps the power of delta in range.
-template <class Real, int kP>
+// delta both applies the gradient and keeps the power of delta in range. The two share their
+// kernels, which have kP = 0, and call with_constant_p() around their innermost loops.
+template <class Real, int kP = 0>
 struct IntegerPowerNorm : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
-  static constexpr bool kCurved = true;
   static constexpr bool kQuotient = true;
 
+  HIPGRAD_DEVICE bool is_cubic() const { return kP == 0 ? this->p == 3 : kP == 3; }
+
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
-    return sum + delta * delta * second_derivative(delta);
+    return sum + delta * delta * other_factors(delta);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
-    return kP == 3 ? cbrt(sum) : sqrt(sqrt(sum));
+    return is_cubic() ? cbrt(sum) : sqrt(sqrt(sum));
   }
   HIPGRAD_DEVICE bool is_in_range(Real sum, Scale<Real> /*largest*/) const {
     return !(sum < kSmallest<Real> * Real{0x1p26} || sum == kInfinity<Real>);
   }
   HIPGRAD_DEVICE Real divisor(Real distance) const { return distance; }
   HIPGRAD_DEVICE Real numerator(Real grad) const {
-    return kP == 3 ? signed_sqrt(grad) : cbrt(grad);
+    return is_cubic() ? signed_sqrt(grad) : cbrt(grad);
   }
   HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     const Real scaled = weights[0] * delta;
-    return sum + scaled * second_derivative(scaled);
+    return sum + scaled * other_factors(scaled);
   }
-  HIPGRAD_DEVICE Real second_derivative(Real ratio) const {
-    return kP == 3 ? fabs(ratio) : ratio * ratio;
-  }
+  // |x|^(p-2)
+  HIPGRAD_DEVICE Real other_factors(Real x) const { return is_cubic() ? fabs(x) : x * x; }
 };
+
+// In a kernel: calls `f` with the norm in a form that has no choice left to make for each term.
+template <class Norm, class F>
+HIPGRAD_DEVICE void with_constant_p(const Norm& norm, F f) {
+  f(norm);
+}
+
+template <class Real, class F>
+HIPGRAD_DEVICE void with_constant_p(const IntegerPowerNorm<Real>& norm, F f) {
+  norm.is_cubic() ? f(IntegerPowerNorm<Real, 3>{{3}}) : f(IntegerPowerNorm<Real, 4>{{4}});
+}
 
 // The norm for p = 1.5, whose slope is a square root. That takes one transcendental instruction,
 // where a general power takes two.
 template <class Real>
 struct ThreeHalvesNorm : NormDefaults<Real> {
   using Weights = Array<Real, 2>;
-  static constexpr bool kCurved = true;
 
   // The signed square root of x. It is NaN for an infinite x.
   static HIPGRAD_DEVICE Real root(Real x) { return x * fast_rsqrt(fmax(fabs(x), kSmallest<Real>)); }
@@ -258,9 +272,6 @@ struct ThreeHalvesNorm : NormDefaults<Real> {
   }
   HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
     return sum + weights[0] * (weights[1] * root(delta));
-  }
-  HIPGRAD_DEVICE Real second_derivative(Real ratio) const {
-    return ratio == 0 ? 0 : 1 / sqrt(fabs(ratio));
   }
 };
 
@@ -283,7 +294,7 @@ struct Chebyshev : NormDefaults<Real> {
 
 // The norm for any other p. Differences are divided by the largest one, so that no power overflows
 // and the largest term cannot underflow.
-template <class Real, bool kLifts = true>
+template <class Real>
 struct Minkowski : NormDefaults<Real> {
   using Weights = Array<Real, 3>;
   using NormDefaults<Real>::p;
@@ -291,7 +302,7 @@ struct Minkowski : NormDefaults<Real> {
   static constexpr bool kScaled = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> largest) const {
-    return sum + Ratio<Real, kLifts>::of(fabs(delta), largest).to_the(p);
+    return sum + Ratio<Real>::of(fabs(delta), largest).to_the(p);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> largest) const {
     return unscale(sum, largest.divisor, p);
@@ -305,7 +316,7 @@ struct Minkowski : NormDefaults<Real> {
     return {distance == 0 ? 0 : grad, distance, Scale<Real>::of(distance).inverse};
   }
   HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
-    const auto ratio = Ratio<Real, kLifts>::of(fabs(delta), {weights[1], weights[2]});
+    const auto ratio = Ratio<Real>::of(fabs(delta), {weights[1], weights[2]});
     // The slope is computed unconditionally, because the select below would otherwise be a branch.
     const Real slope = copysign(ratio.to_the(p - 1), delta);
     return sum + weights[0] * (ratio.is_zero() ? 0 : slope);
@@ -342,22 +353,21 @@ constexpr auto in_wide_range(const Norm& norm) {
   }
 }
 
-// On the host: calls `f` with the metric's norm.
-template <class F>
+// On the host: calls `f` with the metric's norm. Unless kFastPowers, p = 1.5, 3 and 4 count as any
+// other p, which is enough for the operations that few programs spend time in.
+template <bool kFastPowers = true, class F>
 void with_norm(const Metric& metric, DType dtype, F&& f) {
   with_real(dtype, [&]<class Real>(Tag<Real>) {
     const NormDefaults<Real> base{exponent_of<Real>(metric)};
-    // For p >= 1.25, a ratio that underflows has a slope under 2^-31, so float32 need not scale
-    // such ratios up. float64 always scales them.
-    if (metric.needs_pow() && metric.p >= 1.25) return f(Minkowski<Real, sizeof(Real) == 8>{base});
-    if (metric.needs_pow()) return f(Minkowski<Real>{base});
     if (metric.p == 0) return f(Hamming<Real>{base});
     if (metric.p == 1) return f(Manhattan<Real>{base});
-    if (metric.p == 1.5) return f(ThreeHalvesNorm<Real>{base});
     if (metric.p == 2) return f(Euclidean<Real>{base, metric.squared});
-    if (metric.p == 3) return f(IntegerPowerNorm<Real, 3>{base});
-    if (metric.p == 4) return f(IntegerPowerNorm<Real, 4>{base});
-    return f(Chebyshev<Real>{base});
+    if (metric.is_max()) return f(Chebyshev<Real>{base});
+    if constexpr (kFastPowers) {
+      if (metric.p == 1.5) return f(ThreeHalvesNorm<Real>{base});
+      if (!metric.needs_pow()) return f(IntegerPowerNorm<Real>{base});
+    }
+    f(Minkowski<Real>{base});
   });
 }
 

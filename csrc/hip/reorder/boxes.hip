@@ -81,9 +81,9 @@ void launch_boxes(const Plan& plan, const Queue& queue) {
                                           target.pitch[dim] * problem.target_bytes()};
                    }},
                   {box, order}};
+  const Grid grid{box.boxes(), plan.threads, box.shared_bytes(), 1, loop.lanes};
   const auto launch_types = [&]<class From, class To>(Tag<From>, Tag<To>) {
-    launch<reorder_boxes_kernel<From, To>>(queue, {box.boxes(), plan.threads, box.shared_bytes()},
-                                           args);
+    launch<reorder_boxes_kernel<From, To>>(queue, grid, args);
   };
   if (problem.conversion) return with_conversion(*problem.conversion, launch_types);
   const auto launch_size = [&]<class... Bits>(Tag<Bits>... sizes) {

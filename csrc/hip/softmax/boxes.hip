@@ -40,6 +40,8 @@ struct Cursor {
   int left;
   int visible = 0;  // how many of the remaining elements a causal mask leaves visible
   int target = -1;  // which of the remaining elements is the row's target, if any
+  int position = 0,
+      lanes = 0;  // the next element's place in its row, and the step to the one after
 
   template <class T>
   HIPGRAD_DEVICE typename Op::Real element(int operand, int k) const {
@@ -55,7 +57,7 @@ struct Cursor {
       if (k < kSure || k < left) {
         items[k] = args.op.item(element<typename Op::Input>(kInput, k),
                                 Op::kInputs == 2 ? element<typename Op::Other>(kOther, k) : 0,
-                                k == target);
+                                {position + k * lanes, k == target});
       }
     }
     if (!args.is_causal()) return;
@@ -75,6 +77,7 @@ struct Cursor {
     left -= count;
     visible -= count;
     target -= count;
+    position += count * lanes;
   }
 };
 
@@ -119,6 +122,8 @@ struct Rows {
         exists &= found.inside;
         key += exists ? found.offset[0] : 0;
         const int64_t position = int64_t{part} * boxes.extent + lane();
+        cursor.position = static_cast<int>(position);
+        cursor.lanes = lanes();
         const int to_target = args.op.target_of(key) - static_cast<int>(position);
         if ((to_target & (lanes() - 1)) == 0) cursor.target = to_target >> boxes.lanes_log2;
         cursor.visible =
@@ -138,34 +143,32 @@ struct Rows {
   }
 };
 
-// Processes whole rows in registers. Each lane has at least kSure and at most kCount elements.
-template <int kCount, int kSure, class Op>
-HIPGRAD_DEVICE void map_held(const Op& op, Rows<Op>& rows) {
-  rows.for_each([&](int, int64_t key, bool exists, const Cursor<Op>& cursor) {
-    HeldRow<Op, kCount> mine;
+// Processes a whole row in registers, with the smallest multiple of kStep that covers a thread's
+// elements. That multiple is from kLeast to kMost.
+template <int kStep, int kLeast, int kMost, class Op>
+HIPGRAD_DEVICE void map_held(Rows<Op>& rows, int64_t key, bool exists, const Cursor<Op>& cursor) {
+  if constexpr (kLeast < kMost) {
+    constexpr int kMiddle = (kLeast + kMost - kStep) / 2;
+    rows.boxes.per_thread <= kMiddle
+        ? map_held<kStep, kLeast, kMiddle>(rows, key, exists, cursor)
+        : map_held<kStep, kMiddle + kStep, kMost>(rows, key, exists, cursor);
+  } else {
+    constexpr int kSure = kMost - kStep;
+    const Op& op = rows.args.op;
+    HeldRow<Op, kMost> mine;
     cursor.template read<kSure>(rows.args, mine.items);
     const auto summary = mine.summarize(op, rows.lanes());
     if (!exists) return;
     if constexpr (Op::kWritesResult) {
       const auto factors = op.factors(summary, key);
 #pragma unroll
-      for (int k = 0; k < kCount; ++k) {
+      for (int k = 0; k < kMost; ++k) {
         if (k < kSure || k < cursor.left)
           cursor.result(k) = narrow<typename Op::Result>(mine.result(op, factors, k));
       }
     } else {
       rows.finish(summary, key);
     }
-  });
-}
-
-// Calls map_held() with the smallest multiple of kStep that covers a thread's elements.
-template <int kStep, int kCount = kStep, class Op>
-HIPGRAD_DEVICE void map_short_rows(const Op& op, Rows<Op>& rows) {
-  if (kCount == kHeldElements || rows.boxes.per_thread <= kCount) {
-    map_held<kCount, kCount - kStep>(op, rows);
-  } else if constexpr (kCount < kHeldElements) {
-    map_short_rows<kStep, kCount + kStep>(op, rows);
   }
 }
 
@@ -295,12 +298,15 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   // A padding element costs as many instructions as a real one. Narrower types spend less time on
   // memory that could hide this cost, so they round a lane's element count up in finer steps.
   constexpr int kBytes = sizeof(typename Op::Input) + sizeof(typename Op::Result);
-  const bool held = kBytes <= 8 && args.parts == 1 && !args.blends() && boxes.line.count() == 1 &&
+  const bool held = !Op::kRare && args.parts == 1 && !args.blends() && boxes.line.count() == 1 &&
                     boxes.per_thread <= kHeldElements;
   if (!held) {
     map_long_rows(args, rows, number);
-  } else if constexpr (kBytes <= 8) {
-    map_short_rows<kBytes == 4 && !Op::kFused ? 2 : 4>(args.op, rows);
+  } else if constexpr (!Op::kRare) {
+    constexpr int kStep = kBytes == 4 && !Op::kFused ? 2 : 4;
+    rows.for_each([&](int, int64_t key, bool exists, const Cursor<Op>& cursor) {
+      map_held<kStep, kStep, kHeldElements>(rows, key, exists, cursor);
+    });
   }
 
   if constexpr (Op::kWritesResult) {
@@ -348,7 +354,7 @@ void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Que
                     {box, order}};
   const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
   const Grid grid{plan.blocks, plan.threads,
-                  boxes.summaries_at + exchange_bytes(problem, box, cluster), cluster};
+                  boxes.summaries_at + exchange_bytes(problem, box, cluster), cluster, plan.lanes};
   with_op(problem, [&]<class Op>(Op op) {
     launch<softmax_boxes_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), boxes);
   });

@@ -78,7 +78,9 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
                              staged[(k * kInputs + kInputs - 1) * kThreads]};
     Array<typename Op::Item, kWidth> items;
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) items[e] = vectors.item(op, e, to_target[e] == k * down);
+    for (int e = 0; e < kWidth; ++e)
+      items[e] =
+          vectors.item(op, e, {static_cast<int>(first) + k * down, to_target[e] == k * down});
     return items;
   };
 
@@ -196,7 +198,7 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
   with_op(problem, [&]<class Op>(Op op) {
     static_assert(sizeof(Slot<Op>) == sizeof(typename Op::Summary));
     // The plan never chooses this strategy if the two inputs have different types.
-    if constexpr (std::is_same_v<typename Op::Input, typename Op::Other>)
+    if constexpr (!Op::kRare && std::is_same_v<typename Op::Input, typename Op::Other>)
       launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), columns);
   });
 }

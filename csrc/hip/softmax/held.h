@@ -42,8 +42,8 @@ struct Loaded {
     }
   }
 
-  HIPGRAD_DEVICE typename Op::Item item(const Op& op, int e, bool is_target) const {
-    return op.item(input[e], Op::kInputs == 2 ? other[e] : 0, is_target);
+  HIPGRAD_DEVICE typename Op::Item item(const Op& op, int e, Place place) const {
+    return op.item(input[e], Op::kInputs == 2 ? other[e] : 0, place);
   }
 };
 

@@ -10,9 +10,6 @@
 
 namespace hipgrad::hip::softmax {
 
-// With kWeighted, the class weights are the other input.
-enum class Smoothing : uint8_t { kNone, kUniform, kWeighted };
-
 template <class Real, bool kSmoothed>
 struct LossSummary {
   Real max, sum;  // `sum` adds up exp(x - max), except at the target
@@ -25,22 +22,21 @@ struct LossSummary<Real, true> {
   Real gap, mass;  // the sums of w * (max - x) and of w
 };
 
-template <class Input, Smoothing kSmoothing>
-struct LossBase
-    : Types<Input, std::conditional_t<kSmoothing == Smoothing::kWeighted, RealOf<Input>, void>,
-            Input> {
+template <class Input, bool kSmoothed>
+struct LossBase : Types<Input, void, Input> {
   using Real = RealOf<Input>;
   // Only a float32 input needs exponentials below float32's normal range. For half types, Exp may
   // flush them to zero.
   using E = Exp<Input>;
   static constexpr bool kFused = true;
   static constexpr bool kLoss = true;
-  static constexpr bool kSmoothed = kSmoothing != Smoothing::kNone;
+  static constexpr bool kRare = kSmoothed || sizeof(Real) == 8;
   static constexpr int kIgnored = -1, kOutOfRange = -2;
 
   struct Item {
-    Real x, weight;
-    bool is_target;
+    Real x;
+    Place place;
+    bool exists;
   };
   using Summary = LossSummary<Real, kSmoothed>;
   static_assert(sizeof(Summary) == loss_terms(kSmoothed) * sizeof(Real));
@@ -68,13 +64,14 @@ struct LossBase
       stop_program("hipgrad.cross_entropy: target must be a class of input, or ignore_index");
       return 0;
     }
-    return loss.weight != nullptr ? static_cast<const Real*>(loss.weight)[target] : 1;
+    return class_weight(target);
+  }
+  HIPGRAD_DEVICE Real class_weight(int position) const {
+    return loss.weight != nullptr ? static_cast<const Real*>(loss.weight)[position] : 1;
   }
 
-  static HIPGRAD_DEVICE Item item(Real x, Real weight, bool is_target) {
-    return {x, kSmoothing == Smoothing::kWeighted ? weight : 1, is_target};
-  }
-  static HIPGRAD_DEVICE Item padding() { return {-kInfinity<Real>, 0, false}; }
+  static HIPGRAD_DEVICE Item item(Real x, Real /*other*/, Place place) { return {x, place, true}; }
+  static HIPGRAD_DEVICE Item padding() { return {-kInfinity<Real>, {}, false}; }
   static HIPGRAD_DEVICE Summary nothing() { return {-kInfinity<Real>}; }
 
   template <int kRows, class Each, class Across>
@@ -89,15 +86,20 @@ struct LossBase
       rows[n].max = across(rows[n].max, Max{});
       shift[n] = shift_for(rows[n].max);
     }
-    each([&](int n, Item item) {
-      const Real below = item.x - shift[n], term = E::of(below);
-      rows[n].picked = item.is_target ? item.x : rows[n].picked;
-      rows[n].sum = item.is_target ? rows[n].sum : rows[n].sum + term;
-      if constexpr (kSmoothed) {
-        rows[n].gap -= item.weight == 0 ? 0 : item.weight * below;
-        rows[n].mass += item.weight;
-      }
-    });
+    const auto add_terms = [&](auto weighted) {
+      each([&](int n, Item item) {
+        const Real below = item.x - shift[n], term = E::of(below);
+        rows[n].picked = item.place.is_target ? item.x : rows[n].picked;
+        rows[n].sum = item.place.is_target ? rows[n].sum : rows[n].sum + term;
+        if constexpr (kSmoothed) {
+          const Real of_class = weighted ? class_weight(item.place.position) : 1;
+          const Real weight = item.exists ? of_class : 0;
+          rows[n].gap -= weight == 0 ? 0 : weight * below;
+          rows[n].mass += weight;
+        }
+      });
+    };
+    kSmoothed&& loss.weight != nullptr ? add_terms(std::true_type{}) : add_terms(std::false_type{});
 #pragma unroll
     for (int n = 0; n < kRows; ++n) {
       const auto sums = across(Array<Real, 2>{rows[n].sum, rows[n].picked}, Plus{});
@@ -127,9 +129,9 @@ struct LossBase
   }
 };
 
-template <class Input, Smoothing kSmoothing>
-struct LossForward : LossBase<Input, kSmoothing> {
-  using Base = LossBase<Input, kSmoothing>;
+template <class Input, bool kSmoothed>
+struct LossForward : LossBase<Input, kSmoothed> {
+  using Base = LossBase<Input, kSmoothed>;
   using Real = RealOf<Input>;
   using Summary = typename Base::Summary;
   using Factors = Summary;  // unused, because the forward has no result for each element
@@ -147,7 +149,7 @@ struct LossForward : LossBase<Input, kSmoothing> {
       const Real log_sum = log1p(row.sum + (Exp<Real>::of(below) - 1));
       weight = this->weight_of(target);
       value = weight * (log_sum - below);
-      if constexpr (Base::kSmoothed)
+      if constexpr (kSmoothed)
         value = this->sharp * value + this->smooth * (row.gap + row.mass * log_sum);
     }
     if (loss.per_row) store_as(loss.value, loss.value_dtype, key, value);
@@ -155,9 +157,9 @@ struct LossForward : LossBase<Input, kSmoothing> {
   }
 };
 
-template <class Input, Smoothing kSmoothing>
-struct LossBackward : LossBase<Input, kSmoothing> {
-  using Base = LossBase<Input, kSmoothing>;
+template <class Input, bool kSmoothed>
+struct LossBackward : LossBase<Input, kSmoothed> {
+  using Base = LossBase<Input, kSmoothed>;
   using Real = RealOf<Input>;
   using E = typename Base::E;
   using Base::Base;
@@ -165,7 +167,7 @@ struct LossBackward : LossBase<Input, kSmoothing> {
 
   // Only a smoothed loss has the factor kFloor. It is multiplied by a class's weight, and
   // subtracted from that class's gradient.
-  using Factors = Array<Real, Base::kSmoothed ? 4 : 3>;
+  using Factors = Array<Real, kSmoothed ? 4 : 3>;
   static constexpr int kShift = 0, kScale = 1, kAtTarget = 2, kFloor = 3;
 
   HIPGRAD_DEVICE Factors factors(typename Base::Summary row, int64_t key) const {
@@ -177,7 +179,7 @@ struct LossBackward : LossBase<Input, kSmoothing> {
     const Real own = Exp<Real>::of(row.picked - row.max);
     const Real inverse = fast_divide(Real{1}, row.sum + own);
     Factors factors{shift_for(row.max), sharp * inverse / E::kGain, -sharp * (row.sum * inverse)};
-    if constexpr (Base::kSmoothed) {
+    if constexpr (kSmoothed) {
       factors[kFloor] = grad * this->smooth;
       const Real spread = factors[kFloor] * row.mass * inverse;
       factors[kScale] += spread / E::kGain;
@@ -193,8 +195,8 @@ struct LossBackward : LossBase<Input, kSmoothing> {
     // gives 0. It changes nothing in other rows: no logit is above the shift, and a NaN logit has
     // already made the scale NaN.
     const Real elsewhere = E::of(fmin(item.x - row[kShift], Real{0})) * row[kScale];
-    Real value = item.is_target ? row[kAtTarget] : elsewhere;
-    if constexpr (Base::kSmoothed) value -= row[kFloor] * item.weight;
+    Real value = item.place.is_target ? row[kAtTarget] : elsewhere;
+    if constexpr (kSmoothed) value -= row[kFloor] * this->class_weight(item.place.position);
     return value;
   }
 };

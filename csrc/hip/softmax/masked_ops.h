@@ -16,7 +16,7 @@ struct Masked : Forward<Input, Result, false, Mask> {
 
   Real scale;
 
-  HIPGRAD_DEVICE typename Plain::Item item(Real x, Real mask, bool /*is_target*/) const {
+  HIPGRAD_DEVICE typename Plain::Item item(Real x, Real mask, Place /*place*/) const {
     if constexpr (std::is_void_v<Mask>) {
       return {x * scale};
     } else if constexpr (std::is_same_v<Mask, uint8_t>) {
@@ -39,7 +39,7 @@ struct MaskedBackward : Backward<Input, Result, false> {
   using Real = RealOf<Input>;
   static constexpr bool kMayBeCausal = true;
 
-  static HIPGRAD_DEVICE typename Plain::Item item(Real y, Real grad, bool /*is_target*/) {
+  static HIPGRAD_DEVICE typename Plain::Item item(Real y, Real grad, Place /*place*/) {
     return {y, y == 0 ? 0 : grad};
   }
 

@@ -1,6 +1,6 @@
 // The arithmetic of softmax and its gradient, as "ops" that any strategy can run. An op has:
 //
-//   item(x, other, is_target)   the hook on loads. It turns one element of each input into an
+//   item(x, other, place)       the hook on loads. It turns one element of each input into an
 //                               "item", which is what the other functions work on
 //   summarize<N>(each, across)  the summaries of N rows. each(f) calls f(n, item) for this thread's
 //                               items, and across(value, combine) reduces over the row's lanes
@@ -22,6 +22,12 @@
 
 namespace hipgrad::hip::softmax {
 
+// Where an element is in its row. Only a loss looks at it.
+struct Place {
+  int position;
+  bool is_target;
+};
+
 // An op's element types, and the defaults of its hooks. OtherElement is void for a single input.
 template <class InputElement, class OtherElement, class ResultElement>
 struct Types {
@@ -38,6 +44,7 @@ struct Types {
   static constexpr bool kLoss = false;
   static constexpr bool kWritesResult = true;
   static constexpr bool kScalesTerms = false;
+  static constexpr bool kRare = sizeof(Real) == 8;  // see is_rare()
 
   // The position of the target class in a row. Only a loss has one.
   static HIPGRAD_DEVICE int target_of(int64_t /*key*/) { return -1; }
@@ -85,7 +92,7 @@ struct Forward : Types<Input, Other, Result> {
   Real alpha;
   bool fast;
 
-  static HIPGRAD_DEVICE Item item(Real x, Real /*other*/, bool /*is_target*/) { return {x}; }
+  static HIPGRAD_DEVICE Item item(Real x, Real /*other*/, Place /*place*/) { return {x}; }
   static HIPGRAD_DEVICE Item padding() { return {-kInfinity<Real>}; }
   static HIPGRAD_DEVICE Summary nothing() { return {-kInfinity<Real>, -kLeftOut}; }
 
@@ -144,7 +151,7 @@ struct Backward : Types<Input, Input, Result> {
 
   Real alpha, unscale;
 
-  static HIPGRAD_DEVICE Item item(Real y, Real grad, bool /*is_target*/) { return {y, grad}; }
+  static HIPGRAD_DEVICE Item item(Real y, Real grad, Place /*place*/) { return {y, grad}; }
   static HIPGRAD_DEVICE Item padding() { return {}; }
   static HIPGRAD_DEVICE Summary nothing() { return 0; }
 

@@ -23,6 +23,11 @@ bool streams(const Problem& problem) {
   return problem.loss && (!problem.backward || problem.loss->saved != nullptr);
 }
 
+// The most blocks of a cluster. The kernels cannot apply saved summaries in one.
+int cluster_for(const Problem& problem, const Limits& limits) {
+  return streams(problem) ? 1 : limits.cluster_blocks;
+}
+
 // Whether every operand consists of aligned vectors along the first dimension of `inner`.
 bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer, int width) {
   const Space rest(inner.begin() + 1, inner.end());
@@ -129,8 +134,7 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
 
 // How many adjacent rows a thread of kThreadRows takes.
 int rows_per_thread(const Problem& problem) {
-  const bool vectorized = problem.loss && problem.loss->smoothing == 0 &&
-                          size_of(problem.input_dtype) < 8 &&
+  const bool vectorized = problem.loss && !is_rare(problem) &&
                           is_vectorized(problem, problem.kept, problem.reduced, kThreadWidth);
   return vectorized ? kThreadWidth : 1;
 }
@@ -199,7 +203,8 @@ Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits&
   // A lane that holds its elements computes each exponential once.
   const auto cost = [&](int lanes) {
     const int each = ceil_div(box.extent(0), lanes);
-    const bool held = each <= kHeldElements && plan.parts == 1 && problem.reduced.size() == 1;
+    const bool held = !is_rare(problem) && each <= kHeldElements && plan.parts == 1 &&
+                      problem.reduced.size() == 1;
     const int per_row = (held ? tuning.held_element_cost * round_up(each, 2)
                               : tuning.reread_element_cost * round_up(each, 8)) +
                         tuning.row_cost + tuning.shuffle_cost * log2_of(lanes);
@@ -231,7 +236,7 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
       break;
     Box box = empty;
     add_rows(box, problem, room, segment_bytes);
-    for (int parts = 1; parts <= std::min(most_parts, limits.cluster_blocks); ++parts) {
+    for (int parts = 1; parts <= std::min(most_parts, cluster_for(problem, limits)); ++parts) {
       if (!box.resize(0, ceil_div(length, parts)) ||
           box.shared_bytes() + exchange_bytes(problem, box, parts) >
               std::min(shared_bytes, limits.shared_bytes)) {
@@ -267,12 +272,13 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
   const Dim<4>& along = problem.reduced[0];
   switch (strategy) {
     case Strategy::kShortRows:
-      return has_vectors_along(problem) &&
+      return !is_rare(problem) && has_vectors_along(problem) &&
              row_vectors(problem) <= int64_t{kShortRowVectors} * limits.wave_size;
     case Strategy::kRows:
       return along.stride[kResult] == 1;
     case Strategy::kColumns:
-      return element_bytes(problem, kOther) == element_bytes(problem, kInput) && !problem.causal &&
+      return !is_rare(problem) &&
+             element_bytes(problem, kOther) == element_bytes(problem, kInput) && !problem.causal &&
              is_vectorized(problem, problem.kept, problem.reduced, width_of(problem));
     case Strategy::kThreadRows:
       return problem.loss && problem.kept[0].stride[kInput] == 1 &&

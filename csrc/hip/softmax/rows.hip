@@ -118,9 +118,13 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
       loose_values[kOperand] = widen(data[start[kOperand] + loose * rows.stride[kOperand]]);
   });
   const int target = op.target_of(key), to_target = target - static_cast<int>(first);
-  const auto item = [&](int k, int e) { return held[k].item(op, e, to_target - k * step == e); };
+  const auto item = [&](int k, int e) {
+    return held[k].item(op, e, {static_cast<int>(first) + k * step + e, to_target - k * step == e});
+  };
   auto loose_item = Op::padding();
-  if (has_loose) loose_item = op.item(loose_values[kInput], loose_values[kOther], loose == target);
+  if (has_loose)
+    loose_item = op.item(loose_values[kInput], loose_values[kOther],
+                         {static_cast<int>(loose), loose == target});
 
   typename Op::Summary summary;
   if (args.applies_only()) {

@@ -29,9 +29,7 @@ HIPGRAD_DEVICE VectorOf<T, Op::kWidth> padding_vector() {
 }
 
 template <class Op>
-inline constexpr int kBlocksOf = sizeof(typename Op::Real) == 8   ? (Op::kLoss ? 2 : 4)
-                                 : Op::kInputs == 1 && !Op::kLoss ? 6
-                                                                  : 5;
+inline constexpr int kBlocksOf = Op::kInputs == 1 && !Op::kLoss ? 6 : 5;
 
 template <class Op, int kCount>
 HIPGRAD_KERNEL(kThreads, kBlocksOf<Op>)
@@ -80,7 +78,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
       auto* items = mine.items + k * kWidth;
 #pragma unroll
       for (int e = 0; e < kWidth; ++e)
-        items[e] = held[r][k].item(op, e, target[r] - offset(k) == e);
+        items[e] = held[r][k].item(op, e, {offset(k) + e, target[r] - offset(k) == e});
       const int count = visible[r] - offset(k);
       if ((Op::kFused || args.is_causal()) && count < kWidth) {
 #pragma unroll
@@ -113,8 +111,9 @@ void launch_short_rows(const Problem& problem, const Plan& plan, Pass pass, cons
   const Grid grid{plan.blocks, kThreads};
   with_op(problem, [&]<class Op>(Op op) {
     with_constant<1, kShortRowVectors>(plan.per_thread, [&]<int kCount>() {
-      launch<softmax_short_rows_kernel<Op, kCount>>(queue, grid, Args<Op>(op, problem, plan, pass),
-                                                    rows);
+      if constexpr (!Op::kRare)
+        launch<softmax_short_rows_kernel<Op, kCount>>(queue, grid,
+                                                      Args<Op>(op, problem, plan, pass), rows);
     });
   });
 }

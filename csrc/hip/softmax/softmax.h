@@ -17,7 +17,7 @@
 namespace hipgrad::hip::softmax {
 
 // kInput is x, or the saved result in a softmax's backward. kOther is the gradient of that result,
-// a mask, or the class weights of a smoothed loss. An operand that a problem lacks is a copy of
+// or a mask. An operand that a problem lacks is a copy of
 // kInput. kKey has strides but no data: a row's offset in kKey, called its "key", is the row's
 // number for a loss, and the query's index under a causal mask.
 enum Operand : uint8_t { kInput, kOther, kResult, kKey };

@@ -45,6 +45,12 @@ inline int inputs_of(const Problem& problem) {
   return problem.other_type == OtherType::kNone ? 1 : 2;
 }
 
+// Few programs spend their time in float64 or in a smoothed loss, so these have kernels only for
+// the most general strategies.
+inline bool is_rare(const Problem& problem) {
+  return problem.input_dtype == DType::kFloat64 || (problem.loss && problem.loss->smoothing != 0);
+}
+
 // The forward of a loss gives a number for each row, and no result for each element.
 inline bool writes_result(const Problem& problem) { return problem.backward || !problem.loss; }
 

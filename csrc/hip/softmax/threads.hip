@@ -12,9 +12,9 @@ namespace {
 
 struct Threads {
   int per_part;
-  uint32_t tiles;             // how many blocks it takes to cover the rows
-  Array<uint32_t, 3> stride;  // along a row, in bytes
-  int64_t key_step;           // the key's stride between a vector's rows
+  uint32_t tiles;                        // how many blocks it takes to cover the rows
+  uint32_t input_stride, result_stride;  // along a row, in bytes
+  int64_t key_step;                      // the key's stride between a vector's rows
   Indexer<4> start;
 };
 
@@ -25,17 +25,15 @@ HIPGRAD_DEVICE T* along(T* first, uint32_t stride, uint32_t position) {
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{stride} * position);
 }
 
-// kLength consecutive positions of each of a thread's kRows rows, in registers. The other input
-// holds the class weights, which all of the rows share.
+// kLength consecutive positions of each of a thread's kRows rows, in registers.
 template <class Op, int kRows, int kLength>
 struct Chunk {
   static constexpr int kGroup = std::max(kLength / 4, 2);
 
   const typename Op::Input* input;
-  const typename Op::Other* other;
+  int begin;  // the position of the part's first element
   Array<int, kRows> target;
   Vector<typename Op::Input, kRows> x[kLength]{};
-  typename Op::Other y[kLength]{};
 
   // The loads are issued in groups of kGroup, with no branch inside a group. A position past the
   // end of the row loads the row's last element again.
@@ -44,9 +42,7 @@ struct Chunk {
     for (int k = 0; k < kLength; ++k) {
       if (k >= kGroup && first + k / kGroup * kGroup >= count) continue;
       const int position = std::min(first + k, count - 1);
-      x[k] =
-          Vector<typename Op::Input, kRows>::load(along(input, threads.stride[kInput], position));
-      if constexpr (Op::kInputs == 2) y[k] = *along(other, threads.stride[kOther], position);
+      x[k] = Vector<typename Op::Input, kRows>::load(along(input, threads.input_stride, position));
     }
   }
 
@@ -60,7 +56,7 @@ struct Chunk {
         Array<typename Op::Item, kRows> items;
 #pragma unroll
         for (int n = 0; n < kRows; ++n)
-          items[n] = op.item(x[k][n], Op::kInputs == 2 ? widen(y[k]) : 0, target[n] - first == k);
+          items[n] = op.item(x[k][n], 0, {begin + first + k, target[n] - first == k});
         f(k, items);
       }
     };
@@ -70,7 +66,7 @@ struct Chunk {
 
 template <class Op, int kRows, int kLength>
 HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 2
-                         : Op::kSmoothed || kWave == 64 ? 3
+                         : Op::kRare || kWave == 64     ? 3
                                                         : 4)
 softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const Block block = slice.wait_for_previous_kernel();
@@ -88,8 +84,8 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const auto key_of = [&](int n) { return start[kKey] + n * threads.key_step; };
 
   Chunk<Op, kRows, kLength> chunk;
-  chunk.input = along(args.input + start[kInput], threads.stride[kInput], begin);
-  chunk.other = along(args.other + start[kOther], threads.stride[kOther], begin);
+  chunk.input = along(args.input + start[kInput], threads.input_stride, begin);
+  chunk.begin = begin;
   chunk.load(threads, 0, count);
 #pragma unroll
   for (int n = 0; n < kRows; ++n) chunk.target[n] = op.target_of(key_of(n)) - begin;
@@ -125,7 +121,7 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
     Array<typename Op::Factors, kRows> factors;
 #pragma unroll
     for (int n = 0; n < kRows; ++n) factors[n] = op.factors(summaries[n], key_of(n));
-    auto* const result = along(args.result + start[kResult], threads.stride[kResult], begin);
+    auto* const result = along(args.result + start[kResult], threads.result_stride, begin);
     // The loop starts with the chunk that is still in registers.
     const int held = args.applies_only() ? 0 : (count - 1) / kLength * kLength;
 #pragma unroll 1
@@ -135,7 +131,7 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
         Array<typename Op::Real, kRows> values;
 #pragma unroll
         for (int n = 0; n < kRows; ++n) values[n] = op.apply(factors[n], items[n]);
-        args.template blend<kRows>(along(result, threads.stride[kResult], first + k), values);
+        args.template blend<kRows>(along(result, threads.result_stride, first + k), values);
       });
     }
   } else {
@@ -156,23 +152,28 @@ void launch_threads(const Problem& problem, const Plan& plan, Pass pass, const Q
   };
   const Threads threads{plan.per_thread,
                         static_cast<uint32_t>(plan.blocks / plan.parts),
-                        {bytes(kInput), bytes(kOther), bytes(kResult)},
+                        bytes(kInput),
+                        bytes(kResult),
                         problem.kept[0].stride[kKey],
                         Indexer<4>(problem.kept, queue.limits)};
   with_element(problem.input_dtype, [&]<class X>(Tag<X>) {
     with_loss_op<X>(problem, [&]<class Op>(Op op) {
-      with_constant<1, kThreadWidth>(plan.lanes, [&]<int kRows>() {
-        if constexpr (kRows == 1 || (sizeof(X) < 8 && !Op::kSmoothed)) {
-          // Unused positions in a chunk still cost instructions, so the shortest rows get a shorter
-          // chunk.
-          constexpr int kLong = kThreadBytes / std::max<int>(kRows * sizeof(X), 4) / Op::kInputs,
-                        kShort = 4;
-          with_constant<0, 1>(problem.reduced[0].size <= kShort, [&]<int kIsShort>() {
-            launch<softmax_threads_kernel<Op, kRows, kIsShort ? kShort : kLong>>(
+      const auto start =
+          [&]<int kRows, int kLength = kThreadBytes / std::max<int>(kRows * sizeof(X), 4)>() {
+            launch<softmax_threads_kernel<Op, kRows, kLength>>(
                 queue, {plan.blocks, kThreads}, Args<Op>(op, problem, plan, pass), threads);
-          });
-        }
-      });
+          };
+      if constexpr (Op::kRare) {
+        start.template operator()<1>();
+      } else {
+        // Unused positions in a chunk still cost instructions, so the shortest rows get a shorter
+        // chunk.
+        constexpr int kShort = 4;
+        with_constant<1, kThreadWidth>(plan.lanes, [&]<int kRows>() {
+          problem.reduced[0].size <= kShort ? start.template operator()<kRows, kShort>()
+                                            : start.template operator()<kRows>();
+        });
+      }
     });
   });
 }

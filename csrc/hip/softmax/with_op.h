@@ -9,14 +9,11 @@ namespace hipgrad::hip::softmax {
 
 template <class X, class F>
 void with_loss_op(const Problem& problem, F&& f) {
-  const auto smoothed = [&]<Smoothing kSmoothing>() {
-    const int64_t classes = problem.reduced[0].size;
-    problem.backward ? f(LossBackward<X, kSmoothing>(*problem.loss, classes))
-                     : f(LossForward<X, kSmoothing>(*problem.loss, classes));
-  };
-  if (problem.loss->smoothing == 0) return smoothed.template operator()<Smoothing::kNone>();
-  if (inputs_of(problem) == 1) return smoothed.template operator()<Smoothing::kUniform>();
-  smoothed.template operator()<Smoothing::kWeighted>();
+  const int64_t classes = problem.reduced[0].size;
+  with_flag(problem.loss->smoothing != 0, [&](auto smoothed) {
+    problem.backward ? f(LossBackward<X, smoothed>(*problem.loss, classes))
+                     : f(LossForward<X, smoothed>(*problem.loss, classes));
+  });
 }
 
 template <class X, class Y, class F>

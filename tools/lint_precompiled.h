@@ -1,4 +1,4 @@
-// The PyTorch headers that most host files include. tools/build.py compiles them once.
+// The PyTorch headers that most host files include. lint.py compiles them once.
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
