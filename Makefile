@@ -1,5 +1,5 @@
-# Each target sets up what it needs (see tools/python.sh). ARGS go to pytest or the benchmark.
-.PHONY: build demo test test-gpu test-cpu test-rtx4090 test-install sanitize sanitize-gpu sanitize-emulator coverage amd cuda lint bench
+# Each target sets up what it needs (see tools/python.sh). ARGS go to pytest, the benchmark or the tuner.
+.PHONY: build demo test test-gpu test-cpu test-rtx4090 test-install sanitize sanitize-gpu sanitize-emulator coverage amd cuda lint bench tune
 .NOTPARALLEL:
 
 python_with = $$(bash tools/python.sh build $(1))
@@ -14,8 +14,10 @@ TEST_PLANS := -m pytest -q -p without_gpu -n auto --maxprocesses 8 tests/test_pl
 build:
 	$(PYTHON) -m tools.build
 
-demo: build
-	PYTHONPATH=python $(PYTHON) -m hipgrad
+# Without a GPU it runs on the CPU, for which no kernel need be compiled.
+demo:
+	if $(ON_GPU) || [ "$$HIPGRAD_TARGET" ]; then $(PYTHON) -m tools.build && PYTHONPATH=python $(PYTHON) -m hipgrad; \
+	else $(PYTHON) -m tools.build cpu && PYTHONPATH=build/cpu $(PYTHON) -m hipgrad; fi
 
 test:
 	@if $(ON_GPU); then $(MAKE) test-gpu; else $(MAKE) test-cpu test-gfx906 test-gfx950 test-gfx1201 test-gfx1100 test-sm90 test-gfx942; fi
@@ -73,7 +75,7 @@ coverage:
 	$(PYTHON) -m tools.build emulate-gfx942 --coverage
 	find build/emulate-gfx942-coverage -name '*.gcda' -delete
 	$(call test_build,emulate-gfx942-coverage) $(ARGS)
-	$(call python_with,coverage) -m gcovr build/emulate-gfx942-coverage --filter csrc/ --txt-metric branch \
+	$(call python_with,coverage) -m gcovr build/emulate-gfx942-coverage --filter 'csrc/.*(rout|autograd|masked).*cpp' --txt-metric branch \
 	  --exclude-throw-branches --exclude-unreachable-branches
 
 # The assembled toolchain's HIP runtime needs the C++ library that came with it, and PyTorch would
@@ -94,3 +96,6 @@ lint:
 
 bench: build
 	$(call python_with,bench) benchmarks/run.py $(ARGS)
+
+tune: build
+	$(call python_with,bench) benchmarks/tune.py $(ARGS)

@@ -47,9 +47,10 @@ class Row:
         return min((self.timings[p].step for p in PEERS if p in self.timings), default=None)
 
 
-def _error(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], exact: bool) -> float:
+def checked_error(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Stops the run if a result is wrong. What is not expected in float64 has to be exact."""
     pairs = list(zip(actual, expected, strict=True))
-    if exact:
+    if expected[0].dtype != torch.float64:
         if not all(torch.equal(*pair) for pair in pairs):
             raise SystemExit(f"{name}: wrong result")
         return 0
@@ -83,10 +84,9 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
             torch.compiler.reset()
             function = torch.compile(function, dynamic=False)
         try:
-            exact = expected[0].dtype != torch.float64
             checked = not (brief and name in PEERS)
             found = workload.sample(run(function)) if checked else []
-            error = _error(f"{name} on {workload.name}", found, expected, exact) if checked else 0
+            error = checked_error(f"{name} on {workload.name}", found, expected) if checked else 0
             del found
             peak = 0 if brief else peak_bytes(partial(run, function), "cuda") / 2**20
             timed = kernel_microseconds if name in UNCAPTURED else device_microseconds

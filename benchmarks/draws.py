@@ -1,14 +1,15 @@
 """Random problems from a seed: shapes that nobody tuned for."""
 
+import functools
 import math
 import random
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
 from workload import Workload
 
-PROBLEMS = 60  # for each family
 _LARGEST_SIZE = {2: 2**22, 3: 2**14, 4: 1024, 5: 1024}  # by rank
 # The draws that are kept must not depend on the card, so these rates are fixed.
 _BYTES_A_MICROSECOND, _INSTRUCTIONS_A_MICROSECOND = 3e6, 33.5e6
@@ -43,21 +44,33 @@ def moves_enough(workload: Workload) -> bool:
     return 32 << 20 <= workload.forward.bytes <= 512 << 20
 
 
-def takes_enough(workload: Workload) -> bool:
-    """Whether a step's floor is 15 to 1500 microseconds."""
+def takes_enough(workload: Workload, most: float = 1500) -> bool:
+    """Whether a step's floor is 15 to `most` microseconds."""
     works = [work for work in (workload.forward, workload.backward) if work]
     times = (
         max(w.bytes / _BYTES_A_MICROSECOND, w.instructions / _INSTRUCTIONS_A_MICROSECOND)
         for w in works
     )
-    return 15 <= sum(times) <= 1500
+    return 15 <= sum(times) <= most
 
 
-def problems(name: str, seed: int, draw: Callable[[Draws], Workload | None]) -> list[Workload]:
-    """The first PROBLEMS that `draw` does not drop. Each family has a sequence of its own."""
+def problems(
+    name: str, seed: int, draw: Callable[[Draws], Workload | None], count: int = 60
+) -> list[Callable[[], Workload]]:
+    """The first `count` that `draw` does not drop. Each family has a sequence of its own.
+
+    A workload may hold tensors once it has run, so each comes as a function that makes it anew.
+    """
+
+    def redraw(state: tuple[Any, ...]) -> Workload:
+        again = Draws()
+        again.setstate(state)
+        return cast("Workload", draw(again))
+
     draws = Draws(f"{name} {seed}")
-    found: list[Workload] = []
-    while len(found) < PROBLEMS:
-        if workload := draw(draws):
-            found.append(workload)
+    found: list[Callable[[], Workload]] = []
+    while len(found) < count:
+        state = draws.getstate()
+        if draw(draws):
+            found.append(functools.partial(redraw, state))
     return found

@@ -53,7 +53,10 @@ def _main() -> None:
         family: Family = importlib.import_module(f"families.{family_name}").FAMILY
         groups = {family_name: family.sweep if arguments.sweep else family.workloads}
         if seed is not None:
-            groups = {name: problems(name, seed, draw) for name, draw in family.random.items()}
+            groups = {
+                name: [make() for make in problems(name, seed, draw)]
+                for name, draw in family.random.items()
+            }
         while groups:
             name = next(iter(groups))
             # Each workload is dropped when it is done, and with it any tensors that it holds.

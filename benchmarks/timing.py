@@ -3,8 +3,10 @@
 import functools
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +17,8 @@ _LEAST_FLUSH_BYTES = 128 << 20
 # AMD's Infinity Cache lies behind the L2 cache, and no device property gives its size. These are
 # the largest of each generation.
 _INFINITY_CACHE_MIB = {"gfx94": 256, "gfx95": 256, "gfx103": 128, "gfx11": 96, "gfx12": 64}
-_BUDGET_MICROSECONDS = 50_000  # for the replays of one graph
 _COOLING_SECONDS = 0.5
+_Result = TypeVar("_Result")
 
 
 def flush_bytes(architecture: str, l2_bytes: int) -> int:
@@ -38,19 +40,31 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def device_microseconds(call: Callable[[], object]) -> float:
-    """The median time of `call` as a captured graph, each replay on a flushed cache."""
+def cache_is_large() -> bool:
+    """Whether the allocator should free its cache before a capture, during which it cannot."""
+    return bool(torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 3)
+
+
+def captured(
+    call: Callable[[], _Result], sharing: torch.cuda.CUDAGraph | None = None
+) -> tuple[torch.cuda.CUDAGraph, _Result]:
+    """The graph of `call` and the results that its replays write, in the memory of `sharing`."""
     call()
-    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 3:
-        torch.cuda.empty_cache()  # The allocator cannot free its cache during a capture.
+    if cache_is_large():
+        torch.cuda.empty_cache()
         cool_down()
     graph = torch.cuda.CUDAGraph()
     # torch.cuda.graph() would also collect garbage and empty the cache, which takes far longer.
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin()
-        call()
+        graph.capture_begin(sharing.pool() if sharing else None)
+        results = call()
         graph.capture_end()
+    return graph, results
+
+
+def replayed(graph: torch.cuda.CUDAGraph, most: int = 25, budget: float = 50_000) -> float:
+    """The median microseconds of up to `most` replays within a budget, each on a flushed cache."""
 
     def replay(count: int) -> float:
         spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
@@ -63,11 +77,17 @@ def device_microseconds(call: Callable[[], object]) -> float:
         return statistics.median(1e3 * float(start.elapsed_time(end)) for start, end in spans)
 
     first = replay(1)
-    return (
-        first
-        if first > _BUDGET_MICROSECONDS
-        else replay(max(3, min(25, int(_BUDGET_MICROSECONDS / first))))
-    )
+    return first if first > budget else replay(max(3, min(most, int(budget / first))))
+
+
+def device_microseconds(call: Callable[[], object]) -> float:
+    """The time of `call` as a captured graph."""
+    return replayed(captured(call)[0])
+
+
+def host_microseconds(call: Callable[[], object]) -> float:
+    """The least time that the host takes to queue `call`."""
+    return 1e6 * min(timeit.repeat(call, number=5, repeat=5)) / 5
 
 
 def kernel_times(call: Callable[[], object], calls: int = 3) -> dict[str, float]:

@@ -64,6 +64,9 @@ class Workload:
     sample: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
     in_mean: bool = True
     twin_of: str | None = None
+    # Whether `ours` is torch's own call, to be run under enable(). The tuner then counts the host's
+    # time too, since such calls are small.
+    is_routed: bool = False
 
     def expected(self, inputs: Sequence[Tensor], grad: Tensor, result: Tensor) -> Sequence[Tensor]:
         """What a step has to give."""

@@ -35,10 +35,11 @@ def _workload(
     )
 
 
-def _draw(draws: Draws) -> Workload | None:
+def _draw(algo: str, draws: Draws) -> Workload | None:
     b, m, n, k = draws.size(1, 2**20), *(draws.size(1, 4096) for _ in range(3))
     bias = draws.choice([(b, m, n), (1, m, n), (b, 1, n), (n,), (b, m, 1)])
-    workload = replace(_workload(b, m, n, k, bias, draws.dtype()), variants={})
+    both = _workload(b, m, n, k, bias, draws.dtype())
+    workload = replace(both, ours=both.variants.get(algo, both.ours), variants={})
     return workload if moves_enough(workload) else None
 
 
@@ -56,6 +57,6 @@ FAMILY = Family(
         _workload(8, 2048, 2048, 2048, (8, 1, 2048), torch.bfloat16),
         *replace(_ATTENTION, variants={}).twins(),
     ],
-    random={"baddbmm": _draw},
+    random={"baddbmm": partial(_draw, "hip"), "baddbmm auto": partial(_draw, "auto")},
     calls={"baddbmm": (hipgrad.baddbmm, torch.baddbmm, [(4,), (2, 8, 4), (2, 4, 4)])},
 )

@@ -38,25 +38,23 @@ def _aten_can_launch(pairs: int) -> bool:
 
 
 def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> Workload:
-    upper = torch.empty(0)  # the pairs' indices in a square matrix
-
-    def inputs() -> list[Tensor]:
-        nonlocal upper
-        x = randn((n, m), dtype)
-        rows, columns = torch.triu_indices(n, n, 1, device=x.device)
-        upper = rows * n + columns
-        return [x]
+    @torch.compiler.assume_constant_result
+    @functools.cache
+    def upper() -> Tensor:
+        """The pairs' indices in a square matrix."""
+        rows, columns = torch.triu_indices(n, n, 1, device="cuda")
+        return rows * n + columns
 
     def formula(x: Tensor) -> Tensor:
         """What torch.compile gets. The root comes after the diagonal was left out."""
         sizes = (_widened(x)[:, None] - _widened(x)).abs()
         powers = sizes.amax(-1) if p == math.inf else (sizes**p).sum(-1)
-        return (powers.flatten().index_select(0, upper) ** (1 if p == math.inf else 1 / p)).to(
+        return (powers.flatten().index_select(0, upper()) ** (1 if p == math.inf else 1 / p)).to(
             dtype
         )
 
     def gram(x: Tensor) -> Tensor:
-        return torch.cdist(x, x).flatten().index_select(0, upper)
+        return torch.cdist(x, x).flatten().index_select(0, upper())
 
     def reference(inputs: Sequence[Tensor], grad: Tensor, _: Tensor) -> Sequence[Tensor]:
         if p == math.inf:  # Differences that tie in float32 need not tie in float64.
@@ -74,7 +72,7 @@ def _workload(n: int, m: int, p: float, dtype: torch.dtype = torch.float32) -> W
         peers["gram"] = lambda x: gram(_widened(x)).to(dtype)
     return Workload(
         f"{n}x{m} p={p} {type_name(dtype)}",
-        inputs,
+        lambda: [randn((n, m), dtype)],
         functools.partial(hipgrad.pdist, p=p),
         peers,
         *_work(n * m, n * (n - 1) // 2, m, p, dtype),
@@ -132,7 +130,10 @@ def aten_cdist(a: Tensor, b: Tensor, p: float) -> Tensor:
     return torch.cdist(_widened(a), _widened(b), p).to(a.dtype)
 
 
-def _cdist(n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2) -> Workload:
+def cdist_row(
+    n: int, k: int, m: int, dtype: torch.dtype, *, batch: int = 1, p: float = 2
+) -> Workload:
+    """Its check takes a sample of the n and of the k points, which have m features."""
     aten = functools.partial(aten_cdist, p=p)
     # Without a product, ATen's backward indexes each pair and feature in 32 bits.
     is_right = _by_product(p, n, k) or (
@@ -160,7 +161,7 @@ def draw_cdist_sizes(draws: Draws) -> tuple[int, int, int, int, float, torch.dty
     n, k, m = draws.size(8, 2**20), draws.size(4, 16384), draws.size(2, 4096)
     batch = draws.size(2, 1024) if draws.chance(0.3) else 1
     p, dtype = 2 if draws.chance(0.8) else 1, draws.dtype(torch.float64)
-    kept = takes_enough(_cdist(n, k, m, dtype, batch=batch, p=p))
+    kept = takes_enough(cdist_row(n, k, m, dtype, batch=batch, p=p))
     return (batch, n, k, m, p, dtype) if kept else None
 
 
@@ -168,7 +169,7 @@ def _draw_cdist(draws: Draws) -> Workload | None:
     if not (sizes := draw_cdist_sizes(draws)):
         return None
     batch, n, k, m, p, dtype = sizes
-    return _cdist(n, k, m, dtype, batch=batch, p=p)
+    return cdist_row(n, k, m, dtype, batch=batch, p=p)
 
 
 def in_clusters(inputs: Sequence[Tensor], apart: float) -> list[Tensor]:
@@ -178,7 +179,7 @@ def in_clusters(inputs: Sequence[Tensor], apart: float) -> list[Tensor]:
 
 
 def _mixture(n: int, m: int, dtype: torch.dtype, apart: float) -> Workload:
-    plain = _cdist(n, n, m, dtype)
+    plain = cdist_row(n, n, m, dtype)
     name = f"{plain.name} mixture, {apart} apart"
     return replace(
         plain, name=name, inputs=lambda: in_clusters(plain.inputs(), apart), in_mean=False
@@ -205,7 +206,7 @@ def _squared(plain: Workload) -> Workload:
     )
 
 
-_EMBEDDINGS = _cdist(6000, 6000, 768, torch.bfloat16)
+_EMBEDDINGS = cdist_row(6000, 6000, 768, torch.bfloat16)
 
 
 def _clustered(n: int, m: int) -> Workload:
@@ -237,8 +238,8 @@ FAMILY = Family(
         _clustered(4096, 512),
         _EMBEDDINGS,
         _squared(_EMBEDDINGS),
-        _cdist(128, 100000, 512, torch.bfloat16),
-        _cdist(1024, 100000, 512, torch.float16),
+        cdist_row(128, 100000, 512, torch.bfloat16),
+        cdist_row(1024, 100000, 512, torch.float16),
         _mixture(4096, 128, torch.float32, 10),
         _mixture(4096, 512, torch.float32, 10),
         _mixture(4096, 512, torch.bfloat16, 10),

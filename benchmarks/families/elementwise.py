@@ -10,7 +10,9 @@ from draws import Draws, moves_enough
 from workload import Family, Work, Workload, label, randn, type_name
 
 
-def _workload(name: str, a: tuple[int, ...], b: tuple[int, ...], dtype: torch.dtype) -> Workload:
+def row(name: str, a: tuple[int, ...], b: tuple[int, ...], dtype: torch.dtype) -> Workload:
+    """The operation `name` on operands of these shapes."""
+
     def inputs() -> list[torch.Tensor]:
         other = randn(b, dtype)
         return [randn(a, dtype), other.abs() + 0.5 if name == "div" else other]
@@ -44,21 +46,21 @@ def _draw(draws: Draws) -> Workload | None:
         first = tuple(
             1 if b > 1 and draws.chance(0.5) else a for a, b in zip(first, second, strict=True)
         )
-    workload = _workload(draws.choice(["add", "sub", "mul", "div"]), first, second, draws.dtype())
+    workload = row(draws.choice(["add", "sub", "mul", "div"]), first, second, draws.dtype())
     return workload if moves_enough(workload) else None
 
 
 FAMILY = Family(
     [
-        _workload("mul", (16384, 4096), (4096,), torch.bfloat16),
-        _workload("mul", (64, 256, 56, 56), (64, 256, 1, 1), torch.float16),
-        _workload("mul", (64, 256, 56, 56), (1, 256, 1, 1), torch.float32),
-        _workload("div", (16384, 4096), (16384, 1), torch.float32),
-        _workload("div", (8192, 8192), (8192, 8192), torch.bfloat16),
-        _workload("sub", (512, 1, 256), (1, 512, 256), torch.float32),
-        _workload("add", (16384, 4096), (4096,), torch.bfloat16),
-        _workload("mul", (16777216, 3), (3,), torch.float32),
-        *_workload("mul", (16384, 4096), (4096,), torch.bfloat16).twins(),
+        row("mul", (16384, 4096), (4096,), torch.bfloat16),
+        row("mul", (64, 256, 56, 56), (64, 256, 1, 1), torch.float16),
+        row("mul", (64, 256, 56, 56), (1, 256, 1, 1), torch.float32),
+        row("div", (16384, 4096), (16384, 1), torch.float32),
+        row("div", (8192, 8192), (8192, 8192), torch.bfloat16),
+        row("sub", (512, 1, 256), (1, 512, 256), torch.float32),
+        row("add", (16384, 4096), (4096,), torch.bfloat16),
+        row("mul", (16777216, 3), (3,), torch.float32),
+        *row("mul", (16384, 4096), (4096,), torch.bfloat16).twins(),
     ],
     random={"elementwise": _draw},
     calls={

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import hipgrad
+from draws import Draws, takes_enough
 from hipgrad._measure import Function, step
 from workload import FEW_FEATURES, Family, Work, Workload, on_matrix_cores, randn, some
 
@@ -89,6 +90,12 @@ def _sums(n: int, m: int, columns: int | None, *, backward: bool = True) -> Work
     )
 
 
+def _draw(draws: Draws) -> Workload | None:
+    n, m = draws.size(512, 2**16), draws.size(1, 512)
+    workload = _sums(n, m, None if draws.chance(0.3) else draws.size(1, 256))
+    return workload if takes_enough(workload, most=500) else None
+
+
 FAMILY = Family(
     [
         _sums(100000, 3, 1),
@@ -99,7 +106,7 @@ FAMILY = Family(
         _sums(100000, 3, None, backward=False),
         _sums(32768, 128, None, backward=False),
     ],
-    random={},
+    random={"kernel_sums": _draw},
     calls={"kernel_matmul": (hipgrad.kernel_matmul, partial(_aten, rate=0.5), [(8, 4)] * 3)},
     sweep=[replace(_sums(10**6, 3, columns), peers={}) for columns in (1, None)],
 )
