@@ -156,7 +156,7 @@ def _rocm() -> Toolchain:
             f"--rocm-device-lib-path={runtime / 'amdgcn/bitcode'}",
         ]
     command += ["-x", "hip", "-O3", "-fPIC", "-fvisibility=hidden"]
-    command += [argument for flag in ["-O1", *CXXFLAGS] for argument in ("-Xarch_host", flag)]
+    command += ["-Xarch_host", "-O0"] * ("-O0" in CXXFLAGS)  # clang refuses other levels there
     # Where LDS allows fewer waves than a launch bound asks for, `make amd` reports them.
     command.append("-Wno-pass-failed")
     # A call, or an argument with over 300 uses, would put a kernel's arguments in scratch memory.
