@@ -20,7 +20,7 @@ Change = tuple[str, float]
 
 PASSES = 4
 _STEPS = (1 / 1.4, 1.4, 1 / 2, 2, 1 / 4, 4)  # Of two changes with equal gains, the earlier wins.
-_LEAST_GAIN = 0.12  # which is 0.1% of the mean of 120 problems
+_LEAST_GAIN = 0.09  # which is 0.1% of the mean of 90 problems
 _SIGMAS = 3
 _MOST_SLOWDOWN = 1.5  # for any one problem
 
@@ -186,7 +186,9 @@ class Search:
                         slowed[problem] = base, time
             if not self._wins(gains[-1]):
                 return False
-        if any(base <= problem.peer_time() < time for problem, (base, time) in slowed.items()):
+        # A problem that goes to a library is level with its peer, but for the noise.
+        level = math.exp(self._noise(1))
+        if any(base <= level * each.peer_time() < time for each, (base, time) in slowed.items()):
             return False
         self.announce(f"{change[0]}: {self.table[change[0]]:g} -> {change[1]:g}")
         self.table = dict(table)

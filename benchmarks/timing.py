@@ -87,7 +87,7 @@ def device_microseconds(call: Callable[[], object]) -> float:
 
 def host_microseconds(call: Callable[[], object]) -> float:
     """The least time that the host takes to queue `call`."""
-    return 1e6 * min(timeit.repeat(call, number=5, repeat=5)) / 5
+    return 1e6 * min(timeit.repeat(call, number=3, repeat=4)) / 3
 
 
 def kernel_times(call: Callable[[], object], calls: int = 3) -> dict[str, float]:

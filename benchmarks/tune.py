@@ -22,27 +22,31 @@ from draws import problems
 from hipgrad._tuning import FIELDS, TABLES, table_for
 from search import Search, Section, Table
 from trials import Trial
+from workload import FAMILIES
 
-_PROBLEMS = 120  # of each family and seed
-# For each struct of tuning.h, the benchmark's families that its fields bear on.
+_PROBLEMS = 90  # of each family and seed
+_DRAWS = {
+    name: draw
+    for module in [*FAMILIES, "crossovers"]
+    for name, draw in importlib.import_module(f"families.{module}").FAMILY.random.items()
+}
+# For each struct of tuning.h, the random families that its fields bear on.
 SECTIONS = {
-    "softmax": ["softmax", "fused"],
+    "softmax": ["softmax", "cross_entropy", "masked_softmax"],
     "elementwise": ["elementwise"],
-    "reorder": ["reorder"],
-    "distance": ["distance", "neighbours", "kernel_sums"],
-    "neighbours": ["neighbours"],
+    "reorder": ["reorder", "conversion"],
+    "distance": ["pdist", "cdist", "knn", "kernel_sums"],
+    "neighbours": ["knn"],
     "kernel_sums": ["kernel_sums"],
-    "gemm": ["baddbmm"],
-    "partial_sums": ["elementwise", "distance"],
+    "gemm": ["baddbmm", "baddbmm auto", "bmm auto"],
+    "partial_sums": ["elementwise", "pdist", "cdist"],
     "routes": ["routes"],
 }
 
 
 @functools.cache
 def _trials(family: str, seed: int) -> list[Trial]:
-    draws = importlib.import_module(f"families.{family}").FAMILY.random
-    makers = {name: problems(name, seed, draw, _PROBLEMS) for name, draw in draws.items()}
-    return [Trial(name, make) for name in makers for make in makers[name]]
+    return [Trial(family, make) for make in problems(family, seed, _DRAWS[family], _PROBLEMS)]
 
 
 def _section(name: str, seed: int) -> Section:

@@ -155,7 +155,8 @@ def _rocm() -> Toolchain:
             *AMD_HEADER_FLAGS,
             f"--rocm-device-lib-path={runtime / 'amdgcn/bitcode'}",
         ]
-    command += ["-x", "hip", "-O3", "-fPIC", "-fvisibility=hidden"]
+    # -O3 gives kernels of the same size and registers, and takes longer.
+    command += ["-x", "hip", "-O2", "-fPIC", "-fvisibility=hidden"]
     command += ["-Xarch_host", "-O0"] * ("-O0" in CXXFLAGS)  # clang refuses other levels there
     # Where LDS allows fewer waves than a launch bound asks for, `make amd` reports them.
     command.append("-Wno-pass-failed")

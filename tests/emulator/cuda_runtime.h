@@ -73,17 +73,16 @@ cudaError_t cudaFuncSetAttribute(Kernel* /*kernel*/, cudaAttribute /*name*/, int
   return cudaSuccess;
 }
 
-template <class Slice, class... Params>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Slice, Params...),
-                               const Slice& slice, const Params&... args) {
+inline cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                       void** arguments) {
   const auto shared_bytes = static_cast<int>(config->dynamicSmemBytes);
   if (!emulator::has_shared_memory(shared_bytes)) return cudaErrorInvalidValue;
-  emulator::Shape shape{config->gridDim, config->blockDim, Slice::kLaunchBound, shared_bytes};
+  emulator::Shape shape{config->gridDim, config->blockDim, shared_bytes};
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     if (config->attrs[i].id == cudaLaunchAttributeClusterDimension)
       shape.cluster = config->attrs[i].val.clusterDim[0];
   }
-  emulator::launch(shape, [&] { kernel(slice, args...); });
+  emulator::launch(shape, kernel, arguments);
   return cudaSuccess;
 }
 

@@ -218,12 +218,14 @@ std::pair<const void*, uintptr_t> find_shared(const void* pointer) {
 
 }  // namespace
 
-void launch(const Shape& shape, const std::function<void()>& kernel) {
+void launch(const Shape& shape, const void* address, void** arguments) {
+  const Kernel& described = *static_cast<const Kernel*>(address);
+  const std::function<void()> kernel = [&] { described.call(arguments); };
   const std::scoped_lock lock(launching);
-  const auto [count, threads, launch_bound, shared_bytes, cluster] = shape;
+  const auto [count, threads, shared_bytes, cluster] = shape;
   require(count > 0 && count <= limits.max_blocks, "illegal number of blocks");
   require(threads > 0 && threads <= kMaxThreads && threads % kWave == 0, "illegal block size");
-  require(threads <= launch_bound, "a block exceeds its launch bound");
+  require(threads <= described.launch_bound, "a block exceeds its launch bound");
   require(std::cmp_less_equal(cluster, limits.cluster_blocks) && count % cluster == 0,
           "illegal cluster size");
   running = &kernel;
@@ -357,7 +359,8 @@ extern "C" {
 // Whether a kernel with this launch bound may run with a block of this size.
 [[gnu::visibility("default")]] bool emulator_accepts(uint32_t threads, uint32_t launch_bound) {
   try {
-    emulator::launch({1, threads, launch_bound, 0}, [] {});
+    const emulator::Kernel empty{launch_bound, [](void** /*arguments*/) {}};
+    emulator::launch({1, threads, 0}, &empty, nullptr);
     return true;
   } catch (const std::runtime_error&) {
     return false;

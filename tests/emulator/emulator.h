@@ -28,12 +28,27 @@ inline constexpr std::byte kPoison{0xff};  // These bytes are NaN in every float
 
 struct Shape {
   uint32_t blocks, threads;
-  uint32_t launch_bound;  // The type of a kernel's first parameter has it.
   int shared_bytes;
   uint32_t cluster = 1;
 };
 
-void launch(const Shape& shape, const std::function<void()>& kernel);
+// What a kernel's address points to here.
+struct Kernel {
+  uint32_t launch_bound;
+  void (*call)(void** arguments);
+};
+
+template <auto kKernel, class Slice, class... Params>
+constexpr Kernel describe(void (* /*signature*/)(Slice, Params...)) {
+  return {Slice::kLaunchBound, [](void** arguments) {
+            [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+              kKernel(*static_cast<Slice*>(arguments[0]),
+                      *static_cast<Params*>(arguments[kIndex + 1])...);
+            }(std::index_sequence_for<Params...>{});
+          }};
+}
+
+void launch(const Shape& shape, const void* address, void** arguments);
 bool block_sync_any(bool vote, const char* file = __builtin_FILE(), int line = __builtin_LINE());
 inline void block_sync(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
   block_sync_any(false, file, line);
@@ -78,6 +93,12 @@ T& static_shared() {
 }
 
 }  // namespace emulator
+
+template <auto kKernel>
+const void* kernel_address() {
+  static constexpr emulator::Kernel kDescribed = emulator::describe<kKernel>(kKernel);
+  return &kDescribed;
+}
 
 // It is a macro because some C libraries have a function of this name.
 #define rsqrt(x) (1 / sqrt(x))

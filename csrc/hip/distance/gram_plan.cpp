@@ -216,7 +216,9 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, const Limits& limi
   };
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
   const int64_t most = std::max<int64_t>(most_partial_bytes(layout_of(problem, 0)) / bytes, 1);
-  if (splits_for(tuning.gram_unrelated_percent) > most) return std::nullopt;
+  // Unrelated points are at about 100%, and must pass the bound.
+  constexpr int kUnrelatedPercent = 70;
+  if (splits_for(kUnrelatedPercent) > most) return std::nullopt;
   const int64_t filling =
       int64_t{tuning.gram_small_tiles_per_unit} * limits.compute_units / tiles(kGramCell);
   const int64_t useful =

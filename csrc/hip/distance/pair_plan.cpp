@@ -100,10 +100,13 @@ Direct on_tiles(const PairProblem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->distance;
   const int real_bytes = size_of(real_of(problem.dtype));
   const bool costly = problem.metric.needs_pow() || !is_plain(problem);
+  // Small tiles raise the occupancy of a small problem. With many features, splitting those over
+  // blocks does that better.
+  constexpr int64_t kSplittableFeatures = 1024, kLargeTilesPerUnit = 2;
   const bool small_tiles =
       problem.metric.p == 2 && real_bytes == 4 && !costly &&
-      problem.features < tuning.splittable_features &&
-      tile_count(problem, kGramCell) < int64_t{tuning.large_tiles_per_unit} * limits.compute_units;
+      problem.features < kSplittableFeatures &&
+      tile_count(problem, kGramCell) < kLargeTilesPerUnit * limits.compute_units;
   const PairTile tile = PairTile::of(real_bytes, costly || small_tiles);
   const int64_t tiles = tile_count(problem, tile.side);
   return {
@@ -118,17 +121,19 @@ Direct on_tiles(const PairProblem& problem, const Limits& limits) {
 Direct on_lanes(const PairProblem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->distance;
   constexpr int64_t kLaneStep = 8;  // terms in one round of loads
+  // A lane's setup, in instructions, and the features that amortize it.
+  constexpr int64_t kLaneSetup = 100, kTermsPerLane = 16;
   const Points& longer =
       problem.rows.count > problem.columns.count ? problem.rows : problem.columns;
   const int lanes =
       longer.feature_stride <= longer.row_stride
-          ? power_of_two_for(problem.features / tuning.terms_per_lane, limits.wave_size)
+          ? power_of_two_for(problem.features / kTermsPerLane, limits.wave_size)
           : 1;
   const int64_t pairs = problem.result_count();
   return {{.strategy = Strategy::kLanes, .lanes = lanes},
           ceil_div(pairs * lanes, kThreads),
           lanes * kLaneStep,
-          product(pairs, problem.features * tuning.lane_term + int64_t{lanes} * tuning.lane_setup)};
+          product(pairs, problem.features * tuning.lane_term + lanes * kLaneSetup)};
 }
 
 std::optional<PairPlan> plan_forced(const PairProblem& problem, const Limits& limits) {
@@ -146,11 +151,10 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
   if (const auto forced = plan_forced(problem, limits)) return *forced;
   const auto& tuning = limits.tuning->distance;
   const int64_t few = fewer_points(problem), many = more_points(problem);
-  // Keeping ties forbids splits. If a strategy then has too few blocks to occupy the GPU, the plan
-  // uses kLanes, which spreads each pair over several lanes.
+  // Keeping ties forbids splits. If a strategy then has too few blocks to occupy half the GPU, the
+  // plan uses kLanes, which spreads each pair over several lanes.
   const auto occupies_card = [&](int64_t blocks) {
-    return !problem.keeps_ties ||
-           100 * blocks >= int64_t{tuning.unsplit_least_busy_percent} * limits.compute_units;
+    return !problem.keeps_ties || 2 * blocks >= limits.compute_units;
   };
   const bool has_few = suits_skinny(problem.metric, problem.dtype, problem.features, few, limits);
   const auto skinny =

@@ -139,7 +139,8 @@ CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
   const bool has_distances = problem.distance != nullptr || problem.metric.is_sum();
   const bool can_threads = terms <= kFoldTerms && has_distances;
   const bool can_strips = plain && Strip::suits(problem.metric, problem.features, problem.dtype);
-  const double of_threads = product(count, terms * tuning.thread_term + tuning.thread_setup);
+  constexpr int kThreadSetup = 100;  // instructions
+  const double of_threads = product(count, terms * tuning.thread_term + kThreadSetup);
   const double of_strips = product(count_of(problem.kept), summed, kThreads, tuning.strip_setup);
   Strategy strategy = can_strips ? Strategy::kStrips : Strategy::kTiles;
   if (can_threads && (can_strips ? of_threads <= of_strips : of_threads < cost_of(width)))

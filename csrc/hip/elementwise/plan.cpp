@@ -182,7 +182,8 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
     if (!std::ranges::is_sorted(order)) goals.push_back({order, bytes});
   }
   goals.push_back({summed[own], tuning.segment_bytes_per_term});
-  goals.push_back({summed[1 - own], tuning.segment_bytes_per_other_term});
+  constexpr int kSegmentBytesPerOtherTerm = 4;
+  goals.push_back({summed[1 - own], kSegmentBytesPerOtherTerm});
   const int budget =
       box_budget(tuning.box_bytes, count_of(problem.dims) * bytes, tuning.blocks_per_unit, limits);
   const auto fits = [&](const Box& larger) {

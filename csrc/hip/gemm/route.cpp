@@ -32,7 +32,9 @@ bool suits_blas(const Problem& problem, const Limits& limits) {
   const int bytes = size_of(problem.dtype);
   if (problem.periods[0] != 0) {
     const double moved_per_term = inverse(problem.m) + inverse(problem.n) + inverse(problem.k);
-    return bytes > 2 && moved_per_term * tuning.blas_terms_per_copied_element <= 1;
+    // BLAS needs a single batch stride. This many multiply-adds per element amortize the copy.
+    constexpr double kTermsPerCopiedElement = 128;
+    return bytes > 2 && moved_per_term * kTermsPerCopiedElement <= 1;
   }
 
   const auto exceeds = [&](GemmTuning::LongestK longest) {

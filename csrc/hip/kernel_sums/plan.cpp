@@ -79,9 +79,10 @@ Plan plan(const Problem& problem, const Limits& limits) {
   const int64_t bytes = Counts(problem).bytes(problem.dtype);
   const int64_t blocks =
       problem.entries * ceil_div(problem.own.count, kThreads * Registers::of(problem).points);
+  constexpr int64_t kMostSplitsPerUnit = 8;  // More are not worth considering.
   const int64_t most = std::min({(kMostPartialBytes + 4 * bytes) / std::max<int64_t>(bytes, 1),
                                  problem.other.count / tuning.block_overhead,
-                                 int64_t{tuning.most_splits_per_unit} * limits.compute_units});
+                                 kMostSplitsPerUnit * limits.compute_units});
   const Split best = cheapest_split({problem.other.count, 1, most, kBatch}, [&](Split split) {
     // In the last wave of blocks, occupancy is too low to hide the latency of loads. That costs
     // about half a wave.
@@ -117,8 +118,8 @@ Plan plan(const ScaledProblem& problem, const Limits& limits) {
   if (problem.stretches == nullptr) return {};
   const int64_t threads = problem.entries * ceil_div(problem.rows.count, kStretchThreadRows) *
                           round_up(problem.features, kStretchFeatures);
-  const int64_t each = others_to_fill(threads, problem.columns.count,
-                                      limits.tuning->kernel_sums.chunk_least_columns, limits);
+  constexpr int kLeastColumns = 128;  // of a split
+  const int64_t each = others_to_fill(threads, problem.columns.count, kLeastColumns, limits);
   Plan chosen{ceil_div(problem.columns.count, each), each};
   chosen.workspace_bytes = stretch_partials(problem, chosen) * problem.entries * problem.features *
                            size_of(problem.dtype);

@@ -373,7 +373,7 @@ class Visitor {
       } else {
         // A pair whose weight is 0 must add 0, and not NaN, even if its squared distance overflows.
         add_each(1, [](Real term, Real, Real square, int) {
-          return Factors{term, fmin(square, kLargest<Real>)};
+          return Factors{term, static_cast<Real>(fmin(square, kLargest<Real>))};
         });
       }
     }

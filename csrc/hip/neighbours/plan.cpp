@@ -200,11 +200,12 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
     return tile / chunk.tiles_per_entry * problem.queries.count +
            tile % chunk.tiles_per_entry * kTile;
   };
-  // Even with tight bounds, a group is searched whole if it holds two of a query's neighbours. The
-  // threshold for the fallback allows for these collisions.
-  const auto& tuning = queue.limits.tuning->neighbours;
-  const int most_searched = plan.groups / tuning.fallback_share + tuning.fallback_spare_groups +
-                            2 * problem.k * problem.k / plan.groups;
+  // A query falls back to the direct filter if its refinement would have to search more than a
+  // share of the groups, plus a few. Even with tight bounds, a group is searched whole if it holds
+  // two of a query's neighbours, so the threshold also allows for these collisions.
+  constexpr int kShare = 8, kSpareGroups = 4;
+  const int most_searched =
+      plan.groups / kShare + kSpareGroups + 2 * problem.k * problem.k / plan.groups;
   const auto layout = SummaryLayout::gram(plan.groups, suits_spans(problem, queue.limits));
   for (chunk.first_tile = 0; chunk.first_tile < tiles; chunk.first_tile += chunk.tiles) {
     chunk.tiles = static_cast<int>(std::min(plan.chunk_tiles, tiles - chunk.first_tile));

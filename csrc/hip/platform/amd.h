@@ -75,21 +75,11 @@ inline Device query_device(int index, std::string_view built, void (* /*probe*/)
 #endif
   return device_by_name(card, built);
 }
-
-// The emulator defines its own kernel_address(), which keeps the kernel's type.
-template <class Kernel>
-const void* kernel_address(Kernel* kernel) {
-  return reinterpret_cast<const void*>(kernel);
-}
 #endif
 
 // hipGetLastError() would also report other libraries' errors, so this checks the launch's result.
-template <class... Params>
-void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
-            const std::type_identity_t<Params>&... args) {
-  const void* pointers[] = {static_cast<const void*>(&args)...};
-  check(hipLaunchKernel(kernel_address(kernel), dim3(grid.blocks), dim3(grid.threads),
-                        const_cast<void**>(pointers), grid.shared_bytes,
+inline void launch(const void* kernel, const Grid& grid, const Queue& queue, void** arguments) {
+  check(hipLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments, grid.shared_bytes,
                         static_cast<hipStream_t>(queue.stream)));
 }
 

@@ -61,29 +61,51 @@ class Slice {
   uint32_t first_block_, chiplets_;
 };
 
-template <class First, class... Rest>
-First first_parameter_of(void (*)(First, Rest...));
+#ifndef HIPGRAD_EMULATED  // The emulator has its own.
+template <auto kKernel>
+const void* kernel_address() {
+  return reinterpret_cast<const void*>(kKernel);
+}
+#endif
 
 // The mangled name of this type contains the kernel's name with its template arguments, which
 // clang's __PRETTY_FUNCTION__ leaves out.
 template <auto kKernel>
 struct Named {};
 
-template <auto kKernel, class... Args>
-void launch(const Queue& queue, const Grid& grid, const Args&... args) {
-  using KernelSlice = decltype(first_parameter_of(kKernel));
-  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
+// The part of launch() that all kernels share. Inlined for each of them, it would be much of the
+// build. It sets `arguments[0]` to each Slice, whose layout does not depend on its bound.
+[[gnu::noinline]] inline void launch_slices(const void* kernel, LaunchRecord record,
+                                            const Queue& queue, const void** arguments) {
+  const int64_t blocks = record.grid.blocks;
+  if (blocks > std::numeric_limits<int32_t>::max()) {
     throw std::runtime_error("hipgrad: the problem is too large to index");
   }
-  Grid slice = grid;
-  for (int64_t first = 0; first < grid.blocks; first += slice.blocks) {
-    slice.blocks = std::min(grid.blocks - first, queue.limits.max_blocks);
+  for (int64_t first = 0; first < blocks; first += record.grid.blocks) {
+    record.grid.blocks = std::min(blocks - first, queue.limits.max_blocks);
     if (queue.dry_run != nullptr) {
-      queue.dry_run->push_back({typeid(Named<kKernel>).name(), slice, KernelSlice::kLaunchBound});
+      queue.dry_run->push_back(record);
     } else {
-      vendor::launch(kKernel, slice, queue, KernelSlice(first, queue.limits), args...);
+      const Slice<0> slice(first, queue.limits);
+      arguments[0] = &slice;
+      vendor::launch(kernel, record.grid, queue, const_cast<void**>(arguments));
     }
   }
+}
+
+// Converts the arguments to the types of the kernel's parameters.
+template <int kBound, class... Params>
+void launch_with(void (* /*signature*/)(Slice<kBound>, Params...), const void* kernel,
+                 const char* symbol, const Queue& queue, const Grid& grid,
+                 const std::type_identity_t<Params>&... args) {
+  const void* arguments[] = {nullptr, static_cast<const void*>(&args)...};
+  launch_slices(kernel, {symbol, grid, kBound}, queue, arguments);
+}
+
+template <auto kKernel, class... Args>
+void launch(const Queue& queue, const Grid& grid, const Args&... args) {
+  launch_with(kKernel, kernel_address<kKernel>(), typeid(Named<kKernel>).name(), queue, grid,
+              args...);
 }
 
 template <class To, class From>

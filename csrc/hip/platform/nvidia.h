@@ -85,9 +85,7 @@ inline Device query_device(int index, std::string_view /*built*/, void (*probe)(
   return device;
 }
 
-template <class... Params>
-void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
-            const std::type_identity_t<Params>&... args) {
+inline void launch(const void* kernel, const Grid& grid, const Queue& queue, void** arguments) {
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (grid.cluster > 1) {
@@ -111,7 +109,7 @@ void launch(void (*kernel)(Params...), const Grid& grid, const Queue& queue,
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                queue.limits.shared_bytes));
   }
-  check(cudaLaunchKernelEx(&config, kernel, args...));
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 // With Limits::overlaps_launches, a kernel calls this before it touches global memory.

@@ -4,7 +4,7 @@
 // tuning.cpp gives each field's legal range, within which results keep their accuracy and launches
 // stay legal. Limits that accuracy or the documented workspace need are constants of the plans.
 //
-// The defaults were measured on an H100. `make tune` searches for a card's own values, and prints
+// The defaults were fitted by hand on an H100. `make tune` searches for a card's own values, and prints
 // its table for the end of this file.
 //
 // A "unit" is a compute unit (NVIDIA's SM). Names such as kRows are strategies of the family that
@@ -54,15 +54,7 @@ struct DistanceTuning {
   // Rough instruction counts, which choose between the tiled kernels and the kernels for few
   // points. A term is one feature of one pair of points.
   int tile_term = 2, tile_pair = 30, tile_weight = 24, tile_coordinate = 20;
-  int lane_term = 10, lane_setup = 100, thread_term = 40, thread_setup = 100;
-  int terms_per_lane = 16;  // A lane needs this many features to amortize its setup.
-  // From this many features on, splitting the features over blocks raises occupancy better than
-  // smaller tiles do.
-  int splittable_features = 1024;
-  int large_tiles_per_unit = 2;  // With fewer large tiles, the Euclidean distance takes small ones.
-  // If a problem may not be split and a strategy has blocks for less than this share of the compute
-  // units, the problem goes to kLanes.
-  int unsplit_least_busy_percent = 50;
+  int lane_term = 10, thread_term = 40;
 
   // A compute unit's throughput in instructions and in bytes, and the factor by which the direct
   // gradient kernels are slower than their instruction counts predict.
@@ -102,11 +94,9 @@ struct DistanceTuning {
   // Large tiles must be at least this full, relative to small tiles.
   int gram_least_filled_percent = 75;
   // A pair fails the error bound, and is recomputed slowly, if its squared distance is under a
-  // share of the sum of its points' squared norms. That share grows with the features of a split,
-  // and unrelated points are at about 100%. Splits must keep the share under
-  // `gram_unrelated_percent`, and if the workspace allows, they keep it under
-  // `gram_closer_percent`.
-  int gram_unrelated_percent = 70, gram_closer_percent = 40;
+  // share of the sum of its points' squared norms. That share grows with the features of a split.
+  // If the workspace allows, splits keep it under this.
+  int gram_closer_percent = 40;
   // Split-K over the features aims for `gram_small_tiles_per_unit` small tiles on each compute
   // unit, as long as each split keeps `gram_split_bytes` bytes of a point's parts.
   int gram_small_tiles_per_unit = 2, gram_split_bytes = 1024;
@@ -155,15 +145,11 @@ struct NeighbourTuning {
   // `chunk_rows` queries. A row is split over blocks as long as each gets `split_points` points,
   // plus `split_points_per_neighbour` for each neighbour.
   int chunk_rows = 512, split_points = 4096, split_points_per_neighbour = 16;
-  // A query falls back to the direct filter if its refinement would have to search more than one in
-  // every `fallback_share` groups, plus `fallback_spare_groups`.
-  int fallback_share = 8, fallback_spare_groups = 4;
 };
 
 struct KernelSumsTuning {
   Forced strategy = 0;
 
-  int most_splits_per_unit = 8;  // More splits of a sum are not worth considering.
   int busy_blocks = 4;  // A compute unit needs this many blocks to hide the latency of loads.
   // A block's prologue and epilogue take as long as this many points of its main loop.
   int block_overhead = 48;
@@ -172,9 +158,7 @@ struct KernelSumsTuning {
   int most_chunked_columns = 96;
   // A pass over a chunk of the distance matrix is split until a compute unit has this many threads.
   int chunk_threads_per_unit = 2048;
-  // A split of such a pass needs `chunk_least_rounds` rounds of its lanes over a row, or for the
-  // lengthscales' gradient `chunk_least_columns` columns.
-  int chunk_least_rounds = 4, chunk_least_columns = 128;
+  int chunk_least_rounds = 4;  // A split of such a pass needs this many rounds over a row.
   // A chunk of whole rows reads all column points. That read costs too much if the chunk has fewer
   // than this many rows for each feature.
   int whole_rows_per_feature = 4;
@@ -209,9 +193,9 @@ struct GemmTuning {
   int column_sums_longest_k = 128;
   // A product with fewer multiply-adds is launch-bound, and our launch is cheaper than BLAS's.
   float blas_least_terms = 1 << 24;
-  // How many multiply-adds per element a product needs to amortize a copy of its operands: a copy
-  // to aligned rows for our kernels, and a copy to the single batch stride that BLAS requires.
-  float terms_per_padded_element = 160, blas_terms_per_copied_element = 128;
+  // How many multiply-adds per element a product needs to amortize a copy of its operands to
+  // aligned rows.
+  float terms_per_padded_element = 160;
 
   // A larger tile is used only if its utilization (the share of the tiles' area that lies inside
   // the result) is at least this share of the smallest tile's utilization.
@@ -256,8 +240,8 @@ struct GemmTuning {
   // How many waves a block has side by side: if the problem is too small to occupy the card, if
   // that many span the whole result, and otherwise.
   int persistent_small_across = 2, persistent_whole_across = 8, persistent_usual_across = 4;
-  int persistent_most_blocks =
-      4;  // The plan tries no block so small that more would fit on a unit.
+  // The plan tries no block so small that more than this many would fit on a compute unit.
+  int persistent_most_blocks = 4;
   // If a compute unit would hold fewer waves than this, the plan tries smaller blocks.
   int persistent_enough_waves = 7;
 };
@@ -273,8 +257,7 @@ struct SoftmaxTuning {
   int largest_lone_block = 512;  // A row that needs more threads takes a cluster of smaller blocks.
   // A misaligned row that is shorter than this consists mostly of its ends, and goes to kBoxes.
   int shortest_misaligned_row_bytes = 512;
-  // How many vectors a thread of kColumns keeps in shared memory. The usual count leaves room for
-  // four blocks on a compute unit, and the largest count for three.
+  // How many vectors a thread of kColumns keeps in shared memory: usually, and at most.
   int usual_staged_vectors = 10, most_staged_vectors = 16;
 
   // A loss over strided rows gives each thread whole rows if the rows that lie side by side span
@@ -326,10 +309,8 @@ struct ElementwiseTuning {
   int box_threads = 128;
   int box_bytes = 26 << 10;  // the shared memory of a block
   int blocks_per_unit = 8;   // how many such blocks fit on a compute unit
-  // These ratios set a box's proportions. For every `segment_bytes_per_term` bytes of segment
-  // length, a box gets one term of the sum that blocks loop over. The second ratio does the same
-  // for the other gradient's sum, if there is one.
-  int segment_bytes_per_term = 16, segment_bytes_per_other_term = 4;
+  // For this many bytes of segment length, a box gets one term of the sum that blocks loop over.
+  int segment_bytes_per_term = 16;
 };
 
 struct ReorderTuning {
@@ -375,8 +356,33 @@ struct Tuning {
   RoutesTuning routes;
 };
 
+// What `make tune` found on an H100 and an H200.
 inline constexpr Tuning kNvidiaTuning = [] {
   Tuning tuning;
+  tuning.softmax.usual_staged_vectors = 16;
+  tuning.softmax.most_staged_vectors = 22;
+  tuning.softmax.longest_thread_row = 1024;
+  tuning.softmax.box_shapes[0].shared_bytes = 73728;
+  tuning.elementwise.box_rounds = 12;
+  tuning.distance.strip_pair_blocks_per_unit = 64;
+  tuning.distance.skinny_points_per_feature = 4;
+  tuning.distance.gram_closer_percent = 29;
+  tuning.neighbours.gram_least_steps = 4;
+  tuning.neighbours.select_threads_per_unit = 731;
+  tuning.neighbours.select_thread_keys = 8;
+  tuning.neighbours.select_rounds = 16;
+  tuning.neighbours.chunk_rows = 256;
+  tuning.kernel_sums.busy_blocks = 1;
+  tuning.kernel_sums.most_chunked_columns = 48;
+  tuning.gemm.wide_skinny.longest_k.biased = 64;
+  tuning.gemm.small_half_terms = 2926;
+  tuning.gemm.threads_half_result = 8192;
+  tuning.gemm.small_block_bytes = 17554;
+  tuning.gemm.threads_per_unit = 512;
+  tuning.gemm.tiles_per_unit = 4;
+  tuning.gemm.persistent_tiles_per_unit = 8;
+  tuning.gemm.persistent_start_steps = 0;
+  tuning.gemm.persistent_most_blocks = 8;
   return tuning;
 }();
 

@@ -101,7 +101,9 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   const int summaries = std::max(kThreads * width_of(problem) * summary_bytes(problem), 24 << 10);
   const int most = std::min(tuning.most_staged_vectors,
                             (limits.shared_bytes - summaries) / (kThreads * kVectorBytes));
-  const int usual = std::min(most, tuning.usual_staged_vectors);
+  // The usual count leaves room for a second block, whose loads overlap this one's arithmetic.
+  const int beside_another = (limits.shared_bytes / 2 - (8 << 10)) / (kThreads * kVectorBytes);
+  const int usual = std::min({most, tuning.usual_staged_vectors, beside_another});
 
   const int64_t length = problem.reduced[0].size;
   const int widest = power_of_two_for(count_of(problem.kept) / width_of(problem), kThreads);

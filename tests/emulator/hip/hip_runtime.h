@@ -13,20 +13,10 @@ inline const char* hipGetErrorString(hipError_t /*status*/) { return "invalid ar
 inline thread_local hipError_t last_error = hipSuccess;
 inline hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 
-template <class Kernel>
-Kernel* kernel_address(Kernel* kernel) {
-  return kernel;
-}
-
-template <class Slice, class... Params>
-hipError_t hipLaunchKernel(void (*kernel)(Slice, Params...), dim3 grid, dim3 block, void** args,
-                           int shared_bytes, hipStream_t /*stream*/) {
+inline hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                                  int shared_bytes, hipStream_t /*stream*/) {
   if (!emulator::has_shared_memory(shared_bytes)) return last_error = hipErrorInvalidValue;
-  emulator::launch({grid.x, block.x, Slice::kLaunchBound, shared_bytes}, [&] {
-    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      kernel(*static_cast<Slice*>(args[0]), *static_cast<Params*>(args[kIndex + 1])...);
-    }(std::index_sequence_for<Params...>{});
-  });
+  emulator::launch({grid.x, block.x, shared_bytes}, kernel, arguments);
   return hipSuccess;
 }
 

@@ -1,4 +1,4 @@
-"""torch's own calls under enable(), near the sizes at which it starts or stops routing them."""
+"""Problems that only the tuner times, for the crossovers to ATen and to BLAS."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from draws import Draws
+import hipgrad
+from draws import Draws, moves_enough
 from families import distance, elementwise, reorder, softmax
-from workload import Family, Workload
+from workload import Family, Work, Workload, randn, type_name
 
 
 def _forward(plain: Workload) -> Workload:
@@ -18,7 +19,8 @@ def _forward(plain: Workload) -> Workload:
     return replace(plain, backward=None, reference=reference)
 
 
-def _draw(draws: Draws) -> Workload | None:
+def _draw_routed(draws: Draws) -> Workload | None:
+    """torch's own call under enable(), near the sizes at which it starts or stops being routed."""
     shape, dtype = draws.shape(), draws.dtype()
     other = tuple(1 if draws.chance(0.5) else size for size in shape)
     order = "".join(map(str, draws.sample(range(len(shape)), len(shape))))
@@ -38,4 +40,20 @@ def _draw(draws: Draws) -> Workload | None:
     return replace(plain, ours=aten, peers={"aten": aten}, is_routed=True)
 
 
-FAMILY = Family([], calls={}, random={"routes": _draw})
+def _draw_product(draws: Draws) -> Workload | None:
+    """One product without a bias. The routes of mm, addmm and bmm choose as it does."""
+    b = draws.size(2, 2**20) if draws.chance(0.7) else 1
+    m, n, k = draws.size(1, 4096 if b > 1 else 2**20), draws.size(1, 4096), draws.size(1, 4096)
+    dtype = draws.dtype()
+    workload = Workload(
+        f"b={b} m={m} n={n} k={k} {type_name(dtype)}",
+        lambda: [randn(shape, dtype) for shape in [(b, m, k), (b, k, n)]],
+        hipgrad.bmm,
+        {"aten": torch.bmm},
+        Work(dtype.itemsize * b * (k * (m + n) + m * n), flops=2 * b * m * n * k),
+        None,
+    )
+    return _forward(workload) if moves_enough(workload) else None
+
+
+FAMILY = Family([], calls={}, random={"routes": _draw_routed, "bmm auto": _draw_product})
