@@ -218,14 +218,12 @@ std::pair<const void*, uintptr_t> find_shared(const void* pointer) {
 
 }  // namespace
 
-void launch(const Shape& shape, const void* address, void** arguments) {
-  const Kernel& described = *static_cast<const Kernel*>(address);
-  const std::function<void()> kernel = [&] { described.call(arguments); };
+void run(const Shape& shape, uint32_t launch_bound, const std::function<void()>& kernel) {
   const std::scoped_lock lock(launching);
   const auto [count, threads, shared_bytes, cluster] = shape;
   require(count > 0 && count <= limits.max_blocks, "illegal number of blocks");
   require(threads > 0 && threads <= kMaxThreads && threads % kWave == 0, "illegal block size");
-  require(threads <= described.launch_bound, "a block exceeds its launch bound");
+  require(threads <= launch_bound, "a block exceeds its launch bound");
   require(std::cmp_less_equal(cluster, limits.cluster_blocks) && count % cluster == 0,
           "illegal cluster size");
   running = &kernel;
@@ -342,7 +340,7 @@ extern "C" {
 // waited for all but `left_pending` groups. Each copy has a byte of the result.
 [[gnu::visibility("default")]] uint32_t emulator_copied(size_t left_pending) {
   uint32_t seen = 0;
-  emulator::launch({1, hipgrad::hip::kWave, hipgrad::hip::kWave, 8}, [&] {
+  emulator::run({1, hipgrad::hip::kWave, 8}, hipgrad::hip::kWave, [&] {
     if (threadIdx.x != 0) return;
     const auto* shared = static_cast<const uint8_t*>(emulator::dynamic_shared());
     const uint32_t one = 1;
@@ -359,8 +357,7 @@ extern "C" {
 // Whether a kernel with this launch bound may run with a block of this size.
 [[gnu::visibility("default")]] bool emulator_accepts(uint32_t threads, uint32_t launch_bound) {
   try {
-    const emulator::Kernel empty{launch_bound, [](void** /*arguments*/) {}};
-    emulator::launch({1, threads, 0}, &empty, nullptr);
+    emulator::run({1, threads, 0}, launch_bound, [] {});
     return true;
   } catch (const std::runtime_error&) {
     return false;

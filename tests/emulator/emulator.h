@@ -48,7 +48,12 @@ constexpr Kernel describe(void (* /*signature*/)(Slice, Params...)) {
           }};
 }
 
-void launch(const Shape& shape, const void* address, void** arguments);
+void run(const Shape& shape, uint32_t launch_bound, const std::function<void()>& kernel);
+inline void launch(const Shape& shape, const void* address, void** arguments) {
+  const Kernel& kernel = *static_cast<const Kernel*>(address);
+  run(shape, kernel.launch_bound, [&] { kernel.call(arguments); });
+}
+
 bool block_sync_any(bool vote, const char* file = __builtin_FILE(), int line = __builtin_LINE());
 inline void block_sync(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
   block_sync_any(false, file, line);

@@ -41,7 +41,7 @@ int64_t more_points(const PairProblem& problem) {
 // cannot.
 std::optional<PairPlan> plan_strips(const PairProblem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->distance;
-  if (!is_plain(problem) || !Strip::suits(problem.metric, problem.features, problem.dtype) ||
+  if (!is_plain(problem) || !problem.metric.is_common() || problem.features > kMostStripFeatures ||
       problem.columns.count > Strip::kMostColumns) {
     return std::nullopt;
   }

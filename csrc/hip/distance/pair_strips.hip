@@ -1,4 +1,5 @@
-// Distances of many points with at most 16 features.
+// Distances of many points with at most 16 features, for p=1 and p=2. For the other norms,
+// pair_tiles.hip is about as fast.
 //
 // A block takes a rectangle of pairs (a "strip"). A thread keeps up to four column points in
 // registers and loops over the row points, which are in shared memory. The kernel is bound by the
@@ -114,11 +115,13 @@ void launch_pair_strips(const PairProblem& problem, const PairPlan& plan, const 
                         const Queue& queue) {
   const PairStrips& strips = plan.strips;
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    with_strip_features<Distance<Norm>>(problem.features, [&]<int kFeatures>() {
-      launch<pair_strips_kernel<Distance<Norm>, kFeatures>>(
-          queue, {count_of(problem.batch) * strips.down * strips.across, kThreads},
-          Distance<Norm>{norm}, strips, PairArgs::of(problem, plan, sink, queue.limits));
-    });
+    if constexpr (Norm::kCommon) {
+      with_strip_features<Distance<Norm>>(problem.features, [&]<int kFeatures>() {
+        launch<pair_strips_kernel<Distance<Norm>, kFeatures>>(
+            queue, {count_of(problem.batch) * strips.down * strips.across, kThreads},
+            Distance<Norm>{norm}, strips, PairArgs::of(problem, plan, sink, queue.limits));
+      });
+    }
   });
 }
 

@@ -63,7 +63,7 @@ struct Strip {
   int pair_points;  // a thread's columns, for the distances
   int own_points;   // a thread's own points, for the gradient
 
-  // The strip kernels leave out a float64 pow, which takes so long that faster access to the pair
+  // point_strips.hip leaves out a float64 pow, which takes so long that faster access to the pair
   // arrays would not matter.
   static constexpr bool takes(bool needs_pow, int real_bytes) {
     return !needs_pow || real_bytes == 4;
@@ -82,7 +82,7 @@ struct Strip {
             std::min(std::max(own_bytes / bytes, 1), most_own)};
   }
   static constexpr Strip of_gradient(const Metric& metric, int64_t features, DType dtype) {
-    return of(features, size_of(real_of(dtype)), metric.p != 1 && metric.p != 2);
+    return of(features, size_of(real_of(dtype)), !metric.is_common());
   }
 };
 

@@ -22,6 +22,7 @@ struct Metric {
   // Whether the distance is a plain sum over features, with no root. Only the derivatives of the
   // other metrics need the distance itself.
   bool is_sum() const { return p == 0 || p == 1 || squared; }
+  constexpr bool is_common() const { return p == 1 || p == 2; }  // as the norms' kCommon
   bool is_piecewise_linear() const { return p == 0 || p == 1 || is_max(); }
   bool needs_pow() const {
     return !(is_piecewise_linear() || p == 1.5 || p == 2 || p == 3 || p == 4);
