@@ -133,7 +133,9 @@ class Search:
             usual = problem.plan(self.table)
             if (problem, usual) not in self._surveys:
                 fields = section.fields.items()
-                names = [name for name, kind in fields if self._responds(problem, usual, name, kind)]
+                names = [
+                    name for name, kind in fields if self._responds(problem, usual, name, kind)
+                ]
                 self._surveys[problem, usual] = _Survey(names)
             survey = self._surveys[problem, usual]
             near = (change for name in survey.fields for change in changes[name])

@@ -73,7 +73,7 @@ class _Loaded:
         given = {x.untyped_storage().data_ptr() for x in (*self.inputs, self.grad)}
         for result in results:
             if result.untyped_storage().data_ptr() not in given:
-                result.untyped_storage().fill_(255)
+                result.new_empty(0, dtype=torch.uint8).set_(result.untyped_storage()).fill_(255)
 
     def agrees(self, results: Sequence[Tensor]) -> bool:
         """A quick check against the usual results. Without a backward, it demands equal bits."""

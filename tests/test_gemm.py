@@ -64,7 +64,7 @@ STRATEGIES = {
     "wide-odd-tiles": ((2, 37, 301, 21), [PERSISTENT_KERNEL]),
     "tiny": ((301, 4, 4, 4), ["gemm_small"]),
     "odd-tiny": ((101, 3, 5, 2), ["gemm_small"]),
-    "small": ((21, 16, 12, 20), ["gemm_small"]),
+    "small": ((21, 16, 12, 14), ["gemm_small"]),
     "few-small": ((5, 16, 4, 20), ["gemm_threads"]),
     "narrow": ((3, 13, 17, 300), [PERSISTENT_KERNEL if HAS_MATRIX_CORES else "gemm_threads"]),
     "short-outer": ((7, 3, 40, 2), ["gemm_outer"]),

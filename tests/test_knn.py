@@ -42,7 +42,7 @@ STRATEGIES = {
     "gram-spans": ((MANY // 2, 9), (5003, 9), 2, "gram_filter"),
     "gram-deep": ((MANY // 4, 203), (1301, 203), 3, "gram_filter"),
     "chunks": ((3, 21, 19), (3, 301, 19), 70, "select"),
-    "chunks-split": ((3, 12), (20011, 12), 9, "merge_lists"),
+    "chunks-split": ((2, 12), (20011, 12), 9, "merge_lists"),
 }
 FILTERS = ["direct", "direct-one", "gram", "gram-one", "gram-spans"]
 

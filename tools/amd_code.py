@@ -217,4 +217,6 @@ def kernels_of(llvm: Path, code_object: Path, sources: Sequence[Path]) -> Iterat
     code = output(llvm / "llvm-objdump", "-d", code_object)
     bodies = dict(re.findall(r"^\w+ <(\w+)>:\n(.*?)(?:\n\n|\Z)", code, re.MULTILINE | re.DOTALL))
     for fields, name in zip(kernels, names, strict=True):
-        yield Kernel(homes[_KERNEL_NAME.findall(name)[0]], _short(name), fields, bodies[fields["name"]])
+        yield Kernel(
+            homes[_KERNEL_NAME.findall(name)[0]], _short(name), fields, bodies[fields["name"]]
+        )

@@ -125,10 +125,9 @@ Direct on_lanes(const PairProblem& problem, const Limits& limits) {
   constexpr int64_t kLaneSetup = 100, kTermsPerLane = 16;
   const Points& longer =
       problem.rows.count > problem.columns.count ? problem.rows : problem.columns;
-  const int lanes =
-      longer.feature_stride <= longer.row_stride
-          ? power_of_two_for(problem.features / kTermsPerLane, limits.wave_size)
-          : 1;
+  const int lanes = longer.feature_stride <= longer.row_stride
+                        ? power_of_two_for(problem.features / kTermsPerLane, limits.wave_size)
+                        : 1;
   const int64_t pairs = problem.result_count();
   return {{.strategy = Strategy::kLanes, .lanes = lanes},
           ceil_div(pairs * lanes, kThreads),

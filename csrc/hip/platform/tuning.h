@@ -4,8 +4,8 @@
 // tuning.cpp gives each field's legal range, within which results keep their accuracy and launches
 // stay legal. Limits that accuracy or the documented workspace need are constants of the plans.
 //
-// The defaults were fitted by hand on an H100. `make tune` searches for a card's own values, and prints
-// its table for the end of this file.
+// The defaults were fitted by hand on an H100. `make tune` searches for a card's own values, and
+// prints its table for the end of this file.
 //
 // A "unit" is a compute unit (NVIDIA's SM). Names such as kRows are strategies of the family that
 // the struct tunes. A comment above several constants describes them in order.
