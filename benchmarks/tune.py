@@ -88,8 +88,12 @@ def _means(search: Search) -> str:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--seed", type=int, default=1, help="it confirms on the next one")
-    parser.add_argument("--start", choices=TABLES, help="a table other than this card's")
+    parser.add_argument(
+        "--seed", type=int, default=1, help="searches on its problems, and confirms on the next's"
+    )
+    parser.add_argument(
+        "--start", choices=TABLES, help="the table to search from; default: this card's own"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.section) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(sorted(unknown))}; choose from {[*SECTIONS]}")

@@ -226,6 +226,22 @@ def test_every_target_ignored(strategy, smoothing):
     assert loss(x, reduction="sum") == 0
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_a_mean_over_targets_of_no_weight_is_nan(smoothing):
+    options = {"target": tensor([0, 0], torch.long), "weight": tensor([0, 1, 1])}
+    loss = partial(hipgrad.cross_entropy, label_smoothing=smoothing, **options)
+    assert loss(randn(2, 3)).isnan()
+    assert torch.vmap(loss)(randn(4, 2, 3)).isnan().all()
+
+
+@pairwise(strategy=["short-rows", "cluster-rows", "columns", "boxes"], dtype=DTYPES[1:3])
+def test_smoothing_over_classes_masked_with_the_least_float(strategy, dtype):
+    x = randn(*SHAPES[strategy], dtype=dtype)
+    x[:, -2:] = torch.finfo(dtype).min
+    options = {"target": targets_for(x[:, :-2]), "reduction": "none", "label_smoothing": 0.1}
+    assert_accurate(hipgrad.cross_entropy(x, **options), aten(x.double(), **options))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.long])
 def test_ignore_index_beyond_the_classes(dtype):
     x, weight = randn(5, 3), randn(3).abs()

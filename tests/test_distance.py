@@ -101,7 +101,7 @@ STRATEGIES = {
     "narrow": ([(251, 2)], ["pair_strips", "point_strips.* 2>"]),
     "strips": ([(531, 7)], ["pair_strips", "point_strips.* 8>"]),
     "batched-strips": ([(2, 35, 13), (301, 13)], ["pair_strips", "point_strips.* 16>"]),
-    "short-strips": ([(3, 700, 2), (3, 9, 2)], ["pair_skinny", "point_strips"]),
+    "short-strips": ([(3, 700, 3), (3, 13, 3)], ["pair_strips", "point_strips"]),
     "skinny": ([(2, 301, 22), (2, 7, 22)], ["pair_skinny", "point_skinny"]),
     "few-queries": ([(13, 331), (70, 331)], ["pair_skinny", "join_norms", "point_skinny"]),
     "shared-centres": ([(3, 150, 6), (11, 6)], ["pair_skinny", "point_skinny", "sum_partials"]),

@@ -106,7 +106,7 @@ void solve_on_cpu(const LossCall& call) {
   if (call.saved.defined()) call.saved.zero_();
   if (call.total.defined()) call.total.copy_(weights.sum());
   call.value.copy_(call.value.dim() > 0   ? losses.squeeze(1)
-                   : call.total.defined() ? losses.sum() / weights.sum()
+                   : call.total.defined() ? weighted_mean(losses.sum(), weights.sum())
                                           : losses.sum());
 }
 

@@ -60,6 +60,11 @@ at::Tensor loss_of_log_softmax(const at::Tensor& input, const at::Tensor& target
 at::Tensor row_weights(const at::Tensor& target, const at::Tensor& weight,
                        const c10::SymInt& classes, int64_t ignore_index, at::ScalarType real);
 
+// As in torch, a mean without weight is 0 / 0, whatever the smoothing adds to the sum.
+inline at::Tensor weighted_mean(const at::Tensor& sum, const at::Tensor& weight) {
+  return sum.masked_fill(weight == 0, 0) / weight;
+}
+
 // `weight` in a shape that broadcasts along the classes of `input`.
 at::Tensor along_classes(const at::Tensor& weight, const at::Tensor& input);
 

@@ -192,7 +192,7 @@ Tensors batched_loss_forward(const Batch& batch, const Tensor& input, const Tens
                         })
             .flatten(1)
             .sum(1);
-    loss = loss / total;
+    loss = weighted_mean(loss, total);
   }
   return {widen ? loss : loss.to(input.scalar_type()), total, nothing};
 }

@@ -19,7 +19,9 @@ struct LossSummary {
 template <class Real>
 struct LossSummary<Real, true> {
   Real max, sum, picked;
-  Real gap, mass;  // the sums of w * (max - x) and of w
+  // The sums of (s / C) * w * (max - x), and of w. The factor s / C is in each term, so that
+  // classes masked with the most negative float do not overflow the sum.
+  Real gap, mass;
 };
 
 template <class Input, bool kSmoothed>
@@ -86,7 +88,7 @@ struct LossBase : Types<Input, void, Input> {
       rows[n].max = across(rows[n].max, Max{});
       shift[n] = shift_for(rows[n].max);
     }
-    const auto add_terms = [&](auto weighted) {
+    const auto add_terms = [&]([[maybe_unused]] auto weighted) {
       each([&](int n, Item item) {
         const Real below = item.x - shift[n], term = E::of(below);
         rows[n].picked = item.place.is_target ? item.x : rows[n].picked;
@@ -94,12 +96,13 @@ struct LossBase : Types<Input, void, Input> {
         if constexpr (kSmoothed) {
           const Real of_class = weighted ? class_weight(item.place.position) : 1;
           const Real weight = item.exists ? of_class : 0;
-          rows[n].gap -= weight == 0 ? 0 : weight * below;
+          rows[n].gap -= weight == 0 ? 0 : weight * smooth * below;
           rows[n].mass += weight;
         }
       });
     };
-    kSmoothed&& loss.weight != nullptr ? add_terms(std::true_type{}) : add_terms(std::false_type{});
+    const bool has_weights = kSmoothed && loss.weight != nullptr;
+    has_weights ? add_terms(std::true_type{}) : add_terms(std::false_type{});
 #pragma unroll
     for (int n = 0; n < kRows; ++n) {
       const auto sums = across(Array<Real, 2>{rows[n].sum, rows[n].picked}, Plus{});
@@ -122,7 +125,7 @@ struct LossBase : Types<Input, void, Input> {
     Summary both{max, high_sum + low_sum * Exp<Real>::of(low_max - shift), a.picked + b.picked};
     if constexpr (kSmoothed) {
       const Real low_mass = a_is_low ? a.mass : b.mass;
-      both.gap = a.gap + b.gap + low_mass * (shift - shift_for(low_max));
+      both.gap = a.gap + b.gap + low_mass * smooth * (shift - shift_for(low_max));
       both.mass = a.mass + b.mass;
     }
     return both;
@@ -150,7 +153,7 @@ struct LossForward : LossBase<Input, kSmoothed> {
       weight = this->weight_of(target);
       value = weight * (log_sum - below);
       if constexpr (kSmoothed)
-        value = this->sharp * value + this->smooth * (row.gap + row.mass * log_sum);
+        value = this->sharp * value + row.gap + this->smooth * row.mass * log_sum;
     }
     if (loss.per_row) store_as(loss.value, loss.value_dtype, key, value);
     return {value, weight};

@@ -35,7 +35,9 @@ loss_total_kernel(Slice<kThreads> slice, const Array<Real, 2>* partial_sums, int
     return;
   }
   if (loss.total != nullptr) *static_cast<Real*>(loss.total) = sums[1];
-  store_as(loss.value, loss.value_dtype, 0, loss.total != nullptr ? sums[0] / sums[1] : sums[0]);
+  // As in torch, a mean without weight is 0 / 0, whatever the smoothing adds.
+  const Real mean = (sums[1] == 0 ? 0 : sums[0]) / sums[1];
+  store_as(loss.value, loss.value_dtype, 0, loss.total != nullptr ? mean : sums[0]);
 }
 
 }  // namespace
