@@ -45,7 +45,7 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
   const uint32_t split = digits.take(skinny.splits);
   const int64_t first_point = int64_t{digits.take(skinny.down)} * skinny.tiles * kThreads;
   const uint32_t entry = digits.rest;
-  const auto base = args.batch.in_less_code(entry);
+  const auto base = args.batch(entry);
   const int64_t many_offset =
       (skinny.few_are_columns ? base[0] : base[1]) + first_point * skinny.many.row_stride;
   const int64_t few_offset = skinny.few_are_columns ? base[1] : base[0];
@@ -109,7 +109,7 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
       block_sync();
       const bool last = k + kStep >= features;
       fetch(last ? first + kThreads : first, last ? 0 : k + kStep);
-      const auto add_step = [&](const auto& same, auto count) {
+      const auto add_step = [&](auto count) {
 #pragma unroll 1
         for (int feature = 0; feature < std::min(features - k, +kStep); feature += kWidth) {
           const Features a[2] = {
@@ -125,7 +125,7 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
 #pragma unroll
               for (int e = 0; e < 2 * kWidth; ++e) {
                 Real& sum = recent[group + 2 * j + e % 2];
-                sum = same.add(sum, a[e % 2][e / 2] - b[e / 2], {});
+                sum = norm.add(sum, a[e % 2][e / 2] - b[e / 2], {});
               }
             }
           }
@@ -133,13 +133,11 @@ pair_skinny_kernel(Slice<kThreads> slice, Norm norm, Skinny skinny, PairArgs arg
       };
       // If no group is skipped, a constant count removes the branches between groups, so that their
       // shared-memory reads overlap the arithmetic.
-      with_constant_p(norm, [&](const auto& same) {
-        if (kFew * sizeof(Real) <= 64 && few > kFew - kGroup) {
-          add_step(same, [] { return kFew; });
-        } else {
-          add_step(same, [&] { return static_cast<int>(args_in_loop(skinny).few.count); });
-        }
-      });
+      if (kFew * sizeof(Real) <= 64 && few > kFew - kGroup) {
+        add_step([] { return kFew; });
+      } else {
+        add_step([&] { return static_cast<int>(args_in_loop(skinny).few.count); });
+      }
       if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
 #pragma unroll
         for (int j = 0; j < kFew; ++j) fold(total[j], recent[j]);
@@ -205,18 +203,26 @@ void launch_pair_skinny(const PairProblem& problem, const PairPlan& plan, const 
                       plan.tiles_per_block,
                       log2_of(lanes),
                       SmallDivider(static_cast<int>(few.count))};
+  const auto start = [&]<int kFew, class Norm>(Norm norm) {
+    launch<pair_skinny_kernel<Norm, kFew>>(queue, {entries * skinny.down * plan.splits, kThreads},
+                                           norm, skinny,
+                                           PairArgs::of(problem, plan, sink, queue.limits));
+  };
   with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    constexpr int kMost = most_skinny_points(sizeof(typename Norm::Real));
-    const auto start = [&]<int kFew>() {
-      launch<pair_skinny_kernel<Norm, kFew>>(queue, {entries * skinny.down * plan.splits, kThreads},
-                                             norm, skinny,
-                                             PairArgs::of(problem, plan, sink, queue.limits));
-    };
+    using Real = typename Norm::Real;
+    constexpr int kMost = most_skinny_points(sizeof(Real));
     if constexpr (Norm::kCommon) {
       with_constant<kMost / 4, kMost / 2, kMost>(
-          std::max(power_of_two_for(few.count, kMost), kMost / 4), start);
+          std::max(power_of_two_for(few.count, kMost), kMost / 4),
+          [&]<int kFew>() { start.template operator()<kFew>(norm); });
+    } else if constexpr (std::is_same_v<Norm, IntegerPowerNorm<Real>>) {
+      // With with_constant_p() in the kernel, nvcc would copy the prefetched registers in each
+      // step.
+      with_constant<3, 4>(static_cast<int>(norm.p), [&]<int kP>() {
+        start.template operator()<kMost>(IntegerPowerNorm<Real, kP>{{kP}});
+      });
     } else if constexpr (!Norm::kScaled) {
-      start.template operator()<kMost>();
+      start.template operator()<kMost>(norm);
     }
   });
 }

@@ -85,9 +85,11 @@ Plan plan(const Problem& problem, const Limits& limits) {
                                  kMostSplitsPerUnit * limits.compute_units});
   const Split best = cheapest_split({problem.other.count, 1, most, kBatch}, [&](Split split) {
     // In the last wave of blocks, occupancy is too low to hide the latency of loads. That costs
-    // about half a wave.
+    // about half a wave. This is no tuning: the Gaussian kernels that `make tune` times hide
+    // latency by unrolling, and would trade away the occupancy that the general kernels need.
+    constexpr int kBusyBlocks = 4;
     const int64_t on_a_unit =
-        ceil_div(blocks * split.count, limits.compute_units) + tuning.busy_blocks / 2;
+        ceil_div(blocks * split.count, limits.compute_units) + kBusyBlocks / 2;
     return product(on_a_unit, split.length + tuning.block_overhead);
   });
   const bool has_partials = best.count > 1 || problem.pass == Pass::kOnline;

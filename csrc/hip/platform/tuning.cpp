@@ -151,7 +151,6 @@ constexpr std::array kFields{
     FIELD(kInteger, neighbours.split_points_per_neighbour, 8, 128),
 
     FORCED(kernel_sums.strategy, "visit chunks"),
-    FIELD(kInteger, kernel_sums.busy_blocks, 0, 16),
     FIELD(kInteger, kernel_sums.block_overhead, 8, 1024),
     FIELD(kInteger, kernel_sums.most_chunked_columns, 0, 1024),
     FIELD(kInteger, kernel_sums.chunk_threads_per_unit, 256, 4096),

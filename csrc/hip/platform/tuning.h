@@ -150,7 +150,6 @@ struct NeighbourTuning {
 struct KernelSumsTuning {
   Forced strategy = 0;
 
-  int busy_blocks = 4;  // A compute unit needs this many blocks to hide the latency of loads.
   // A block's prologue and epilogue take as long as this many points of its main loop.
   int block_overhead = 48;
   // With more columns of values, matrix products on chunks of the weight matrix are faster than the
@@ -372,10 +371,8 @@ inline constexpr Tuning kNvidiaTuning = [] {
   tuning.neighbours.select_thread_keys = 8;
   tuning.neighbours.select_rounds = 16;
   tuning.neighbours.chunk_rows = 256;
-  tuning.kernel_sums.busy_blocks = 1;
   tuning.kernel_sums.most_chunked_columns = 48;
   tuning.gemm.wide_skinny.longest_k.biased = 64;
-  tuning.gemm.small_half_terms = 2926;
   tuning.gemm.threads_half_result = 8192;
   tuning.gemm.small_block_bytes = 17554;
   tuning.gemm.threads_per_unit = 512;
