@@ -289,21 +289,19 @@ class Visitor {
   // identically.
   template <bool kSlowPath>
   HIPGRAD_DEVICE void add(const Staged& staged, Squares squares, Real* chunk_row, int left_out) {
-    Array<Real, kVectors * kWidth> other;
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const auto vector = staged[v];
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e) other[v * kWidth + e] = vector[e];
-    }
+    const auto other = unpacked(staged);
     Array<Array<Real, std::max(kFeatures, 1)>, kOwn> deltas;
+    // AMD's compiler would spill registers if it could hoist the scales out of the loop over the
+    // points, or the differences out of the branch below. args_in_loop() prevents both.
     const auto measure = [&](auto scaled) {
+      const auto point = scaled ? unpacked(args_in_loop(staged)) : other;
+      const auto scales = unpacked(scaled ? args_in_loop(scales_) : scales_);
 #pragma unroll
       for (int o = 0; o < kOwn; ++o) {
 #pragma unroll
         for (int f = 0; f < kFeatures; ++f) {
-          deltas[o][f] = own_[o][f] - other[f];
-          const Real delta = scaled ? deltas[o][f] * scale_of(f) : deltas[o][f];
+          deltas[o][f] = own_[o][f] - point[f];
+          const Real delta = scaled ? deltas[o][f] * scales[f] : deltas[o][f];
           squares[o] = f == 0 ? delta * delta : fma(delta, delta, squares[o]);
         }
       }
@@ -367,8 +365,9 @@ class Visitor {
       if (kGaussian ? kPass != Pass::kStretch : !args_.stretches) {
         add_each(kGradients, [](Real term, Real delta, Real, int) { return Factors{term, delta}; });
       } else if (is_scaled()) {
+        const auto scales = unpacked(args_in_loop(scales_));
         add_each(kGradients, [&](Real term, Real delta, Real, int f) {
-          return Factors{term * delta * scale_of(f), delta};
+          return Factors{term * delta * scales[f], delta};
         });
       } else {
         // A pair whose weight is 0 must add 0, and not NaN, even if its squared distance overflows.
@@ -379,8 +378,17 @@ class Visitor {
     }
   }
 
-  HIPGRAD_DEVICE Real scale_of(int feature) const {
-    return scales_[feature / kWidth].word[feature % kWidth];
+  // Reads whole vectors from shared memory.
+  template <size_t kCount>
+  static HIPGRAD_DEVICE auto unpacked(const Array<Vector<Real, kWidth>, kCount>& vectors) {
+    Array<Real, kCount * kWidth> elements;
+#pragma unroll
+    for (int v = 0; v < int{kCount}; ++v) {
+      const auto vector = vectors[v];
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) elements[v * kWidth + e] = vector[e];
+    }
+    return elements;
   }
 
   const Args<Real>& args_;  // NOLINT(*-ref-data-members): It lives for one block.

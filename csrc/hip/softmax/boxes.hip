@@ -40,8 +40,8 @@ struct Cursor {
   int left;
   int visible = 0;  // how many of the remaining elements a causal mask leaves visible
   int target = -1;  // which of the remaining elements is the row's target, if any
-  int position = 0,
-      lanes = 0;  // the next element's place in its row, and the step to the one after
+  // The next element's place in its row, and the step to the one after.
+  int position = 0, lanes = 0;
 
   template <class T>
   HIPGRAD_DEVICE typename Op::Real element(int operand, int k) const {
@@ -234,7 +234,9 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
     rows.for_each([&](int row, int64_t key, bool exists, const Cursor<Op>& cursor) {
       Summary summary = Op::nothing();
       if (phase != Phase::kApply) {
-        for_each_chunk<kChunk>(rows, cursor, [&](const auto& items, const auto&, auto) {
+        // Whole chunks of a smoothed float64 loss would spill AMD's scalar registers.
+        constexpr int kCount = sizeof(Summary) > 32 ? kChunk / 2 : kChunk;
+        for_each_chunk<kCount>(rows, cursor, [&](const auto& items, const auto&, auto) {
           const auto each = [&](auto take) {
 #pragma unroll
             for (const auto& item : items) take(0, item);
