@@ -25,7 +25,7 @@ struct PairPatch {
       const int count = std::min(std::max(end + kDown - 1, 0) / kDown, +kRows);
       // This mask has the first bit of each row set.
       constexpr uint32_t kFirstColumn = kAll / ((1U << kColumns) - 1);
-      using Bits = std::conditional_t < kRows* kColumns<32, uint32_t, uint64_t>;
+      using Bits = std::conditional_t<kAll == UINT32_MAX, uint64_t, uint32_t>;
       mask |= (kFirstColumn & static_cast<uint32_t>((Bits{1} << count * kColumns) - 1)) << c;
     }
     return mask;

@@ -48,14 +48,12 @@ pair_strips_kernel(Slice<kThreads> slice, Op op, PairStrips strips, PairArgs arg
     const auto a = staged(r);
     const auto sweep = [&](auto /*combine*/, auto add) {
       Array<Real, kColumns> sums{};
-      with_constant_p(op.norm, [&](const auto& norm) {
 #pragma unroll
-        for (int c = 0; c < kColumns; ++c) {
+      for (int c = 0; c < kColumns; ++c) {
 #pragma unroll
-          for (int f = 0; f < kFeatures; ++f)
-            sums[c] = add(norm, c, sums[c], a[f] - b[c][f], Real{0});
-        }
-      });
+        for (int f = 0; f < kFeatures; ++f)
+          sums[c] = add(op.norm, c, sums[c], a[f] - b[c][f], Real{0});
+      }
       return sums;
     };
     return op.template run<kColumns>(sweep, nullptr);
