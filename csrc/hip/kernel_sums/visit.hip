@@ -435,21 +435,35 @@ visit_pairs_kernel(Slice<kThreads> slice, Args<typename V::Real> args) {
   }
 }
 
+template <class Real>
+Args<Real> args_of(const Problem& problem, const Plan& plan, const Outputs& outputs,
+                   int64_t tiles) {
+  const auto array = [](void* data) { return static_cast<Real*>(data); };
+  return {.evaluate = Evaluator<Real>(problem.kernel),
+          .features = problem.features,
+          .columns = problem.columns,
+          .gradients_per_point = problem.gradients_per_point(),
+          .stretches = problem.pass == Pass::kStretch,
+          .tiles = static_cast<uint32_t>(tiles),
+          .entries = static_cast<uint32_t>(problem.entries),
+          .scales = problem.kernel.scales_each_feature ? problem.kernel.scales : Matrix{},
+          .others_per_split = plan.others_per_split,
+          .self_offset = offset_or_none(problem.self_offset),
+          .own = problem.own,
+          .other = problem.other,
+          .chunk = array(problem.chunk),
+          .sums = array(outputs.sums),
+          .gradients = array(outputs.gradients),
+          .shifts = array(outputs.shifts)};
+}
+
 template <class Real, int kFeatures, int kColumns, Pass kPass, bool kBiased>
 void launch_pass(const Problem& problem, const Plan& plan, const Outputs& outputs,
                  const Queue& queue) {
   const auto start = [&]<class V>(Tag<V>) {
     const int64_t tiles = ceil_div(problem.own.count, V::kOwn * kThreads);
-    const auto array = [](void* data) { return static_cast<Real*>(data); };
-    launch<visit_pairs_kernel<V>>(
-        queue, {tiles * problem.entries * plan.splits, kThreads},
-        Args<Real>{Evaluator<Real>(problem.kernel), problem.features, problem.columns,
-                   problem.gradients_per_point(), problem.pass == Pass::kStretch,
-                   static_cast<uint32_t>(tiles), static_cast<uint32_t>(problem.entries),
-                   problem.kernel.scales_each_feature ? problem.kernel.scales : Matrix{},
-                   plan.others_per_split, offset_or_none(problem.self_offset), problem.own,
-                   problem.other, array(problem.chunk), array(outputs.sums),
-                   array(outputs.gradients), array(outputs.shifts)});
+    launch<visit_pairs_kernel<V>>(queue, {tiles * problem.entries * plan.splits, kThreads},
+                                  args_of<Real>(problem, plan, outputs, tiles));
   };
   if constexpr (kFeatures > 0 && sizeof(Real) == 4 &&
                 Registers::of(kFeatures, kColumns, kPass, 4, true).columns == kColumns) {
