@@ -4,7 +4,7 @@
     python -m tools.build TARGET    a copy of the package in build/TARGET, for PYTHONPATH
 
 Headers take most of a small file's time, so several files are compiled as one unit (a unity build).
-Host objects are shared between targets, and kernel objects between PyTorch releases.
+Host objects are shared between the GPU targets, and kernel objects between PyTorch releases.
 """
 
 import argparse
@@ -40,9 +40,12 @@ LIBRARY = MODULE + sysconfig.get_config_var("EXT_SUFFIX")
 ENGINE_EXAMPLE = "engine_example.so"  # a library of its own, which tests/test_engine.py asks for
 CSRC = ROOT / "csrc"
 KERNELS = {*CSRC.glob("hip/*/*.hip")} - {*CSRC.glob("hip/platform/*")}
+_MOST_UNITS = 7  # More would read the headers more often, and the slowest would finish no sooner.
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
 TORCH_FLAGS = [
+    # PyTorch's templates take half as long again at -O2, which saves a call under a microsecond.
+    "-O1",
     *(
         f"-isystem{path}"
         for path in [*cpp_extension.include_paths(), sysconfig.get_path("include")]
@@ -81,12 +84,13 @@ def target_flags(tools: Toolchain) -> list[str]:
 
 
 def units_of(sources: Iterable[Path]) -> list[list[Path]]:
-    """Deals kernels or plans into units, so that no unit has two files of one folder.
+    """Deals kernels or plans into units.
 
-    Each folder has its own namespace, so the private names of a unit's files cannot clash.
+    Each folder has its own namespace. So private names can clash only in a folder that has more
+    files than there are units.
     """
     ordered = sorted(sources)
-    count = max(Counter(source.parent for source in ordered).values())
+    count = min(max(Counter(source.parent for source in ordered).values()), _MOST_UNITS)
     return [ordered[first::count] for first in range(count)]
 
 
@@ -114,8 +118,12 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, coverage: 
     host = [CXX, *PLAIN_FLAGS, *TORCH_FLAGS, *CXXFLAGS, *["-O0", "--coverage"] * coverage]
     release = Path(f"torch-{torch.__version__}")
     host_folder = folder / release if coverage else release
-    for_gpus = {*CSRC.glob("*/gpu.cpp"), *CSRC.glob("*/routes.cpp")}
-    add({CSRC / "module.cpp", *CSRC.glob("*/*.cpp")} - for_gpus, host_folder / "operators", host)
+    operators = {CSRC / "module.cpp", *CSRC.glob("*/*.cpp")}
+    if tools.target == "cpu":
+        for_gpus = {*CSRC.glob("*/gpu.cpp"), *CSRC.glob("*/routes.cpp")}
+        add(operators - for_gpus, host_folder / "cpu_operators", host)
+    else:
+        add(operators, host_folder / "operators", host)
     add([CSRC / "target.cpp"], folder / release / "target", host + target_flags(tools))
 
     ccache = ["ccache"] if shutil.which("ccache") else []
@@ -124,7 +132,6 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, coverage: 
     add(platform, Path("plans/platform"), plain)
     runtime = objects[-1:]
     if tools.target != "cpu":
-        add(for_gpus, host_folder / "gpu_entries", host)
         add_units({*CSRC.glob("hip/*/*.cpp")} - platform, Path("plans/plans"), plain)
         kernel_folder = Path(folder.name.removesuffix("-coverage"))
         kernels = KERNELS

@@ -159,7 +159,7 @@ void for_each_chunk(const Call& call, const Pairs& all, int64_t bytes, const Vis
   });
 }
 
-void curvature(const Gpu& gpu, const Call& call, const Pairs& all) {
+void curvature_on_gpu(const Gpu& gpu, const Call& call, const Pairs& all) {
   std::array<Tensor, 2> sums;
   for (const size_t side : {0, 1}) {
     const Tensor& result = call.results[side];
@@ -199,7 +199,7 @@ void second_tangent(const Gpu& gpu, const Call& call, const Pairs& all) {
                  });
 }
 
-void solve(const Call& call) {
+void solve_on_gpu(const Call& call) {
   const Gpu gpu(call.points[0].device());
   const Operand rows = Operand::of(call, 0);
   const Pairs pairs{call.metric, call.is_condensed(), rows,
@@ -208,12 +208,12 @@ void solve(const Call& call) {
   if (call.order() == 2) return second_tangent(gpu, call, pairs);
   if (!call.grad.defined())
     return pairs.for_each_pair(gpu, call.distance, call.results[0], call.results[1]);
-  if (call.order() == 1) return curvature(gpu, call, pairs);
+  if (call.order() == 1) return curvature_on_gpu(gpu, call, pairs);
   pairs.for_each_point(gpu, call.grad, call.distance, {}, call.results);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), solve); }
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), solve_on_gpu); }
 
 }  // namespace hipgrad::distance

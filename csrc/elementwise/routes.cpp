@@ -12,7 +12,7 @@ using at::Tensor;
 using routing::Arguments;
 using routing::Decision;
 
-at::ScalarType result_type(const Tensor& a, const Tensor& b) {
+at::ScalarType promoted_type(const Tensor& a, const Tensor& b) {
   return at::native::result_type(
       at::native::update_result_type_state(b, at::native::update_result_type_state(a, {})));
 }
@@ -60,7 +60,7 @@ Decision decide_binary(Arguments args) {
     return x.device() == placed.device() && (is_float(x.scalar_type()) || flags);
   };
   if (count == 0 || !is_read(a) || !is_read(b)) return Decision::kUnsupported;
-  const at::ScalarType dtype = result_type(a, b);
+  const at::ScalarType dtype = promoted_type(a, b);
   if (!is_float(dtype) || (args.size() > 2 && !routing::fits(args[2], dtype)) ||
       aten_rounds(a, placed, dtype) || aten_rounds(b, placed, dtype)) {
     return Decision::kUnsupported;
@@ -70,7 +70,7 @@ Decision decide_binary(Arguments args) {
 
 Tensor binary(Arguments args, std::string_view operation, double alpha) {
   const Tensor &a = args[0].toTensor(), &b = args[1].toTensor();
-  return forward_op().call(a, b, 0, operation, alpha, result_type(a, b));
+  return forward_op().call(a, b, 0, operation, alpha, promoted_type(a, b));
 }
 
 Tensor add(Arguments args) { return binary(args, "add", args[2].toScalar().toDouble()); }

@@ -84,8 +84,8 @@ Tensor allocate(void*& data, at::IntArrayRef shape, const at::TensorOptions& opt
   return result;
 }
 
-Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
-               double alpha, std::string_view algo) {
+Tensor product_on_gpu(const Bias& input, const Tensor& batch1, const Tensor& batch2, double beta,
+                      double alpha, std::string_view algo) {
   check_product(input, batch1, batch2, algo);
   Tensor result = empty_product(batch1, batch2);
   write_product(result, input, batch1, batch2, beta, alpha, algo);
@@ -93,9 +93,9 @@ Tensor product(const Bias& input, const Tensor& batch1, const Tensor& batch2, do
 }
 
 // Computes all gradients, and reads the incoming gradient as few times as the kernels allow.
-std::vector<Tensor> gradients(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
-                              at::OptionalSymIntArrayRef input_shape, double beta, double alpha,
-                              std::string_view algo) {
+std::vector<Tensor> gradients_on_gpu(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
+                                     at::OptionalSymIntArrayRef input_shape, double beta,
+                                     double alpha, std::string_view algo) {
   check_backward(grad, batch1, batch2, input_shape, algo);
   const auto separately = [&] {
     return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
@@ -188,8 +188,8 @@ bool suits_blas(const Tensor& batch1, const Tensor& batch2) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  add_entry(m, "_baddbmm", kernel_key(), product);
-  add_entry(m, "_baddbmm_backward", kernel_key(), gradients);
+  add_entry(m, "_baddbmm", kernel_key(), product_on_gpu);
+  add_entry(m, "_baddbmm_backward", kernel_key(), gradients_on_gpu);
 }
 
 }  // namespace hipgrad::gemm

@@ -18,7 +18,7 @@ using routing::Decision;
 
 // (self, mat2), or with a bias (self, mat1, mat2, beta, alpha). Either may be followed by `out`.
 template <int64_t kRank, bool kBiased>
-struct Product {
+struct RoutedProduct {
   static constexpr size_t kTensors = kBiased ? 3 : 2, kOut = kBiased ? 5 : 2;
 
   static Tensor batched(const Tensor& x) { return kRank == 2 ? x.unsqueeze(0) : x; }
@@ -75,14 +75,14 @@ struct Product {
   }
 };
 
-using Bmm = Product<3, false>;
-using Mm = Product<2, false>;
-using Addmm = Product<2, true>;
+using Bmm = RoutedProduct<3, false>;
+using Mm = RoutedProduct<2, false>;
+using Addmm = RoutedProduct<2, true>;
 
 // (self, batch1, batch2, beta, alpha). baddbmm is routed at every size, so that it gets our
 // backward.
 Decision decide_baddbmm(Arguments args) {
-  return routing::supported_if(Product<3, true>::is_supported(args));
+  return routing::supported_if(RoutedProduct<3, true>::is_supported(args));
 }
 
 Tensor route_baddbmm(Arguments args) {

@@ -166,7 +166,7 @@ void in_groups_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
   }
 }
 
-Tensor multiply(const Tensor& a, const Tensor& b) {
+Tensor multiply_on_gpu(const Tensor& a, const Tensor& b) {
   return gemm::product_op().call(std::nullopt, a, b, /*beta=*/0, /*alpha=*/1, "auto");
 }
 
@@ -193,13 +193,13 @@ void add_chunk(const Gpu& gpu, const Pairs& pairs, const Tensor& squares, const 
     grad = squares;
   } else {
     if (wanted != SideMask{} || results[kL].defined())
-      grad = multiply(pairs.rows.values, pairs.columns.values.mT());
+      grad = multiply_on_gpu(pairs.rows.values, pairs.columns.values.mT());
     gpu.solve(hip::kernel_sums::WeightsProblem{
         pairs.kernel_for(squares), dtype_of(squares), squares.size(0), squares.size(1),
         squares.size(2), pairs.self_offset, squares.mutable_data_ptr(), mutable_or_null(grad)});
     if (results[kU].defined())
-      chunk.rows(results[kU]).add_(multiply(squares, pairs.columns.values));
-    if (results[kV].defined()) of_values = multiply(squares.mT(), pairs.rows.values);
+      chunk.rows(results[kU]).add_(multiply_on_gpu(squares, pairs.columns.values));
+    if (results[kV].defined()) of_values = multiply_on_gpu(squares.mT(), pairs.rows.values);
   }
   if (of_values.defined()) chunk.columns(results[kV]).add_(of_values);
 

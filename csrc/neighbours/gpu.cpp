@@ -22,7 +22,7 @@ hip::Dims<3> batch_of(const Tensor& indices, const Tensor& queries, const Tensor
   return hip::merged(std::move(batch));
 }
 
-void search(const Search& call) {
+void search_on_gpu(const Search& call) {
   Gpu(call.queries.device())
       .solve(hip::neighbours::Problem{
           .metric = call.metric,
@@ -41,7 +41,7 @@ void search(const Search& call) {
           .indices = call.indices.mutable_data_ptr<int64_t>()});
 }
 
-void gradient(const Gradient& call) {
+void gradient_on_gpu(const Gradient& call) {
   const Gpu gpu(call.grad.device());
   const Tensor grad = call.grad.contiguous(), indices = call.indices.contiguous();
   const Tensor distances = call.distances.defined() ? call.distances.contiguous() : Tensor();
@@ -70,6 +70,8 @@ void gradient(const Gradient& call) {
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(hipgrad, m) { register_entry(m, kernel_key(), Solver{search, gradient}); }
+TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  register_entry(m, kernel_key(), Solver{search_on_gpu, gradient_on_gpu});
+}
 
 }  // namespace hipgrad::neighbours
