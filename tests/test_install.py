@@ -179,7 +179,8 @@ def test_with_rocm(release, layout, installer, user, source):
     user.run(*INSTALL[installer], source, PYTORCH_ROCM_ARCH="gfx1102", **variables)
     *commands, link = user.log.read_text().splitlines()
     kernels = [line for line in commands if "-x hip" in line]
-    assert len(kernels) == len([*source.glob("csrc/hip/*/*.hip")])
+    compiled = re.findall(r"csrc/hip/\w+/\w+\.hip(?= )", " ".join(kernels))
+    assert sorted(source / name for name in compiled) == sorted(source.glob("csrc/hip/*/*.hip"))
     assert all(line.startswith(f"{compiler} --rocm-path={home} ") for line in kernels)
     assert all("--offload-arch=gfx1102" in line for line in kernels)
     assert str(runtime) in link.split()
