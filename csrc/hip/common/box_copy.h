@@ -1,5 +1,5 @@
 // Copies one operand's part of a box between global and shared memory, as box.h lays it out. It
-// works on bytes, so one copy of the code serves every element type.
+// works on bytes, so one copy of the code serves all of a kernel's operands.
 #pragma once
 
 #include "hip/common/box_index.h"
@@ -7,6 +7,7 @@
 namespace hipgrad::hip {
 
 // All threads of the block call load() and store(), with the operand's offset at the box's corner.
+// Their template arguments are the least and the most bytes that the operand's elements can have.
 class StagedOperand {
  public:
   StagedOperand() = default;
@@ -46,9 +47,10 @@ class StagedOperand {
   HIPGRAD_DEVICE char* staged(int64_t corner) const { return dynamic_shared() + start(corner); }
 
   // Call await_copies() before the barrier that follows.
+  template <int kLeast, int kMost = kLeast>
   HIPGRAD_DEVICE void load(int64_t corner, BoxCounts counts) const {
     const Part part = part_of(corner, counts);
-    if (skew_mask_ == 0) return copy_elements<true>(part);
+    if (skew_mask_ == 0) return copy_elements<true, kLeast, kMost>(part);
     // At the start and the end of a tensor, an aligned vector may reach outside the storage.
     if (!aligned_ && (part.global - data_ < kVectorBytes || end_ - part.global < reach_)) {
       return load_within_bounds(part);
@@ -77,9 +79,10 @@ class StagedOperand {
     });
   }
 
+  template <int kLeast, int kMost = kLeast>
   HIPGRAD_DEVICE void store(int64_t corner, BoxCounts counts) const {
     const Part part = part_of(corner, counts);
-    if (skew_mask_ == 0) return copy_elements<false>(part);
+    if (skew_mask_ == 0) return copy_elements<false, kLeast, kMost>(part);
     with_vectors(part, [&](auto piece_at) {
       const int count = piece_count();
 #pragma unroll 2
@@ -89,7 +92,7 @@ class StagedOperand {
           copy<kVectorBytes>(piece.global, dynamic_shared() + piece.shared);
       }
     });
-    if (!aligned_) store_ends(part);
+    if (!aligned_) store_ends<kLeast>(part);
   }
 
  private:
@@ -177,7 +180,8 @@ class StagedOperand {
 
   // Stores the misaligned ends of the segments, with one thread for each segment. The bytes before
   // the first aligned vector go in stores of 1, 2, 4 and 8 bytes, and the bytes after the last
-  // aligned vector in stores of 8, 4, 2 and 1.
+  // aligned vector in stores of 8, 4, 2 and 1. No store is smaller than an element.
+  template <int kLeast>
   HIPGRAD_DEVICE void store_ends(const Part& part) const {
 #pragma unroll 1
     for (int segment = threadIdx.x; segment < segments_.count(); segment += blockDim.x) {
@@ -187,7 +191,7 @@ class StagedOperand {
       const int end = at + part.bytes;
       char* const origin = part.global + (found.offset[0] - at);
       const auto put = [&]<int kBytes>(bool wanted) {
-        if (!wanted || at + kBytes > end) return;
+        if (kBytes < kLeast || !wanted || at + kBytes > end) return;
         copy<kBytes>(origin + at, dynamic_shared() + at);
         at += kBytes;
       };
@@ -200,13 +204,12 @@ class StagedOperand {
   }
 
   // Calls `f` with the element size as a template argument.
-  template <class F>
+  template <int kLeast, int kMost, class F>
   HIPGRAD_DEVICE void with_size(F f) const {
-    if (element_bytes_ <= 2) {
-      element_bytes_ == 1 ? f.template operator()<1>() : f.template operator()<2>();
-    } else {
-      element_bytes_ == 4 ? f.template operator()<4>() : f.template operator()<8>();
+    if constexpr (kLeast < kMost) {
+      if (element_bytes_ < kMost) return with_size<kLeast, kMost / 2>(f);
     }
+    f.template operator()<kMost>();
   }
 
   HIPGRAD_DEVICE Piece element_at(int index, const Part& part) const {
@@ -218,7 +221,7 @@ class StagedOperand {
             found.inside && index < piece_count() && along < part.bytes};
   }
 
-  template <bool kLoad>
+  template <bool kLoad, int kLeast, int kMost>
   HIPGRAD_DEVICE void copy_elements(const Part& part) const {
     constexpr int kBatch = kLoad ? 4 : 1;  // loads in flight
 #pragma unroll 1
@@ -226,7 +229,7 @@ class StagedOperand {
       Piece pieces[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) pieces[b] = element_at(first + b * blockDim.x, part);
-      with_size([&]<int kBytes>() {
+      with_size<kLeast, kMost>([&]<int kBytes>() {
         Bytes<kBytes> values[kBatch] = {};
         const auto global = [&](int b) {
           return reinterpret_cast<Bytes<kBytes>*>(pieces[b].global);

@@ -191,7 +191,7 @@ elementwise_boxes_kernel(Slice<kThreads> slice, BoxArgs args) {
     for (int source = reads<Op, kBackward>(kLeft) ? kLeft : kGrad;
          source <= (kBackward ? kGrad : kRight); ++source) {
       if (args.operands[source].exists())
-        args.operands[source].load(corner.offset_of(source), corner.counts);
+        args.operands[source].load<1, sizeof(T)>(corner.offset_of(source), corner.counts);
     }
     await_copies();
     block_sync();
@@ -205,7 +205,8 @@ elementwise_boxes_kernel(Slice<kThreads> slice, BoxArgs args) {
 #pragma unroll 1
     for (int target = kLeftTarget; target <= (kBackward ? kRightTarget : kLeftTarget); ++target) {
       if (args.operands[target].exists())
-        args.operands[target].store(corner.offset_of(target), corner.counts);
+        args.operands[target].store<sizeof(Half), sizeof(T)>(corner.offset_of(target),
+                                                             corner.counts);
     }
 #pragma unroll 1
     for (int p = done + 1 == boxes ? 0 : 1; kBackward && p < args.passes; ++p) {

@@ -22,7 +22,7 @@ HIPGRAD_KERNEL(kThreads, 4)
 reorder_boxes_kernel(Slice<kThreads> slice, Args args) {
   const Block block = slice.wait_for_previous_kernel();
   const auto corner = args.grid(block.index);
-  args.source.load(corner.offset[kSource], corner.counts);
+  args.source.load<sizeof(From)>(corner.offset[kSource], corner.counts);
   await_copies();
   block_sync();
 
@@ -54,7 +54,7 @@ reorder_boxes_kernel(Slice<kThreads> slice, Args args) {
     if (item.length & 1) move.template operator()<1>();
   }
   block_sync();
-  args.target.store(corner.offset[kTarget], corner.counts);
+  args.target.store<sizeof(To)>(corner.offset[kTarget], corner.counts);
 }
 
 }  // namespace

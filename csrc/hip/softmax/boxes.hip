@@ -235,7 +235,8 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
       Summary summary = Op::nothing();
       if (phase != Phase::kApply) {
         // Whole chunks of a smoothed float64 loss would spill AMD's scalar registers.
-        constexpr int kCount = sizeof(Summary) > 32 ? kChunk / 2 : kChunk;
+        constexpr bool kWidest = std::is_same_v<Summary, LossSummary<double, /*kSmoothed=*/true>>;
+        constexpr int kCount = kWidest ? kChunk / 2 : kChunk;
         for_each_chunk<kCount>(rows, cursor, [&](const auto& items, const auto&, auto) {
           const auto each = [&](auto take) {
 #pragma unroll
@@ -276,6 +277,7 @@ template <class Op>
 HIPGRAD_KERNEL(kMaxBoxThreads, sizeof(typename Op::Real) == 8 ? 2 : 4)
 softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   const Block block = slice.wait_for_previous_kernel();
+  using Result = typename Op::Result;
   if (boxes.clustered) cluster_arrive();
   const uint32_t number = args.number_of(block);
   const auto corner = boxes.grid(number);
@@ -290,16 +292,19 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
                 std::min(boxes.extent, corner.counts[boxes.cut_index])};
 #pragma unroll
   for (int i = 0; i < 3; ++i) rows.corner[i] = boxes.operands[i].staged(corner.offset[i]);
+  constexpr std::pair<int, int> kSizes =
+      std::minmax({sizeof(typename Op::Input), sizeof(typename Op::Other), sizeof(Result)});
 #pragma unroll 1
   for (int i = 0; i < (writes && args.blends() ? 3 : Op::kInputs); ++i) {
-    if (boxes.operands[i].exists()) boxes.operands[i].load(corner.offset_of(i), corner.counts);
+    if (boxes.operands[i].exists())
+      boxes.operands[i].load<kSizes.first, kSizes.second>(corner.offset_of(i), corner.counts);
   }
   await_copies();
   block_sync();
 
   // A padding element costs as many instructions as a real one. Narrower types spend less time on
   // memory that could hide this cost, so they round a lane's element count up in finer steps.
-  constexpr int kBytes = sizeof(typename Op::Input) + sizeof(typename Op::Result);
+  constexpr int kBytes = sizeof(typename Op::Input) + sizeof(Result);
   const bool held = !Op::kRare && args.parts == 1 && !args.blends() && boxes.line.count() == 1 &&
                     boxes.per_thread <= kHeldElements;
   if (!held) {
@@ -313,7 +318,8 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
 
   if constexpr (Op::kWritesResult) {
     block_sync();
-    if (writes) boxes.operands[kResult].store(corner.offset[kResult], corner.counts);
+    if (writes)
+      boxes.operands[kResult].store<sizeof(Result)>(corner.offset[kResult], corner.counts);
   } else {
     args.add_up(rows.sums, block);
   }
