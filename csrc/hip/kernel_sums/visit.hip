@@ -41,6 +41,7 @@ class Visitor {
   static constexpr int kOwnValues = is_gradient(kPass) && !(kBiased && kValues > 0) ? kColumns : 0;
   // A point is stored as its coordinates, then its level if there is a bias, and then its values.
   // The level is a base-4 exponent: a column's bias, or a row's shift.
+  static constexpr int kLevel = kFeatures, kFirstValue = kLevel + kBiased;
   template <int kValueCount>
   using PointWith = Array<Real, std::max(kFeatures + kBiased + kValueCount, 1)>;
   using Point = PointWith<kValues>;
@@ -195,8 +196,6 @@ class Visitor {
   // extra instruction to square the power. This works only if twice the shift is finite.
   static constexpr bool kDoublesShifts = kGaussian && kBiased && kGradient;
   static constexpr Real kRate = kBiased ? kLog4e<Real> : kLog2e<Real>;
-  [[maybe_unused]] static constexpr int kLevel = kFeatures;
-  static constexpr int kFirstValue = kFeatures + kBiased;
   using Squares = Array<Real, kOwn>;
   // Two factors for a finished sum. They are applied one after the other, because their product may
   // be out of range.
@@ -378,7 +377,8 @@ class Visitor {
     }
   }
 
-  // Reads whole vectors from shared memory.
+  // Reads whole vectors from shared memory. Copied as one wide Vector, a point takes more of CDNA's
+  // registers.
   template <size_t kCount>
   static HIPGRAD_DEVICE auto unpacked(const Array<Vector<Real, kWidth>, kCount>& vectors) {
     Array<Real, kCount * kWidth> elements;
