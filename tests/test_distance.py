@@ -139,11 +139,27 @@ def test_metric(strategy, metric, dtype):
     check(metric, *points_of(strategy, dtype))
 
 
+@pytest.mark.parametrize("metric", [1, 1.5, 3, 4, INF])
+@pytest.mark.parametrize("features", [8, 9, 16])
+def test_float64_around_the_widest_strips(features, metric):
+    check(metric, randn(70, features, dtype=torch.float64))
+
+
 @pytest.mark.parametrize("metric", [1, 1.5, "squared", 3, 4, 7, INF])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_second_derivatives(strategy, metric):
     # Below p=2 the curvature is infinite at equal coordinates, which float32 draws by chance.
     check_second(metric, *points_of(strategy, torch.float64 if metric == 1.5 else torch.float32))
+
+
+@pytest.mark.parametrize("metric", [2, 3])
+@pytest.mark.parametrize("strategy", ["tiles", "wide", "short-strips", "threads"])
+def test_second_derivatives_along_a_feature_that_all_points_share(strategy, metric):
+    """The curvature there is 0 above p=2, but not at p=2, which has the same kernels."""
+    points = points_of(strategy)
+    for each in points:
+        each[..., 0] = 0
+    check_second(metric, *points)
 
 
 def test_second_derivatives_over_several_chunks():

@@ -97,9 +97,7 @@ struct SecondDerivative {
     for (int q = 0; q < kPairs; ++q) distance[q] = Scale<Real>::of(saved(q));
     return {sweep(Plus{},
                   [&](const auto&, int q, Real so_far, Real delta, Real motions) {
-                    return so_far +
-                           (norm.p == 2 ? 1 : norm.second_derivative(distance[q].divide(delta))) *
-                               motions;
+                    return so_far + norm.second_derivative(distance[q].divide(delta)) * motions;
                   }),
             0};
   }

@@ -59,7 +59,7 @@ struct Gradient {
 
 // The Hessian-vector product. In the notation of norms.h, the slope's derivative along a direction
 // is (p - 1) / d * |r|^(p-2) * (motion - r * tangent), where `motion` is the difference of the two
-// points' directions.
+// points' directions. Every p shares the kernels of Minkowski.
 template <class Norm>
 struct Curvature {
   using Real = typename Norm::Real;
@@ -73,7 +73,7 @@ struct Curvature {
   HIPGRAD_DEVICE Curvature wide_range() const { return *this; }
   template <class F>
   HIPGRAD_DEVICE void with_constant_p(F f) const {
-    f(*this);
+    norm.p == 2 ? f(Curvature<Euclidean<Real>>{}) : f(*this);
   }
 
   HIPGRAD_DEVICE Weights weigh(PairInputs<Real> pair, bool& /*failed*/) const {
@@ -97,8 +97,8 @@ void with_gradient_op(const PointProblem& problem, F&& f) {
 template <class F>
 void with_point_op(const PointProblem& problem, F&& f) {
   if (problem.own.direction == nullptr) return with_gradient_op(problem, f);
-  with_norm</*kFastPowers=*/false>(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    if constexpr (Norm::kCurved) f(Curvature<Norm>{norm});
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    f(Curvature<Minkowski<Real>>{{{exponent_of<Real>(problem.metric)}}});
   });
 }
 

@@ -199,12 +199,10 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
         }
       }
     };
-    if constexpr (!Op::kMayFail) {
-      block_sync();
-      accumulate.template operator()<kUnroll>(op);
-    } else if (!block_sync_any(failed)) {
+    if constexpr (!Op::kMayFail) block_sync();
+    if (!Op::kMayFail || !block_sync_any(failed)) {
       op.with_constant_p([&](const auto& same) { accumulate.template operator()<kUnroll>(same); });
-    } else {
+    } else if constexpr (Op::kMayFail) {
       staged.step.weights.stage_slowly(op.wide_range(), args, offsets, first_own, first_other);
       block_sync();
       accumulate.template operator()<1>(op.wide_range());

@@ -60,13 +60,18 @@ struct alignas(kVectorBytes) StagedStrip {
 template <class Op, class F>
 void with_strip_features(int64_t features, F&& f) {
   using Real = typename Op::Real;
+  using Norm = decltype(Op::norm);
   const int padded = Strip::of(features, sizeof(Real)).features;
-  if constexpr (std::is_same_v<decltype(Op::norm), Euclidean<float>>) {
+  if constexpr (std::is_same_v<Norm, Euclidean<float>>) {
     const int fewer = features <= 2 ? 2 : padded / 4 * 3;
     if (features <= fewer) return with_constant<2, 3, 6, 12>(fewer, f);
   }
-  if constexpr (Strip::takes(Op::kCostly, sizeof(Real)))
-    with_constant<4, 8, kMostStripFeatures>(padded, f);
+  if constexpr (Strip::takes(Op::kCostly, sizeof(Real))) {
+    with_constant<4, 8, kMostStripFeatures>(padded, [&]<int kPadded>() {
+      if constexpr (kPadded <= Strip::most_features(Norm::kCommon, sizeof(Real)))
+        f.template operator()<kPadded>();
+    });
+  }
 }
 
 }  // namespace hipgrad::hip::distance

@@ -68,8 +68,15 @@ struct Strip {
   static constexpr bool takes(bool needs_pow, int real_bytes) {
     return !needs_pow || real_bytes == 4;
   }
+  // With more float64 features, the norms other than p=1 and p=2 would spill registers. A medium
+  // tile of point_tiles.hip has the width for them.
+  static constexpr int most_features(bool common_norm, int real_bytes) {
+    return common_norm || real_bytes == 4 ? kMostStripFeatures : kMostStripFeatures / 2;
+  }
   static bool suits(const Metric& metric, int64_t features, DType dtype) {
-    return features <= kMostStripFeatures && takes(metric.needs_pow(), size_of(real_of(dtype)));
+    const int real_bytes = size_of(real_of(dtype));
+    return features <= most_features(metric.is_common(), real_bytes) &&
+           takes(metric.needs_pow(), real_bytes);
   }
 
   // A gradient is `heavy` if its kernel reads the saved distances as well as the incoming gradient.

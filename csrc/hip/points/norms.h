@@ -5,7 +5,7 @@
 //   is_in_range        says whether the sum stayed in range; if not, rescaled_norm() recomputes it
 //   weigh              gives the weights that all features of a pair share, from its gradient and d
 //   add_gradient       adds one feature's gradient term, gradient * slope, using those weights
-//   second_derivative  gives the factor |r|^(p-2) of the second derivative, if kCurved
+//   second_derivative  gives the factor |r|^(p-2) of the second derivative, where there is one
 //
 // The weights from weigh(0, 0) must give gradient terms of zero, because repeated points and
 // padding get those weights. If kQuotient, the weight is numerator(gradient) / d, and pairs for
@@ -141,7 +141,6 @@ struct NormDefaults {
   using Combine = Plus;
   using Weights = Array<Real, 1>;
   static constexpr bool kSloped = true;
-  static constexpr bool kCurved = false;
   static constexpr bool kQuotient = false;
   static constexpr bool kScaled = false;  // whether a first pass finds the largest difference
   static constexpr bool kCommon = false;  // whether it is used enough to deserve more kernels
@@ -178,7 +177,6 @@ struct Manhattan : NormDefaults<Real> {
 template <class Real>
 struct Euclidean : NormDefaults<Real> {
   using Weights = Array<Real, 1>;
-  static constexpr bool kCurved = true;
   static constexpr bool kQuotient = true;
   static constexpr bool kCommon = true;
   static constexpr Real p = 2;  // As a constant, it leaves the powers out of rescaled_norm().
@@ -298,7 +296,6 @@ template <class Real>
 struct Minkowski : NormDefaults<Real> {
   using Weights = Array<Real, 3>;
   using NormDefaults<Real>::p;
-  static constexpr bool kCurved = true;
   static constexpr bool kScaled = true;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> largest) const {
@@ -322,7 +319,7 @@ struct Minkowski : NormDefaults<Real> {
     return sum + weights[0] * (ratio.is_zero() ? 0 : slope);
   }
   HIPGRAD_DEVICE Real second_derivative(Real ratio) const {
-    return ratio == 0 ? 0 : power(fabs(ratio), p - 2);
+    return p == 2 ? 1 : ratio == 0 ? 0 : power(fabs(ratio), p - 2);
   }
 };
 
