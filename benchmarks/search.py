@@ -20,7 +20,7 @@ Change = tuple[str, float]
 
 PASSES = 4
 _STEPS = (1 / 1.4, 1.4, 1 / 2, 2, 1 / 4, 4)  # Of two changes with equal gains, the earlier wins.
-_LEAST_GAIN = 0.09  # which is 0.1% of the mean of 90 problems
+_LEAST_GAIN = 0.09  # summed over all problems, so one of them must gain 9%, or nine of them 1%
 _SIGMAS = 3
 _MOST_SLOWDOWN = 1.5  # for any one problem
 

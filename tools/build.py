@@ -40,7 +40,7 @@ LIBRARY = MODULE + sysconfig.get_config_var("EXT_SUFFIX")
 ENGINE_EXAMPLE = "engine_example.so"  # a library of its own, which tests/test_engine.py asks for
 CSRC = ROOT / "csrc"
 KERNELS = {*CSRC.glob("hip/*/*.hip")} - {*CSRC.glob("hip/platform/*")}
-_MOST_UNITS = 7  # More would read the headers more often, and the slowest would finish no sooner.
+_MOST_UNITS = 5  # Each costs about 4 seconds of headers, but fewer leave more cores idle.
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
 TORCH_FLAGS = [

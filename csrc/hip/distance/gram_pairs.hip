@@ -41,7 +41,7 @@ struct Shape {
   using Stages = Pipeline<2 * Operand::kBytes, kBlocks>;
 };
 
-struct Tiling {
+struct PairTiling {
   uint32_t tiles, splits, across;
   BandOrder<16> order;
   int pitch;
@@ -134,7 +134,7 @@ HIPGRAD_DEVICE Real recompute_by_wave(const Euclidean<Real>& norm, const PairArg
 template <class Part, int kParts, int kSide, class S = Shape<Part, kParts, kSide>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
 gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typename S::Stages stages,
-                  Tiling tiling, PairArgs args) {
+                  PairTiling tiling, PairArgs args) {
   const Block block = slice.wait_and_group_by_chiplet();
   require_matrix_cores();
   using Real = typename S::Real;
@@ -249,7 +249,7 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
     for (int c = on_diagonal ? first / kCell : 0; c * kCell < columns; ++c) {
       const int count = buffer.close_count[c];
       if (thread == 0) {
-        const Tiling& fresh = args_in_loop(tiling);
+        const PairTiling& fresh = args_in_loop(tiling);
         const int64_t down = (first_row + first) / kCell, across = first_column / kCell + c;
         uint8_t* marks = fresh.marks + int64_t{layer} * fresh.cells_down * fresh.cells_across;
         if (fresh.triangular)
@@ -282,19 +282,19 @@ void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan, const P
   const int64_t tiles = PairTile{plan.gram_side, 0}.count(rows, columns, layout.same);
   const char* base = static_cast<const char*>(workspace);
   const int64_t across = ceil_div(columns, plan.gram_side);
-  const Tiling tiling{static_cast<uint32_t>(tiles),
-                      static_cast<uint32_t>(plan.splits),
-                      static_cast<uint32_t>(across),
-                      {ceil_div(rows, plan.gram_side), across},
-                      static_cast<int>(layout.pitch),
-                      layout.same,
-                      layout.same && !problem.condensed,
-                      {base + layout.parts_at[0], base + layout.parts_at[1]},
-                      {base + layout.norms_at[0], base + layout.norms_at[1]},
-                      Indexer<2>(layout.point_strides(), queue.limits),
-                      marks.data,
-                      static_cast<uint32_t>(ceil_div(rows, kCell)),
-                      static_cast<uint32_t>(ceil_div(columns, kCell))};
+  const PairTiling tiling{static_cast<uint32_t>(tiles),
+                          static_cast<uint32_t>(plan.splits),
+                          static_cast<uint32_t>(across),
+                          {ceil_div(rows, plan.gram_side), across},
+                          static_cast<int>(layout.pitch),
+                          layout.same,
+                          layout.same && !problem.condensed,
+                          {base + layout.parts_at[0], base + layout.parts_at[1]},
+                          {base + layout.norms_at[0], base + layout.norms_at[1]},
+                          Indexer<2>(layout.point_strides(), queue.limits),
+                          marks.data,
+                          static_cast<uint32_t>(ceil_div(rows, kCell)),
+                          static_cast<uint32_t>(ceil_div(columns, kCell))};
   const auto launch_shape = [&]<class Part, int kParts, int kSide>() {
     using S = Shape<Part, kParts, kSide>;
     using Real = typename S::Real;
