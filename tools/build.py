@@ -39,7 +39,8 @@ MODULE = "_C_torch" + "_".join(torch.__version__.split(".")[:2])
 LIBRARY = MODULE + sysconfig.get_config_var("EXT_SUFFIX")
 ENGINE_EXAMPLE = "engine_example.so"  # a library of its own, which tests/test_engine.py asks for
 CSRC = ROOT / "csrc"
-KERNELS = {*CSRC.glob("hip/*/*.hip")} - {*CSRC.glob("hip/platform/*")}
+KERNELS = {*CSRC.glob("hip/*/*.hip")}
+_DEVICE_QUERY = CSRC / "hip/platform/runtime.hip"  # The emulator has its own.
 _MOST_UNITS = 5  # Each costs about 4 seconds of headers, but fewer leave more cores idle.
 COMMON_FLAGS = ["-std=c++20", f"-I{CSRC}"]
 PLAIN_FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-Wall"]
@@ -140,20 +141,21 @@ def _write_graph(graph: ninja.Writer, tools: Toolchain, folder: Path, coverage: 
             alike = EMULATED[tools.target]
             shared = toolchain(alike, sanitize=folder.name.endswith("sanitized"))
             shared_folder = Path(kernel_folder.name.replace(tools.target, alike))
-            add_units(kernels - matrix_kernels, shared_folder / "shared", ccache + shared.compile)
+            others = kernels - matrix_kernels - {_DEVICE_QUERY}
+            add_units(others, shared_folder / "shared", ccache + shared.compile)
             kernels = matrix_kernels
+            for source in sorted(ROOT.glob("tests/emulator/**/*.cpp")):
+                add([source], kernel_folder / source.relative_to(ROOT), ccache + tools.compile)
+                runtime.append(objects[-1])
         add_units(kernels, kernel_folder / "kernels", ccache + tools.compile)
-        devices = "tests/emulator/**/*.cpp" if tools.emulated else "csrc/hip/platform/*.hip"
-        for source in sorted(ROOT.glob(devices)):
-            add([source], kernel_folder / source.relative_to(ROOT), ccache + tools.compile)
-            runtime.append(objects[-1])
 
     libraries = [f"-L{path}" for path in cpp_extension.library_paths()]
     libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python", *tools.link, *["--coverage"] * coverage]
     link(LIBRARY, objects, libraries)
 
     if tools.target != "cpu":
-        add([ROOT / "tests/engine/example.hip"], kernel_folder / "example", tools.compile)
+        example = [ROOT / "tests/engine/example.hip", *[_DEVICE_QUERY] * (not tools.emulated)]
+        add(example, kernel_folder / "example", tools.compile)
         link(ENGINE_EXAMPLE, [*runtime, objects[-1]], tools.link)
 
 

@@ -10,7 +10,7 @@ namespace {
 
 // This kernel is never launched. It is compiled for the same architectures as all other kernels, so
 // the driver can be asked which of the build's code runs on a card.
-__global__ void probe() {}
+__global__ void probe_kernel() {}
 
 }  // namespace
 
@@ -24,7 +24,8 @@ const Device& device_at(int index, std::string_view built) {
   static std::vector<Slot> slots(vendor::device_count());
   Slot& slot = slots.at(index);
   std::call_once(slot.asked, [&] {
-    slot.device = std::async(std::launch::async, vendor::query_device, index, built, probe).get();
+    slot.device =
+        std::async(std::launch::async, vendor::query_device, index, built, probe_kernel).get();
   });
   return slot.device;
 }
