@@ -161,6 +161,18 @@ def test_conversion_rounds_as_torch_does(case, source, dtype, layout, tiny):
     assert_same_bits(*gradients)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_float64_beside_every_tie_of_a_half_type(order, dtype):
+    """Some releases of PyTorch round once here, and others twice."""
+    steps = torch.arange(2**15, dtype=torch.int16).view(dtype).double()
+    steps = steps[steps.isfinite()]
+    ties = steps + steps.diff(append=2 * steps[-1:] - steps[-2:-1]) / 2
+    factors = torch.tensor([1, 1 - 2**-50, 1 + 2**-50, 1 + 2**-25, 1 - 2**-25], dtype=ties.dtype)
+    x = torch.outer(torch.cat([factors, -factors]), ties).to(DEVICE)
+    assert_same_bits(hipgrad.reorder(x, order, dtype=dtype), x.permute(order).to(dtype))
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("case", CONVERSIONS)
 def test_conversion_takes_one_launch(case):

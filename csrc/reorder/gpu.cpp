@@ -1,6 +1,8 @@
 // The GPU entry. It translates a copy into a Problem for the kernels.
 #include "reorder/gpu.h"
 
+#include <c10/util/TypeCast.h>
+
 #include "common/gpu.h"
 
 namespace hipgrad::reorder {
@@ -20,7 +22,11 @@ hip::reorder::Problem describe(const at::Tensor& target, const at::Tensor& sourc
   }
   const auto* storage = static_cast<const char*>(source.storage().data());
   std::optional<hip::reorder::Conversion> conversion;
-  if (source.dtype() != target.dtype()) conversion = {dtype_of(source), dtype_of(target)};
+  if (source.dtype() != target.dtype()) {
+    // PyTorch's releases differ in this. The value is just above a tie, which float32 makes exact.
+    const bool rounds_once = static_cast<float>(c10::convert<at::BFloat16>(0x1.01000001p0)) > 1;
+    conversion = {dtype_of(source), dtype_of(target), rounds_once};
+  }
   return {.element_bytes = static_cast<int>(source.element_size()),
           .conversion = conversion,
           .source = source.const_data_ptr(),

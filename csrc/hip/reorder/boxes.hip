@@ -15,6 +15,7 @@ struct Args {
   StagedOperand source, target;
   BoxItems<2> items;  // in bytes
   BoxGrid<2> grid;
+  uint64_t dropped;
 };
 
 template <class From, class To>
@@ -42,8 +43,10 @@ reorder_boxes_kernel(Slice<kThreads> slice, Args args) {
       for (int b = 0; b < kBatch; ++b)
         values[b] = *reinterpret_cast<const From*>(from + b * step[kSource]);
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b)
-        *reinterpret_cast<To*>(to + b * step[kTarget]) = convert<To>(values[b]);
+      for (int b = 0; b < kBatch; ++b) {
+        *reinterpret_cast<To*>(to + b * step[kTarget]) =
+            convert<To>(rounded_to_odd<To>(values[b], args.dropped));
+      }
       from += kBatch * step[kSource];
       to += kBatch * step[kTarget];
     };
@@ -80,7 +83,8 @@ void launch_boxes(const Plan& plan, const Queue& queue) {
                      return Array<int, 2>{source.pitch[dim] * problem.element_bytes,
                                           target.pitch[dim] * problem.target_bytes()};
                    }},
-                  {box, order}};
+                  {box, order},
+                  dropped_bits(problem)};
   const Grid grid{box.boxes(), plan.threads, box.shared_bytes(), 1, loop.lanes};
   const auto launch_types = [&]<class From, class To>(Tag<From>, Tag<To>) {
     launch<reorder_boxes_kernel<From, To>>(queue, grid, args);

@@ -15,7 +15,7 @@ constexpr int kCount = 4;  // vectors that a thread has in flight
 template <class From, class To>
 HIPGRAD_KERNEL(kThreads, 4)
 reorder_cast_kernel(Slice<kThreads> slice, const From* source, To* target, int64_t vectors,
-                    Indexer<2> offsets) {
+                    Indexer<2> offsets, uint64_t dropped) {
   const Block block = slice.wait_for_previous_kernel();
   constexpr int kWidth = std::min(kVectorWidth<From>, kVectorWidth<To>);
   const int64_t first = int64_t{block.index} * kCount * kThreads + threadIdx.x;
@@ -31,6 +31,8 @@ reorder_cast_kernel(Slice<kThreads> slice, const From* source, To* target, int64
   }
 #pragma unroll
   for (int k = 0; k < kCount; ++k) {
+#pragma unroll
+    for (auto& word : loaded[k].word) word = rounded_to_odd<To>(word, dropped);
     if (k * kThreads < left) converted<To>(loaded[k]).store(targets[k]);
   }
 }
@@ -47,7 +49,7 @@ void launch_cast(const Plan& plan, const Queue& queue) {
     launch<reorder_cast_kernel<From, To>>(queue, {ceil_div(vectors, kCount * kThreads), kThreads},
                                           static_cast<const From*>(problem.source),
                                           static_cast<To*>(problem.target), vectors,
-                                          Indexer<2>(dims, queue.limits));
+                                          Indexer<2>(dims, queue.limits), dropped_bits(problem));
   });
 }
 

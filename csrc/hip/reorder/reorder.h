@@ -14,6 +14,7 @@ enum Operand : uint8_t { kSource, kTarget };
 
 struct Conversion {
   DType from, to;
+  bool rounds_once;  // Otherwise float64 is rounded to float32 on its way to a half type.
 };
 
 struct Problem {
