@@ -172,8 +172,16 @@ HIPGRAD_DEVICE void map_held(Rows<Op>& rows, int64_t key, bool exists, const Cur
   }
 }
 
-// Calls `visit(items, cursor, whole)` for consecutive chunks of a lane's elements. Only the last
-// chunk of a line can have fewer than kCount elements, and `whole` is then false.
+template <int kStep, int kLeast, int kMost, class Op>
+HIPGRAD_DEVICE void map_held_rows(Rows<Op>& rows) {
+  rows.for_each([&](int, int64_t key, bool exists, const Cursor<Op>& cursor) {
+    map_held<kStep, kLeast, kMost>(rows, key, exists, cursor);
+  });
+}
+
+// Calls `visit(items, cursor, whole)` for consecutive chunks of a lane's elements. A chunk that is
+// `whole` has kCount elements, and needs no bounds checks. For a shorter build, float64 and the
+// rare ops do without that second copy of the code.
 template <int kCount, class Op, class Visit>
 HIPGRAD_DEVICE void for_each_chunk(const Rows<Op>& rows, const Cursor<Op>& start, Visit visit) {
   typename Op::Item items[kCount];
@@ -184,14 +192,20 @@ HIPGRAD_DEVICE void for_each_chunk(const Rows<Op>& rows, const Cursor<Op>& start
     Cursor<Op> cursor = start;
 #pragma unroll
     for (int i = 0; i < 3; ++i) cursor.at[i] += found.offset[i];
+    constexpr bool kHasWhole = !Op::kRare && sizeof(typename Op::Real) == 4;
+    if constexpr (kHasWhole) {
 #pragma unroll 1
-    for (; cursor.left >= kCount; cursor.advance(kCount)) {
-      cursor.template read<kCount>(rows.args, items);
-      visit(items, cursor, std::true_type{});
+      for (; cursor.left >= kCount; cursor.advance(kCount)) {
+        cursor.template read<kCount>(rows.args, items);
+        visit(items, cursor, std::true_type{});
+      }
     }
-    if (cursor.left <= 0) continue;
-    cursor.template read<1>(rows.args, items);
-    visit(items, cursor, std::false_type{});
+#pragma unroll 1
+    for (; cursor.left > 0; cursor.advance(kCount)) {
+      cursor.template read<1>(rows.args, items);
+      visit(items, cursor, std::false_type{});
+      if constexpr (kHasWhole) break;
+    }
   }
 }
 
@@ -234,7 +248,7 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
     rows.for_each([&](int row, int64_t key, bool exists, const Cursor<Op>& cursor) {
       Summary summary = Op::nothing();
       if (phase != Phase::kApply) {
-        // Whole chunks of a smoothed float64 loss would spill AMD's scalar registers.
+        // Longer chunks of a smoothed float64 loss would spill AMD's scalar registers.
         constexpr bool kWidest = std::is_same_v<Summary, LossSummary<double, /*kSmoothed=*/true>>;
         constexpr int kCount = kWidest ? kChunk / 2 : kChunk;
         for_each_chunk<kCount>(rows, cursor, [&](const auto& items, const auto&, auto) {
@@ -305,15 +319,17 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   // A padding element costs as many instructions as a real one. Narrower types spend less time on
   // memory that could hide this cost, so they round a lane's element count up in finer steps.
   constexpr int kBytes = sizeof(typename Op::Input) + sizeof(Result);
+  constexpr int kStep = kBytes == 4 && !Op::kFused ? 2 : 4;
   const bool held = !Op::kRare && args.parts == 1 && !args.blends() && boxes.line.count() == 1 &&
                     boxes.per_thread <= kHeldElements;
   if (!held) {
     map_long_rows(args, rows, number);
   } else if constexpr (!Op::kRare) {
-    constexpr int kStep = kBytes == 4 && !Op::kFused ? 2 : 4;
-    rows.for_each([&](int, int64_t key, bool exists, const Cursor<Op>& cursor) {
-      map_held<kStep, kStep, kHeldElements>(rows, key, exists, cursor);
-    });
+    // The shortest rows have a loop of their own, since choosing among all counts for each row
+    // would cost them up to a fifth of their time.
+    constexpr int kFew = 4;
+    boxes.per_thread <= kFew ? map_held_rows<kStep, kStep, kFew>(rows)
+                             : map_held_rows<kStep, kFew + kStep, kHeldElements>(rows);
   }
 
   if constexpr (Op::kWritesResult) {

@@ -44,7 +44,7 @@ struct Types {
   static constexpr bool kLoss = false;
   static constexpr bool kWritesResult = true;
   static constexpr bool kScalesTerms = false;
-  static constexpr bool kRare = sizeof(Real) == 8;  // see is_rare()
+  static constexpr bool kRare = false;  // see is_rare()
 
   // The position of the target class in a row. Only a loss has one.
   static HIPGRAD_DEVICE int target_of(int64_t /*key*/) { return -1; }

@@ -72,9 +72,11 @@ Plan plan_rows(const Problem& problem, const Limits& limits) {
   const int64_t needed = ceil_div(vectors, kRowVectors / inputs_of(problem));
   const int64_t threads = std::max(needed, std::min({spare, vectors, int64_t{kThreads}}));
   if (threads <= limits.wave_size) {
-    // Each element before a row's first aligned vector or after its last needs a lane of its own.
-    const int loose = has_vectors_along(problem) && !problem.causal ? 1 : 2 * width;
-    const int lanes = power_of_two_for(std::max<int64_t>(threads, loose), kThreads);
+    // An access of two lanes covers a whole sector, and one of four lanes half a cache line. Each
+    // element before a row's first aligned vector or after its last needs a lane of its own.
+    const int64_t coalesced = std::min<int64_t>(vectors, vectors < 8 ? 2 : 4);
+    const int64_t least = has_vectors_along(problem) && !problem.causal ? coalesced : 2 * width;
+    const int lanes = power_of_two_for(std::max(threads, least), kThreads);
     return shared_by(kThreads / 2, lanes, 1);
   }
   const int most_threads =

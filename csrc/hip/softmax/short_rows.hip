@@ -29,7 +29,9 @@ HIPGRAD_DEVICE VectorOf<T, Op::kWidth> padding_vector() {
 }
 
 template <class Op>
-inline constexpr int kBlocksOf = Op::kInputs == 1 && !Op::kLoss ? 6 : 5;
+inline constexpr int kBlocksOf = sizeof(typename Op::Real) == 8   ? 4
+                                 : Op::kInputs == 1 && !Op::kLoss ? 6
+                                                                  : 5;
 
 template <class Op, int kCount>
 HIPGRAD_KERNEL(kThreads, kBlocksOf<Op>)

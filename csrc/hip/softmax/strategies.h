@@ -45,10 +45,10 @@ inline int inputs_of(const Problem& problem) {
   return problem.other_type == OtherType::kNone ? 1 : 2;
 }
 
-// Few programs spend their time in float64 or in a smoothed loss, so these have kernels only for
-// the most general strategies.
+// A loss in float64 or with smoothing has kernels only for the most general strategies, which are
+// still far ahead of ATen. A float64 softmax needs the others to keep up with ATen on short rows.
 inline bool is_rare(const Problem& problem) {
-  return problem.input_dtype == DType::kFloat64 || (problem.loss && problem.loss->smoothing != 0);
+  return problem.loss && (problem.input_dtype == DType::kFloat64 || problem.loss->smoothing != 0);
 }
 
 // The forward of a loss gives a number for each row, and no result for each element.
