@@ -104,7 +104,7 @@ STRATEGIES = {
     "short-strips": ([(3, 700, 3), (3, 13, 3)], ["pair_strips", "point_strips"]),
     "skinny": ([(2, 301, 22), (2, 7, 22)], ["pair_skinny", "point_skinny"]),
     "few-queries": ([(13, 331), (70, 331)], ["pair_skinny", "join_norms", "point_skinny"]),
-    "shared-centres": ([(3, 150, 6), (11, 6)], ["pair_skinny", "point_skinny", "sum_partials"]),
+    "shared-centres": ([(3, 150, 18), (7, 18)], ["pair_skinny", "point_skinny", "sum_partials"]),
     "split-features": ([(61, 1203)], ["pair_tiles", "join_norms"]),
     "split-points": ([(35, 19), (900, 19)], ["point_tiles", "sum_partials"]),
     "lanes": ([(1, 150), (37, 150)], ["pair_lanes"]),

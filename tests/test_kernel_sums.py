@@ -95,6 +95,13 @@ def test_strategy_is_reached(strategy):
     assert STRATEGIES[strategy][-1] in kernels_of(lambda: ours(*case(strategy)[0]))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(("points", "kernel"), [(300, "pair_weights"), (30000, "Visitor")])
+def test_many_columns_stay_in_registers_only_if_the_pairs_outweigh_the_launches(points, kernel):
+    inputs = [randn(points, width) for width in (3, 3, 56)]
+    assert any(kernel in launch.kernel for launch in hipgrad.explain(ours, *inputs).launches)
+
+
 @pairwise(strategy=STRATEGIES, kernel=KERNELS, dtype=DTYPES, exclude_self=BOTH, tiny=BOTH)
 def test_strategy(strategy, kernel, dtype, exclude_self, tiny):
     inputs, lengthscale = case(strategy, dtype)

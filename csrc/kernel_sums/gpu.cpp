@@ -28,6 +28,9 @@ Matrix matrix_of(const Tensor& x) {
           broadcast_stride(x, -1)};
 }
 
+// It saturates. A width that large takes chunks, whose kernels do not read it.
+int width_of(const Tensor& x) { return static_cast<int>(std::min<int64_t>(x.size(2), INT32_MAX)); }
+
 struct Side {
   Tensor points, values, level;
 
@@ -80,8 +83,8 @@ struct Pairs {
             .pass = pass,
             .dtype = dtype_of(rows.points),
             .entries = rows.points.size(0),
-            .features = static_cast<int>(rows.points.size(2)),
-            .columns = static_cast<int>(columns.values.size(2)),
+            .features = width_of(rows.points),
+            .columns = width_of(columns.values),
             .own = rows.describe(),
             .other = columns.describe(),
             .self_offset = self_offset,
@@ -279,9 +282,8 @@ void solve(const Call& call) {
                   call.has_lengthscales() ? call.sets[kL].reciprocal() : Tensor(),
                   call.self_offset};
   const int64_t columns = call.sets[kV].size(2);
-  const bool fits =
-      hip::kernel_sums::strategy_for(all.rows.points.size(2), columns, dtype_of(all.rows.points),
-                                     gpu.limits()) == hip::kernel_sums::Strategy::kRegisters;
+  const bool fits = hip::kernel_sums::strategy_for(all.problem(Pass::kProduct, {}), gpu.limits()) ==
+                    hip::kernel_sums::Strategy::kRegisters;
   if (fits && columns <= hip::kernel_sums::kMostColumns) {
     call.log&& call.is_product() ? all.normalize(gpu, call.results[kU])
                                  : in_registers(gpu, all, call.results);

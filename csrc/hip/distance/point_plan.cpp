@@ -139,9 +139,10 @@ CostedPlan plan_direct(const PointProblem& problem, const Limits& limits) {
   const bool has_distances = problem.distance != nullptr || problem.metric.is_sum();
   const bool can_threads = terms <= kFoldTerms && has_distances;
   const bool can_strips = plain && Strip::suits(problem.metric, problem.features, problem.dtype);
-  constexpr int kThreadSetup = 100;  // instructions
+  // A thread's instructions before its first term. A strip spends them on each batch entry.
+  constexpr int kThreadSetup = 100, kStripSetup = 1000;
   const double of_threads = product(count, terms * tuning.thread_term + kThreadSetup);
-  const double of_strips = product(count_of(problem.kept), summed, kThreads, tuning.strip_setup);
+  const double of_strips = product(count_of(problem.kept), summed, kThreads, kStripSetup);
   Strategy strategy = can_strips ? Strategy::kStrips : Strategy::kTiles;
   if (can_threads && (can_strips ? of_threads <= of_strips : of_threads < cost_of(width)))
     strategy = Strategy::kThreads;

@@ -62,11 +62,6 @@ constexpr bool fits_registers(int64_t features, DType dtype) {
   return features <= (dtype == DType::kFloat64 ? 8 : 32);
 }
 
-// The points stay in registers, even if the columns of values then take several passes, or chunks
-// of the distance matrix are stored.
-enum class Strategy : uint8_t { kRegisters, kChunks };
-
-Strategy strategy_for(int64_t features, int64_t columns, DType dtype, const Limits& limits);
 // The documented workspace's share for chunks, which leaves room for the distance operators' own.
 int64_t most_chunk_bytes(int64_t input_bytes);
 // Whether chunks should have whole rows, if a chunk has room for `fitting` of all `rows`.
@@ -101,6 +96,13 @@ struct Problem {
     return pass == Pass::kStretch && !kernel.scales_each_feature ? 1 : features;
   }
 };
+
+// The points stay in registers, even if the columns of values then take several passes, or chunks
+// of the distance matrix are stored.
+enum class Strategy : uint8_t { kRegisters, kChunks };
+
+// Chooses for a whole call, so `problem` may have any number of features and of columns.
+Strategy strategy_for(const Problem& problem, const Limits& limits);
 
 struct Plan {
   int64_t splits, others_per_split;

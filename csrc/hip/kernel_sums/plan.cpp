@@ -53,14 +53,32 @@ int64_t stretch_partials(const ScaledProblem& problem, const Plan& plan) {
   return plan.splits * round_up(problem.rows.count, kStretchRows) / kStretchThreadRows;
 }
 
+bool can_run(Strategy strategy, const Problem& problem, const Limits& /*limits*/) {
+  return strategy == Strategy::kChunks || fits_registers(problem.features, problem.dtype);
+}
+
+// The kernels with points in registers visit every pair once for each group of columns. The cost of
+// chunks hardly depends on the columns or on so few features.
+Strategy fastest(const Problem& problem, const Limits& limits) {
+  if (!fits_registers(problem.features, problem.dtype)) return Strategy::kChunks;
+  const int64_t groups = ceil_div(int64_t{problem.columns}, kMostColumns);
+  if (groups <= 2) return Strategy::kRegisters;
+  const auto& tuning = limits.tuning->kernel_sums;
+  const double pairs = product(problem.entries, problem.own.count, problem.other.count);
+  const double launches = product(tuning.launch_terms_per_unit, limits.compute_units);
+  // A float64 term counts twice, and the general kernels spend more on the kernel function.
+  constexpr int kGeneralTerms = 12;
+  const int terms = (Registers::of(problem).features + kMostColumns) * size_of(problem.dtype) / 4 +
+                    (is_gaussian(problem) ? 0 : kGeneralTerms);
+  return product(groups, launches + pairs * terms) <= launches + pairs * tuning.chunk_pair_terms
+             ? Strategy::kRegisters
+             : Strategy::kChunks;
+}
+
 }  // namespace
 
-Strategy strategy_for(int64_t features, int64_t columns, DType dtype, const Limits& limits) {
-  const auto& tuning = limits.tuning->kernel_sums;
-  const bool wants_registers = tuning.strategy == 0 ? columns <= tuning.most_chunked_columns
-                                                    : forces(tuning.strategy, Strategy::kRegisters);
-  return wants_registers && fits_registers(features, dtype) ? Strategy::kRegisters
-                                                            : Strategy::kChunks;
+Strategy strategy_for(const Problem& problem, const Limits& limits) {
+  return choose_strategy(limits.tuning->kernel_sums.strategy, can_run, fastest, problem, limits);
 }
 
 int64_t most_chunk_bytes(int64_t input_bytes) {

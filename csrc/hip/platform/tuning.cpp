@@ -106,7 +106,6 @@ constexpr std::array kFields{
     FIELD(kInteger, distance.strip_points, 1, 33),
     FIELD(kInteger, distance.strip_pair_blocks_per_unit, 1, 64),
     FIELD(kInteger, distance.strip_thread_rows, 1, 128),
-    FIELD(kInteger, distance.strip_setup, 1, 10000),
     FIELD(kInteger, distance.strip_blocks_per_unit, 1, 64),
     FIELD(kInteger, distance.strip_block_pairs, 1 << 10, 1 << 20),
     FIELD(kInteger, distance.skinny_least_many, 1, 1024),
@@ -152,7 +151,8 @@ constexpr std::array kFields{
 
     FORCED(kernel_sums.strategy, "visit chunks"),
     FIELD(kInteger, kernel_sums.block_overhead, 8, 1024),
-    FIELD(kInteger, kernel_sums.most_chunked_columns, 0, 1024),
+    FIELD(kInteger, kernel_sums.chunk_pair_terms, 0, 1000),
+    FIELD(kInteger, kernel_sums.launch_terms_per_unit, 0, 100'000'000),
     FIELD(kInteger, kernel_sums.chunk_threads_per_unit, 256, 4096),
     FIELD(kInteger, kernel_sums.chunk_least_rounds, 1, 64),
     FIELD(kInteger, kernel_sums.whole_rows_per_feature, 1, 64),

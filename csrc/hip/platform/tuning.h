@@ -66,7 +66,6 @@ struct DistanceTuning {
   // For the distances, kStrips aims for `strip_pair_blocks_per_unit` blocks on each compute unit,
   // as long as a thread keeps `strip_thread_rows` rows.
   int strip_pair_blocks_per_unit = 16, strip_thread_rows = 16;
-  int strip_setup = 1000;  // a thread's instructions for one batch entry of the gradient
   // In the gradient, kStrips splits its sums until each compute unit has `strip_blocks_per_unit`
   // blocks, as long as each block keeps `strip_block_pairs` pairs.
   int strip_blocks_per_unit = 12, strip_block_pairs = 16384;
@@ -152,9 +151,10 @@ struct KernelSumsTuning {
 
   // A block's prologue and epilogue take as long as this many points of its main loop.
   int block_overhead = 48;
-  // With more columns of values, matrix products on chunks of the weight matrix are faster than the
-  // kernel that keeps points in registers.
-  int most_chunked_columns = 96;
+  // The cost model for many columns of values, in terms: a term is one feature or one column of one
+  // pair, with the points in registers. These are the cost of a pair in a chunk of the weight
+  // matrix, and that of a step's launches for each compute unit.
+  int chunk_pair_terms = 170, launch_terms_per_unit = 1'400'000;
   // A pass over a chunk of the distance matrix is split until a compute unit has this many threads.
   int chunk_threads_per_unit = 2048;
   int chunk_least_rounds = 4;  // A split of such a pass needs this many rounds over a row.
@@ -339,7 +339,9 @@ struct RoutesTuning {
   // It routes a call that moves at least this many bytes for each compute unit, which takes about
   // five microseconds.
   int least_bytes_per_unit = 112 << 10;
-  // With more float64 features than this, it leaves p=2 to ATen's matrix product.
+  // With more float64 features than this, it leaves p=2 to ATen's matrix product. The tuner asks
+  // for more, since its problems are small and the host's time counts. But at 1024, thousands of
+  // points on each side take up to 1.8 times as long as in ATen.
   int blas_float64_features = 256;
 };
 
@@ -358,26 +360,37 @@ struct Tuning {
 // What `make tune` found on an H100 and an H200.
 inline constexpr Tuning kNvidiaTuning = [] {
   Tuning tuning;
+  tuning.softmax.most_short_loss_vectors = 32;
   tuning.softmax.usual_staged_vectors = 16;
   tuning.softmax.most_staged_vectors = 22;
+  tuning.softmax.shortest_half_column = 179;
   tuning.softmax.longest_thread_row = 1024;
+  tuning.softmax.blocks_per_unit = 11;
+  tuning.softmax.split_box_bytes = 65536;
   tuning.softmax.box_shapes[0].shared_bytes = 73728;
   tuning.elementwise.box_rounds = 12;
+  tuning.distance.plenty_blocks_per_unit = 64;
+  tuning.distance.strip_points = 3;
   tuning.distance.strip_pair_blocks_per_unit = 64;
   tuning.distance.skinny_points_per_feature = 4;
+  tuning.distance.gram_large_tiles_per_unit = 8;
+  tuning.distance.gram_least_filled_percent = 100;
   tuning.distance.gram_closer_percent = 29;
   tuning.neighbours.gram_least_steps = 4;
   tuning.neighbours.select_threads_per_unit = 731;
   tuning.neighbours.select_thread_keys = 8;
   tuning.neighbours.select_rounds = 16;
   tuning.neighbours.chunk_rows = 256;
-  tuning.kernel_sums.most_chunked_columns = 48;
   tuning.gemm.wide_skinny.longest_k.biased = 64;
-  tuning.gemm.threads_half_result = 8192;
+  tuning.gemm.wide_skinny.any_k_result = 512;
+  tuning.gemm.small_result = 288;
+  tuning.gemm.small_side = 64;
+  tuning.gemm.threads_half_result = 16384;
   tuning.gemm.small_block_bytes = 17554;
   tuning.gemm.threads_per_unit = 512;
   tuning.gemm.tiles_per_unit = 4;
   tuning.gemm.persistent_tiles_per_unit = 8;
+  tuning.gemm.persistent_most_rounds = 6;
   tuning.gemm.persistent_start_steps = 0;
   tuning.gemm.persistent_most_blocks = 8;
   return tuning;
