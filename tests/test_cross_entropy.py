@@ -232,6 +232,7 @@ def test_a_mean_over_targets_of_no_weight_is_nan(smoothing):
     loss = partial(hipgrad.cross_entropy, label_smoothing=smoothing, **options)
     assert loss(randn(2, 3)).isnan()
     assert torch.vmap(loss)(randn(4, 2, 3)).isnan().all()
+    assert torch.autograd.functional.vhp(loss, randn(2, 3), randn(2, 3))[1].isnan().all()
 
 
 @pairwise(strategy=["short-rows", "cluster-rows", "columns", "boxes"], dtype=DTYPES[1:3])

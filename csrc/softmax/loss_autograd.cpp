@@ -66,7 +66,8 @@ struct Loss {
       factor = of[kWeight].defined() ? factor + of[kWeight].to(real).mean() * smoothing
                                      : factor + smoothing;
     }
-    if (of[kTotal].defined()) factor = factor / of[kTotal];
+    // A mean without weight is 0 / 0, whatever the smoothing adds.
+    if (of[kTotal].defined()) factor = at::where(of[kTotal] == 0, 0, factor) / of[kTotal];
     factor = (counted(factor, of) * counted(of[kGrad], of)).unsqueeze(1);
     const Jacobian jacobian{{1}, /*log=*/false, real, 1, 1};
     return counted(
