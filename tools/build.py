@@ -52,6 +52,7 @@ TORCH_FLAGS = [
         for path in [*cpp_extension.include_paths(), sysconfig.get_path("include")]
     ),
     "-DAT_PER_OPERATOR_HEADERS",
+    "-DNDEBUG",  # as in PyTorch's own build
     f"-DHIPGRAD_MODULE={MODULE}",
 ]
 

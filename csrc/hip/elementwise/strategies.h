@@ -21,8 +21,8 @@ inline constexpr int64_t kMostSumIndex = INT32_MAX;
 inline constexpr int kSlots = 8, kTwoSumsRank = 8;
 
 // Each element of the kSlots vectors needs a register for its accumulator, so half types use 8-byte
-// vectors.
-constexpr int two_sums_width(int element_bytes) { return element_bytes == 8 ? 2 : 4; }
+// vectors. A single float64 is as long as those.
+constexpr int two_sums_width(int element_bytes) { return element_bytes == 8 ? 1 : 4; }
 constexpr int two_sums_blocks(int width, int element_bytes) {
   return element_bytes == 8 ? 1 : width > 1 ? 2 : 3;
 }

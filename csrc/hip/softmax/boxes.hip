@@ -320,8 +320,9 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   // memory that could hide this cost, so they round a lane's element count up in finer steps.
   constexpr int kBytes = sizeof(typename Op::Input) + sizeof(Result);
   constexpr int kStep = kBytes == 4 && !Op::kFused ? 2 : 4;
+  constexpr int kMostHeld = kHeldBytes / sizeof(typename Op::Real);
   const bool held = !Op::kRare && args.parts == 1 && !args.blends() && boxes.line.count() == 1 &&
-                    boxes.per_thread <= kHeldElements;
+                    boxes.per_thread <= kMostHeld;
   if (!held) {
     map_long_rows(args, rows, number);
   } else if constexpr (!Op::kRare) {
@@ -329,7 +330,7 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
     // would cost them up to a fifth of their time.
     constexpr int kFew = 4;
     boxes.per_thread <= kFew ? map_held_rows<kStep, kStep, kFew>(rows)
-                             : map_held_rows<kStep, kFew + kStep, kHeldElements>(rows);
+                             : map_held_rows<kStep, kFew + kStep, kMostHeld>(rows);
   }
 
   if constexpr (Op::kWritesResult) {

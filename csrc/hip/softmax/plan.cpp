@@ -205,10 +205,10 @@ Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits&
   plan.clustered = clustered;
 
   // A lane that holds its elements computes each exponential once.
+  const int most_held = is_rare(problem) ? 0 : kHeldBytes / size_of(real_of(problem.input_dtype));
   const auto cost = [&](int lanes) {
     const int each = ceil_div(box.extent(0), lanes);
-    const bool held = !is_rare(problem) && each <= kHeldElements && plan.parts == 1 &&
-                      problem.reduced.size() == 1;
+    const bool held = each <= most_held && plan.parts == 1 && problem.reduced.size() == 1;
     const int per_row = (held ? tuning.held_element_cost * round_up(each, 2)
                               : tuning.reread_element_cost * round_up(each, 8)) +
                         tuning.row_cost + tuning.shuffle_cost * log2_of(lanes);

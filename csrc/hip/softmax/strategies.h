@@ -19,8 +19,8 @@ constexpr int max_row_threads(int element_bytes) {
 // threads on a compute unit. kShortRows keeps fewer vectors, to allow twice as many threads.
 inline constexpr int kRowVectors = 8;
 inline constexpr int kShortRowVectors = 2;  // for each input
-// A thread of kBoxes keeps this many elements of a row in registers at once.
-inline constexpr int kHeldElements = 16;
+// A thread of kBoxes keeps this many bytes of a row in registers at once, in the arithmetic type.
+inline constexpr int kHeldBytes = 64;
 inline constexpr int kMaxBoxThreads = 256;
 // A thread of kThreadRows has up to kThreadBytes of loads in flight, from one row or from
 // kThreadWidth adjacent rows.
