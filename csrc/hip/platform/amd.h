@@ -41,6 +41,7 @@ constexpr int waves_per_simd(int threads) {
 
 inline constexpr int kLeastSharedBytes = 64 << 10;
 inline constexpr bool kHasChiplets = kWave == 64;
+inline constexpr bool kSpillsScalars = true;
 
 inline constexpr bool kCopiesAsync = false;
 // AMD's compiler hoists all loads of an unrolled loop to its start, and then spills registers.

@@ -23,6 +23,8 @@ inline constexpr int kWave = 32;
 inline constexpr int kLeastSharedBytes = 99 << 10;
 // Whether Limits::chiplets can be more than 1.
 inline constexpr bool kHasChiplets = false;
+// Whether the compiler can run out of registers for the values that a wave's lanes share.
+inline constexpr bool kSpillsScalars = false;
 // Whether copies from global to shared memory bypass the registers. Such a copy cannot realign or
 // transpose, so the matrix instructions then read tiles in either orientation.
 inline constexpr bool kCopiesAsync = true;

@@ -325,6 +325,9 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
                     boxes.per_thread <= kMostHeld;
   if (!held) {
     map_long_rows(args, rows, number);
+  } else if constexpr (!Op::kRare && !Op::kWritesResult && kSpillsScalars) {
+    // With a second loop, the forward of a loss would use scratch memory on RDNA4.
+    map_held_rows<kStep, kStep, kMostHeld>(rows);
   } else if constexpr (!Op::kRare) {
     // The shortest rows have a loop of their own, since choosing among all counts for each row
     // would cost them up to a fifth of their time.
