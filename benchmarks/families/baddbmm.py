@@ -43,6 +43,25 @@ def _draw(algo: str, draws: Draws) -> Workload | None:
     return workload if moves_enough(workload) else None
 
 
+def bmm_row(b: int, m: int, n: int, k: int, dtype: torch.dtype) -> Workload:
+    """A product without a bias, where ATen has no extra pass to lose time on."""
+    factors, result, flops = b * k * (m + n), b * m * n, 2 * b * m * n * k
+    return Workload(
+        f"b={b} m={m} n={n} k={k} {type_name(dtype)}",
+        lambda: [randn(shape, dtype) for shape in [(b, m, k), (b, k, n)]],
+        hipgrad.bmm,
+        {"aten": torch.bmm},
+        Work(dtype.itemsize * (factors + result), flops=flops),
+        Work(dtype.itemsize * (2 * factors + result), flops=2 * flops),
+    )
+
+
+def _draw_plain(draws: Draws) -> Workload | None:
+    b, m, n, k = draws.size(1, 2**20), *(draws.size(1, 4096) for _ in range(3))
+    workload = bmm_row(b, m, n, k, draws.dtype())
+    return workload if moves_enough(workload) else None
+
+
 _ATTENTION = _workload(64, 1024, 1024, 64, (64, 1, 1024), torch.bfloat16)
 
 FAMILY = Family(
@@ -57,6 +76,10 @@ FAMILY = Family(
         _workload(8, 2048, 2048, 2048, (8, 1, 2048), torch.bfloat16),
         *replace(_ATTENTION, variants={}).twins(),
     ],
-    random={"baddbmm": partial(_draw, "hip"), "baddbmm auto": partial(_draw, "auto")},
+    random={
+        "baddbmm": partial(_draw, "hip"),
+        "baddbmm auto": partial(_draw, "auto"),
+        "bmm": _draw_plain,
+    },
     calls={"baddbmm": (hipgrad.baddbmm, torch.baddbmm, [(4,), (2, 8, 4), (2, 4, 4)])},
 )

@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-import hipgrad
 from draws import Draws, moves_enough
-from families import distance, elementwise, reorder, softmax
-from workload import Family, Work, Workload, randn, type_name
+from families import baddbmm, distance, elementwise, reorder, softmax
+from workload import Family, Workload
 
 
 def _forward(plain: Workload) -> Workload:
@@ -44,15 +43,7 @@ def _draw_product(draws: Draws) -> Workload | None:
     """One product without a bias. The routes of mm, addmm and bmm choose as it does."""
     b = draws.size(2, 2**20) if draws.chance(0.7) else 1
     m, n, k = draws.size(1, 4096 if b > 1 else 2**20), draws.size(1, 4096), draws.size(1, 4096)
-    dtype = draws.dtype()
-    workload = Workload(
-        f"b={b} m={m} n={n} k={k} {type_name(dtype)}",
-        lambda: [randn(shape, dtype) for shape in [(b, m, k), (b, k, n)]],
-        hipgrad.bmm,
-        {"aten": torch.bmm},
-        Work(dtype.itemsize * b * (k * (m + n) + m * n), flops=2 * b * m * n * k),
-        None,
-    )
+    workload = baddbmm.bmm_row(b, m, n, k, draws.dtype())
     return _forward(workload) if moves_enough(workload) else None
 
 
