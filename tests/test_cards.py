@@ -11,6 +11,7 @@ import hipgrad
 from cards import CARDS, Card
 from hipgrad import _autotuner, _extension
 from hipgrad._routing import force
+from hipgrad._tuning import tuned
 from support import (
     DEVICE,
     EMULATED,
@@ -120,10 +121,14 @@ def test_routes_decline_without_code(switch):
 
 @pytest.mark.skipif(TARGET != "emulate-gfx942", reason="it pretends to be a card like this one")
 @pytest.mark.parametrize("chiplets", [1, 2, 6])
-def test_blocks_are_dealt_to_any_number_of_chiplets(chiplets):
+@pytest.mark.parametrize("strategy", ["tiles", "boxes"])
+def test_blocks_are_dealt_to_any_number_of_chiplets(strategy, chiplets):
     a, b = randn(17, 40, 40), randn(17, 40, 40)
-    with pretending(Card("gfx942", 38 * chiplets, chiplets=chiplets)):
-        assert hipgrad.explain(hipgrad.bmm, a, b, algo="hip").strategy == "gemm_tiles"
+    with (
+        pretending(Card("gfx942", 38 * chiplets, chiplets=chiplets)),
+        tuned({"gemm.strategy": strategy}),
+    ):
+        assert hipgrad.explain(hipgrad.bmm, a, b, algo="hip").strategy == f"gemm_{strategy}"
         assert_accurate(hipgrad.bmm(a, b, algo="hip"), a.double() @ b.double())
 
 

@@ -19,6 +19,7 @@ import test_knn
 import test_matmul
 import test_reorder
 import test_softmax
+from hipgrad._tuning import tuned
 from support import DEVICE, ON_GPU, assert_accurate, emulating
 
 pytestmark = pytest.mark.kernels
@@ -104,8 +105,17 @@ FILLING = {
     ),
     "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
-    "gemm-persistent": product(3301 if ON_GPU else 51, 17, 35, 19),
+    "gemm-walk": product(30001 if ON_GPU else 151, 17, 35, 19),
     "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
+}
+
+# The strategies that the cases of products force.
+FORCED = {
+    **{f"gemm-{name}": strategy for name, (_, strategy, _) in test_gemm.STRATEGIES.items()},
+    **{f"matmul-{name}": name.split("-")[-1] for name in test_matmul.SIZES},
+    **dict.fromkeys(["gemm-column-sums", "gemm-long", "gemm-medium", "gemm-large"], "tiles"),
+    "gemm-small-sums": "small",
+    "gemm-walk": "boxes",
 }
 
 
@@ -124,7 +134,8 @@ def results_of_step(function, shapes, dtype):
 @pytest.mark.parametrize("name", CASES | FILLING)
 def test_finite_and_repeatable(name, dtype, pytestconfig):
     results = partial(results_of_step, *(CASES | FILLING)[name], dtype)
-    with emulating(tiny=name in FILLING):
+    tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
+    with emulating(tiny=name in FILLING), tuned(tuning):
         first = results()
         assert all(x.isfinite().all() for x in first)
         if not pytestconfig.getoption("--once"):
@@ -133,7 +144,10 @@ def test_finite_and_repeatable(name, dtype, pytestconfig):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("k", [65, 265])
-def test_padded_rows_that_end_with_their_storage(k, dtype):
+@pytest.mark.parametrize("strategy", ["tiles", "boxes"])
+def test_padded_rows_that_end_with_their_storage(strategy, k, dtype):
     a, b = torch.randn(1, 64, k).to(dtype), torch.randn(1, k, 64).to(dtype)
     padded = test_gemm.ending_with_its_storage(a.to(DEVICE))
-    assert_accurate(hipgrad.bmm(padded, b.to(DEVICE), algo="hip").cpu(), a.double() @ b.double())
+    with tuned(test_gemm.forcing(strategy)):
+        product = hipgrad.bmm(padded, b.to(DEVICE), algo="hip")
+    assert_accurate(product.cpu(), a.double() @ b.double())

@@ -5,6 +5,7 @@ import torch
 
 import hipgrad
 from calls import every_call
+from hipgrad._tuning import tuned
 from support import EMULATED, ON_GPU, assert_same_bits, randn, routing
 
 
@@ -55,7 +56,8 @@ def test_an_error_ends_the_dry_run():
 
 @pytest.mark.kernels
 def test_a_split_sum():
-    found = hipgrad.explain(hipgrad.bmm, randn(1, 40, 4096), randn(1, 4096, 33), algo="hip")
+    with tuned({"gemm.strategy": "tiles"}):
+        found = hipgrad.explain(hipgrad.bmm, randn(1, 40, 4096), randn(1, 4096, 33), algo="hip")
     product, _ = found.launches
     assert found.strategy == "gemm_tiles + sum_partials"
     assert found.workspace_bytes == product.blocks * 40 * 33 * 4

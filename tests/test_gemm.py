@@ -1,5 +1,6 @@
 """baddbmm and bmm."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -13,6 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
+from hipgrad._tuning import tuned
 from support import (
     BOTH,
     DEVICE,
@@ -54,50 +56,93 @@ def transposed(x):
     return x.mT.contiguous().mT
 
 
-PERSISTENT_KERNEL = "gemm_persistent" if HAS_MATRIX_CORES else "gemm_tiles"
-# A ragged case (b, m, n, k) for each strategy, and the kernels that it has to reach in float16.
+def forcing(strategy):
+    """The tuning that gives a product and its gradients to one strategy."""
+    fused = strategy in ("boxes", "small")
+    return {"gemm.strategy": strategy, "gemm.gradient_strategy": strategy if fused else "separate"}
+
+
+# Ragged cases (b, m, n, k), the strategy of each, and whether its sum is split over blocks.
 STRATEGIES = {
-    "small-tiles": ((2, 72, 40, 200), ["gemm_tiles.*Size.0"]),
-    "odd-tiles": ((3, 49, 67, 33), [PERSISTENT_KERNEL]),
-    "shallow-tiles": ((2, 264, 72, 72), [PERSISTENT_KERNEL]),
-    "split-tiles": ((1, 40, 33, 1100), ["gemm_tiles", "sum_partials"]),
-    "wide-odd-tiles": ((2, 37, 301, 21), [PERSISTENT_KERNEL]),
-    "tiny": ((301, 4, 4, 4), ["gemm_small"]),
-    "odd-tiny": ((101, 3, 5, 2), ["gemm_small"]),
-    "small": ((21, 16, 12, 14), ["gemm_small"]),
-    "few-small": ((5, 16, 4, 20), ["gemm_threads"]),
-    "narrow": ((3, 13, 17, 300), [PERSISTENT_KERNEL if HAS_MATRIX_CORES else "gemm_threads"]),
-    "short-outer": ((7, 3, 40, 2), ["gemm_outer"]),
-    "row": ((3, 1, 300, 132), ["gemm_threads"]),
-    "column": ((3, 301, 1, 131), ["gemm_threads"]),
-    "outer": ((2, 68, 304, 1), ["gemm_outer"]),
-    "odd-outer": ((2, 19, 33, 3), ["gemm_outer"]),
-    "split-threads": ((2, 2, 3, 9001), ["gemm_threads", "sum_partials"]),
+    "small-tiles": ((2, 72, 40, 200), "tiles", False),
+    "odd-tiles": ((3, 49, 67, 33), "tiles", False),
+    "split-tiles": ((1, 40, 33, 1100), "tiles", True),
+    "boxes": ((2, 264, 72, 72), "boxes", False),
+    "odd-boxes": ((3, 49, 67, 33), "boxes", False),
+    "wide-boxes": ((2, 37, 301, 21), "boxes", False),
+    "tiny-boxes": ((101, 3, 5, 2), "boxes", False),
+    "split-boxes": ((2, 13, 6, 20001), "boxes", True),
+    "tiny": ((301, 4, 4, 4), "small", False),
+    "odd-tiny": ((101, 3, 5, 2), "small", False),
+    "small": ((21, 16, 12, 14), "small", False),
+    "few-small": ((5, 16, 4, 20), "threads", False),
+    "narrow": ((3, 13, 17, 300), "threads", False),
+    "short-outer": ((7, 3, 40, 2), "outer", False),
+    "row": ((3, 1, 300, 132), "threads", False),
+    "column": ((3, 301, 1, 131), "threads", False),
+    "outer": ((2, 68, 304, 1), "outer", False),
+    "odd-outer": ((2, 19, 33, 3), "outer", False),
+    "split-threads": ((2, 2, 3, 9001), "threads", True),
 }
+
+
+@contextlib.contextmanager
+def case(name, dtype):
+    """The operands of one of STRATEGIES, while its strategy is forced."""
+    sizes, strategy, _ = STRATEGIES[name]
+    with tuned(forcing(strategy)):
+        yield operands(*sizes, dtype)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_strategy_is_reached(strategy):
-    sizes, kernels = STRATEGIES[strategy]
-    launched = kernels_of(lambda: baddbmm(*operands(*sizes, torch.float16)))
-    assert [name for name in kernels if not re.search(name, launched)] == []
+    _, kernel, is_split = STRATEGIES[strategy]
+    with case(strategy, torch.float16) as inputs:
+        launched = kernels_of(lambda: baddbmm(*inputs))
+    assert f"gemm_{kernel}" in launched
+    assert "sum_partials" in launched or not is_split
 
 
 @pairwise(strategy=STRATEGIES, dtype=DTYPES, tiny=BOTH)
 def test_strategy(strategy, dtype, tiny):
-    bias, a, b = operands(*STRATEGIES[strategy][0], dtype)
-    check(bias, a, b)
-    check(bias, transposed(a), transposed(b))
+    with case(strategy, dtype) as (bias, a, b):
+        check(bias, a, b)
+        check(bias, transposed(a), transposed(b))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "forward", "backward"),
+    [
+        ((8192, 49, 49, 32), torch.float16, "gemm_boxes", ["gemm_boxes"]),
+        ((8192, 850, 4, 1), torch.float32, "gemm_boxes", ["gemm_boxes"]),
+        ((1000000, 4, 4, 4), torch.float32, "gemm_small", ["gemm_small_gradients"]),
+        ((8, 2048, 2048, 2048), torch.bfloat16, "gemm_tiles", ["gemm_tiles", "gemm_tiles"]),
+    ],
+)
+def test_each_kind_of_product_gets_its_strategy(sizes, dtype, forward, backward):
+    if not HAS_MATRIX_CORES and dtype in HALVES:
+        pytest.skip("the choice for half types depends on matrix cores")
+    b, m, n, k = sizes
+    torch.use_deterministic_algorithms(False)  # which would fill the tensors
+    inputs = [
+        torch.empty(shape, dtype=dtype, device=DEVICE, requires_grad=True)
+        for shape in [(b, m, k), (b, k, n)]
+    ]
+    explained = hipgrad.explain(bmm, *inputs)
+    assert explained.strategy.startswith(forward)
+    assert [each.kernel.split("_kernel")[0] for each in explained.backward.launches] == backward
 
 
 def check_every_orientation(sizes, dtype, kernel):
     _, a, b = operands(*sizes, dtype)
     bias = randn(sizes[2], dtype=dtype)
     expected = torch.baddbmm(bias.double(), a.double(), b.double())
-    assert re.search(kernel, kernels_of(lambda: baddbmm(bias, a, b)))
-    for pair in itertools.product([a, transposed(a)], [b, transposed(b)]):
-        assert_accurate(baddbmm(bias, *pair), expected)
+    with tuned(forcing("tiles")):
+        assert re.search(kernel, kernels_of(lambda: baddbmm(bias, a, b)))
+        for pair in itertools.product([a, transposed(a)], [b, transposed(b)]):
+            assert_accurate(baddbmm(bias, *pair), expected)
 
 
 @pytest.mark.kernels
@@ -106,37 +151,6 @@ def test_medium_tiles(dtype):
     batch = 128 if DEVICE == "cuda" else 1
     with emulating(tiny=True):
         check_every_orientation((batch, 120, 248, 136), dtype, "gemm_tiles.*Size.1")
-
-
-# (m, n, k): operands that are kept, longer sums, and odd rows on either side. Rows of 65 are not
-# joined.
-PERSISTENT = [
-    (264, 72, 40),
-    (264, 40, 104),
-    (261, 35, 139),
-    (49, 49, 32),
-    (40, 67, 72),
-    (30, 65, 50),
-    (40, 270, 17),
-    (259, 19, 43),
-]
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("bias_dims", ["", "n", "mn", "bn", "bmn", "bm"])
-@pytest.mark.parametrize(("m", "n", "k"), PERSISTENT)
-def test_persistent_schedule(m, n, k, bias_dims):
-    """With enough tiles that a block takes several, and the last block fewer."""
-    batch = (8000 if DEVICE == "cuda" else 80) // (-(-m // 64) * -(-n // 64)) | 1
-    _, a, b = operands(batch, m, n, k, torch.bfloat16)
-    shape = [
-        size if dim in bias_dims else 1 for dim, size in zip("bmn", (batch, m, n), strict=True)
-    ]
-    bias, beta = randn(*shape, dtype=torch.bfloat16), float(bias_dims != "")
-    for pair in [(a, b), (transposed(a), transposed(b[:1]).expand_as(b))]:
-        expected = torch.baddbmm(bias.double(), *(x.double() for x in pair), beta=beta)
-        with emulating(tiny=True):
-            assert_accurate(baddbmm(bias, *pair, beta=beta), expected)
 
 
 # (b, m, n, k) whose backward gets more than one gradient from a read, and the kernel that does it.
@@ -154,7 +168,7 @@ SHARED_READS = [
 def test_bias_gradient_needs_no_read_of_its_own(sizes, kernel, dtype):
     _, a, b = operands(*sizes, dtype)
     bias, grad = randn(sizes[0], 1, sizes[2], dtype=dtype), randn(*sizes[:3], dtype=dtype)
-    with emulating(tiny=True):
+    with emulating(tiny=True), tuned(forcing(kernel.split("_")[1].split(".")[0])):
         launched = kernels_of(
             lambda: ops._baddbmm_backward(grad, a, b, bias.shape, 0.5, 1.0, "hip")
         )
@@ -199,13 +213,13 @@ def test_large_tiles(dtype):
 
 
 @pairwise(
-    strategy=["small-tiles", "odd-tiles", "small", "row", "outer"],
+    strategy=["small-tiles", "odd-tiles", "boxes", "odd-boxes", "small", "row", "outer"],
     layout=LAYOUTS,
     dtype=[torch.float16, torch.float32],
 )
 def test_layout(strategy, layout, dtype):
-    inputs = operands(*STRATEGIES[strategy][0], dtype)
-    check(*map(LAYOUTS[layout], inputs), grad_layout=LAYOUTS[layout])
+    with case(strategy, dtype) as inputs:
+        check(*map(LAYOUTS[layout], inputs), grad_layout=LAYOUTS[layout])
 
 
 @given(st.data())
@@ -256,8 +270,8 @@ def test_other_routes(sizes, algo):
         ((1, 512, 512, 512), torch.float32, "blas", "blas"),
         ((8, 256, 256, 64), torch.float32, "blas", "gemm"),
         ((8, 256, 256, 64), torch.bfloat16, "blas", "gemm"),
-        ((16, 197, 197, 33), torch.bfloat16, "gemm", "gemm"),
-        ((8, 65, 65, 999), torch.bfloat16, "blas", "blas"),
+        ((4096, 197, 7, 9), torch.bfloat16, "gemm", "gemm"),
+        ((8, 256, 256, 2048), torch.bfloat16, "blas", "blas"),
         ((8192, 16, 16, 16), torch.float32, "gemm", "gemm"),
     ],
 )
@@ -273,18 +287,21 @@ def test_auto_chooses_by_depth_and_bias(sizes, dtype, plain, biased):
 def test_large_misaligned_operands_are_padded(layout):
     bias, a, b = operands(2, 323, 321, 131, torch.bfloat16)
     a, b = layout(a), layout(b)
-    assert re.fullmatch("(reorder.*\n){2}gemm_tiles_kernel.*true.*", kernels_of(lambda: bmm(a, b)))
-    check(bias, a, b)
+    # On a card with slow matrix cores, the copy pays even for so small a product.
+    with tuned(forcing("tiles") | {"gemm.half_terms_per_cycle": 64}):
+        launched = kernels_of(lambda: bmm(a, b))
+        assert re.fullmatch("(reorder.*\n){2}gemm_tiles_kernel.*true.*", launched)
+        check(bias, a, b)
 
 
 @pytest.mark.parametrize("place", [0, -2, -1])
 @pytest.mark.parametrize(
-    "strategy", ["small-tiles", "odd-tiles", "split-tiles", "row", "split-threads"]
+    "strategy", ["small-tiles", "odd-boxes", "split-boxes", "split-tiles", "row", "split-threads"]
 )
 def test_dominant_value_is_not_lost(strategy, place):
-    _, a, b = operands(*STRATEGIES[strategy][0], torch.bfloat16)
-    a[..., place] *= 1e3
-    assert_accurate(bmm(a, b), a.double() @ b.double())
+    with case(strategy, torch.bfloat16) as (_, a, b):
+        a[..., place] *= 1e3
+        assert_accurate(bmm(a, b), a.double() @ b.double())
 
 
 @pytest.mark.parametrize("name", ["baddbmm", "bmm"])
@@ -360,6 +377,15 @@ def test_operands_are_not_read_without_alpha(algo):
     assert_same_bits(result, 2 * bias.expand(2, 40, 40))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("strategy", ["tiles", "boxes", "small"])
+@pytest.mark.parametrize("sizes", [(2, 200, 72, 40), (19, 8, 8, 8)])
+def test_bias_gets_its_gradient_without_alpha(sizes, strategy):
+    bias, a, b = operands(*sizes, torch.bfloat16)
+    with tuned(forcing(strategy)):
+        check(bias[0], a, b, alpha=0)
+
+
 @every_route
 @pytest.mark.parametrize("sizes", [(2, 3, 4, 0), (0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 5)])
 def test_empty(sizes, algo):
@@ -388,11 +414,13 @@ def test_operands_interleaved_across_the_batch(dtype):
     check(bias, laid_out(a, order=[1, 0, 2]), laid_out(b, order=[2, 0, 1]))
 
 
-@pytest.mark.parametrize("strategy", ["small-tiles", "odd-tiles", "small", "odd-tiny"])
+@pytest.mark.parametrize(
+    "strategy", ["small-tiles", "odd-tiles", "odd-boxes", "tiny-boxes", "small", "odd-tiny"]
+)
 def test_non_finite_values_stay_in_their_row_and_column(strategy):
-    _, a, b = operands(*STRATEGIES[strategy][0], torch.float16)
-    a[0, 1, 0], b[1, -1, 2] = math.nan, math.inf
-    assert_accurate(bmm(a, b), (a.double()[..., None] * b.double()[:, None]).sum(2))
+    with case(strategy, torch.float16) as (_, a, b):
+        a[0, 1, 0], b[1, -1, 2] = math.nan, math.inf
+        assert_accurate(bmm(a, b), (a.double()[..., None] * b.double()[:, None]).sum(2))
 
 
 @pytest.mark.kernels
@@ -404,15 +432,16 @@ def test_non_finite_values_stay_in_their_row_and_column(strategy):
         (2, 4, 9),
     ],
     dtype=[torch.float32, torch.float64],
+    strategy=["tiles", "boxes", "threads"],
 )
-def test_long_sums_do_not_drift(sizes, dtype):
+def test_long_sums_do_not_drift(sizes, dtype, strategy):
     (batch, m, n), k = sizes, 32768 if sizes[0] < 100 or DEVICE == "cuda" else 4100
     a, b = (
         torch.ones(batch, m, k, dtype=dtype, device=DEVICE),
         torch.full((k, n), 0.1, dtype=dtype, device=DEVICE),
     )
     bias = randn(m, n, dtype=dtype)
-    with emulating(tiny=True):
+    with emulating(tiny=True), tuned(forcing(strategy)):
         result = baddbmm(bias, a, b.repeat(batch, 1, 1), alpha=2)
     assert_accurate(result, (bias.double() + 2 * k * b[0, 0].item()).expand(result.shape))
 
@@ -431,8 +460,10 @@ def test_no_vector_is_read_past_the_storage(k, dtype):
     """test_every_strategy.py puts the same case under the sanitizers."""
     bias, a, b = operands(1, 64, 64, k, dtype)
     a = ending_with_its_storage(a)
-    assert not re.search("gemm_tiles_kernel.*true", kernels_of(lambda: bmm(a, b)))
-    check(bias, a, b)
+    for strategy in ("tiles", "boxes"):
+        with tuned(forcing(strategy)):
+            assert not re.search("gemm_tiles_kernel.*true", kernels_of(lambda: bmm(a, b)))
+            check(bias, a, b)
 
 
 def test_float16_subnormals_count():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import hipgrad
 from hipgrad._measure import peak_bytes
+from hipgrad._tuning import tuned
 from support import (
     BOTH,
     DEVICE,
@@ -24,6 +25,7 @@ from support import (
     pairwise,
     randn,
 )
+from test_gemm import forcing
 
 matmul = partial(hipgrad.matmul, algo="hip")
 
@@ -31,10 +33,10 @@ matmul = partial(hipgrad.matmul, algo="hip")
 SIZES = {
     "tiles": (72, 40, 200),
     "split-tiles": (40, 33, 1100),
-    "persistent": (40, 48, 32),
-    "odd-persistent": (49, 35, 33),
+    "boxes": (40, 48, 32),
+    "odd-boxes": (49, 35, 33),
     "threads": (3, 20, 12),
-    "column": (37, 1, 21),
+    "column-threads": (37, 1, 21),
     "outer": (19, 24, 3),
 }
 
@@ -56,15 +58,16 @@ def check(a, b, *, algo="hip", grad_layout=lambda grad: grad):
 def test_head_views_through_each_strategy(kernel, dtype, tiny):
     m, n, k = SIZES[kernel]
     a, b = heads(2, 3, m, k, dtype=dtype), heads(2, 3, n, k, dtype=dtype).mT
-    check(a, b, grad_layout=lambda grad: laid_out(grad, order=[0, 2, 1, 3]))
+    with tuned(forcing(kernel.split("-")[-1])):
+        check(a, b, grad_layout=lambda grad: laid_out(grad, order=[0, 2, 1, 3]))
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("count", [6, 7])
-def test_persistent_blocks_stay_within_one_sequence(count):
+def test_boxes_stay_within_one_sequence(count):
     """There are so many entries that a block would take more than `count`."""
     a = heads(4000 if DEVICE == "cuda" else 20, count, 24, 40, dtype=torch.bfloat16)
-    with emulating(tiny=True):
+    with emulating(tiny=True), tuned(forcing("boxes")):
         assert_accurate(matmul(a, a.mT), a.double() @ a.double().mT)
 
 
@@ -136,7 +139,7 @@ def test_shared_weights_need_no_sum_over_the_batch():
 def test_attention_is_read_in_place(dtype):
     queries, keys = heads(2, 3, 256, 64, dtype=dtype), heads(2, 3, 256, 64, dtype=dtype)
     scores = partial(hipgrad.matmul, queries, keys.mT)
-    assert re.fullmatch(r"gemm_(tiles|persistent)_kernel.*", kernels_of(scores))
+    assert re.fullmatch(r"gemm_(tiles|boxes)_kernel.*", kernels_of(scores))
     if DEVICE == "cuda":
         assert peak_bytes(scores, DEVICE) <= 1.05 * scores().nbytes
 

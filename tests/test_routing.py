@@ -45,7 +45,7 @@ ROUTED = {
     "Tensor.baddbmm": (
         lambda c, a, b: c.baddbmm(a, b, alpha=2),
         [(4,), (2, 4, 4), (2, 4, 4)],
-        ["gemm_", "elementwise_"],
+        ["gemm_"],
     ),
     "bmm": (torch.bmm, [(2, 4, 4), (2, 4, 4)], ["gemm_"]),
     "linear": (F.linear, [(4, 4), (4, 4), (4,)], ["gemm_", "elementwise_"]),

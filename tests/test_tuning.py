@@ -107,6 +107,11 @@ KERNELS = {
     **{("distance.strategy", s): f"pair_{s}" for s in ("tiles", "strips", "skinny")},
     **{("distance.gradient_strategy", s): f"point_{s}" for s in ("tiles", "strips", "skinny")},
     ("kernel_sums.strategy", "chunks"): "weights",
+    ("gemm.gradient_strategy", "separate"): "gemm_",
+    ("gemm.gradient_strategy", "boxes"): ", 2>",
+    ("gemm.gradient_strategy", "small"): "small_gradients",
+    ("gemm.box_jobs", "waves"): "Half, true, ",
+    ("gemm.box_jobs", "threads"): "Half, false, ",
 }
 
 
@@ -142,9 +147,10 @@ def check_problem(rng, family):
 def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig):
     rng = random.Random(name + strategy)
     count = 300 if pytestconfig.getoption("--long") else 40
-    with tuned({name: strategy}):
+    # The kind of job matters only in boxes, which tiny problems would not get.
+    with tuned({name: strategy} | ({"gemm.strategy": "boxes"} if "box_jobs" in name else {})):
         kernels = [check_problem(rng, name.split(".")[0]) for _ in range(count)]
-    if HAS_MATRIX_CORES or not strategy.startswith(("gram", "persistent")):
+    if HAS_MATRIX_CORES or not strategy.startswith(("gram", "waves")):
         assert any(KERNELS.get((name, strategy), strategy) in each for each in kernels)
 
 
@@ -152,7 +158,7 @@ def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_forced_tiles_give_the_bias_gradient_of_one_column(dtype):
     inputs = [randn(*shape, dtype=dtype) for shape in [(1,), (2, 16, 192), (2, 192, 1)]]
-    with tuned({"gemm.strategy": "tiles"}):
+    with tuned({"gemm.strategy": "tiles", "gemm.gradient_strategy": "separate"}):
         assert_step_accurate(partial(hipgrad.baddbmm, algo="hip"), torch.baddbmm, inputs)
 
 
@@ -219,11 +225,11 @@ def test_the_cards_own_tuning_is_legal_and_comes_back():
     [
         ({"softmax.boxes": 1}, "no tuning is named softmax.boxes"),
         ({"reorder.threads": 96}, "reorder.threads must be a power of two from 64 to 256"),
-        ({"gemm.short_k": 4.5}, "must be an integer"),
+        ({"gemm.tiles_per_unit": 4.5}, "must be an integer"),
         ({"distance.exposed_blocks": math.nan}, "must be a number"),
-        ({"gemm.strategy": "boxes"}, "takes one of"),
-        ({"gemm.short_k": "4"}, "takes a number"),
-        ({"gemm.short_k": None}, "takes a number"),
+        ({"gemm.strategy": "rows"}, "takes one of"),
+        ({"gemm.tiles_per_unit": "4"}, "takes a number"),
+        ({"gemm.tiles_per_unit": None}, "takes a number"),
     ],
 )
 def test_an_illegal_tuning_is_refused(values, message):

@@ -1,6 +1,7 @@
 // What every GPU entry needs to go from tensors to a launch.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
@@ -29,7 +30,11 @@ class Gpu {
   // Plans a problem of any family, and runs it with the workspace that the plan asks for.
   template <class Problem>
   void solve(const Problem& problem) const {
-    const auto chosen = plan(problem, queue_.limits);
+    solve(problem, plan(problem, queue_.limits));
+  }
+
+  template <class Problem, class Plan>
+  void solve(const Problem& problem, const Plan& chosen) const {
     if (dry_run_) {
       dry_run_->needs_workspace(chosen.workspace_bytes);
       alignas(hip::kVectorBytes) char never_touched = 0;
@@ -48,6 +53,13 @@ class Gpu {
   DryRun* dry_run_;
   hip::Queue queue_;
 };
+
+// Whether torch's own float32 products would use TF32 on this card.
+inline bool uses_tf32(const hip::Limits& limits) {
+  return limits.has_tf32 &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
 
 // `dtype` must already have been checked to be float16, bfloat16, float32 or float64.
 inline hip::DType dtype_of(at::ScalarType dtype) {

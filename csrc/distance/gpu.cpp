@@ -1,7 +1,6 @@
 // The GPU entry: describes each problem to the kernels.
 #include "points/gpu.h"
 
-#include <ATen/Context.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "distance/ops.h"
@@ -20,10 +19,8 @@ bool allows_tf32(const Call& call, const hip::Limits& limits) {
   constexpr int64_t kMostRowsFromDifferences = 25;  // as in torch.cdist
   const bool large = std::max(call.points.front().size(-2), call.points.back().size(-2)) >
                      kMostRowsFromDifferences;
-  return limits.has_tf32 &&
-         (call.compute_mode == kProduct || (call.compute_mode == kProductIfLarge && large)) &&
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-             at::Float32Precision::TF32;
+  return uses_tf32(limits) &&
+         (call.compute_mode == kProduct || (call.compute_mode == kProductIfLarge && large));
 }
 
 // The points of the rows or of the columns, with their directions.

@@ -77,6 +77,8 @@ Tensor padded(const Tensor& x) {
   return blocked.squeeze(1).narrow(-1, 0, length);
 }
 
+Tensor padded_if(bool wanted, const Tensor& x) { return wanted ? padded(x) : x; }
+
 // Allocates a contiguous tensor, and points `data` at its memory.
 Tensor allocate(void*& data, at::IntArrayRef shape, const at::TensorOptions& options) {
   Tensor result = at::empty(shape, options);
@@ -92,48 +94,99 @@ Tensor product_on_gpu(const Bias& input, const Tensor& batch1, const Tensor& bat
   return result;
 }
 
-// Computes all gradients, and reads the incoming gradient as few times as the kernels allow.
+hip::gemm::Blas blas_for(std::string_view algo, const hip::Limits& limits) {
+  if (algo == "hip") return hip::gemm::Blas::kNever;
+  return uses_tf32(limits) ? hip::gemm::Blas::kTf32 : hip::gemm::Blas::kExact;
+}
+
+// The tensors of a product.
+struct Operands {
+  Tensor result;
+  Bias input;
+  Tensor batch1, batch2;
+};
+
+// `x` has the padded copies that the route wants.
+void follow(const hip::gemm::Route& route, const hip::gemm::Problem& problem, const Operands& x,
+            const Gpu& gpu) {
+  if (route.blas) {
+    if (!DryRun::skips("blas"))
+      aten_product(x.result, x.input, x.batch1, x.batch2, problem.beta, problem.alpha);
+  } else if (route.padding.any()) {
+    auto aligned = problem_of(x.batch1, x.batch2, problem.alpha).value();
+    aligned.bias = problem.bias;
+    aligned.beta = problem.beta;
+    aligned.result = problem.result;
+    gpu.solve(aligned, plan_tiles(aligned, gpu.limits()));
+  } else {
+    gpu.solve(problem, route.plan);
+  }
+}
+
+// The kernels take a bias that is broadcast over all batch dimensions, or over none.
+hip::gemm::BiasGradient describe_bias(at::IntArrayRef shape, const Tensor& grad) {
+  const auto size = [&](int64_t dim) { return -dim <= std::ssize(shape) ? shape.end()[dim] : 1; };
+  int64_t entries = 1;
+  for (int64_t dim = -grad.dim(); dim < -2; ++dim) entries *= size(dim);
+  const bool sums_entries = entries * grad.size(-2) * grad.size(-1) < grad.numel();
+  return {.wanted = entries == 1 || !sums_entries,
+          .sums_entries = sums_entries,
+          .sums_rows = size(-2) < grad.size(-2),
+          .sums_columns = size(-1) < grad.size(-1)};
+}
+
+// Computes all gradients, and reads the incoming gradient as few times as pays.
 std::vector<Tensor> gradients_on_gpu(const Tensor& grad, const Tensor& batch1, const Tensor& batch2,
                                      at::OptionalSymIntArrayRef input_shape, double beta,
                                      double alpha, std::string_view algo) {
+  using hip::gemm::GradientsPlan;
   check_backward(grad, batch1, batch2, input_shape, algo);
-  const auto separately = [&] {
-    return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
-  };
   const auto left = problem_of(grad, batch2.mT(), alpha);
   const auto right = problem_of(batch1.mT(), grad, alpha);
-  if (algo == "blas" || !left || !right || grad.numel() == 0 || batch1.numel() == 0 ||
+  // With an alpha of 0 the products do not read the incoming gradient, so they have nothing to
+  // share.
+  if (algo == "blas" || alpha == 0 || !left || !right || grad.numel() == 0 || batch1.numel() == 0 ||
       folds(grad, batch2, grad.size(-2))) {
-    return separately();
+    return separate_gradients(grad, batch1, batch2, input_shape, beta, alpha, algo);
   }
   const Gpu gpu(grad.device());
   hip::gemm::Gradients problem{*left, *right, beta};
   const at::IntArrayRef shape =
       input_shape ? C10_AS_INTARRAYREF_SLOW(*input_shape) : at::IntArrayRef();
-  auto extras = input_shape && beta != 0 ? extras_of(problem, gpu.limits()) : hip::gemm::Extras{};
-  extras.scaled &= c10::multiply_integers(shape) == grad.numel();
-  extras.column_sums &= !extras.scaled && (shape.size() < 2 || shape.end()[-2] == 1);
-  if ((algo == "auto" && suits_blas(problem, extras.column_sums, gpu.limits())) ||
-      padding_for(*left, gpu.limits()).any() || padding_for(*right, gpu.limits()).any()) {
-    return separately();
-  }
+  if (input_shape && beta != 0) problem.bias = describe_bias(shape, grad);
+  const GradientsPlan chosen = plan(problem, gpu.limits(), blas_for(algo, gpu.limits()));
 
   std::vector results{allocate(problem.left.result, batch1.sizes(), grad.options()),
                       allocate(problem.right.result, batch2.sizes(), grad.options())};
-  Tensor scaled, column_sums;
-  if (extras.scaled) scaled = allocate(problem.scaled, shape, grad.options());
-  if (extras.column_sums) {
+  Tensor column_sums;
+  if (chosen.bias == GradientsPlan::Bias::kWhole) {
+    results.push_back(allocate(problem.bias.result, shape, grad.options()));
+  } else if (chosen.bias == GradientsPlan::Bias::kColumnSums) {
     at::DimVector one_row(grad.sizes());
     one_row.end()[-2] = 1;
     column_sums = allocate(problem.right.column_sums, one_row,
                            grad.options().dtype(real_type(grad.scalar_type())));
   }
-  gpu.solve(problem);
-  if (scaled.defined()) {
-    results.push_back(scaled);
-  } else if (column_sums.defined()) {
+  if (chosen.strategy == GradientsPlan::Strategy::kSeparate) {
+    // Both products share one padded copy of the incoming gradient.
+    const hip::gemm::Padding &of_left = chosen.left.padding, &of_right = chosen.right.padding;
+    const Tensor aligned = padded_if(of_left.a || of_right.b, grad);
+    const auto of_batch1 = [&] {
+      follow(chosen.left, problem.left,
+             {results[0], {}, of_left.a ? aligned : grad, padded_if(of_left.b, batch2.mT())}, gpu);
+    };
+    // The larger operand may still be in the L2 cache, until the write of its gradient evicts it.
+    const bool batch2_is_larger = batch2.numel() > batch1.numel();
+    if (batch2_is_larger) of_batch1();
+    follow(chosen.right, problem.right,
+           {results[1], {}, padded_if(of_right.a, batch1.mT()), of_right.b ? aligned : grad}, gpu);
+    if (!batch2_is_larger) of_batch1();
+  } else {
+    gpu.solve(problem, chosen);
+  }
+  if (column_sums.defined()) {
     results.push_back(elementwise::sum_to(column_sums, *input_shape, grad.scalar_type(), beta));
-  } else if (input_shape) {
+  } else if (input_shape && chosen.bias == GradientsPlan::Bias::kApart) {
     results.push_back(bias_gradient(grad, *input_shape, beta));
   }
   return results;
@@ -156,26 +209,19 @@ void write_product(const Tensor& result, const Bias& input, const Tensor& batch1
                          algo);
   }
 
-  const auto problem = problem_of(batch1, batch2, alpha);
+  auto problem = problem_of(batch1, batch2, alpha);
   if (!problem)
     return write_product(result, input, copy_of(batch1), copy_of(batch2), beta, alpha, algo);
   const Tensor bias = biased ? flat_bias(*input, batch1) : Tensor();
-  const auto completed = [&](hip::gemm::Problem plain) {
-    if (biased) plain.bias = describe(bias, -2, -1);
-    plain.beta = biased ? beta : 0;
-    plain.result = result.mutable_data_ptr();
-    return plain;
-  };
-
+  if (biased) problem->bias = describe(bias, -2, -1);
+  problem->beta = biased ? beta : 0;
+  problem->result = result.mutable_data_ptr();
   const Gpu gpu(batch1.device());
-  if (algo == "blas" || (algo == "auto" && suits_blas(completed(*problem), gpu.limits()))) {
-    if (!DryRun::skips("blas")) aten_product(result, input, batch1, batch2, beta, alpha);
-  } else if (const auto pads = padding_for(*problem, gpu.limits()); pads.any()) {
-    const Tensor a = pads.a ? padded(batch1) : batch1, b = pads.b ? padded(batch2) : batch2;
-    gpu.solve(completed(problem_of(a, b, alpha).value()));
-  } else {
-    gpu.solve(completed(*problem));
-  }
+  const auto chosen = algo == "blas" ? hip::gemm::Route{.blas = true}
+                                     : route(*problem, gpu.limits(), blas_for(algo, gpu.limits()));
+  follow(chosen, *problem,
+         {result, input, padded_if(chosen.padding.a, batch1), padded_if(chosen.padding.b, batch2)},
+         gpu);
 }
 
 bool is_writable_as_result(const Tensor& tensor) {
@@ -184,7 +230,8 @@ bool is_writable_as_result(const Tensor& tensor) {
 
 bool suits_blas(const Tensor& batch1, const Tensor& batch2) {
   const auto problem = problem_of(batch1, batch2, 1);
-  return !problem || suits_blas(*problem, limits_for(batch1.device()));
+  const hip::Limits limits = limits_for(batch1.device());
+  return !problem || route(*problem, limits, blas_for("auto", limits)).blas;
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

@@ -31,8 +31,8 @@ struct Problem {
   Matrix a, b, bias;       // a null bias is not read
   double alpha, beta;
   void* result;  // contiguous, and aligned to a vector
-  // If not null, this array receives the sums of b over K, as [batch][n] in real_of(dtype). Extras
-  // says when the kernels can compute them.
+  // If not null, this array receives the sums of b over K, as [batch][n] in real_of(dtype).
+  // GradientsPlan says when the kernels compute them.
   void* column_sums = nullptr;
   // For each outer batch dimension that does not merge with the dimensions inside it, the number of
   // batch entries from one of its indices to the next. For a (batch, head) view, that is the number
@@ -43,69 +43,92 @@ struct Problem {
 // The size of a block's tile: 64 x 64, 128 x 128 or 128 x 256.
 enum class Size : uint8_t { kSmall, kMedium, kLarge };
 
-// The persistent schedule: the shape of a block, and which tiles it takes.
-struct Schedule {
-  int wave_rows, waves_down, waves_across;
-  int depth;  // the length of one step along K
-  int tiles;  // how many tiles a block takes
-  // If set, a block's tiles lie below each other in one result. Otherwise they have the same
-  // position in consecutive batch entries.
-  bool go_down;
+// The axes of a product. kNoAxis stands for a dimension that a matrix lacks: its size is 1 and its
+// stride is 0.
+enum Axis : uint8_t { kEntry, kM, kN, kK, kNoAxis };
+template <class T>
+using PerAxis = std::array<T, kNoAxis + 1>;
+
+// The part of the work that a block of kBoxes takes.
+struct BoxShape {
+  PerAxis<int> extent;  // A box has several batch entries only if it has the whole of each.
+  Axis walk;
+  int steps;  // A block takes this many consecutive boxes along `walk`.
+  int threads;
+  bool on_waves;  // whether waves multiply on matrix cores, or threads with FMAs
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kTiles, kPersistent, kThreads, kSmall, kOuter } strategy;
-  Size size;
-  int lanes;                    // for kThreads, how many lanes share one sum over K
-  int64_t splits, k_per_split;  // split-K
-  int64_t workspace_bytes;
+  enum class Strategy : uint8_t { kTiles, kBoxes, kThreads, kSmall, kOuter } strategy;
+  Size size = Size::kSmall;
+  int lanes = 1;                        // for kThreads, how many lanes share one sum over K
+  int64_t splits = 1, k_per_split = 0;  // split-K
+  int64_t workspace_bytes = 0;
   int entries = 1;  // for kSmall, how many batch entries a block takes
-  Schedule schedule{};
+  BoxShape box{};
+  float cycles = 0;  // an estimate of its time
 };
 
-Plan plan(const Problem& problem, const Limits& limits, Size largest_tile = Size::kLarge);
+Plan plan(const Problem& problem, const Limits& limits);
+// Plans kTiles, with tiles up to `largest`.
+Plan plan_tiles(const Problem& problem, const Limits& limits, Size largest = Size::kLarge);
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);
 
-// The gradients of both operands. The incoming gradient is `left.a`, and `right.b`.
-struct Gradients {
-  Problem left, right;
-  double beta;
-  // If not null, this contiguous array gets beta times the incoming gradient.
-  void* scaled = nullptr;
-};
-
-// The by-products for the bias's gradient that the kernels can compute from data that they read
-// anyway: Gradients::scaled and Problem::column_sums. A caller may request only those that
-// extras_of() reports.
-struct Extras {
-  bool scaled, column_sums;
-};
-
-struct GradientsPlan {
-  // If one fused kernel computes all gradients, this is how many batch entries a block takes.
-  // Otherwise it is 0.
-  int entries;
-  Plan left, right;
-  int64_t workspace_bytes;
-};
-
-Extras extras_of(const Gradients& gradients, const Limits& limits);
-GradientsPlan plan(const Gradients& gradients, const Limits& limits);
-void run(const Gradients& gradients, const GradientsPlan& plan, void* workspace,
-         const Queue& queue);
-
-// Which operands are worth copying to padded rows of aligned vectors, which the larger tiles need.
+// Which operands are first copied to padded rows of aligned vectors, which the larger tiles need.
 struct Padding {
   bool a, b;
 
   bool any() const { return a || b; }
 };
 
-Padding padding_for(const Problem& problem, const Limits& limits);
+// A product goes to the vendor's BLAS, or its operands are padded and it then runs in kTiles, or it
+// runs as `plan` says.
+struct Route {
+  bool blas = false;
+  Padding padding{};
+  Plan plan{};
+  float cycles = 0;
+};
 
-// Whether the vendor's BLAS may be faster than our kernels, for a product or for either of its
-// gradients. `column_sums` says that our kernels would also compute Problem::column_sums.
-bool suits_blas(const Problem& problem, const Limits& limits);
-bool suits_blas(const Gradients& gradients, bool column_sums, const Limits& limits);
+// Whether the vendor's BLAS may take a product, and whether it would use TF32 for float32.
+enum class Blas : uint8_t { kNever, kExact, kTf32 };
+
+Route route(const Problem& problem, const Limits& limits, Blas blas);
+
+// The gradient of a bias: beta times the incoming gradient, summed over each dimension in which the
+// bias is broadcast.
+struct BiasGradient {
+  bool wanted = false;
+  bool sums_entries = false, sums_rows = false, sums_columns = false;
+  void* result = nullptr;  // contiguous, and aligned to a vector
+
+  bool is_copy() const { return !sums_entries && !sums_rows && !sums_columns; }
+};
+
+// The gradients of both operands and of the bias. The incoming gradient is `left.a`, and `right.b`.
+// Neither product's K may be 0.
+struct Gradients {
+  Problem left, right;
+  double beta;
+  BiasGradient bias;
+};
+
+struct GradientsPlan {
+  // With kSeparate, the caller takes each product along its route. The other strategies compute
+  // both in one kernel, which run() launches.
+  enum class Strategy : uint8_t { kSeparate, kBoxes, kSmall } strategy = Strategy::kSeparate;
+  // What the kernels compute of the bias's gradient: nothing, Problem::column_sums of the right
+  // product, or BiasGradient::result. The caller provides that array, and does the rest.
+  enum class Bias : uint8_t { kApart, kColumnSums, kWhole } bias = Bias::kApart;
+  Route left{}, right{};
+  int entries = 0;  // for kSmall, how many batch entries a block takes
+  BoxShape box{};
+  int64_t workspace_bytes = 0;
+  float cycles = 0;
+};
+
+GradientsPlan plan(const Gradients& gradients, const Limits& limits, Blas blas);
+void run(const Gradients& gradients, const GradientsPlan& plan, void* workspace,
+         const Queue& queue);
 
 }  // namespace hipgrad::hip::gemm

@@ -11,8 +11,6 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
-constexpr int kRows = 16;  // rows that one thread writes
-
 template <class T>
 struct Args {
   int k;
@@ -31,7 +29,7 @@ gemm_outer_kernel(Slice<kThreads> slice, Args<T> args) {
   if (block.thread() >= args.threads) return;
   const Divider::Result across = args.by_across(block.thread());
   const Divider::Result down = args.by_down(across.quotient);
-  const int64_t entry = down.quotient, row = down.remainder * kRows,
+  const int64_t entry = down.quotient, row = down.remainder * kOuterRows,
                 column = across.remainder * kWidth;
   const OuterBatch::Offsets outer = args.outer.offsets(entry);
   const auto first = [&](const Matrix& operand, int64_t index) {
@@ -49,7 +47,8 @@ gemm_outer_kernel(Slice<kThreads> slice, Args<T> args) {
   }
   const T* left = first(args.a, row) + outer.a;
   args.epilogue.template write_column<kWidth>(
-      args.epilogue.at(0, entry, row, column), count_below(row, args.epilogue.m, kRows), 1, [&] {
+      args.epilogue.at(0, entry, row, column), count_below(row, args.epilogue.m, kOuterRows), 1,
+      [&] {
         Array<Real, kWidth> accumulators{};
 #pragma unroll
         for (int d = 0; d < kDepth; ++d) {
@@ -68,7 +67,7 @@ void launch_outer(const Problem& problem, const Plan& plan, void* workspace, con
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
     with_flag(problem.n % kVectorWidth<T> == 0, [&](auto wide) {
       constexpr int kWidth = wide ? kVectorWidth<T> : 1;
-      const int64_t across = problem.n / kWidth, down = ceil_div(problem.m, kRows);
+      const int64_t across = problem.n / kWidth, down = ceil_div(problem.m, kOuterRows);
       const int64_t threads = problem.batch * down * across;
       const Args<T> args{static_cast<int>(problem.k),
                          threads,

@@ -5,7 +5,8 @@
 #include <utility>
 
 #include "hip/common/sum_partials.h"
-#include "hip/gemm/strategies.h"
+#include "hip/gemm/boxes.h"
+#include "hip/gemm/cost.h"
 #include "hip/platform/tuning.h"
 
 namespace hipgrad::hip::gemm {
@@ -88,108 +89,43 @@ void split_k(Plan& plan, const Problem& problem, const Limits& limits, int64_t w
       plan.splits * problem.batch * problem.m * problem.n * size_of(real_of(problem.dtype));
 }
 
-bool has_persistent(const Problem& problem, const Limits& limits) {
-  return limits.has_matrix_cores && size_of(problem.dtype) == 2 && problem.n <= kLongestLine;
-}
-
-// Aligned operands are faster in kTiles once K is long enough to fill its pipeline, unless a tile
-// would be mostly padding. Two misaligned K-major operands with a long K are also faster in kTiles,
-// because kPersistent would gather their elements with bank conflicts.
-bool suits_persistent(const Problem& problem, const Limits& limits) {
-  const auto& tuning = limits.tuning->gemm;
-  if (!has_persistent(problem, limits)) return false;
-  if (problem.m * problem.n <= kPersistentWaveSide * kPersistentWaveSide) return true;
-  if (!are_vectorized(problem)) {
-    return problem.k < tuning.persistent_longest_k || !is_k_major(problem.a) ||
-           !is_k_major(problem.b) || std::min(problem.m, problem.n) < kPersistentWaveSide;
-  }
-  return problem.k <= kPersistentKeptDepth &&
-         (problem.bias.data == nullptr || problem.bias.column_stride == 1 ||
-          std::min(problem.m, problem.n) < kPersistentWaveSide);
-}
-
-// Returns kSmall, kOuter or kThreads if a tile for matrix cores would be mostly padding, and
-// otherwise kTiles. Half types have fewer instructions to spare for each byte that they move, so
-// they switch from the FMA units to matrix cores at smaller sizes.
-Plan::Strategy thin_strategy(const Problem& problem, const Limits& limits) {
-  using enum Plan::Strategy;
-  const auto& tuning = limits.tuning->gemm;
-  const int64_t area = problem.m * problem.n, side = std::min(problem.m, problem.n);
-  const bool cores = has_persistent(problem, limits);
-  const bool fits = area <= tuning.small_result && small_entries(problem, limits) > 0;
-  const bool short_k = problem.k <= tuning.short_k;
-  if (problem.k <= kThreadSide) {
-    if (cores && problem.n % kThreadSide == 0 && problem.n <= tuning.outer_narrow_n &&
-        !(fits && problem.k == kThreadSide))
-      return kThreads;
-    if (fits && area <= tuning.tiny_result) return kSmall;
-    const bool by_elements = problem.n % (kVectorBytes / size_of(problem.dtype)) != 0;
-    return cores && by_elements && problem.k > 1 && side > kThreadSide &&
-                   area > tuning.outer_odd_result
-               ? kTiles
-               : kOuter;
-  }
-  if (!cores) {
-    if (fits &&
-        (short_k ? std::max(problem.m, problem.n) <= tuning.small_side : side <= kThreadSide))
-      return kSmall;
-    return side <= tuning.threads_side || area <= tuning.small_result ? kThreads : kTiles;
-  }
-  if (fits &&
-      (short_k ? area <= tuning.small_half_result && area * problem.k <= tuning.small_half_terms
-               : side <= kThreadSide))
-    return kSmall;
-  // kPersistent stages a bias row by row, which is slow if the bias is broadcast along each row.
-  const bool has_column_bias = problem.bias.data != nullptr && problem.bias.column_stride != 1;
-  const bool thin = short_k
-                        ? side <= kThreadSide * (has_column_bias ? 2 : 1)
-                        : side == 1 || (side <= kThreadSide && area > tuning.threads_half_result);
-  return thin || area <= tuning.tiny_result ? kThreads : kTiles;
-}
-
-// Plans kTiles. A problem that is left with a single split may then go to kPersistent.
-Plan plan_tiles(const Problem& problem, const Limits& limits, Size largest_tile) {
-  const auto& tuning = limits.tuning->gemm;
-  Plan plan{Plan::Strategy::kTiles, tile_size(problem, limits, largest_tile), 1, 1, 0, 0};
-  const BlockTile tile = BlockTile::of(plan.size, size_of(problem.dtype));
-  // kPersistent has no split-K, but is worth using even at a lower occupancy. So a problem that
-  // suits kPersistent aims for fewer tiles on each compute unit before it is split.
-  const int per_unit =
-      suits_persistent(problem, limits) ? tuning.persistent_tiles_per_unit : tuning.tiles_per_unit;
-  const int64_t wanted = plan.size == Size::kSmall ? int64_t{per_unit} * limits.compute_units : 1;
-  split_k(plan, problem, limits, tile_count(problem, tile), wanted, tile.depth);
-  return plan;
-}
-
 Plan plan_threads(const Problem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->gemm;
-  Plan plan{Plan::Strategy::kThreads, Size::kSmall, 1, 1, 0, 0};
+  constexpr int kTinyResult = 48, kShortK = 24;
+  Plan plan{Plan::Strategy::kThreads};
   const int64_t groups =
       problem.batch * ceil_div(problem.m, kThreadSide) * ceil_div(problem.n, kThreadSide);
   const int64_t wanted = int64_t{tuning.threads_per_unit} * limits.compute_units;
   if (is_k_major(problem.m > problem.n ? problem.a : problem.b) ||
       problem.m * problem.n <= kThreadSide) {
     plan.lanes = power_of_two_for(problem.k / tuning.terms_per_lane, limits.wave_size);
-  } else if (problem.m * problem.n <= tuning.tiny_result && problem.k > tuning.short_k) {
+  } else if (problem.m * problem.n <= kTinyResult && problem.k > kShortK) {
     // With one lane for each sum, the few threads of a batch entry would not read a whole sector.
     plan.lanes = kThreadSide;
   }
   split_k(plan, problem, limits, groups * plan.lanes, wanted, int64_t{kThreadSide} * plan.lanes);
+  plan.cycles = cycles_of(problem, plan, limits);
   return plan;
 }
 
-bool can_run(Plan::Strategy strategy, const Problem& problem, const Limits& limits) {
-  switch (strategy) {
-    case Plan::Strategy::kPersistent:
-      return has_persistent(problem, limits) && problem.k > 0 &&
-             problem.k <= longest_split(strategy, problem.dtype, 1, limits);
-    case Plan::Strategy::kSmall:
-      return small_entries(problem, limits) > 0;
-    case Plan::Strategy::kOuter:
-      return problem.k <= kThreadSide;
-    default:
-      return true;
+// Returns nothing if the strategy cannot run the problem.
+std::optional<Plan> plan_as(Plan::Strategy strategy, const Problem& problem, const Limits& limits) {
+  using enum Plan::Strategy;
+  if (strategy == kTiles) return plan_tiles(problem, limits);
+  if (strategy == kThreads) return plan_threads(problem, limits);
+  if (strategy == kBoxes) {
+    const auto box = problem.k > 0 ? choose_box(BoxWork(problem, limits), limits) : std::nullopt;
+    if (!box) return std::nullopt;
+    return Plan{.strategy = kBoxes,
+                .workspace_bytes = box->workspace_bytes,
+                .box = box->shape,
+                .cycles = box->cycles};
   }
+  Plan plan{.strategy = strategy,
+            .entries = strategy == kSmall ? small_entries(problem, limits) : 1};
+  if (strategy == kSmall ? plan.entries == 0 : problem.k > kThreadSide) return std::nullopt;
+  plan.cycles = cycles_of(problem, plan, limits);
+  return plan;
 }
 
 }  // namespace
@@ -212,28 +148,45 @@ int small_entries(const Problem& problem, const Limits& limits, int64_t others) 
   return std::max(static_cast<int>(entries) / kGranule, 1) * kGranule;
 }
 
-Plan plan(const Problem& given, const Limits& limits, Size largest_tile) {
+Plan plan_tiles(const Problem& given, const Limits& limits, Size largest) {
+  const Problem problem = oriented(given);
+  Plan plan{Plan::Strategy::kTiles, tile_size(problem, limits, largest)};
+  const BlockTile tile = BlockTile::of(plan.size, size_of(problem.dtype));
+  const int64_t wanted = plan.size == Size::kSmall
+                             ? int64_t{limits.tuning->gemm.tiles_per_unit} * limits.compute_units
+                             : 1;
+  split_k(plan, problem, limits, tile_count(problem, tile), wanted, tile.depth);
+  plan.cycles = cycles_of(problem, plan, limits);
+  return plan;
+}
+
+Plan plan(const Problem& given, const Limits& limits) {
   using enum Plan::Strategy;
   const Forced forced = limits.tuning->gemm.strategy;
   const Problem problem = oriented(given);
-  const Plan::Strategy strategy = choose_strategy(forced, can_run, thin_strategy, problem, limits);
-  if (strategy == kThreads) return plan_threads(problem, limits);
-  if (strategy == kTiles) {
-    const Plan tiles = plan_tiles(problem, limits, largest_tile);
-    if (tiles.splits > 1 || forces(forced, kTiles) || !suits_persistent(problem, limits))
-      return tiles;
+  if (forced != 0) {
+    if (const auto chosen = plan_as(static_cast<Plan::Strategy>(forced - 1), problem, limits))
+      return *chosen;
   }
-  Plan chosen{strategy == kTiles ? kPersistent : strategy, Size::kSmall, 1, 1, 0, 0};
-  if (chosen.strategy == kSmall) chosen.entries = small_entries(problem, limits);
-  if (chosen.strategy == kPersistent) chosen.schedule = plan_schedule(problem, limits);
-  return chosen;
+  Plan best = plan_tiles(problem, limits);
+  for (const Plan::Strategy strategy : {kThreads, kSmall, kOuter, kBoxes}) {
+    // The search for a box takes a while, so it is skipped if no box could win.
+    if (strategy == kBoxes && best.cycles <= least_box_cycles(least_bytes(problem), limits)) break;
+    if (const auto other = plan_as(strategy, problem, limits); other && other->cycles < best.cycles)
+      best = *other;
+  }
+  return best;
 }
 
 void run(const Problem& given, const Plan& plan, void* workspace, const Queue& queue) {
+  using enum Plan::Strategy;
   const Problem problem = oriented(given);
-  constexpr std::array kLaunchers{launch_tiles, launch_persistent, launch_threads, launch_small,
-                                  launch_outer};
-  kLaunchers[static_cast<size_t>(plan.strategy)](problem, plan, workspace, queue);
+  if (plan.strategy == kBoxes)
+    return launch_boxes(BoxWork(problem, queue.limits), plan.box, workspace, queue);
+  (plan.strategy == kTiles     ? launch_tiles
+   : plan.strategy == kThreads ? launch_threads
+   : plan.strategy == kOuter   ? launch_outer
+                               : launch_small)(problem, plan, workspace, queue);
   if (plan.splits == 1) return;
   sum_partials({workspace, plan.splits, problem.batch * problem.m * problem.n, problem.result,
                 problem.dtype},

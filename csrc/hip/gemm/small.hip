@@ -13,8 +13,6 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
-constexpr int kBlock = 256;
-
 // A contiguous batch of matrices, and where a block stages its entries in shared memory.
 template <class T>
 struct Flat {
@@ -24,7 +22,7 @@ struct Flat {
 
   HIPGRAD_DEVICE T* staged() const { return reinterpret_cast<T*>(dynamic_shared()) + at; }
   HIPGRAD_DEVICE void load(int64_t first, int entries) const {
-    load_flat<kBlock>(staged(), data + first * size, entries * size);
+    load_flat<kSmallThreads>(staged(), data + first * size, entries * size);
   }
 };
 
@@ -56,7 +54,7 @@ HIPGRAD_DEVICE void multiply(const Product<T>& args, int64_t first, int entries)
   const Epilogue<T>& epilogue = args.epilogue;
   const auto corner = epilogue.at(0, first, 0, 0);
 #pragma unroll 1
-  for (int index = threadIdx.x; index * kWidth < entries * m * n; index += kBlock) {
+  for (int index = threadIdx.x; index * kWidth < entries * m * n; index += kSmallThreads) {
     const auto by_vectors = args.by_vectors.narrow(index);
     const auto by_rows = args.by_rows.narrow(by_vectors[0]);
     const uint32_t entry = by_rows[0], row = by_rows[1], column = by_vectors[1] * kWidth;
@@ -99,8 +97,8 @@ template <class T>
 constexpr int kBlocks = sizeof(T) == 8 ? 3 : 5;  // blocks on a compute unit
 
 template <class T, int kWidth>
-HIPGRAD_KERNEL(kBlock, kBlocks<T>)
-gemm_small_kernel(Slice<kBlock> slice, int64_t batch, int most, Product<T> product) {
+HIPGRAD_KERNEL(kSmallThreads, kBlocks<T>)
+gemm_small_kernel(Slice<kSmallThreads> slice, int64_t batch, int most, Product<T> product) {
   const Block block = slice.wait_for_previous_kernel();
   const int64_t first = int64_t{block.index} * most;
   const int entries = count_below(first, batch, most);
@@ -119,8 +117,8 @@ struct BiasOutputs {
 };
 
 template <class T, int kWidth>
-HIPGRAD_KERNEL(kBlock, kBlocks<T>)
-gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Product<T> left,
+HIPGRAD_KERNEL(kSmallThreads, kBlocks<T>)
+gemm_small_gradients_kernel(Slice<kSmallThreads> slice, int64_t batch, int most, Product<T> left,
                             Product<T> right, BiasOutputs<T> bias) {
   const Block block = slice.wait_for_previous_kernel();
   using Loaded = Vector<T, kWidth>;
@@ -137,7 +135,7 @@ gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Produc
 
   if (bias.scaled != nullptr) {
 #pragma unroll 1
-    for (int at = threadIdx.x * kWidth; at < entries * grad.size; at += kBlock * kWidth) {
+    for (int at = threadIdx.x * kWidth; at < entries * grad.size; at += kSmallThreads * kWidth) {
       auto values = Loaded::load(grad.staged() + at).values();
 #pragma unroll
       for (RealOf<T>& value : values.item) value *= bias.beta;
@@ -146,7 +144,7 @@ gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Produc
   }
   if (bias.column_sums == nullptr) return;
 #pragma unroll 1
-  for (int at = threadIdx.x; at < entries * right.n; at += kBlock) {
+  for (int at = threadIdx.x; at < entries * right.n; at += kSmallThreads) {
     const int entry = right.by_vectors.narrow(at / kWidth)[0];
     const T* column = grad.staged() + entry * (grad.size - right.n) + at;
     RealOf<T> sum = 0;
@@ -156,19 +154,16 @@ gemm_small_gradients_kernel(Slice<kBlock> slice, int64_t batch, int most, Produc
   }
 }
 
-bool is_wide(const Problem& problem) {
-  return problem.n % kThreadSide == 0 && problem.k % kThreadSide == 0;
-}
-
 }  // namespace
 
 void launch_small(const Problem& problem, const Plan& plan, void* /*workspace*/,
                   const Queue& queue) {
   const int b_at = plan.entries * problem.m * problem.k;
   const int end = b_at + plan.entries * problem.n * problem.k;
-  const Grid grid{ceil_div(problem.batch, plan.entries), kBlock, end * size_of(problem.dtype)};
+  const Grid grid{ceil_div(problem.batch, plan.entries), kSmallThreads,
+                  end * size_of(problem.dtype)};
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
-    with_constant<1, kThreadSide>(is_wide(problem) ? kThreadSide : 1, [&]<int kWidth>() {
+    with_constant<1, kThreadSide>(has_small_vectors(problem) ? kThreadSide : 1, [&]<int kWidth>() {
       launch<gemm_small_kernel<T, kWidth>>(queue, grid, problem.batch, plan.entries,
                                            Product<T>(problem, 0, b_at, kWidth));
     });
@@ -179,11 +174,11 @@ void launch_small_gradients(const Gradients& gradients, int entries, const Queue
   const Problem &left = gradients.left, &right = gradients.right;
   const int b_at = entries * left.m * left.k, a_at = b_at + entries * left.n * left.k;
   const int end = a_at + entries * right.m * right.k;
-  const Grid grid{ceil_div(left.batch, entries), kBlock, end * size_of(left.dtype)};
-  const int width = is_wide(left) && is_wide(right) ? kThreadSide : 1;
+  const Grid grid{ceil_div(left.batch, entries), kSmallThreads, end * size_of(left.dtype)};
+  const int width = has_small_vectors(left) && has_small_vectors(right) ? kThreadSide : 1;
   with_element(left.dtype, [&]<class T>(Tag<T>) {
     const BiasOutputs<T> bias{static_cast<RealOf<T>>(gradients.beta),
-                              static_cast<T*>(gradients.scaled),
+                              static_cast<T*>(gradients.bias.result),
                               static_cast<RealOf<T>*>(right.column_sums)};
     with_constant<1, kThreadSide>(width, [&]<int kWidth>() {
       launch<gemm_small_gradients_kernel<T, kWidth>>(queue, grid, left.batch, entries,

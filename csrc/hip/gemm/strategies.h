@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "hip/common/integer.h"
 #include "hip/gemm/gemm.h"
@@ -33,22 +34,13 @@ inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 // the number of terms, and for this many equal terms it stays under the 2e-5 that we promise.
 inline constexpr int kLongestRunningSum = 1024;
 
-// The longest row of a result that kPersistent takes. Longer rows would need 64-bit offsets within
-// a tile.
-inline constexpr int64_t kLongestLine = 1 << 24;
-
-// A wave of kPersistent accumulates a square tile with this side. Without a bias, the wave has
-// enough registers for twice as many rows. A step along K is a multiple of kPersistentDepthStep.
-inline constexpr int kPersistentWaveSide = 32, kPersistentDepthStep = 16;
-// The most threads that kPersistent's register use allows on a compute unit, and so in a block.
-inline constexpr int kPersistentThreads = 512;
-// The longest step along K, with asynchronous copies and with copies through registers.
-inline constexpr int kPersistentKeptDepth = 128, kPanelDepth = 64;
-
 // A thread of the kThreads strategy has 4 x 4 or 1 x 4 accumulators, and takes four elements of K
 // at a time.
 inline constexpr int kThreadSide = 4;
 inline constexpr int kThreads = 128;
+
+inline constexpr int kSmallThreads = 256;  // of a block of kSmall
+inline constexpr int kOuterRows = 16;      // that one thread of kOuter writes
 
 // The sizes of a batch of matrices.
 struct Extents {
@@ -95,14 +87,19 @@ inline bool are_vectorized(const Problem& problem) {
          is_vectorized_operand(problem, problem.b, problem.n);
 }
 
-Schedule plan_schedule(const Problem& problem, const Limits& limits);
 // How many batch entries a block of kSmall takes, or 0 if that strategy cannot run. The block
 // also keeps `others` further elements for each entry.
 int small_entries(const Problem& problem, const Limits& limits, int64_t others = 0);
 
+// Whether a thread of kSmall computes four elements of the result, and not one.
+inline bool has_small_vectors(const Problem& problem) {
+  return problem.n % kThreadSide == 0 && problem.k % kThreadSide == 0;
+}
+// The route of kTiles that also computes Problem::column_sums, if there is one.
+std::optional<Route> route_with_column_sums(const Problem& problem, const Limits& limits);
+
 // Partial results go to `workspace` if the plan has several splits.
 void launch_tiles(const Problem&, const Plan&, void* workspace, const Queue&);
-void launch_persistent(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_small(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_small_gradients(const Gradients&, int entries, const Queue&);
 void launch_outer(const Problem&, const Plan&, void* workspace, const Queue&);

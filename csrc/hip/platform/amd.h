@@ -228,6 +228,17 @@ class UnalignedLoad {
   Words words_;
 };
 
+class RepeatedUnalignedLoad {
+ public:
+  HIPGRAD_DEVICE void start(const char* first, uint32_t offset) {
+    __builtin_memcpy(&words_, first + offset, kVectorBytes);
+  }
+  HIPGRAD_DEVICE Words bytes(const char* /*first*/) const { return words_; }
+
+ private:
+  Words words_;
+};
+
 class VectorCopy {
  public:
   static constexpr int kBatch = 4;  // copies that a thread should start before it finishes any
@@ -278,15 +289,18 @@ HIPGRAD_DEVICE void stop_program([[maybe_unused]] const char* message) {
 
 HIPGRAD_DEVICE void prefetch(const void* /*address*/) {}
 
+HIPGRAD_DEVICE void prefetch_range(const char* /*first*/, int /*bytes*/) {}
+
 HIPGRAD_DEVICE void limit_scheduling() { __builtin_amdgcn_sched_barrier(0); }
 
-HIPGRAD_DEVICE uint32_t thread_in_loop() {
-  uint32_t thread = threadIdx.x;
+HIPGRAD_DEVICE int opaque(int value) {
 #ifndef HIPGRAD_EMULATED
-  asm volatile("" : "+v"(thread));
+  asm volatile("" : "+v"(value));
 #endif
-  return thread;
+  return value;
 }
+
+HIPGRAD_DEVICE uint32_t thread_in_loop() { return opaque(threadIdx.x); }
 
 HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
 

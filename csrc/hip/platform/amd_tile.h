@@ -40,7 +40,40 @@ struct LaneLayout {
     return load_a(operand, first, k);
   }
 
+  // Without K-major lines, a lane starts at the word that across_lines() would read first.
+  static HIPGRAD_DEVICE Array<int, 2> place_in_a(uint32_t lane, bool k_major) {
+    const int index = lane % 16, k = lane / 16 * kApart, odd = k_major ? 0 : index % 2;
+    return {index - odd, k + odd};
+  }
+  static HIPGRAD_DEVICE Array<int, 2> place_in_b(uint32_t lane, bool k_major) {
+    return place_in_a(lane, k_major);
+  }
+  static HIPGRAD_DEVICE A load_pitched(int at, int pitch, bool k_major, int rest) {
+    const auto address = [&](int k, int stride) {
+      return reinterpret_cast<const T*>(dynamic_shared() + (k < rest ? at + k * stride : 0));
+    };
+    A a;
+#pragma unroll
+    for (int piece = 0; piece < kCount / kPiece; ++piece) {
+      if (k_major) {
+        a[piece] = Vector<T, kPiece>::load(address(8 * piece, sizeof(T)));
+        continue;
+      }
+#pragma unroll
+      for (int w = 0; w < kPiece / 2; ++w)
+        a[piece].word[w] = own_pair(Vector<T, 2>::load(address(8 * piece + 2 * w, pitch)).word[0]);
+    }
+    return a;
+  }
+
  private:
+  // Takes a word with the elements of two adjacent lanes, which the even lane has read from one
+  // line and the odd lane from the next. Returns this lane's elements of both lines.
+  static HIPGRAD_DEVICE uint32_t own_pair(uint32_t word) {
+    const uint32_t other = shuffle_xor(word, std::integral_constant<int, 1>{});
+    return select_bytes(word, other, threadIdx.x % 2 != 0 ? 0x3276 : 0x5410);
+  }
+
   // A piece of a tile whose lines do not run along K. To avoid two-byte reads, two adjacent lanes
   // read the word with both their elements from alternate lines, and then exchange halves.
   template <class F>
@@ -50,9 +83,8 @@ struct LaneLayout {
     for (int w = 0; w < piece.kWords; ++w) {
       if constexpr (sizeof(T) == 2) {
         const int odd = index % 2;
-        const uint32_t own = Vector<T, 2>::load(operand.cell(index - odd, k + 2 * w + odd)).word[0];
-        const uint32_t other = shuffle_xor(own, std::integral_constant<int, 1>{});
-        piece.word[w] = select_bytes(own, other, odd != 0 ? 0x3276 : 0x5410);
+        piece.word[w] =
+            own_pair(Vector<T, 2>::load(operand.cell(index - odd, k + 2 * w + odd)).word[0]);
       } else {
         piece.word[w] = *operand.cell(index, k + w);
       }
@@ -194,6 +226,24 @@ using TileOfNormals = MfmaTile<T, false>;
 template <class T>
 using TileOfNormals = Tile<T>;
 #endif
+
+// Each lane reads its own elements.
+template <class T>
+HIPGRAD_DEVICE Array<int, 2> place_in_sums(uint32_t /*lane*/, bool /*row_major*/) {
+  return {Tile<T>::row(0), Tile<T>::column(0)};
+}
+
+template <class T>
+HIPGRAD_DEVICE Accumulators<T> load_sums(int at, int row_stride, bool /*row_major*/, int last) {
+  Accumulators<T> sums;
+#pragma unroll
+  for (int e = 0; e < kTileSide * kTileSide / kWave; ++e) {
+    const int own = at + (Tile<T>::row(e) - Tile<T>::row(0)) * row_stride;
+    sums[e] = widen(*reinterpret_cast<const T*>(
+        dynamic_shared() + std::min<int>(own, last + kVectorBytes - sizeof(T))));
+  }
+  return sums;
+}
 
 inline constexpr bool kHasLargeTiles = false;
 

@@ -240,6 +240,32 @@ class UnalignedLoad {
   int skew_;
 };
 
+// Like UnalignedLoad, for a series of loads that are a whole number of vectors apart. It reads up
+// to 6 bytes before the data and 8 bytes after it. Narrower loads leave less to shift.
+class RepeatedUnalignedLoad {
+ public:
+  HIPGRAD_DEVICE void start(const char* first, uint32_t offset) {
+    const auto* source = reinterpret_cast<const uint64_t*>(first - skew_of(first) + offset);
+#pragma unroll
+    for (int part = 0; part < 3; ++part) parts_[part] = source[part];
+  }
+
+  HIPGRAD_DEVICE uint4 bytes(const char* first) const {
+    const int skew = skew_of(first);
+    const auto loaded = [&](int w) { return static_cast<uint32_t>(parts_[w / 2] >> (w % 2 * 32)); };
+    const auto near = [&](int w) { return skew & 4 ? loaded(w + 1) : loaded(w); };
+    const auto word = [&](int w) { return __funnelshift_r(near(w), near(w + 1), 8 * skew); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+ private:
+  static HIPGRAD_DEVICE int skew_of(const char* first) {
+    return reinterpret_cast<uintptr_t>(first) % sizeof(uint64_t);
+  }
+
+  uint64_t parts_[3];
+};
+
 // copy_async() to dynamic shared memory, split into start() and finish(). A loop starts kBatch
 // copies before it finishes any, which keeps their loads in flight together on cards without
 // asynchronous copies.
@@ -306,6 +332,16 @@ HIPGRAD_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Prefetches the aligned vectors within a range, on cards that can do so in one
+// instruction.
+HIPGRAD_DEVICE void prefetch_range([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int head = -reinterpret_cast<uintptr_t>(first) % kVectorBytes;
+  if (const int size = (bytes - head) & -kVectorBytes; size > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + head), "r"(size));
+#endif
+}
+
 // A scheduling barrier. It keeps AMD's compiler from moving instructions across this point, where
 // that would cause register spills.
 HIPGRAD_DEVICE void limit_scheduling() {}
@@ -313,6 +349,13 @@ HIPGRAD_DEVICE void limit_scheduling() {}
 // Returns threadIdx.x. On AMD the value is opaque to the compiler, which would otherwise hoist
 // dependent values out of a loop and spill registers.
 HIPGRAD_DEVICE uint32_t thread_in_loop() { return threadIdx.x; }
+
+// Hides a lane's value from the compiler, which then computes what depends on it after this point.
+// In a kernel with many phases, it would otherwise keep the addresses of all of them in registers.
+HIPGRAD_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Tells the compiler that all lanes of the wave have the same value.
 HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0U, value, 0); }

@@ -23,6 +23,17 @@ struct MmaTile {
     return load(operand, first, k, 2);
   }
 
+  static HIPGRAD_DEVICE Array<int, 2> place_in_a(uint32_t lane, bool k_major) {
+    return place_of_line(lane, k_major, 1);
+  }
+  static HIPGRAD_DEVICE Array<int, 2> place_in_b(uint32_t lane, bool k_major) {
+    return place_of_line(lane, k_major, 2);
+  }
+  static HIPGRAD_DEVICE A load_pitched(int at, int /*pitch*/, bool k_major, int rest) {
+    const uint32_t address = shared_address(dynamic_shared()) + (rest > 0 ? at : 0);
+    return k_major ? load_lines<true>(address) : load_lines<false>(address);
+  }
+
   static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const A& a, const B& b) {
 #define HIPGRAD_MMA(type)                                                                        \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                     \
@@ -82,20 +93,11 @@ struct MmaTile {
                                   shared_address(operand.data));
   }
 
-  static HIPGRAD_DEVICE A load(const PitchedOperand<T>& operand, int first, int k, int across) {
-    if (operand.aligned) {
-      const auto at = corner(lane_id() / 8, across);
-      const uint32_t address =
-          shared_address(operand.cell(first + at[0], k + at[1]) + lane_id() % 8 * operand.pitch);
-      return operand.k_major ? load_lines<true>(address) : load_lines<false>(address);
-    }
-    A a;
-#pragma unroll
-    for (int matrix = 0; matrix < 4; ++matrix) {
-      const auto at = corner(matrix, across);
-      a[matrix] = operand.pair(first + at[0] + row(0), k + at[1] + column(0));
-    }
-    return a;
+  // The row or column, and the K index, of the line that this lane gives to ldmatrix.
+  static HIPGRAD_DEVICE Array<int, 2> place_of_line(uint32_t lane, bool k_major, int across) {
+    const auto at = corner(lane / 8, across);
+    const int line = lane % 8;
+    return {at[0] + (k_major ? line : 0), at[1] + (k_major ? 0 : line)};
   }
 };
 
@@ -151,6 +153,18 @@ struct DmmaTile {
 template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, MmaTile<T>,
                                 std::conditional_t<sizeof(T) == 8, DmmaTile, FmaTile<T>>>;
+
+// The accumulators have the layout of a fragment of A.
+template <class T>
+HIPGRAD_DEVICE Array<int, 2> place_in_sums(uint32_t lane, bool row_major) {
+  return MmaTile<T>::place_in_a(lane, row_major);
+}
+
+template <class T>
+HIPGRAD_DEVICE Accumulators<T> load_sums(int at, int /*row_stride*/, bool row_major, int last) {
+  return bit_cast<Vector<T, 8>>(MmaTile<T>::load_pitched(std::min(at, last), 0, row_major, 1))
+      .values();
+}
 
 // The tile for operands without subnormal numbers. On some cards it is faster than Tile<T>.
 template <class T>

@@ -77,47 +77,4 @@ struct OperandTile
   }
 };
 
-// A 16-bit operand in shared memory whose pitch is known only at run time, as an asynchronous copy
-// left it. If `aligned`, its lines start at aligned vectors and hold zeros from K index `depth` on.
-// Otherwise the lines may hold anything from that index on, and pair() masks those elements.
-template <class T>
-struct PitchedOperand {
-  const T* data;
-  int pitch, depth;
-  bool k_major, aligned;
-
-  HIPGRAD_DEVICE const T* cell(int index, int k) const {
-    return data + (k_major ? index * pitch + k : k * pitch + index);
-  }
-  HIPGRAD_DEVICE void advance(int k) {
-    data = cell(0, k);
-    depth -= k;
-  }
-
-  // Packs elements (index, k) and (index, k + 1) into one word, with zeros from K index `depth` on.
-  // The elements are zero-extended when they are loaded, so selecting byte 2 gives a zero.
-  HIPGRAD_DEVICE uint32_t pair(int index, int k) const {
-    const T* first = cell(index, k);
-    const int count = depth - k;
-    return select_bytes(first->bits, first[k_major ? 1 : pitch].bits,
-                        count > 1   ? 0x5410
-                        : count > 0 ? 0x2210
-                                    : 0x2222);
-  }
-
-  // Calls `f` with the operand. Each layout gets its own copy of the code of `f`, in which the
-  // layout is a constant.
-  template <class F>
-  HIPGRAD_DEVICE void with_layout(F f) const {
-    const auto as = [&](bool by_k, bool in_vectors) {
-      return PitchedOperand{data, pitch, depth, by_k, in_vectors};
-    };
-    if (aligned) {
-      k_major ? f(as(true, true)) : f(as(false, true));
-    } else {
-      k_major ? f(as(true, false)) : f(as(false, false));
-    }
-  }
-};
-
 }  // namespace hipgrad::hip

@@ -6,6 +6,19 @@
 //   multiply(accumulators, a, b)  adds a * b; every lane of the wave must call it
 //   row(e), column(e)             give the position of this lane's accumulator `e` in the tile
 //   kAdjacent                     says how many consecutive accumulators are adjacent in a row
+//
+// The tiles for 16-bit types on matrix cores also read operands whose pitch is known only at run
+// time. Those have aligned lines that are filled with zeros up to a whole vector, and dynamic
+// shared memory must start with a vector of zeros. Addresses count its bytes.
+//
+//   place_in_a(lane, k_major)   gives the row and the K index at which a lane starts to read
+//   place_in_b(lane, k_major)   gives the column and the K index
+//   load_pitched(at, pitch, k_major, rest)
+//                               reads a fragment from that place, where `rest` elements of K are
+//                               left; the elements past those are zeros
+//   place_in_sums<T>(lane, row_major), load_sums<T>(at, row_stride, row_major, last)
+//                               likewise read a tile in the layout of the accumulators, from no
+//                               vector beyond the address `last`
 #pragma once
 
 #include "hip/platform/shared_tile.h"

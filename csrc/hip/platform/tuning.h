@@ -164,85 +164,37 @@ struct KernelSumsTuning {
 };
 
 struct GemmTuning {
-  Forced strategy = 0;
+  Forced strategy = 0, gradient_strategy = 0;
+  Forced box_jobs = 0;  // whether waves or threads multiply in kBoxes
 
-  // With algo="auto", our kernels take a product up to this K, and BLAS takes a longer K. The limit
-  // with a bias is higher, because ATen makes an extra pass over the result for the bias. The
-  // limits are fitted to the forward plus backward times of 1500 random products on an H100. In
-  // their names, "half" means the 16-bit types, and "wide" means float32 and float64.
-  struct LongestK {
-    int plain, biased;
-  };
-  LongestK half_aligned{0, 512}, half_misaligned{256, 256};
-  // The limits for products that kThreads would take. A result of up to `any_k_result` elements
-  // stays with kThreads whatever its K.
-  struct Skinny {
-    LongestK longest_k;
-    int any_k_result;
-  } half_skinny{{16, 32}, 16}, wide_skinny{{4, 16}, 128};
-  // The limits where our kernels read aligned operands, possibly after padding them, while cuBLAS
-  // would meet misaligned rows in an operand or in the result, on which it is slow.
-  LongestK half_realigned{INT32_MAX, INT32_MAX};
-  // If the result's shorter side is at most this long, BLAS is faster than copying the operands to
-  // aligned rows for our kernels.
-  int padded_blas_side = 256;
-  LongestK float_aligned{0, 128}, wide_other{0, 16};
-  // If the forward product's K is at most this, the backward stays with our kernels where they also
-  // compute the bias's gradient. The read that this saves outweighs BLAS's faster products.
-  int column_sums_longest_k = 128;
+  // The rates of a compute unit, from which the plans estimate the time of each strategy: the bytes
+  // that it gets from memory, and the multiply-adds of a large product in each type.
+  float bytes_per_cycle = 13;
+  float half_terms_per_cycle = 1650, float_terms_per_cycle = 112, double_terms_per_cycle = 120;
+  // How much longer BLAS takes for a half-type product if a row is not aligned to 16 bytes.
+  float blas_misaligned_slowdown = 5.9F;
+  // With algo="auto", BLAS takes a product if its estimated time, times a handicap, is below ours.
+  // The first is for regular products without a bias, and the second for thin ones.
+  float blas_handicap = 0.83F, thin_blas_handicap = 1.08F;
   // A product with fewer multiply-adds is launch-bound, and our launch is cheaper than BLAS's.
   float blas_least_terms = 1 << 24;
-  // How many multiply-adds per element a product needs to amortize a copy of its operands to
-  // aligned rows.
-  float terms_per_padded_element = 160;
 
   // A larger tile is used only if its utilization (the share of the tiles' area that lies inside
   // the result) is at least this share of the smallest tile's utilization.
   int least_filled_percent = 80;
-  // A larger tile, or a larger persistent block, must leave work for this share of the compute
-  // units.
+  // A larger tile must leave work for this share of the compute units.
   int least_busy_percent = 75;
   // Only one block of the large tile fits on a compute unit, so it needs a K this long to amortize
   // its prologue and epilogue.
   int large_least_k = 256;
-  // A result of at most this many elements would fill under a sixth of the smallest tile.
-  int small_result = 24 * 24;
 
-  // The crossover points between the strategies for thin products, from timing each strategy on
-  // 1400 random products. Up to these values, K counts as short and a result's size as tiny.
-  int short_k = 24, tiny_result = 48;
-  // On matrix cores, half types avoid kOuter if the result has at most `outer_narrow_n` columns, or
-  // if it has misaligned rows and more than `outer_odd_result` elements.
-  int outer_narrow_n = 12, outer_odd_result = 16384;
-  // For products that cannot use kPersistent (wider types, or no matrix cores): the limit on both
-  // sides of the result for kSmall, and the limit on its shorter side for kThreads.
-  int small_side = 32, threads_side = 12;
-  // For half types on matrix cores: the most result elements and multiply-adds of a batch entry for
-  // kSmall, and the result size above which kThreads takes a thin product with a long K.
-  int small_half_result = 384, small_half_terms = 4096, threads_half_result = 1024;
+  int most_box_bytes = 256 << 10;  // the most shared memory that a block of kBoxes aims for
   int small_block_bytes = 24 << 10, small_blocks_per_unit = 4;  // what kSmall aims for
 
   // Split-K aims for this many threads or small tiles on a compute unit.
-  int threads_per_unit = 1024, tiles_per_unit = 5, persistent_tiles_per_unit = 2;
+  int threads_per_unit = 1024, tiles_per_unit = 5;
   int least_steps_per_split = 8;
   int terms_per_lane = 32;  // A lane needs this much of K to amortize the shuffle reduction.
-
-  // The remaining constants tune the persistent schedule.
-  //
-  // From this K on, two misaligned K-major operands go to kTiles.
-  int persistent_longest_k = 512;
-  // A block takes tiles below each other if the result has at least this many rows of tiles.
-  int persistent_least_down = 4;
-  // The most waves of blocks that the plan tries, each of which occupies the whole card.
-  int persistent_most_rounds = 4;
-  int persistent_start_steps = 2;  // the cost of a block's prologue, in steps of K
-  // How many waves a block has side by side: if the problem is too small to occupy the card, if
-  // that many span the whole result, and otherwise.
-  int persistent_small_across = 2, persistent_whole_across = 8, persistent_usual_across = 4;
-  // The plan tries no block so small that more than this many would fit on a compute unit.
-  int persistent_most_blocks = 4;
-  // If a compute unit would hold fewer waves than this, the plan tries smaller blocks.
-  int persistent_enough_waves = 7;
 };
 
 struct SoftmaxTuning {
@@ -379,18 +331,9 @@ inline constexpr Tuning kNvidiaTuning = [] {
   tuning.neighbours.select_thread_keys = 8;
   tuning.neighbours.select_rounds = 16;
   tuning.neighbours.chunk_rows = 256;
-  tuning.gemm.wide_skinny.longest_k.biased = 64;
-  tuning.gemm.wide_skinny.any_k_result = 512;
-  tuning.gemm.small_result = 288;
-  tuning.gemm.small_side = 64;
-  tuning.gemm.threads_half_result = 16384;
   tuning.gemm.small_block_bytes = 17554;
   tuning.gemm.threads_per_unit = 512;
   tuning.gemm.tiles_per_unit = 4;
-  tuning.gemm.persistent_tiles_per_unit = 8;
-  tuning.gemm.persistent_most_rounds = 6;
-  tuning.gemm.persistent_start_steps = 0;
-  tuning.gemm.persistent_most_blocks = 8;
   return tuning;
 }();
 
@@ -398,7 +341,8 @@ inline constexpr Tuning kNvidiaTuning = [] {
 // compute unit has 64 KiB of LDS, and needs 10 KiB of loads in flight and 8 waves to hide their
 // latency. So boxes are sized for three blocks of four waves on a compute unit, and kColumns for
 // two blocks. The plans themselves scale their grids and splits with the 304 compute units.
-// Products with a long K go to AMD's BLAS, whatever their alignment.
+// AMD's loads need no alignment, so its BLAS should lose little on misaligned rows. Thin products
+// stay with our kernels unless the estimates are far apart.
 inline constexpr Tuning kCdnaTuning = [] {
   Tuning tuning;
   tuning.softmax.usual_staged_vectors = 6;
@@ -411,12 +355,12 @@ inline constexpr Tuning kCdnaTuning = [] {
   tuning.reorder.box_bytes = 20480;
   tuning.reorder.blocks_per_unit = 3;
   tuning.reorder.byte_box_bytes = 20480;
-  tuning.gemm.half_misaligned.plain = 64;
-  tuning.gemm.half_realigned.plain = 64;
-  tuning.gemm.half_realigned.biased = 256;
+  tuning.gemm.bytes_per_cycle = 7;
+  tuning.gemm.half_terms_per_cycle = 1000;
+  tuning.gemm.blas_misaligned_slowdown = 1.25;
+  tuning.gemm.thin_blas_handicap = 2;
   tuning.gemm.small_block_bytes = 20480;
   tuning.gemm.small_blocks_per_unit = 3;
-  tuning.gemm.persistent_enough_waves = 8;
   return tuning;
 }();
 
@@ -427,10 +371,10 @@ inline constexpr Tuning kLargeLdsTuning = [] {
   tuning.softmax.box_bytes_per_thread = 96;
   tuning.elementwise.box_threads = 256;
   tuning.elementwise.blocks_per_unit = 6;
-  tuning.gemm.half_misaligned.plain = 64;
-  tuning.gemm.half_realigned.plain = 64;
-  tuning.gemm.half_realigned.biased = 256;
-  tuning.gemm.persistent_enough_waves = 8;
+  tuning.gemm.bytes_per_cycle = 11;
+  tuning.gemm.half_terms_per_cycle = 2000;
+  tuning.gemm.blas_misaligned_slowdown = 1.25;
+  tuning.gemm.thin_blas_handicap = 2;
   return tuning;
 }();
 

@@ -140,7 +140,7 @@ void ptx(Operands&&... all) {
     cluster_barrier();
   } else if constexpr (kText.is("barrier.cluster.arrive") || kText.is("griddepcontrol.") ||
                        kText.is("fence.proxy.async") || kText.is("wgmma.fence.") ||
-                       kText.is("prefetch.") || kText.is("exit;") || !kText.characters[0]) {
+                       kText.has("prefetch.") || kText.is("exit;") || !kText.characters[0]) {
     // Nothing that the emulator models depends on these.
   } else {
     compute<kText>(all...);
