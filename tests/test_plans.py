@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from functools import partial
 
 import pytest
@@ -212,3 +213,39 @@ def test_kernels_are_named_with_their_template_arguments(name):
         "gram_pairs_kernel<Half, 1, 128>",
         "gemm_tiles_kernel<Half, (Size)1, true>",
     }
+
+
+def product_kernels(card, b, m, n, k, *, biased):
+    """The kernels of a bfloat16 product's step with `algo="auto"`: forward, and then backward."""
+    torch.use_deterministic_algorithms(False)
+    shapes = [(n,), (b, m, k), (b, k, n)][not biased :]
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    result, forward = dry_run(partial(hipgrad.baddbmm if biased else hipgrad.bmm, *inputs), card)
+    grad = torch.empty_like(result)
+    _, backward = dry_run(partial(torch.autograd.grad, result, inputs, grad), card)
+    return [launch.kernel for launch in forward.launches + backward.launches]
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 16384, 3072, 768), (1, 8192, 2048, 8192), (1, 4096, 11008, 4096), (8, 2048, 2048, 4096)],
+)
+def test_large_aligned_products_go_to_blas_on_every_card(sizes):
+    for name, card in OWN_CARDS.items():
+        assert product_kernels(card, *sizes, biased=False) == ["blas"] * 3, name
+
+
+def test_a_bias_keeps_no_deep_product_from_blas():
+    """Only WGMMA is fast enough to pay for a K of some thousands with the pass that it saves."""
+    for name, card in OWN_CARDS.items():
+        k = 16384 if card.architecture == "9.0" else 4096
+        assert product_kernels(card, 1, 4096, 4096, k, biased=True)[0] == "blas", name
+
+
+@pytest.mark.skipif(FOR_AMD, reason="AMD's BLAS takes misaligned rows")
+@pytest.mark.parametrize("name", ["A100", "RTX4090", "H100"])
+def test_an_odd_vocabulary_is_padded_for_the_larger_tiles(name):
+    """The weight is copied in each direction, and the incoming gradient once for both products."""
+    kernels = "\n".join(product_kernels(CARDS[name], 1, 4096, 50257, 768, biased=False))
+    assert len(re.findall("reorder", kernels)) == 3, kernels
+    assert len(re.findall(r"gemm_tiles_kernel<.*Size\)[12], true>", kernels)) == 3, kernels

@@ -2,7 +2,6 @@
 // the times of 36000 shapes on an H200. So they also stand for stalls and bank conflicts.
 #include "hip/gemm/box_cost.h"
 
-#include <limits>
 #include <utility>
 
 namespace hipgrad::hip::gemm {
@@ -201,7 +200,7 @@ float BoxCost::cycles(float steps, float blocks_per_unit) const {
     partial_bytes += partials * sum_bytes_[index];
     summing += kSummingStart + 0.87F * memory_cycles(partials * sum_bytes_[index], *limits_);
   }
-  if (partial_bytes > kMostBoxWorkspace) return std::numeric_limits<float>::infinity();
+  if (partial_bytes > kMostBoxWorkspace) return kNever;
 
   // The cycles of a compute unit for an instruction, and those of one wave on its own.
   constexpr float kIssue = 0.435F, kDependent = 3.76F;

@@ -4,7 +4,6 @@
 // too few blocks, it keeps the shortest of M, N and K whole, cuts one of the others to one of a few
 // sizes, and takes as much of the third as fits. The block walks along that third axis.
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "hip/gemm/box_cost.h"
@@ -52,8 +51,6 @@ class Search {
   }
 
  private:
-  static constexpr float kNever = std::numeric_limits<float>::infinity();
-
   struct Candidate {
     BoxShape shape{};
     Axis fitted = kEntry;  // the axis whose extent shared memory limits

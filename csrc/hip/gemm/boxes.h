@@ -231,6 +231,11 @@ struct BoxChoice {
   int64_t workspace_bytes;
 };
 
+// With no side this short, a product is bound by arithmetic, and is left to the tiles.
+inline bool has_short_side(const Problem& problem) {
+  return std::min({problem.m, problem.n, problem.k}) <= 512;
+}
+
 // No shape takes less time than this, for work that moves this many bytes.
 float least_box_cycles(float bytes, const Limits& limits);
 // Returns the shape with the least estimated time, or nothing if no shape is legal.

@@ -27,12 +27,17 @@ float bytes_of(const Matrix& matrix, const Sizes& sizes, float rows, float colum
          (matrix.row_stride == 0 ? 1 : rows) * (matrix.column_stride == 0 ? 1 : columns);
 }
 
+// On a card without matrix cores, a half type is multiplied as float32 is.
+bool uses_matrix_cores(DType dtype, const Limits& limits) {
+  return size_of(dtype) == 2 && limits.has_matrix_cores;
+}
+
 // The multiply-adds of a compute unit in a cycle, in a large product.
 float terms_per_cycle(DType dtype, const Limits& limits) {
   const auto& tuning = limits.tuning->gemm;
   if (dtype == DType::kFloat64) return tuning.double_terms_per_cycle;
-  return size_of(dtype) == 2 && limits.has_matrix_cores ? tuning.half_terms_per_cycle
-                                                        : tuning.float_terms_per_cycle;
+  return uses_matrix_cores(dtype, limits) ? tuning.half_terms_per_cycle
+                                          : tuning.float_terms_per_cycle;
 }
 
 bool has_aligned_result(const Problem& problem) {
@@ -50,16 +55,18 @@ constexpr float kStepLatency = 1250;
 
 float tiles_cycles(const Problem& problem, const Plan& plan, const Limits& limits) {
   constexpr float kStart = 4600;
-  // How much longer than at the card's rate each size of tile takes, in a half type and in a wider
-  // one. The last factors are for misaligned operands.
+  // How much longer than at the card's rate each size of tile takes, in a half type on matrix cores
+  // and otherwise. The last factors are for misaligned operands.
   constexpr std::array<std::array<float, 2>, 4> kSlowdown{
       {{2.6F, 1.34F}, {2.06F, 1.28F}, {0.92F, 1}, {2.43F, 1.2F}}};
   const Sizes x(problem);
   const BlockTile tile = BlockTile::of(plan.size, size_of(problem.dtype));
   const auto rows = static_cast<float>(tile.rows), columns = static_cast<float>(tile.columns);
   const auto depth = static_cast<float>(tile.depth);
-  const size_t type = x.is_half() ? 0 : 1;
-  const float slowdown = kSlowdown.at(static_cast<size_t>(plan.size))[type] *
+  const size_t type = uses_matrix_cores(problem.dtype, limits) ? 0 : 1;
+  // Without WGMMA, the large tile has the instructions of the medium one.
+  const Size like = plan.size == Size::kLarge && !limits.has_wgmma ? Size::kMedium : plan.size;
+  const float slowdown = kSlowdown.at(static_cast<size_t>(like))[type] *
                          (are_vectorized(problem) ? 1 : kSlowdown.back()[type]);
   const float step = depth * slowdown / terms_per_cycle(problem.dtype, limits);
   // No other block overlaps the epilogue of the large tile.
@@ -180,10 +187,20 @@ bool suits_blas_layout(const Problem& problem) {
   return size_of(problem.dtype) > 2 || (are_vectorized(problem) && has_aligned_result(problem));
 }
 
+float blas_copy_cycles(const Problem& problem, const Limits& limits) {
+  const Sizes x(problem);
+  float cycles = 0;
+  if (problem.bias.data != nullptr) cycles += streaming_cycles(3 * x.result_bytes(), limits);
+  if (problem.periods[0] != 0)
+    cycles += 2 * streaming_cycles(2 * x.batch * (x.m + x.n) * x.k * x.element, limits);
+  return cycles;
+}
+
 float blas_cycles(const Problem& problem, Blas blas, const Limits& limits) {
   constexpr float kStart = 4800;
   const auto& tuning = limits.tuning->gemm;
   const Sizes x(problem);
+  const bool on_cores = uses_matrix_cores(problem.dtype, limits);
   const float slowdown = suits_blas_layout(problem) ? 1 : tuning.blas_misaligned_slowdown;
   const float rate = blas == Blas::kTf32 && problem.dtype == DType::kFloat32
                          ? tuning.half_terms_per_cycle / 2
@@ -192,21 +209,17 @@ float blas_cycles(const Problem& problem, Blas blas, const Limits& limits) {
   // matrix times a vector has kernels of its own.
   const auto padded = [](float size) { return std::max(size + 20, 34.F); };
   const float side = std::min(x.m, x.n);
-  const float terms = side == 1 ? std::max({x.m, x.n, 93.F}) * (x.is_half() ? 8400.F : 280.F)
-                                : padded(x.m) * padded(x.n) * slowdown *
-                                      (1.22F * x.k + (x.is_half() ? 82.F : 29.F));
+  const float terms =
+      side == 1 ? std::max({x.m, x.n, 93.F}) * (on_cores ? 8400.F : 280.F)
+                : padded(x.m) * padded(x.n) * slowdown * (1.22F * x.k + (on_cores ? 82.F : 29.F));
   // A batch has no split-K, and each of its entries takes a block.
   constexpr float kBlockCycles = 700;
   const float latency =
-      std::max(side == 1 || x.batch == 1 ? 0 : x.k * (x.is_half() ? 4.5F * slowdown : 66),
+      std::max(side == 1 || x.batch == 1 ? 0 : x.k * (on_cores ? 4.5F * slowdown : 66),
                side == 1 ? 0 : x.batch * kBlockCycles / units_of(limits));
   const float memory = memory_cycles(least_bytes(problem), limits) * std::max(1.06F, slowdown / 3);
-  float cycles = kStart + overlapped(memory, x.batch * terms / (rate * units_of(limits)), latency);
-  // ATen first copies the bias to the result, and operands whose batch has several strides.
-  if (problem.bias.data != nullptr) cycles += streaming_cycles(3 * x.result_bytes(), limits);
-  if (problem.periods[0] != 0)
-    cycles += 2 * streaming_cycles(2 * x.batch * (x.m + x.n) * x.k * x.element, limits);
-  return cycles;
+  return kStart + overlapped(memory, x.batch * terms / (rate * units_of(limits)), latency) +
+         blas_copy_cycles(problem, limits);
 }
 
 }  // namespace hipgrad::hip::gemm

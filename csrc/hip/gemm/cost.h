@@ -2,16 +2,19 @@
 //
 // An estimate counts the cycles that a call adds to a stream of kernels. Each is a smooth maximum
 // of the time that memory takes, the time that the arithmetic takes, and the latency of one block.
-// The factors are fitted to the times of 2000 random products on an H100, and the card's rates come
-// from its tuning.
+// The factors are fitted to the times of 2000 random products on an H100, with M, N and K up to
+// 4096. The card's rates come from its tuning.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "hip/gemm/strategies.h"
 
 namespace hipgrad::hip::gemm {
+
+inline constexpr float kNever = std::numeric_limits<float>::infinity();
 
 // floor(x) and ceil(count / size), without a call of the C library.
 inline float whole_part(float x) { return static_cast<float>(static_cast<int64_t>(x)); }
@@ -40,6 +43,9 @@ float small_gradients_cycles(const Gradients& gradients, int entries, bool copie
                              const Limits& limits);
 // Whether BLAS can use its fastest kernels. For half types, those need aligned rows.
 bool suits_blas_layout(const Problem& problem);
+// Before it calls BLAS, ATen copies the bias to the result, and operands whose batch has several
+// strides. blas_cycles() includes this time.
+float blas_copy_cycles(const Problem& problem, const Limits& limits);
 float blas_cycles(const Problem& problem, Blas blas, const Limits& limits);
 
 }  // namespace hipgrad::hip::gemm

@@ -69,7 +69,9 @@ struct Plan {
   float cycles = 0;  // an estimate of its time
 };
 
-Plan plan(const Problem& problem, const Limits& limits);
+// `to_beat` is the time of the caller's alternative. If no plan can be faster, the result may not
+// be the best one.
+Plan plan(const Problem& problem, const Limits& limits, float to_beat);
 // Plans kTiles, with tiles up to `largest`.
 Plan plan_tiles(const Problem& problem, const Limits& limits, Size largest = Size::kLarge);
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue);

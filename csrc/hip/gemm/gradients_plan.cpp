@@ -107,7 +107,8 @@ GradientsPlan plan(const Gradients& gradients, const Limits& limits, Blas blas) 
       best = other;
   };
   consider(Strategy::kSmall, plan_small(gradients, limits));
-  consider(Strategy::kBoxes, plan_boxes(gradients, limits));
+  if (has_short_side(gradients.left) || forces(forced, Strategy::kBoxes))
+    consider(Strategy::kBoxes, plan_boxes(gradients, limits));
   // Separate products need no plans if the reads of the incoming gradient alone take too long.
   const float least = streaming_cycles(least_bytes(gradients.left), limits) +
                       streaming_cycles(least_bytes(gradients.right), limits) +

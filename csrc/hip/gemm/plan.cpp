@@ -14,7 +14,8 @@ namespace {
 
 // Transposes a problem whose result has one column. Such a result has the same layout as its
 // transpose, and kThreads is faster on a single row.
-Problem oriented(Problem problem) {
+Problem oriented(const Problem& given) {
+  Problem problem = given;
   if (problem.n == 1) {
     std::swap(problem.m, problem.n);
     std::swap(problem.a, problem.b);
@@ -160,7 +161,7 @@ Plan plan_tiles(const Problem& given, const Limits& limits, Size largest) {
   return plan;
 }
 
-Plan plan(const Problem& given, const Limits& limits) {
+Plan plan(const Problem& given, const Limits& limits, float to_beat) {
   using enum Plan::Strategy;
   const Forced forced = limits.tuning->gemm.strategy;
   const Problem problem = oriented(given);
@@ -169,12 +170,15 @@ Plan plan(const Problem& given, const Limits& limits) {
       return *chosen;
   }
   Plan best = plan_tiles(problem, limits);
-  for (const Plan::Strategy strategy : {kThreads, kSmall, kOuter, kBoxes}) {
-    // The search for a box takes a while, so it is skipped if no box could win.
-    if (strategy == kBoxes && best.cycles <= least_box_cycles(least_bytes(problem), limits)) break;
+  const auto consider = [&](Plan::Strategy strategy) {
     if (const auto other = plan_as(strategy, problem, limits); other && other->cycles < best.cycles)
       best = *other;
-  }
+  };
+  for (const Plan::Strategy strategy : {kThreads, kSmall, kOuter}) consider(strategy);
+  // The search for a box takes microseconds, so it is skipped if no box could win.
+  if (has_short_side(problem) &&
+      least_box_cycles(least_bytes(problem), limits) < std::min(best.cycles, to_beat))
+    consider(kBoxes);
   return best;
 }
 

@@ -43,32 +43,48 @@ std::optional<Route> padded_route(Problem problem, const Limits& limits) {
   return route;
 }
 
+// The large tile reaches about 85% of BLAS's best rate, and the estimate of BLAS is too high for
+// the largest products. So on aligned rows, that tile must save the rest in ATen's copies.
+bool loses_on_arithmetic(const Route& ours, const Problem& problem, const Limits& limits) {
+  constexpr float kLeadOfBlas = 0.15F;
+  return ours.plan.size == Size::kLarge && suits_blas_layout(problem) &&
+         blas_copy_cycles(problem, limits) < kLeadOfBlas * ours.cycles;
+}
+
+// The estimates are off by a tenth or two. In doubt BLAS gets the products that it is made for, and
+// we keep the thin and the misaligned ones, on some of which it is many times slower.
+float blas_handicap(const Problem& problem, const Limits& limits) {
+  constexpr int kLeastSide = 16;
+  constexpr float kMisalignedHandicap = 1.08F;
+  const auto& tuning = limits.tuning->gemm;
+  if (std::min({problem.m, problem.n, problem.k}) < kLeastSide) return tuning.thin_blas_handicap;
+  if (!suits_blas_layout(problem)) return kMisalignedHandicap;
+  return problem.bias.data == nullptr ? tuning.blas_handicap : 1;
+}
+
+// The fastest route through our own kernels. `to_beat` is as for plan().
+Route own_route(const Problem& problem, const Limits& limits, float to_beat) {
+  const Plan chosen = plan(problem, limits, to_beat);
+  const Forced forced = limits.tuning->gemm.strategy;
+  if (forced == 0 || forces(forced, Plan::Strategy::kTiles)) {
+    const auto padding = padded_route(problem, limits);
+    if (padding && padding->cycles < chosen.cycles) return *padding;
+  }
+  return {.plan = chosen, .cycles = chosen.cycles};
+}
+
 }  // namespace
 
 Route route(const Problem& problem, const Limits& limits, Blas blas) {
-  const auto& tuning = limits.tuning->gemm;
-  const Plan chosen = plan(problem, limits);
-  Route best{.plan = chosen, .cycles = chosen.cycles};
-  if (tuning.strategy == 0 || forces(tuning.strategy, Plan::Strategy::kTiles)) {
-    if (const auto padding = padded_route(problem, limits);
-        padding && padding->cycles < best.cycles)
-      best = *padding;
-  }
   // A product with few multiply-adds is bound by the host, and our launch is cheaper than BLAS's.
   const double terms =
       static_cast<double>(problem.batch * problem.m) * static_cast<double>(problem.n * problem.k);
-  if (blas == Blas::kNever || terms < tuning.blas_least_terms) return best;
-  const float cycles = blas_cycles(problem, blas, limits);
-  // The estimates are off by a tenth or two. In doubt BLAS gets the products that it is made for,
-  // and we keep the thin and the misaligned ones, on some of which it is many times slower.
-  constexpr int kLeastSide = 16;
-  constexpr float kMisalignedHandicap = 1.08F;
-  const bool is_thin = std::min({problem.m, problem.n, problem.k}) < kLeastSide;
-  const float handicap = is_thin                        ? tuning.thin_blas_handicap
-                         : !suits_blas_layout(problem)  ? kMisalignedHandicap
-                         : problem.bias.data == nullptr ? tuning.blas_handicap
-                                                        : 1;
-  return cycles * handicap < best.cycles ? Route{.blas = true, .cycles = cycles} : best;
+  if (blas == Blas::kNever || terms < limits.tuning->gemm.blas_least_terms)
+    return own_route(problem, limits, kNever);
+  const Route library{.blas = true, .cycles = blas_cycles(problem, blas, limits)};
+  const float to_beat = library.cycles * blas_handicap(problem, limits);
+  const Route ours = own_route(problem, limits, to_beat);
+  return to_beat < ours.cycles || loses_on_arithmetic(ours, problem, limits) ? library : ours;
 }
 
 std::optional<Route> route_with_column_sums(const Problem& problem, const Limits& limits) {

@@ -74,7 +74,8 @@ Limits amd_limits(const Card& card) {
 
 Limits nvidia_limits(const Card& card) {
   // Code from Hopper on has clusters and programmatic dependent launch.
-  const bool hopper = std::stoi(card.architecture) >= 9;
+  const int major = std::stoi(card.architecture);
+  const bool hopper = major >= 9;
   return {.tuning = &kNvidiaTuning,
           .wave_size = 32,
           .compute_units = card.multiprocessors,
@@ -84,6 +85,7 @@ Limits nvidia_limits(const Card& card) {
           .max_blocks = std::numeric_limits<int32_t>::max(),
           .copies_async = true,
           .has_large_tiles = hopper,
+          .has_wgmma = major == 9,
           .matrix_sum_loss = hopper ? kHopperSumLoss : kAmpereSumLoss,
           .overlaps_launches = hopper};
 }

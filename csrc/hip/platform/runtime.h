@@ -51,8 +51,9 @@ struct Limits {
   int64_t max_index32 = INT32_MAX;  // the largest count for which indices have 32 bits
   int launch_cycles = 4000;         // the time that even the shortest kernel takes
   bool has_matrix_cores = true;
-  // The host's counterparts of kCopiesAsync and kHasLargeTiles, for the code that the card runs.
-  bool copies_async = false, has_large_tiles = false;
+  // The host's counterparts of kCopiesAsync, kHasLargeTiles and kHasWgmma, for the code that the
+  // card runs.
+  bool copies_async = false, has_large_tiles = false, has_wgmma = false;
   bool has_tf32 = true;  // whether PyTorch's products use TF32 when the user allows it
   // The error bound for adding 16 products of 16-bit numbers to an accumulator on matrix cores,
   // relative to the largest magnitude among the products and the accumulator. The default is the
