@@ -15,6 +15,7 @@ from support import (
     BOTH,
     DEVICE,
     DTYPES,
+    HALVES,
     any_layout,
     assert_accurate,
     assert_step_accurate,
@@ -97,6 +98,20 @@ def test_broadcast(left, right, algo):
     a, b = randn(*left), randn(*right)
     check(a, b, algo=algo)
     check(*(laid_out(x, order=range(x.dim())[::-1]) for x in (a, b)), algo=algo)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("shared_is_left", BOTH)
+@pytest.mark.parametrize("shape", [(4,), (4, 4), (1, 1, 4, 4)])
+def test_gradient_of_a_shared_half_matrix_is_rounded_once(shape, shared_is_left, dtype):
+    """The two entries give 100000 and -99000, which overflow float16 and round in bfloat16."""
+    shared = torch.ones(shape, dtype=dtype, device=DEVICE, requires_grad=True)
+    x = torch.ones(1, 2, 1001, 4, dtype=dtype, device=DEVICE)[:, :, 1:]
+    result = matmul(shared, x.mT) if shared_is_left else matmul(x, shared)
+    grad = torch.full_like(result, 100)
+    grad[:, 1] = -99
+    (found,) = torch.autograd.grad(result, shared, grad)
+    assert torch.equal(found, torch.full_like(shared, 1000))
 
 
 @given(st.data())

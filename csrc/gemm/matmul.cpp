@@ -1,6 +1,7 @@
 // torch.matmul's ranks and broadcasting, as views around the batched product.
 #include <ATen/ExpandUtils.h>
 
+#include "common/function.h"
 #include "common/layout.h"
 #include "gemm/ops.h"
 
@@ -47,6 +48,10 @@ bool copy_pays(const Tensor& rows, const Tensor& shared) {
   return rows.sym_size(-2) * (k + n) < k * n;
 }
 
+// Without a fold, the gradient of `shared` is a sum of rounded products. In a half type that loses
+// digits where the entries cancel, and can overflow where the sum does not.
+bool needs_fold(const Tensor& shared) { return shared.element_size() == 2 && needs_grad(shared); }
+
 Tensor broadcast_product(const Tensor& a, const Tensor& b, std::string_view algo) {
   const c10::SymDimVector batch = at::infer_size_symdimvector(batch_of(a), batch_of(b));
   const auto expanded = [&](const Tensor& x) {
@@ -59,11 +64,13 @@ Tensor broadcast_product(const Tensor& a, const Tensor& b, std::string_view algo
 // are folded into one larger product, whose backward needs no sum over the batch.
 Tensor product_of_matrices(const Tensor& a, const Tensor& b, std::string_view algo) {
   const int64_t rows_dim = a.dim() - 2, first = first_shared(b), first_of_a = first_shared(a);
-  if (first_of_a < first && copy_pays(b.mT(), a.mT())) {
+  // This way copies the result too. torch does the same for a matrix that the whole batch shares.
+  if (first_of_a < first && (copy_pays(b.mT(), a.mT()) || (first_of_a == 0 && needs_fold(a)))) {
     return copy_of(product_of_matrices(b.mT(), a.mT(), algo).mT());
   }
   const bool merges = rows_merge(a, first);
-  if (first == rows_dim || !(merges || copy_pays(a, b))) return broadcast_product(a, b, algo);
+  if (first == rows_dim || !(merges || copy_pays(a, b) || needs_fold(b)))
+    return broadcast_product(a, b, algo);
 
   c10::SymDimVector folded(a.sym_sizes());
   for (int64_t dim = first; dim < rows_dim; ++dim)
