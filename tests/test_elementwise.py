@@ -423,6 +423,7 @@ BAD_CALLS = {
     "dimensions, but is -2": lambda: hipgrad.mul(X, X[0], axis=-2),
     "float32 or float64, but is torch.int64": lambda: hipgrad.div(X.long(), X.long()),
     "other must be float16": lambda: hipgrad.sub(X, X.to(torch.complex64)),
+    "alpha must be within the range of float32": lambda: hipgrad.add(X, X, alpha=1e40),
     "a number must be real": lambda: hipgrad.mul(X, 1j),
     "other must be on the device of input": lambda: hipgrad.mul(X, X.to("meta")),
     "must be a dense tensor": lambda: hipgrad.mul(X.to_sparse(), X),

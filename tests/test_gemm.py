@@ -370,6 +370,17 @@ def test_bias_is_not_read_without_beta(algo):
     assert of_bias.item() == 0
 
 
+@pytest.mark.parametrize("scale", ["beta", "alpha"])
+def test_a_factor_of_zero_leaves_every_gradient_in_the_graph(scale):
+    def hessian_product(function):
+        inputs = [x.requires_grad_() for x in torch.ones(3, 2, 4, 4, device=DEVICE).unbind()]
+        loss = function(*inputs, **{scale: 0}).square().sum()
+        grads = torch.autograd.grad(loss, inputs, create_graph=True)
+        return torch.autograd.grad(grads, inputs, [torch.ones_like(x) for x in grads])
+
+    torch.testing.assert_close(hessian_product(hipgrad.baddbmm), hessian_product(torch.baddbmm))
+
+
 @every_route
 def test_operands_are_not_read_without_alpha(algo):
     bias, a, b = operands(2, 40, 40, 40)
@@ -516,6 +527,7 @@ BAD_CALLS = {
     "grad must have dtype torch.float32": lambda: backward(bmm(A, B).half()),
     "result's shape, [2, 3, 4], but has shape [5]": lambda: backward(bmm(A, B), [5]),
     "alpha must be real": lambda: baddbmm(BIAS, A, B, alpha=1j),
+    "beta must be within the range of float32": lambda: baddbmm(BIAS, A, B, beta=-1e40),
     "overflow": lambda: bmm(A[:, :1].expand(2, 2**40, 5), B[..., :1].expand(2, 5, 2**40)),
 }
 

@@ -1,6 +1,7 @@
 #include "common/checks.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/util/overflows.h>
 
 #include <algorithm>
 
@@ -34,6 +35,13 @@ size_t Checks::one_of(std::string_view name, std::string_view value,
 double Checks::real(std::string_view name, const at::Scalar& number) const {
   that(!number.isComplex(), name, " must be real, but is complex");
   return number.toDouble();
+}
+
+double Checks::factor(std::string_view name, const at::Scalar& number, at::ScalarType dtype) const {
+  const double value = real(name, number);
+  that(dtype == at::kDouble || !c10::overflows<float>(value), name,
+       " must be within the range of float32, but is ", value);
+  return value;
 }
 
 void Checks::strided(Argument argument) const {

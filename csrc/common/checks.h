@@ -39,6 +39,8 @@ class Checks {
   size_t one_of(std::string_view name, std::string_view value,
                 std::initializer_list<std::string_view> choices) const;
   double real(std::string_view name, const at::Scalar& number) const;
+  // Returns a real number that is within the range of the type that `dtype` is computed in.
+  double factor(std::string_view name, const at::Scalar& number, at::ScalarType dtype) const;
   // Checks that the tensor has the strided layout, and that its storage holds all its elements.
   // Every tensor gets this check first. Raises TypeError for None.
   void strided(Argument argument) const;

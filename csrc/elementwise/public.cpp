@@ -40,8 +40,8 @@ struct PublicOperator {
     if (other) state = at::native::update_result_type_state(*other, state);
     const at::ScalarType dtype = at::native::result_type(state);
     check_operands(checks, input, other, dtype);
-    return forward_op().call(input, other, number, operation, sign * checks.real("alpha", alpha),
-                             dtype);
+    return forward_op().call(input, other, number, operation,
+                             sign * checks.factor("alpha", alpha, dtype), dtype);
   }
 };
 

@@ -140,7 +140,9 @@ Tensor right_gradient(const Tensor& grad, const Tensor& batch1, double alpha,
 }
 
 Tensor bias_gradient(const Tensor& grad, c10::SymIntArrayRef shape, double beta) {
-  if (beta == 0) return grad.new_zeros_symint(shape);
+  // An empty sum reads nothing, and unlike new zeros it stays in the graph for a double backward.
+  if (beta == 0)
+    return grad.narrow(0, 0, 0).sum(grad.scalar_type()).expand_symint(shape).contiguous();
   return elementwise::sum_to(grad, shape, grad.scalar_type(), beta);
 }
 
@@ -170,8 +172,9 @@ void aten_product(const Tensor& result, const Bias& input, const Tensor& batch1,
 Tensor baddbmm(const Tensor& input, const Tensor& batch1, const Tensor& batch2,
                const at::Scalar& beta, const at::Scalar& alpha, std::string_view algo) {
   constexpr Checks kChecks("baddbmm");
-  return public_product(input, batch1, batch2, kChecks.real("beta", beta),
-                        kChecks.real("alpha", alpha), algo);
+  const at::ScalarType dtype = batch1.scalar_type();
+  return public_product(input, batch1, batch2, kChecks.factor("beta", beta, dtype),
+                        kChecks.factor("alpha", alpha, dtype), algo);
 }
 
 Tensor bmm(const Tensor& input, const Tensor& mat2, std::string_view algo) {
