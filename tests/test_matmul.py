@@ -49,9 +49,8 @@ def heads(*shape, dtype):
 
 
 def check(a, b, *, algo="hip", grad_layout=lambda grad: grad):
-    # With a mean, so that sums over the batch do not cancel.
     ours = partial(hipgrad.matmul, algo=algo)
-    assert_step_accurate(ours, torch.matmul, [a, b], lambda grad: grad_layout(grad + 1))
+    assert_step_accurate(ours, torch.matmul, [a, b], grad_layout)
     assert ours(a, b).is_contiguous()
 
 
@@ -94,24 +93,75 @@ def test_outer_stride_alone_is_misaligned(dtype):
         ((2, 1, 5, 0), (3, 0, 6)),
     ],
 )
-def test_broadcast(left, right, algo):
-    a, b = randn(*left), randn(*right)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_broadcast(left, right, algo, dtype):
+    a, b = randn(*left, dtype=dtype), randn(*right, dtype=dtype)
     check(a, b, algo=algo)
     check(*(laid_out(x, order=range(x.dim())[::-1]) for x in (a, b)), algo=algo)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("shared_is_left", BOTH)
-@pytest.mark.parametrize("shape", [(4,), (4, 4), (1, 1, 4, 4)])
-def test_gradient_of_a_shared_half_matrix_is_rounded_once(shape, shared_is_left, dtype):
-    """The two entries give 100000 and -99000, which overflow float16 and round in bfloat16."""
+@pytest.mark.parametrize(
+    ("shape", "terms"), [((4,), 3), ((4, 4), 3), ((3, 4, 4), 1), ((1, 3, 4, 4), 1)]
+)
+def test_gradient_of_a_shared_half_matrix_is_rounded_once(shape, terms, shared_is_left, dtype):
+    """Two entries give 100000 and -99000, which overflow float16 and round in bfloat16."""
     shared = torch.ones(shape, dtype=dtype, device=DEVICE, requires_grad=True)
-    x = torch.ones(1, 2, 1001, 4, dtype=dtype, device=DEVICE)[:, :, 1:]
+    x = torch.ones(2, 3, 1001, 4, dtype=dtype, device=DEVICE)[:, :, 1:]
     result = matmul(shared, x.mT) if shared_is_left else matmul(x, shared)
     grad = torch.full_like(result, 100)
-    grad[:, 1] = -99
+    grad[1] = -99
     (found,) = torch.autograd.grad(result, shared, grad)
-    assert torch.equal(found, torch.full_like(shared, 1000))
+    assert torch.equal(found, torch.full_like(shared, 1000 * terms))
+
+
+BROADCAST_SHAPES = [(2, 1, 2, 9, 4), (1, 3, 2, 4, 7)]
+
+
+def broadcast_product(a, b):
+    """The operator that `matmul` calls for half types. In float64 it can be checked closely."""
+    return torch.ops.hipgrad._broadcast_product(a, b, "hip")
+
+
+def test_derivatives_of_the_broadcast_product():
+    shapes = [(2, 1, 2, 3), (1, 2, 3, 2)]
+    inputs = [randn(*shape, dtype=torch.float64).requires_grad_() for shape in shapes]
+    assert torch.autograd.gradcheck(
+        broadcast_product,
+        inputs,
+        check_forward_ad=True,
+        check_batched_grad=True,
+        check_batched_forward_grad=True,
+    )
+    assert torch.autograd.gradgradcheck(
+        broadcast_product, inputs, check_fwd_over_rev=True, check_batched_grad=True
+    )
+
+
+def test_transforms_of_the_broadcast_product():
+    a, b = (randn(*shape, dtype=torch.float64) for shape in BROADCAST_SHAPES)
+
+    def gradients(product):
+        of_loss = torch.func.grad(lambda a, b: product(a, b).sin().sum(), argnums=(0, 1))
+        return torch.vmap(of_loss, in_dims=(0, None))(torch.stack([a, 2 * a]), b)
+
+    torch.testing.assert_close(gradients(broadcast_product), gradients(torch.matmul))
+
+
+def test_compiled_autograd_of_the_broadcast_product():
+    torch.compiler.reset()
+    inputs = [randn(*shape, dtype=torch.float64).requires_grad_() for shape in BROADCAST_SHAPES]
+    expected = torch.autograd.grad(torch.matmul(*inputs).sin().sum(), inputs)
+    loss = broadcast_product(*inputs).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(tuple(x.grad for x in inputs), expected)
+
+
+def test_opcheck_of_the_broadcast_product():
+    inputs = [randn(*shape).requires_grad_() for shape in BROADCAST_SHAPES]
+    torch.library.opcheck(torch.ops.hipgrad._broadcast_product, (*inputs, "hip"))
 
 
 @given(st.data())

@@ -1,25 +1,13 @@
 // torch.matmul's ranks and broadcasting, as views around the batched product.
 #include <ATen/ExpandUtils.h>
 
-#include "common/function.h"
 #include "common/layout.h"
-#include "gemm/ops.h"
+#include "gemm/broadcast.h"
 
 namespace hipgrad::gemm {
 namespace {
 
 using at::Tensor;
-
-c10::SymIntArrayRef batch_of(const Tensor& x) {
-  return x.sym_sizes().slice(0, std::max<int64_t>(x.dim() - 2, 0));
-}
-
-// The shape of a `batch` of matrices.
-c10::SymDimVector shape_of(c10::SymIntArrayRef batch, c10::SymInt rows, c10::SymInt columns) {
-  c10::SymDimVector shape(batch);
-  shape.append({std::move(rows), std::move(columns)});
-  return shape;
-}
 
 // Finds the run of innermost batch dimensions in which `x` has size 1, and so is broadcast. Returns
 // the first dimension of the run, or the row dimension if the run is empty.
@@ -27,17 +15,6 @@ int64_t first_shared(const Tensor& x) {
   int64_t dim = x.dim() - 2;
   while (dim > 0 && x.sym_size(dim - 1) == 1) --dim;
   return dim;
-}
-
-// Whether the rows of `x` are evenly spaced, through all its matrices from dimension `first` on.
-bool rows_merge(const Tensor& x, int64_t first) {
-  std::optional<c10::SymInt> next;
-  for (int64_t dim = x.dim() - 2; dim >= first; --dim) {
-    if (x.sym_size(dim) == 1) continue;
-    if (next && x.sym_stride(dim) != *next) return false;
-    next = x.sym_stride(dim) * x.sym_size(dim);
-  }
-  return true;
 }
 
 // Whether it pays to copy `rows` so that the batch folds into one product. It pays if each entry's
@@ -48,29 +25,15 @@ bool copy_pays(const Tensor& rows, const Tensor& shared) {
   return rows.sym_size(-2) * (k + n) < k * n;
 }
 
-// Without a fold, the gradient of `shared` is a sum of rounded products. In a half type that loses
-// digits where the entries cancel, and can overflow where the sum does not.
-bool needs_fold(const Tensor& shared) { return shared.element_size() == 2 && needs_grad(shared); }
-
-Tensor broadcast_product(const Tensor& a, const Tensor& b, std::string_view algo) {
-  const c10::SymDimVector batch = at::infer_size_symdimvector(batch_of(a), batch_of(b));
-  const auto expanded = [&](const Tensor& x) {
-    return x.expand_symint(shape_of(batch, x.sym_size(-2), x.sym_size(-1)));
-  };
-  return product_op().call({}, expanded(a), expanded(b), 0, 1, algo);
-}
-
 // The operands must have the same rank, which is at least 3. Batch entries that share an operand
 // are folded into one larger product, whose backward needs no sum over the batch.
 Tensor product_of_matrices(const Tensor& a, const Tensor& b, std::string_view algo) {
   const int64_t rows_dim = a.dim() - 2, first = first_shared(b), first_of_a = first_shared(a);
-  // This way copies the result too. torch does the same for a matrix that the whole batch shares.
-  if (first_of_a < first && (copy_pays(b.mT(), a.mT()) || (first_of_a == 0 && needs_fold(a)))) {
+  if (first_of_a < first && copy_pays(b.mT(), a.mT())) {
     return copy_of(product_of_matrices(b.mT(), a.mT(), algo).mT());
   }
   const bool merges = rows_merge(a, first);
-  if (first == rows_dim || !(merges || copy_pays(a, b) || needs_fold(b)))
-    return broadcast_product(a, b, algo);
+  if (first == rows_dim || !(merges || copy_pays(a, b))) return broadcast_product(a, b, algo);
 
   c10::SymDimVector folded(a.sym_sizes());
   for (int64_t dim = first; dim < rows_dim; ++dim)

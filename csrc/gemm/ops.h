@@ -3,7 +3,8 @@
 //   _baddbmm           beta * input + alpha * batch1 @ batch2; `input` may be None
 //   _baddbmm_backward  the gradients of batch1 and batch2, and of `input` if `input_shape` is given
 //
-// The two operands have the same batch dimensions, of which there may be several.
+// The two operands have the same batch dimensions, of which there may be several. broadcast.h has
+// the product of batches that differ.
 #pragma once
 
 #include <ATen/core/Tensor.h>
