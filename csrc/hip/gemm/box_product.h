@@ -199,7 +199,8 @@ class BoxProduct {
     const int terms = pass == Pass::kFromSlots     ? layout_.splits
                       : pass == Pass::kFurtherSums ? 1
                                                    : 0;
-#pragma unroll(Job::kSums <= 16 ? 4 : 1)
+    constexpr int kUnroll = Job::kSums <= 16 ? 4 : 1;
+#pragma unroll kUnroll
     for (int term = 0; term < terms; ++term) {
 #pragma unroll
       for (int e = 0; e < Job::kSums; e += 4) {
