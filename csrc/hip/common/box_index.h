@@ -125,11 +125,7 @@ class BoxIndexer {
       for (size_t i = 0; i < kValues; ++i)
         found.offset[i] += static_cast<uint32_t>(coordinate) * axis.stride[i];
     };
-    const auto take = [&](const Axis& axis) {
-      const int rest = axis.extent(index);
-      advance(axis, index - rest * axis.extent.divisor);
-      index = rest;
-    };
+    const auto take = [&](const Axis& axis) { advance(axis, take_digit(index, axis.extent)); };
     // Most boxes need one or two dimensions here, whose constants then need no indexed loads.
     if (inner_rank_ > 0) {
       take(inner_[0]);

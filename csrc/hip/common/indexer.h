@@ -69,6 +69,13 @@ struct SmallDivider {
   HIPGRAD_DEVICE int operator()(int numerator) const { return __umulhi(2 * numerator, magic); }
 };
 
+// Removes the least significant digit from a number, and returns it.
+HIPGRAD_DEVICE int take_digit(int& number, const SmallDivider& base) {
+  const int rest = base(number), digit = number - rest * base.divisor;
+  number = rest;
+  return digit;
+}
+
 // Splits a block's index into mixed-radix digits, starting with the least significant digit.
 struct Digits {
   uint32_t rest;

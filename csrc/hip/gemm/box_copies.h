@@ -51,7 +51,8 @@ class CopyWalk {
   HIPGRAD_DEVICE void for_each_run(int start, const BoxPart& part, RangeOf range_of, F f) const {
 #pragma unroll 1
     do {
-      const int line = by_across_(start), unit = start - line * by_across_.divisor;
+      int line = start;
+      const int unit = take_digit(line, by_across_);
       const Array<int, 2> range = range_of(line);
       const int first = staged_line(line), along = range[0] + unit * kUnit;
       if (line >= part.lines || along >= range[1]) continue;

@@ -43,7 +43,7 @@ struct BoxHeader {
   // While a step is described, the two before it are being loaded and stored.
   Array<BoxStep, 3> ring;
 
-  static HIPGRAD_DEVICE BoxHeader& get() { return *reinterpret_cast<BoxHeader*>(dynamic_shared()); }
+  static HIPGRAD_DEVICE BoxHeader& get() { return *shared_at<BoxHeader>(0); }
 };
 static_assert(sizeof(BoxHeader) == kHeaderBytes);
 

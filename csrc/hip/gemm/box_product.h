@@ -12,13 +12,6 @@ enum class Pass : uint8_t {
   kFromSlots,    // adds up the slots, and writes the result to the buffer
 };
 
-// Removes the least significant digit from a number, and returns it.
-HIPGRAD_DEVICE int take_digit(int& number, const SmallDivider& base) {
-  const int rest = base(number), digit = number - rest * base.divisor;
-  number = rest;
-  return digit;
-}
-
 // kBiased says whether the product may have a bias.
 template <class T, bool kBiased>
 class BoxProduct {
