@@ -83,6 +83,19 @@ def operands_of(strategy, dtype=torch.float32):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "columns"), [(264, 301), (2056, 3), (132, 102), (1000, 13)])
+def test_column_sums_join_odd_rows_into_vectors(rows, columns, dtype):
+    a, b = randn(rows, columns, dtype=dtype), randn(columns, dtype=dtype)
+    for function, plain, inputs in [
+        (hipgrad.add, torch.add, [a, b]),
+        (hipgrad.sub, torch.sub, [b, a]),
+    ]:
+        assert "elementwise_sum" in kernels_of(partial(step, function, inputs, a))
+        assert_step_accurate(function, plain, inputs, lambda grad: grad + 1)
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_strategy_is_reached(strategy):
     a, b = operands_of(strategy)

@@ -53,6 +53,8 @@ struct Plan {
   // For kSum and kTwoSums: how many threads lie across the kept dimensions, and how many along the
   // summed dimensions. In kTwoSums, `along` is for the sum of the side other than `side`.
   int across = 1, along = 1;
+  // For kSum: how many consecutive rows it treats as one. Each has partial sums of its own.
+  int fold = 1;
   // For kTwoSums: how many threads share the sum of `side`, and how many elements a vector has.
   int depth = 1, width = 1;
   // For kBoxes.

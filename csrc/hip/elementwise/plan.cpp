@@ -43,10 +43,30 @@ int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t 
   return std::max<int64_t>(wanted, 1);
 }
 
-Plan plan_sum(const Problem& problem, const Limits& limits) {
+// A few consecutive rows of a dense matrix make up whole vectors, so its column sums can be taken
+// over such longer rows first. Returns how many rows to join, or 1 if that cannot be done.
+int rows_to_fold(const Problem& problem, int side) {
+  constexpr int kLeastRows = 16;  // Fewer would not pay for the partial sums.
+  const auto joins = [&](Operand source) {
+    return is_uniform(problem, source) || is_dense(problem, source);
+  };
+  if (problem.dims.size() != 2 || sums_over(problem, side, problem.dims[0]) ||
+      !std::ranges::all_of(std::array{kLeft, kRight, kGrad}, joins)) {
+    return 1;
+  }
+  const int fold =
+      problem.width() / static_cast<int>(std::gcd(problem.dims[0].size, problem.width()));
+  const int64_t rows = problem.dims[1].size;
+  return rows % fold == 0 && rows / fold >= kLeastRows && affordable_splits(problem, side) >= fold
+             ? fold
+             : 1;
+}
+
+Plan plan_sum(const Problem& given, const Limits& limits) {
   const auto& tuning = limits.tuning->elementwise;
-  const int side = is_summed(problem, 0) ? 0 : 1;
-  Plan plan{Strategy::kSum, side};
+  const int side = is_summed(given, 0) ? 0 : 1;
+  Plan plan{.strategy = Strategy::kSum, .side = side, .fold = rows_to_fold(given, side)};
+  const Problem problem = folded(given, plan.fold);
   const int64_t kept = count_of(dims_of(problem, side, false, problem.width()));
   const int64_t summed = count_of(dims_of(problem, side, true, problem.width()));
   if (sums_over(problem, side, problem.dims[0])) {
@@ -71,7 +91,7 @@ Plan plan_sum(const Problem& problem, const Limits& limits) {
       sum_blocks(size_of(problem.dtype)), tuning.sum_rounds, limits);
   plan.per_split =
       round_up(std::min(ceil_div(terms, splits), kMostTerms), kSumVectors) * plan.along;
-  plan.splits[side] = ceil_div(summed, plan.per_split);
+  plan.splits[side] = ceil_div(summed, plan.per_split) * plan.fold;
   return plan;
 }
 
@@ -228,14 +248,16 @@ bool is_transposed(const Problem& problem, Operand source) {
 
 bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
   const int sums = int{is_summed(problem, 0)} + int{is_summed(problem, 1)};
+  const int side = is_summed(problem, 0) ? 0 : 1;
   switch (strategy) {
     case Strategy::kMap:
       return sums == 0 && (!is_ragged(problem) ||
                            (problem.dims[0].size * problem.dims[1].size >= problem.width() &&
                             fits_32_bits(problem.dims, limits.max_index32)));
     case Strategy::kSum:
-      return sums == 1 && problem.dims[0].size % problem.width() == 0 &&
-             fits_32_bits(dims_of(problem, is_summed(problem, 0) ? 0 : 1, true), kMostSumIndex);
+      return sums == 1 &&
+             (problem.dims[0].size % problem.width() == 0 || rows_to_fold(problem, side) > 1) &&
+             fits_32_bits(dims_of(problem, side, true), kMostSumIndex);
     case Strategy::kTwoSums:
       return sums == 2 && plan_two_sums(problem, limits).has_value();
     default:

@@ -97,6 +97,15 @@ inline bool is_dense(const Problem& problem, size_t source) {
   return is_aligned(described.data, int64_t{problem.width()} * described.element_bytes());
 }
 
+// Joins every `fold` rows of a problem with two dimensions into one row.
+inline Problem folded(Problem problem, int fold) {
+  if (fold == 1) return problem;
+  problem.dims[0].size *= fold;
+  problem.dims[1].size /= fold;
+  for (int64_t& stride : problem.dims[1].stride) stride *= fold;
+  return problem;
+}
+
 // Where a kernel writes a sum: the gradient itself, or one array of partial sums for each split.
 struct Sink {
   Target target;

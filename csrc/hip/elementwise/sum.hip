@@ -1,5 +1,5 @@
 // Computes both gradients when one of them is summed over broadcast dimensions, and the innermost
-// dimension is a whole number of vectors.
+// dimension is a whole number of vectors, or becomes one when the plan joins a few rows.
 //
 // A thread owns one position in the kept dimensions, and holds the broadcast operand's value and
 // the accumulators for that position in registers. The thread loops over one split of the summed
@@ -150,7 +150,8 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
 
 }  // namespace
 
-void launch_sum(const Problem& problem, const Plan& plan, const Sinks& sinks, const Queue& queue) {
+void launch_sum(const Problem& given, const Plan& plan, const Sinks& sinks, const Queue& queue) {
+  const Problem problem = folded(given, plan.fold);
   const int side = plan.side;
   const auto by_role = [&](bool summed) {
     return strides_of<4>(dims_of(problem, side, summed, problem.width()),
@@ -158,7 +159,8 @@ void launch_sum(const Problem& problem, const Plan& plan, const Sinks& sinks, co
   };
   const Dims<4> kept = by_role(false), summed = by_role(true);
   const int64_t tiles = ceil_div(count_of(kept), plan.across);
-  const SumArgs args = SumArgs::of(problem, side, problem.width(), sinks);
+  SumArgs args = SumArgs::of(problem, side, problem.width(), sinks);
+  args.own_sink.split_stride *= plan.fold;
   const Walk walk{sums_over(problem, side, problem.dims[0]),
                   summed.size() == 1 && args.grad.mode == Reader::Mode::kVector &&
                       args.other_sink.target.data == nullptr,
@@ -171,7 +173,8 @@ void launch_sum(const Problem& problem, const Plan& plan, const Sinks& sinks, co
                   Indexer<4>(kept, queue.limits),
                   Indexer<4>(summed, always_narrow(queue.limits))};
   with_kernel_types(problem, [&]<class Op, class T>(Op, Tag<T>) {
-    launch<elementwise_sum_kernel<Op, T>>(queue, {tiles * plan.splits[side], kThreads}, args, walk);
+    launch<elementwise_sum_kernel<Op, T>>(queue, {tiles * plan.splits[side] / plan.fold, kThreads},
+                                          args, walk);
   });
 }
 
