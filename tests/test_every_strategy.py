@@ -107,6 +107,11 @@ FILLING = {
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
     "gemm-walk": product(30001 if ON_GPU else 151, 17, 35, 19),
     "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
+    **{
+        f"gemm-fused-{n}": (partial(hipgrad.baddbmm, algo="hip"), [bias, (b, 67, k), (b, k, n)])
+        for n, k, bias in [(99, 33, (99,)), (197, 64, (67, 1)), (501, 7, (501,))]
+        for b in [131 if ON_GPU else 3]
+    },
 }
 
 # The strategies that the cases of products force.
@@ -135,6 +140,8 @@ def results_of_step(function, shapes, dtype):
 def test_finite_and_repeatable(name, dtype, pytestconfig):
     results = partial(results_of_step, *(CASES | FILLING)[name], dtype)
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
+    if name.startswith("gemm-fused"):
+        tuning = {"gemm.gradient_strategy": "tiles"}
     with emulating(tiny=name in FILLING), tuned(tuning):
         first = results()
         assert all(x.isfinite().all() for x in first)

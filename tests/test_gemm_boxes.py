@@ -15,6 +15,7 @@ from hipgrad._tuning import tuned
 from support import (
     DEVICE,
     DTYPES,
+    HALVES,
     LAYOUTS,
     assert_accurate,
     emulating,
@@ -58,6 +59,15 @@ def test_walks_of_the_strategy(walk, dims, dtype, jobs):
     _, a, b = operands(*WALKS[walk], dtype)
     with emulating(tiny=True), boxes(jobs, most_bytes=dtype.itemsize << 12):
         check(bias_of(dims, *WALKS[walk][:3], dtype), a, b)
+
+
+@pairwise(k=[1, 16, 17, 32, 33, 48, 49, 64], n=[40, 67], dims=BIASES, dtype=HALVES, turned=range(4))
+def test_strips_of_the_strategy(k, n, dims, dtype, turned):
+    _, a, b = operands(3, 83, n, k, dtype)
+    a, b = (transposed(x) if turned >> bit & 1 else x for bit, x in enumerate((a, b)))
+    bias = bias_of(dims, 3, 83, n, dtype)
+    with emulating(tiny=True), boxes("waves"):
+        assert_accurate(baddbmm(bias, a, b), torch.baddbmm(bias.double(), a.double(), b.double()))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -108,6 +108,7 @@ KERNELS = {
     **{("distance.gradient_strategy", s): f"point_{s}" for s in ("tiles", "strips", "skinny")},
     ("kernel_sums.strategy", "chunks"): "weights",
     ("gemm.gradient_strategy", "separate"): "gemm_",
+    ("gemm.gradient_strategy", "tiles"): "tile_gradients",
     ("gemm.gradient_strategy", "boxes"): ", 2>",
     ("gemm.gradient_strategy", "small"): "small_gradients",
     ("gemm.box_jobs", "waves"): "Half, true, ",

@@ -158,14 +158,20 @@ std::vector<Tensor> gradients_on_gpu(const Tensor& grad, const Tensor& batch1, c
 
   std::vector results{allocate(problem.left.result, batch1.sizes(), grad.options()),
                       allocate(problem.right.result, batch2.sizes(), grad.options())};
-  Tensor column_sums;
+  // The unrounded sums of the incoming gradient's columns or rows, from each split of a product.
+  Tensor sums;
+  const auto allocate_sums = [&](void*& data, const hip::gemm::Route& route, int summed_dim) {
+    at::DimVector sizes(grad.sizes());
+    sizes.end()[summed_dim] = 1;
+    sizes.insert(sizes.begin(), route.plan.splits);
+    return allocate(data, sizes, grad.options().dtype(real_type(grad.scalar_type())));
+  };
   if (chosen.bias == GradientsPlan::Bias::kWhole) {
     results.push_back(allocate(problem.bias.result, shape, grad.options()));
   } else if (chosen.bias == GradientsPlan::Bias::kColumnSums) {
-    at::DimVector one_row(grad.sizes());
-    one_row.end()[-2] = 1;
-    column_sums = allocate(problem.right.column_sums, one_row,
-                           grad.options().dtype(real_type(grad.scalar_type())));
+    sums = allocate_sums(problem.right.column_sums, chosen.right, -2);
+  } else if (chosen.bias == GradientsPlan::Bias::kRowSums) {
+    sums = allocate_sums(problem.row_sums, chosen.left, -1);
   }
   if (chosen.strategy == GradientsPlan::Strategy::kSeparate) {
     // Both products share one padded copy of the incoming gradient.
@@ -184,8 +190,8 @@ std::vector<Tensor> gradients_on_gpu(const Tensor& grad, const Tensor& batch1, c
   } else {
     gpu.solve(problem, chosen);
   }
-  if (column_sums.defined()) {
-    results.push_back(elementwise::sum_to(column_sums, *input_shape, grad.scalar_type(), beta));
+  if (sums.defined()) {
+    results.push_back(elementwise::sum_to(sums, *input_shape, grad.scalar_type(), beta));
   } else if (input_shape && chosen.bias == GradientsPlan::Bias::kApart) {
     results.push_back(bias_gradient(grad, *input_shape, beta));
   }

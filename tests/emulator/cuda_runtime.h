@@ -96,6 +96,8 @@ inline uint32_t __shfl_sync(uint32_t /*lanes*/, uint32_t bits, int source) {
   return emulator::offer(bits)(source);
 }
 
+inline void __syncwarp() { __shfl_sync(~0U, 0, 0); }
+
 inline uint32_t __shfl_xor_sync(uint32_t lanes, uint32_t bits, int mask) {
   return __shfl_sync(lanes, bits, emulator::lane() ^ mask);
 }

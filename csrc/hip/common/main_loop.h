@@ -8,6 +8,8 @@
 // of one step's loads, on which the main loop calls commit(). It has:
 //
 //   issue(copies, step, stage)  starts the copies that `stage` wants
+//   on_arrival(step, stage)     is optional, and may rearrange what its own wave's asynchronous
+//                               copies brought, before the step is multiplied
 //
 // A loader that computes its A operand copies only B, needs a walk that is not empty, and also has:
 //
@@ -79,6 +81,9 @@ namespace engine {
 
 template <class Loader>
 concept ComputesOperand = requires(Loader loader) { loader.compute(); };
+template <class Loader, class... Arguments>
+concept Rearranges =
+    requires(Loader loader, Arguments... arguments) { loader.on_arrival(arguments...); };
 template <class Epilogue, class... Arguments>
 concept UsesOperands =
     requires(Epilogue epilogue, Arguments... arguments) { epilogue.on_operands(arguments...); };
@@ -141,6 +146,9 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const auto products = sums.products(full.a, full.b);
 
     stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
+    if constexpr (kCopiesAsync && engine::Rearranges<Loader, Walk, Stage<A, B>>) {
+      if (is_full) loader.on_arrival(multiplying, full);
+    }
     if constexpr (kWgmma) publish_to_wgmma();
     block_sync();
 

@@ -16,9 +16,10 @@ inline constexpr int kMostStepsAhead = 2;
 struct NothingKept {};
 
 // kBlocks blocks should share a compute unit. Each keeps an object of type Kept before its stages.
-// Asynchronous copies use up to kAsyncStages stages.
+// Asynchronous copies use up to kAsyncStages stages. Without kOnEveryCard, only cards with room for
+// all of those may run the kernel.
 template <int kStageSize, int kBlocks, class Kept = NothingKept,
-          int kAsyncStages = kMostStepsAhead + 1>
+          int kAsyncStages = kMostStepsAhead + 1, bool kOnEveryCard = true>
 class Pipeline {
  public:
   static constexpr int kStageBytes = kStageSize;
@@ -75,10 +76,11 @@ class Pipeline {
   static constexpr bool kAtMostTwo = !kCopiesAsync || kAsyncStages == 2;
   // WGMMA needs its operands to start at a multiple of 1 KiB.
   static constexpr int kKeptBytes = std::is_empty_v<Kept> ? 0 : round_up(sizeof(Kept), 1024);
-  static_assert(!kCopiesAsync || 2 * kStageBytes + kKeptBytes <= kLeastSharedBytes);
+  static_assert(!kCopiesAsync || !kOnEveryCard ||
+                2 * kStageBytes + kKeptBytes <= kLeastSharedBytes);
   // If every card has room for all stages, their number is a constant, which saves registers.
   static constexpr bool kIsFixed =
-      kHasSpareStage ||
+      kHasSpareStage || (kCopiesAsync && !kOnEveryCard) ||
       (kCopiesAsync && kAsyncStages * kStageBytes + kKeptBytes <= kLeastSharedBytes);
 
   int stages_;

@@ -57,8 +57,11 @@ class TileLoader {
     } else if constexpr (!kCopiesAsync) {
       load_vectors();
     } else if (kConverts || (sizeof(T) == 2 && view.way == Way::kUnalignedVectors)) {
-      load_vectors();
-      store_vectors();
+#pragma unroll
+      for (int first = 0; first < kRounds; first += kHeld) {
+        load_vectors(first);
+        store_vectors(first);
+      }
     } else {
       view.way == Way::kAlignedVectors ? copy_vectors_async() : copy_elements();
     }
@@ -83,6 +86,9 @@ class TileLoader {
   static constexpr int kAcross = kLength / kWidth, kDown = kThreads / kAcross;
   static constexpr int kRounds = ceil_div(kLines, kDown);
   static constexpr bool kHasIdleThreads = kDown > kLines;
+  // How many vectors a thread holds at once. On NVIDIA, a misaligned one takes nine registers.
+  static constexpr int kHeld = kCopiesAsync && !kConverts ? std::min(kRounds, 4) : kRounds;
+  static_assert(kRounds % kHeld == 0);
   static_assert(kThreads % kAcross == 0 && (kHasIdleThreads || kLines % kDown == 0));
   // To transpose, a thread reads kRounds consecutive lines instead, which gives it kRounds adjacent
   // elements for each of kWidth lines of the tile. Adjacent threads then read 64 contiguous bytes,
@@ -127,13 +133,15 @@ class TileLoader {
     }
   }
 
-  HIPGRAD_DEVICE void load_vectors() {
+  HIPGRAD_DEVICE void load_vectors(int first_round = 0) {
     const auto [line, line_step, along, present] = share();
     const int lines = present > 0 ? view_.lines - line : 0;
-    const T* next = view_.first + (line * view_.line_stride + along);
+    const T* next = view_.first + ((line + first_round * line_step) * view_.line_stride + along);
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round, next += line_step * view_.line_stride) {
-      const T* source = round * line_step < lines ? next : reinterpret_cast<const T*>(&zero_vector);
+    for (int round = 0; round < kHeld; ++round, next += line_step * view_.line_stride) {
+      const T* source = (first_round + round) * line_step < lines
+                            ? next
+                            : reinterpret_cast<const T*>(&zero_vector);
       if constexpr (kConverts) {
         loaded_[round] = Loaded::load(source);
       } else {
@@ -142,12 +150,12 @@ class TileLoader {
     }
   }
 
-  HIPGRAD_DEVICE void store_vectors() const {
+  HIPGRAD_DEVICE void store_vectors(int first_round = 0) const {
     const auto [line, line_step, along, present] = share();
     if (kHasIdleThreads && line >= kLines) return;
-    Array<Loaded, kRounds> vectors;
+    Array<Loaded, kHeld> vectors;
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int round = 0; round < kHeld; ++round) {
       if constexpr (kConverts) {
         vectors[round] = loaded_[round];
       } else {
@@ -161,8 +169,9 @@ class TileLoader {
       if (view_.transposed) return store_transposed(vectors, along, line);
     }
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round)
-      converted<Element>(vectors[round]).store(tile_.below(line, along, round * kDown));
+    for (int round = 0; round < kHeld; ++round)
+      converted<Element>(vectors[round])
+          .store(tile_.below(line, along, (first_round + round) * kDown));
   }
 
   // Element e of every vector goes to line `line + e` of the tile.
@@ -227,7 +236,7 @@ class TileLoader {
   bool wanted_;
   Target tile_;
   TileView<T> view_;
-  std::conditional_t<kConverts, Loaded, UnalignedLoad> loaded_[kRounds];
+  std::conditional_t<kConverts, Loaded, UnalignedLoad> loaded_[kHeld];
 };
 
 }  // namespace hipgrad::hip

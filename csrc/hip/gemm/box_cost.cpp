@@ -1,5 +1,5 @@
 // The constants start from the counts of instructions in the machine code, and are then fitted to
-// the times of 36000 shapes on an H200. So they also stand for stalls and bank conflicts.
+// the times of 38000 shapes on an H100. So they also stand for stalls and bank conflicts.
 #include "hip/gemm/box_cost.h"
 
 #include <utility>
@@ -14,7 +14,7 @@ float real(int64_t count) { return static_cast<float>(count); }
 // The share of further bytes that memory moves for lines of `length` bytes that are cut from longer
 // ones. It is larger if the cuts fall within sectors.
 float waste_of_cuts(float length, int64_t stride_bytes) {
-  return (stride_bytes % 64 == 0 ? 12.F : 56.F) / length;
+  return (stride_bytes % 64 == 0 ? 9.92F : 45.5F) / length;
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ BoxCost::BoxCost(const BoxWork& work, const BoxShape& shape, const Limits& limit
       lanes_(real(limits.wave_size)),
       waves_(real(shape.threads) / lanes_),
       walks_(real(work.outer_entries())) {
-  constexpr float kStepLoop = 110, kFirstDescription = 450;
+  constexpr float kStepLoop = 78.7F, kFirstDescription = 404.F;
   for (const Axis axis : {kEntry, kM, kN, kK, kNoAxis}) {
     extent_[axis] = real(shape.extent[axis]);
     boxes_[axis] = groups(real(work.size[axis]), extent_[axis]);
@@ -81,6 +81,8 @@ BoxCost::BoxCost(const BoxWork& work, const BoxShape& shape, const Limits& limit
     Spent& finishing = work.sums_over(index, walk_) ? once_ : each_;
     if (index == kThird) {
       add_bias_gradient(finishing);
+    } else if (takes_strips(work, shape)) {
+      add_strips();
     } else {
       add_product(work.outputs[index], real(waves_for(work, shape, index, limits)), finishing);
     }
@@ -94,8 +96,8 @@ void BoxCost::add(Spent& spent, float waves, float instructions, float overlap) 
 }
 
 void BoxCost::add_load(const BoxInput& input) {
-  constexpr float kStart = 53;
-  constexpr std::array kForVector{7.7F, 20.F, 41.F, 46.F, 140.F};  // for each way to Copy
+  constexpr float kStart = 36.4F;
+  constexpr std::array kForVector{8.13F, 25.6F, 44.9F, 54.8F, 117.F};  // for each way to Copy
   const float lines = extent_[input.entries] * extent_[input.lines];
   const float length = extent_[input.along] * element_;
   const float units_of_vector = real(kVectorBytes / unit_of(input.copy));
@@ -116,7 +118,7 @@ void BoxCost::add_load(const BoxInput& input) {
 }
 
 void BoxCost::add_store(int index, Spent& finishing) {
-  constexpr float kStart = 108, kForVector = 4.8F, kForEnds = 8.5F;
+  constexpr float kStart = 95.2F, kForVector = 3.56F, kForEnds = 18.5F;
   const BoxOutput& output = work_->outputs[index];
   const float lines = extent_[output.entries] * extent_[output.rows];
   const float length = extent_[output.columns] * element_, units = lines * length / kVectorBytes;
@@ -137,8 +139,8 @@ void BoxCost::add_store(int index, Spent& finishing) {
 }
 
 void BoxCost::add_product(const BoxOutput& output, float own_waves, Spent& finishing) {
-  constexpr float kStart = 160, kStartFromSlots = 210;
-  constexpr float kForBias = 10.5F, kToSlot = 23, kFromSlot = 7.7F;  // for each tile
+  constexpr float kStart = 106.F, kStartFromSlots = 214.F;
+  constexpr float kForBias = 6.14F, kToSlot = 49.1F, kFromSlot = 7.94F;  // for each tile
   const float rows = extent_[output.rows], columns = extent_[output.columns];
   const float lanes = on_waves_ ? 1 : lanes_, workers = own_waves * lanes;
   // A thread's job counts as one tile.
@@ -155,14 +157,14 @@ void BoxCost::add_product(const BoxOutput& output, float own_waves, Spent& finis
   const float splits = std::max(std::min(whole_part(workers / jobs), most_splits), 1.F);
 
   // The threads of a few jobs with many splits read with bank conflicts.
-  const float sum = on_waves_ ? 41 + groups(depth, side * splits) * (12.6F + 4.2F * tiles)
-                              : (50 + depth / splits *
-                                          (element_ == 4   ? 13.6F
-                                           : element_ == 2 ? 19.8F
-                                                           : 27)) *
-                                    (splits > 1 && jobs < 8 ? 1.36F : 1);
-  const float rounding =
-      writes_runs(*work_, output, on_waves_) ? (on_waves_ ? 12.4F : 23) : (on_waves_ ? 40 : 50);
+  const float sum = on_waves_ ? 40.5F + groups(depth, side * splits) * (19.1F + 5.34F * tiles)
+                              : (65.5F + depth / splits *
+                                             (element_ == 4   ? 17.F
+                                              : element_ == 2 ? 22.9F
+                                                              : 27.F)) *
+                                    (splits > 1 && jobs < 8 ? 1.12F : 1);
+  const float rounding = writes_runs(*work_, output, on_waves_) ? (on_waves_ ? 18.F : 20.1F)
+                                                                : (on_waves_ ? 43.F : 73.2F);
   const float write = tiles * (rounding + (work_->has_bias() ? kForBias : 0));
   const bool has_slots = splits > 1 || (&finishing == &once_ && boxes_along() > 1);
   // Two products with waves of their own run side by side.
@@ -174,8 +176,25 @@ void BoxCost::add_product(const BoxOutput& output, float own_waves, Spent& finis
       kStartFromSlots + groups(jobs, workers) * (splits * tiles * kFromSlot + write));
 }
 
+void BoxCost::add_strips() {
+  constexpr float kStart = 37.1F, kStartOfRun = 102.F, kForStep = 14.2F, kForBias = 21.1F;
+  const float strips = extent_[kEntry] * groups(extent_[kN], 2 * kBoxTileSide);
+  const float down = groups(extent_[kM], kBoxTileSide);
+  // As in BoxLayout, a strip has as many runs as fill the waves one to three times.
+  const float job = (writes_runs(*work_, work_->outputs[0], true) ? 35.1F : 74.5F) +
+                    real(power_of_two_for(ceil_div(work_->size[kK], kBoxTileSide), 4)) * kForStep +
+                    (work_->inputs[kThird].has(kM) ? kForBias : 0);
+  float least = kNever;
+  for (const int rounds : {1, 2, 3}) {
+    const float parts = std::clamp<float>(whole_part(real(rounds) * waves_ / strips), 1, down);
+    least =
+        std::min(least, groups(strips * parts, waves_) * (kStartOfRun + groups(down, parts) * job));
+  }
+  add(each_, std::min(strips * down, waves_), kStart + least);
+}
+
 void BoxCost::add_bias_gradient(Spent& finishing) {
-  constexpr float kStart = 95, kForElement = 2.3F, kStartFromSlots = 113, kFromSlot = 22;
+  constexpr float kStart = 121.F, kForElement = 2.2F, kStartFromSlots = 85.1F, kFromSlot = 13.2F;
   const BoxInput& grad = work_->inputs[kThird];
   const BoxOutput& output = work_->outputs[kThird];
   const float width = kVectorBytes / element_;
@@ -194,33 +213,32 @@ float BoxCost::cycles(float steps, float blocks_per_unit) const {
   const float parts = groups(boxes_along(), steps), blocks = walks_ * parts;
   float partial_bytes = 0, summing = 0;
   for (int index = 0; index < kMostOutputs; ++index) {
-    constexpr float kSummingStart = 3350;
     const float partials = sharing_[index] * (work_->sums_over(index, walk_) ? parts : 1);
     if (partials <= 1) continue;
     partial_bytes += partials * sum_bytes_[index];
-    summing += kSummingStart + 0.87F * memory_cycles(partials * sum_bytes_[index], *limits_);
+    summing += summing_cycles(partials * sum_bytes_[index], *limits_);
   }
-  if (partial_bytes > kMostBoxWorkspace) return kNever;
+  if (partial_bytes > kMostPartialBytes) return kNever;
 
   // The cycles of a compute unit for an instruction, and those of one wave on its own.
-  constexpr float kIssue = 0.435F, kDependent = 3.76F;
+  constexpr float kIssue = 0.38F, kDependent = 3.59F;
   const float mean_steps = boxes_along() / parts;
   const float issue =
       groups(blocks, units) * (once_.instructions + mean_steps * each_.instructions) * kIssue;
 
   // A block waits for its loads, which take longest before it can prefetch.
-  const float step = 600 + each_.chain * kDependent + each_.bytes / 37;
-  const float block = once_.chain * kDependent + (once_.bytes + each_.bytes) / 62 + steps * step;
+  const float step = 910.F + each_.chain * kDependent + each_.bytes / 64.4F;
+  const float block = once_.chain * kDependent + (once_.bytes + each_.bytes) / 45.7F + steps * step;
   // The last wave of blocks takes longer than its share, because few blocks then hide its latency.
   const float rounds = std::max(blocks / (units * blocks_per_unit), 1.F);
-  const float latency = (rounds + 1.39F * (groups(rounds, 1) - rounds)) * block;
+  const float latency = (rounds + 1.15F * (groups(rounds, 1) - rounds)) * block;
 
   // What several blocks read comes mostly from the L2 cache.
   const float repeated =
       std::max(blocks * (once_.bytes + mean_steps * each_.bytes) - least_bytes_, 0.F);
   const float memory =
-      memory_cycles(1.1F * least_bytes_ + 0.17F * repeated + 0.72F * partial_bytes, *limits_);
-  return kStartCycles + 1.04F * overlapped(issue, latency, memory) + 0.17F * step + summing;
+      memory_cycles(1.08F * least_bytes_ + 0.0861F * repeated + 1.26F * partial_bytes, *limits_);
+  return kStartCycles + overlapped(issue, latency, memory) + 0.926F * step + summing;
 }
 
 }  // namespace hipgrad::hip::gemm

@@ -38,6 +38,7 @@ class BoxCost {
   void add_load(const BoxInput& input);
   void add_store(int index, Spent& finishing);
   void add_product(const BoxOutput& output, float own_waves, Spent& finishing);
+  void add_strips();
   void add_bias_gradient(Spent& finishing);
 
   const BoxWork* work_;

@@ -1,4 +1,4 @@
-// The two kinds of job that a box's products are made of. Offsets count bytes of shared memory.
+// The kinds of job that a box's products are made of. Offsets count bytes of shared memory.
 //
 // A worker, which is a wave or a thread, takes a run of jobs that are evenly spaced. It constructs
 // a job once for the run, so that the loop over the run only increments a few addresses.
@@ -151,12 +151,14 @@ class WaveJob {
     }
   }
 
-  template <class Stored, int kWidth, bool kIsInside = false>
+  // With kMostAreInside, a job that lies wholly inside the box is written without bounds checks.
+  template <class Stored, int kWidth, bool kMostAreInside = (kDown * kAcross > 2),
+            bool kIsInside = false>
   HIPGRAD_DEVICE void write(const JobLayout& layout) const {
-    if constexpr (kDown * kAcross > 2 && !kIsInside && sizeof(Stored) == 2) {
+    if constexpr (kMostAreInside && sizeof(Stored) == 2) {
       if (place.rows + Unit::row(0) >= kDown * kTileSide &&
           place.columns + Unit::column(0) >= kAcross * kTileSide)
-        return write<Stored, kWidth, true>(layout);
+        return write<Stored, kWidth, false, true>(layout);
     }
     char* const corner = shared_at<char>(place.result);
 #pragma unroll
@@ -178,7 +180,7 @@ class WaveJob {
     return (job * (kSums / 4) + vector) * kWave + lane_id();
   }
 
- private:
+ protected:
   struct Reader {
     int last;  // the last address that this lane may read in the first step
     int rest;  // how many elements of K there are from this lane's place in the first step on
@@ -187,6 +189,60 @@ class WaveJob {
   int k_;
   Reader a_, b_;
 };
+
+// A wave's job of 16 x 32 for a sum of more than kDepth / 2 and up to kDepth terms, or of up to 16.
+// Its run goes down a strip of the result, and keeps the right factor's fragments in registers.
+template <class T, int kDepth>
+class StripJob : public WaveJob<T, 1, 2> {
+ public:
+  HIPGRAD_DEVICE StripJob(const JobLayout& layout, const JobPlace& corner, int /*split*/, int depth,
+                          int result_bytes)
+      : WaveJob<T, 1, 2>(layout, corner, 0, depth, result_bytes) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j)
+      columns_[j] = load(layout.b, this->place.b + j * layout.b.part_stride, this->b_);
+  }
+
+  HIPGRAD_DEVICE void multiply(const JobLayout& layout) {
+    const Fragments rows = load(layout.a, this->place.a, this->a_);
+    Array<Accumulators<T>, 2> tiles{};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) Unit::multiply(tiles[j], rows[step], columns_[j][step]);
+    }
+    this->sums = bit_cast<decltype(this->sums)>(tiles);
+  }
+
+ private:
+  using Unit = Tile<T>;
+  static constexpr int kSteps = ceil_div(kDepth, Unit::kDepth);
+  using Fragments = Array<typename Unit::A, kSteps>;
+
+  HIPGRAD_DEVICE Fragments load(const Factor& factor, int at,
+                                const typename WaveJob<T, 1, 2>::Reader& reader) const {
+    Fragments fragments;
+    const auto load_all = [&](bool k_major) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int back = step * Unit::kDepth;
+        const bool exists = 2 * back <= kDepth || back <= this->k_;
+        const int rest = step == 0 ? reader.rest : exists ? Unit::kDepth : 0;
+        fragments[step] = Unit::load_pitched(std::min(at, reader.last) - back * factor.k_stride,
+                                             factor.pitch, k_major, rest);
+      }
+    };
+    factor.k_major != 0 ? load_all(true) : load_all(false);
+    return fragments;
+  }
+
+  Array<Fragments, 2> columns_;
+};
+
+template <class Job>
+inline constexpr bool kIsStripJob = false;
+template <class T, int kDepth>
+inline constexpr bool kIsStripJob<StripJob<T, kDepth>> = true;
 
 // One thread computes 4 x 4 results with FMAs, and reads both factors as vectors of four. Its rows
 // of a K-major factor are interleaved with those of the other jobs, so that adjacent threads read

@@ -31,16 +31,17 @@ void lay_out_rows(BoxLayout::Output& output, int columns, int64_t length, bool o
 }
 
 // Chooses the direction and the length of the runs that keep the workers busy most evenly.
-void plan_runs(BoxLayout::Output& jobs, int workers, int pair) {
+void plan_runs(BoxLayout::Output& jobs, int workers, int pair, bool in_strips) {
   int best = INT32_MAX;
   for (const auto along : {&JobCounts::entries, &JobCounts::down, &JobCounts::across}) {
+    if (in_strips && along != &JobCounts::down) continue;
     const int count = jobs.count.*along, others = jobs.count.all() / count * jobs.splits;
     const int granule = along != &JobCounts::entries && count % pair == 0 ? pair : 1;
     for (const int rounds : {1, 2, 3}) {
       const int runs = std::clamp(rounds * workers / others / granule * granule, granule, count);
       const int length = ceil_div(count, runs);
-      // Starting a run costs about as much as a job with a short sum.
-      const int cost = ceil_div(others * runs, workers) * (length + 1);
+      // Starting a run costs about as much as a job with a short sum, or three of a strip.
+      const int cost = ceil_div(others * runs, workers) * (length + (in_strips ? 3 : 1));
       if (cost >= best) continue;
       best = cost;
       jobs.runs = jobs.count;
@@ -52,7 +53,7 @@ void plan_runs(BoxLayout::Output& jobs, int workers, int pair) {
 
 // Divides a product into jobs. If there are fewer jobs than workers, their sums are split.
 void plan_product(BoxLayout::Output& jobs, const BoxOutput& output, const BoxShape& shape,
-                  int waves, const Limits& limits) {
+                  int waves, bool in_strips, const Limits& limits) {
   const int rows = shape.extent[output.rows], columns = shape.extent[output.columns];
   const int depth = shape.extent[output.sum];
   const int workers = waves * (shape.on_waves ? 1 : limits.wave_size);
@@ -63,7 +64,9 @@ void plan_product(BoxLayout::Output& jobs, const BoxOutput& output, const BoxSha
     jobs.count.down = ceil_div(rows, job_rows);
     jobs.count.across = ceil_div(columns, job_columns);
   };
-  if (shape.on_waves) {
+  if (in_strips) {
+    divide(kBoxTileSide, 2 * kBoxTileSide);
+  } else if (shape.on_waves) {
     divide(wave_job_side(rows), wave_job_side(columns));
     // Smaller jobs need fewer slots than split sums do.
     if (2 * jobs.count.all() <= workers) divide(kBoxTileSide, jobs.columns);
@@ -77,7 +80,7 @@ void plan_product(BoxLayout::Output& jobs, const BoxOutput& output, const BoxSha
   jobs.splits = std::max(std::min({workers / jobs.count.all(),
                                    depth / least_split_depth(shape.on_waves), kMostSplits}),
                          ceil_div(depth, kLongestRunningSum));
-  plan_runs(jobs, workers, shape.on_waves ? 1 : 2);
+  plan_runs(jobs, workers, shape.on_waves ? 1 : 2, in_strips);
 }
 
 // A job of the bias's gradient computes one vector of it.
@@ -131,9 +134,9 @@ BoxLayout::BoxLayout(const BoxWork& work, const BoxShape& shape, const Limits& l
     output.partials = described.has(kEntry) ? 1 : work.outer_entries();
     for (const Axis axis : kAxes) output.partials *= work.sums_over(index, axis) ? blocks[axis] : 1;
     output.element_bytes = output.partials > 1 ? real : element;
-    index == kThird
-        ? plan_bias_gradient(output, work, shape)
-        : plan_product(output, described, shape, waves_for(work, shape, index, limits), limits);
+    index == kThird ? plan_bias_gradient(output, work, shape)
+                    : plan_product(output, described, shape, waves_for(work, shape, index, limits),
+                                   takes_strips(work, shape), limits);
     output.carried = shape.steps > 1 && work.sums_over(index, shape.walk);
     output.slotted = output.carried || output.splits > 1;
     output.slots_at = end;

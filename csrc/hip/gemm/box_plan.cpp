@@ -67,7 +67,7 @@ class Search {
       int& extent = shape.extent[axis];
       if (layout.bytes <= room_for(shape) || extent <= granule) {
         const int64_t workspace = layout.workspace_bytes(*work_);
-        if (layout.bytes > limits_->shared_bytes || workspace > kMostBoxWorkspace) break;
+        if (layout.bytes > limits_->shared_bytes || workspace > kMostPartialBytes) break;
         return BoxChoice{shape, candidate.cycles, workspace};
       }
       extent = evenly(work_->size[axis], extent - std::max(extent / 16, 1), granule);

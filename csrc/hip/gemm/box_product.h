@@ -12,8 +12,8 @@ enum class Pass : uint8_t {
   kFromSlots,    // adds up the slots, and writes the result to the buffer
 };
 
-// kBiased says whether the product may have a bias.
-template <class T, bool kBiased>
+// Only the product of a forward (kForward) may have a bias, or take strips.
+template <class T, bool kForward>
 class BoxProduct {
  public:
   using Real = RealOf<T>;
@@ -80,6 +80,7 @@ class BoxProduct {
                : goes_across_ ? jobs.count.across * job_columns_
                               : jobs.count.entries;
 
+    strip_depth_ = takes_strips(work, shape) ? shape.extent[kK] : 0;
     rows_ = output.rows;
     columns_ = output.columns;
     sum_ = output.sum;
@@ -97,6 +98,12 @@ class BoxProduct {
       take_runs<ThreadJob<T>>(pass, step, skew);
     } else if constexpr (std::is_same_v<Tile<T>, FmaTile<T>>) {
       require_matrix_cores();
+    } else if (kForward && strip_depth_ != 0) {
+      if constexpr (kForward) {
+        strip_depth_ <= 16   ? take_runs<StripJob<T, 16>>(pass, step, skew)
+        : strip_depth_ <= 32 ? take_runs<StripJob<T, 32>>(pass, step, skew)
+                             : take_runs<StripJob<T, kMostStripDepth>>(pass, step, skew);
+      }
     } else if (job_rows_ == kTileSide) {
       job_columns_ == kTileSide ? take_runs<WaveJob<T, 1, 1>>(pass, step, skew)
                                 : take_runs<WaveJob<T, 1, 2>>(pass, step, skew);
@@ -150,32 +157,55 @@ class BoxProduct {
     int left = std::min(+step.extents[run_axis_], +run_end_) - (goes_down_     ? +row
                                                                 : goes_across_ ? +column
                                                                                : +entry);
-    bool loads_bias = kBiased && layout_.bias.at != 0 && BoxHeader::get().is_first_along_k != 0;
+    bool loads_bias = kForward && layout_.bias.at != 0 && BoxHeader::get().is_first_along_k != 0;
+    if constexpr (kIsStripJob<Job>) {
+      Job::kRun > 1 && writes_runs_ ? go_down_strip<Job::kRun>(job, left, loads_bias)
+                                    : go_down_strip<1>(job, left, loads_bias);
+    } else {
+#pragma unroll 1
+      do {
+        job.multiply(reloaded().layout_);
+        const BoxProduct& product = reloaded();
+        if (product.slots_at_ != 0) {
+          product.exchange_with_slots(job, pass, index);
+          index += product.runs_ * product.layout_.splits;
+        }
+        if (product.slots_at_ == 0 || pass == Pass::kFromSlots) product.finish(job, loads_bias);
+        const BoxProduct& run = reloaded();
+        job.place.advance(run.step_);
+        left -= run.distance_;
+      } while (left > 0);
+    }
+  }
+
+  template <int kWidth, class Job>
+  HIPGRAD_DEVICE void go_down_strip(Job& job, int left, bool loads_bias) const {
 #pragma unroll 1
     do {
       job.multiply(reloaded().layout_);
-      const BoxProduct& product = reloaded();
-      if (product.slots_at_ != 0) {
-        product.exchange_with_slots(job, pass, index);
-        index += product.runs_ * product.layout_.splits;
-      }
-      if (product.slots_at_ == 0 || pass == Pass::kFromSlots) product.finish(job, loads_bias);
       const BoxProduct& run = reloaded();
-      job.place.advance(run.step_);
+      run.scale(job, loads_bias);
+      job.template write<T, kWidth, true>(run.layout_);
+      job.place.advance({run.step_.a, 0, run.step_.bias, run.step_.result, run.step_.rows, 0});
       left -= run.distance_;
     } while (left > 0);
   }
 
   // The bias is loaded again only if it differs between the jobs of a run.
   template <class Job>
-  HIPGRAD_DEVICE void finish(Job& job, bool& loads_bias) const {
+  HIPGRAD_DEVICE void scale(Job& job, bool& loads_bias) const {
     if (loads_bias) {
       job.load_bias(layout_, beta_);
       loads_bias = step_.bias != 0;
     }
 #pragma unroll
     for (int e = 0; e < Job::kSums; ++e)
-      job.sums[e] = kBiased ? fma(alpha_, job.sums[e], job.terms[e]) : alpha_ * job.sums[e];
+      job.sums[e] = kForward ? fma(alpha_, job.sums[e], job.terms[e]) : alpha_ * job.sums[e];
+  }
+
+  template <class Job>
+  HIPGRAD_DEVICE void finish(Job& job, bool& loads_bias) const {
+    scale(job, loads_bias);
     if (Job::kRun > 1 && writes_runs_ && result_bytes_ == sizeof(T)) {
       job.template write<T, Job::kRun>(layout_);
     } else if (sizeof(T) > 2 || result_bytes_ == sizeof(T)) {
@@ -192,7 +222,7 @@ class BoxProduct {
     const int terms = pass == Pass::kFromSlots     ? layout_.splits
                       : pass == Pass::kFurtherSums ? 1
                                                    : 0;
-    constexpr int kUnroll = Job::kSums <= 16 ? 4 : 1;
+    [[maybe_unused]] constexpr int kUnroll = Job::kSums <= 16 ? 4 : 1;
 #pragma unroll kUnroll
     for (int term = 0; term < terms; ++term) {
 #pragma unroll
@@ -220,6 +250,7 @@ class BoxProduct {
   // direction, and start below `run_end_`.
   int goes_down_ = 0, goes_across_ = 0, run_axis_ = 0, distance_ = 0, run_end_ = 0;
   JobPlace step_{};
+  int strip_depth_ = 0;  // the length of the sum if the jobs are StripJobs, and otherwise 0
   int rows_ = 0, columns_ = 0, sum_ = 0;  // axes
   int result_at_ = 0, result_entry_pitch_ = 0, result_bytes_ = 0;
   int slots_at_ = 0, slots_ = 0;  // `slots_at_` is 0 if there are none

@@ -27,9 +27,6 @@ inline constexpr int kHeaderBytes = 416;  // at the start of shared memory
 // Longer lines would overflow the kernel's SmallDividers.
 inline constexpr int kLongestExtent = 1 << 14;
 
-// The most bytes of partial results.
-inline constexpr int64_t kMostBoxWorkspace = 64 << 20;
-
 // The pitch of staged lines of this many bytes. With an odd number of vectors, eight consecutive
 // lines are in different banks. Lines of two vectors are not padded, because their copies would
 // then take more passes through shared memory than their reads save.
@@ -147,6 +144,14 @@ inline bool writes_runs(const BoxWork& work, const BoxOutput& output, bool on_wa
   const int64_t length = work.size[output.columns];
   return on_waves ? length % 2 == 0
                   : length % kThreadJobSide == 0 && work.inputs[output.right].along != output.sum;
+}
+
+// Whether a forward's waves go down strips of 32 columns, with the second operand in registers.
+inline constexpr int kMostStripDepth = 64;
+inline bool takes_strips(const BoxWork& work, const BoxShape& shape) {
+  return shape.on_waves && work.products == 1 && work.size[kK] <= kMostStripDepth &&
+         shape.extent[kK] == work.size[kK] &&
+         std::min(shape.extent[kM], shape.extent[kN]) > kBoxTileSide;
 }
 
 struct JobCounts {

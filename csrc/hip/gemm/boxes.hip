@@ -9,7 +9,8 @@
 //
 // A block does not overlap its own phases, so the other blocks of its compute unit keep the memory
 // busy meanwhile, as does a prefetch of the next box. With narrow or misaligned lines, or with no
-// axis under 32, the kernel is bound by instruction issue.
+// axis under 32, the kernel is bound by the latency of its instructions, which 16 waves cannot
+// hide.
 #include <utility>
 
 #include "hip/common/constants.h"

@@ -154,6 +154,11 @@ float streaming_cycles(float bytes, const Limits& limits) {
   return static_cast<float>(limits.launch_cycles) + memory_cycles(bytes, limits);
 }
 
+float summing_cycles(float bytes, const Limits& limits) {
+  constexpr float kStart = 3350;
+  return bytes > 0 ? kStart + 0.87F * memory_cycles(bytes, limits) : 0;
+}
+
 float least_bytes(const Problem& problem) {
   const Sizes x(problem);
   return bytes_of(problem.a, x, x.m, x.k) + bytes_of(problem.b, x, x.n, x.k) +
@@ -173,6 +178,47 @@ float cycles_of(const Problem& problem, const Plan& plan, const Limits& limits) 
     default:
       return outer_cycles(problem, limits);
   }
+}
+
+float tile_gradients_cycles(const Gradients& gradients, const GradientsPlan& plan,
+                            const Limits& limits) {
+  constexpr float kStart = 5770.F;
+  // The cycles of a block that has its compute unit to itself, for each size of tile.
+  constexpr std::array kStartAndEnd{3700.F, 4950.F, 9700.F}, kStep{1350.F, 1940.F, 3590.F};
+  constexpr std::array kToRealign{637.F, 1260.F, 2000.F};
+  constexpr float kForMisalignedA = 480.F, kForBias = 292.F, kForSecondBlock = 0.426F;
+  const Problem& right = gradients.right;
+  const Plan& tiling = plan.right.plan;
+  const Sizes x(right);
+  const BlockTile tile = BlockTile::of_gradients(tiling.size, limits.copies_async);
+  const auto size = static_cast<size_t>(tiling.size);
+  const float down = groups(x.m, static_cast<float>(tile.rows)), rows = x.m / down;
+  const auto across = static_cast<float>(plan.left.plan.splits);
+  const auto splits = static_cast<float>(tiling.splits);
+
+  const bool realigns = !is_vectorized_operand(right, right.b, right.n);
+  const float step = kStep.at(size) + (realigns ? kToRealign.at(size) : 0) +
+                     (is_vectorized_operand(right, right.a, right.m) ? 0 : kForMisalignedA) +
+                     (plan.bias == GradientsPlan::Bias::kApart ? 0 : kForBias) +
+                     rows * (right.m % 2 == 0 ? 12.3F : 41.6F);
+  const float block = kStartAndEnd.at(size) + rows * (has_aligned_result(right) ? 5.44F : 26.4F) +
+                      groups(x.k, static_cast<float>(tile.depth)) / splits * step;
+  const float blocks = x.batch * down * across * splits / units_of(limits);
+  const auto resident = static_cast<float>(gradient_tile_blocks(tiling.size));
+  const float rounds = std::max(blocks / resident, 1.F);
+  const float latency = (rounds + 0.856F * (groups(rounds, 1) - rounds)) * block *
+                        (blocks > 1 && resident > 1 ? 1 + kForSecondBlock : 1);
+
+  const float grad = x.batch * x.n * x.k * x.element, first = x.batch * x.m * x.k * x.element;
+  const float repeated = (down - 1) * grad + (across - 1) * first + (splits - 1) * x.result_bytes();
+  const float bytes = grad + 2 * (first + x.result_bytes()) + 0.504F * repeated +
+                      1.51F * static_cast<float>(plan.workspace_bytes);
+  const float arithmetic = 2 * groups(blocks, 1) * x.k / splits *
+                           static_cast<float>(tile.rows * tile.columns) *
+                           (limits.has_wgmma ? 1 : 2) / terms_per_cycle(right.dtype, limits);
+  return kStart + overlapped(memory_cycles(bytes, limits), latency, arithmetic) +
+         summing_cycles(static_cast<float>(plan.left.plan.workspace_bytes), limits) +
+         summing_cycles(static_cast<float>(tiling.workspace_bytes), limits);
 }
 
 float small_gradients_cycles(const Gradients& gradients, int entries, bool copies,

@@ -34,10 +34,15 @@ inline float overlapped(float a, float b, float c) {
 float memory_cycles(float bytes, const Limits& limits);
 // The time of a kernel that does nothing else.
 float streaming_cycles(float bytes, const Limits& limits);
+// The time of sum_partials() for this many bytes, which may be 0.
+float summing_cycles(float bytes, const Limits& limits);
 // The bytes of both operands, the bias and the result.
 float least_bytes(const Problem& problem);
 
 float cycles_of(const Problem& problem, const Plan& plan, const Limits& limits);
+// The time of both products in one kernel of kTiles, with the sums of their splits.
+float tile_gradients_cycles(const Gradients& gradients, const GradientsPlan& plan,
+                            const Limits& limits);
 // The time of both products in one kernel of kSmall, which may also write a scaled copy.
 float small_gradients_cycles(const Gradients& gradients, int entries, bool copies,
                              const Limits& limits);

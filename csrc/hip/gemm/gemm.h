@@ -31,8 +31,8 @@ struct Problem {
   Matrix a, b, bias;       // a null bias is not read
   double alpha, beta;
   void* result;  // contiguous, and aligned to a vector
-  // If not null, this array receives the sums of b over K, as [batch][n] in real_of(dtype).
-  // GradientsPlan says when the kernels compute them.
+  // If not null, this array receives the sums of b over K, as [splits][batch][n] in
+  // real_of(dtype). GradientsPlan says when the kernels compute them.
   void* column_sums = nullptr;
   // For each outer batch dimension that does not merge with the dimensions inside it, the number of
   // batch entries from one of its indices to the next. For a (batch, head) view, that is the number
@@ -113,17 +113,25 @@ struct Gradients {
   Problem left, right;
   double beta;
   BiasGradient bias;
+  // Like Problem::column_sums, for the sums of `left.a` over K, as [splits][batch][m].
+  void* row_sums = nullptr;
 };
 
 struct GradientsPlan {
   // With kSeparate, the caller takes each product along its route. The other strategies compute
   // both in one kernel, which run() launches.
-  enum class Strategy : uint8_t { kSeparate, kBoxes, kSmall } strategy = Strategy::kSeparate;
+  enum class Strategy : uint8_t {
+    kSeparate,
+    kTiles,
+    kBoxes,
+    kSmall
+  } strategy = Strategy::kSeparate;
   // What the kernels compute of the bias's gradient: nothing, Problem::column_sums of the right
-  // product, or BiasGradient::result. The caller provides that array, and does the rest.
-  enum class Bias : uint8_t { kApart, kColumnSums, kWhole } bias = Bias::kApart;
-  Route left{}, right{};
-  int entries = 0;  // for kSmall, how many batch entries a block takes
+  // product, Gradients::row_sums, or BiasGradient::result. The caller provides that array, and does
+  // the rest.
+  enum class Bias : uint8_t { kApart, kColumnSums, kRowSums, kWhole } bias = Bias::kApart;
+  Route left{}, right{};  // for kSeparate; kTiles uses their plans
+  int entries = 0;        // for kSmall, how many batch entries a block takes
   BoxShape box{};
   int64_t workspace_bytes = 0;
   float cycles = 0;

@@ -1,5 +1,6 @@
 // Plans the backward of a product, so that the gradients share their reads where that is faster.
 #include <algorithm>
+#include <utility>
 
 #include "hip/gemm/boxes.h"
 #include "hip/gemm/cost.h"
@@ -21,12 +22,12 @@ float grad_bytes(const Gradients& gradients) {
 float bias_cycles(const Gradients& gradients, Bias way, const Limits& limits) {
   if (!gradients.bias.wanted || way == Bias::kWhole) return 0;
   const Problem& left = gradients.left;
-  // Column sums are written and read again, unrounded.
-  const float passes =
-      way == Bias::kColumnSums
-          ? 2.F * size_of(real_of(left.dtype)) / size_of(left.dtype) / static_cast<float>(left.m)
-      : gradients.bias.is_copy() ? 2.F
-                                 : 1.3F;
+  // The sums of columns or rows are written and read again, unrounded.
+  const auto terms = static_cast<float>(way == Bias::kColumnSums ? left.m : left.k);
+  const float passes = way != Bias::kApart
+                           ? 2.F * size_of(real_of(left.dtype)) / size_of(left.dtype) / terms
+                       : gradients.bias.is_copy() ? 2.F
+                                                  : 1.3F;
   const float launches = gradients.bias.sums_entries ? 2.F : 1.F;
   return launches * streaming_cycles(passes * grad_bytes(gradients) / launches, limits);
 }
@@ -73,6 +74,59 @@ std::optional<GradientsPlan> plan_small(const Gradients& gradients, const Limits
                 bias_cycles(gradients, way, limits)};
 }
 
+// Divides N evenly among tiles of this size. They are the splits of the first operand's gradient.
+Plan split_into_tiles(const Gradients& gradients, Size size, const Limits& limits) {
+  const Problem& right = gradients.right;
+  // Aligned rows are cut at cache lines. Realigning takes a vector of the tile's width.
+  constexpr int kLine = 64, kVector = 8;
+  const bool realigns = limits.copies_async && !is_vectorized_operand(right, right.b, right.n);
+  const int columns =
+      BlockTile::of_gradients(size, limits.copies_async).columns - (realigns ? kVector : 0);
+  Plan plan{};
+  set_splits(plan, gradients.left, ceil_div(right.n, columns), realigns ? kVector : kLine);
+  return plan;
+}
+
+// The kernel of kTiles needs row-major matrices for the first operand and the incoming gradient. It
+// has one size of tile for every card, and two wider ones for WGMMA.
+std::optional<GradientsPlan> plan_tile_gradients(const Gradients& gradients, const Limits& limits) {
+  const Problem& right = gradients.right;
+  // Every 64 of K read the incoming gradient again, so beyond this, separate products are faster.
+  constexpr int kLongestK = 256;
+  if (!limits.has_matrix_cores || size_of(right.dtype) != 2 || is_k_major(right.a) ||
+      is_k_major(right.b) || right.m > kLongestK)
+    return std::nullopt;
+  const BiasGradient& bias = gradients.bias;
+  GradientsPlan plan{.strategy = Strategy::kTiles,
+                     .bias = !bias.wanted        ? Bias::kApart
+                             : bias.sums_rows    ? Bias::kColumnSums
+                             : bias.sums_columns ? Bias::kRowSums
+                                                 : Bias::kApart};
+  const int64_t least_splits =
+      ceil_div(right.k, longest_split(Plan::Strategy::kTiles, right.dtype, 1, limits));
+  std::optional<GradientsPlan> best;
+  for (const Size size : {Size::kSmall, Size::kMedium, Size::kLarge}) {
+    const BlockTile tile = BlockTile::of_gradients(size, limits.copies_async);
+    plan.left.plan = split_into_tiles(gradients, size, limits);
+    const int64_t tiles = right.batch * ceil_div(right.m, tile.rows) * plan.left.plan.splits;
+    // M is split until the blocks fill the card once or a few times, or not at all.
+    int64_t tried = 0;
+    for (const int blocks_per_unit : {0, 1, 2, 4}) {
+      const int64_t splits = std::max(blocks_per_unit * limits.compute_units / tiles, least_splits);
+      if (std::exchange(tried, splits) == splits) continue;
+      plan.right.plan = {.size = size};
+      set_splits(plan.right.plan, right, splits, tile.depth);
+      plan.workspace_bytes = plan.left.plan.workspace_bytes + plan.right.plan.workspace_bytes;
+      if (plan.workspace_bytes > kMostPartialBytes) break;
+      plan.cycles = tile_gradients_cycles(gradients, plan, limits) +
+                    bias_cycles(gradients, plan.bias, limits);
+      if (!best || plan.cycles < best->cycles) best = plan;
+    }
+    if (!limits.has_wgmma || plan.left.plan.splits == 1) break;
+  }
+  return best;
+}
+
 std::optional<GradientsPlan> plan_boxes(const Gradients& gradients, const Limits& limits) {
   if (gradients.left.periods != gradients.right.periods) return std::nullopt;
   const auto with = [&](Bias way) -> std::optional<GradientsPlan> {
@@ -107,6 +161,7 @@ GradientsPlan plan(const Gradients& gradients, const Limits& limits, Blas blas) 
       best = other;
   };
   consider(Strategy::kSmall, plan_small(gradients, limits));
+  consider(Strategy::kTiles, plan_tile_gradients(gradients, limits));
   if (has_short_side(gradients.left) || forces(forced, Strategy::kBoxes))
     consider(Strategy::kBoxes, plan_boxes(gradients, limits));
   // Separate products need no plans if the reads of the incoming gradient alone take too long.
@@ -123,6 +178,8 @@ void run(const Gradients& gradients, const GradientsPlan& plan, void* workspace,
          const Queue& queue) {
   if (plan.strategy == Strategy::kSmall)
     return launch_small_gradients(gradients, plan.entries, queue);
+  if (plan.strategy == Strategy::kTiles)
+    return launch_tile_gradients(gradients, plan, workspace, queue);
   launch_boxes(BoxWork(gradients, plan.bias == Bias::kWhole, queue.limits), plan.box, workspace,
                queue);
 }

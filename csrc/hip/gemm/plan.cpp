@@ -60,34 +60,16 @@ bool is_flat(const Matrix& operand, int64_t rows, int64_t k) {
          (k == 1 || operand.column_stride == (k_major ? 1 : rows));
 }
 
-// Accuracy limits a split's length, because the rounding error of a running sum grows with its
-// length. `lanes` lanes share a sum of kThreads.
-int64_t longest_split(Plan::Strategy strategy, DType dtype, int lanes, const Limits& limits) {
-  // A split may have 32 times the usual terms in kTiles, which restarts its float32 and float64
-  // sums by itself, and for half types, whose tolerance is wide enough.
-  const bool on_threads = strategy == Plan::Strategy::kThreads;
-  const int64_t longest =
-      int64_t{kLongestRunningSum} * (on_threads && size_of(dtype) > 2 ? lanes : 32);
-  if (on_threads || dtype != DType::kFloat16) return longest;
-  // Matrix cores truncate their sums. This limit keeps that error within half of float16's
-  // tolerance, for a sum that grows evenly.
-  return std::min(longest, static_cast<int64_t>(16 * 1e-3F / limits.matrix_sum_loss));
-}
-
 // Plans split-K. Each split has `workers` threads or tiles and a whole number of steps of K. Splits
 // are added until there are `wanted` workers in all, or until a split would have too few steps.
 void split_k(Plan& plan, const Problem& problem, const Limits& limits, int64_t workers,
              int64_t wanted, int64_t step) {
   const auto& tuning = limits.tuning->gemm;
   const int64_t longest = longest_split(plan.strategy, problem.dtype, plan.lanes, limits);
-  const int64_t steps = std::max<int64_t>(ceil_div(problem.k, step), 1);
+  const int64_t steps = ceil_div(problem.k, step);
   const int64_t splits = std::max({std::min(wanted / workers, steps / tuning.least_steps_per_split),
                                    ceil_div(problem.k, longest), int64_t{1}});
-  plan.k_per_split = ceil_div(steps, splits) * step;
-  plan.splits = ceil_div(steps * step, plan.k_per_split);
-  if (plan.splits == 1) return;
-  plan.workspace_bytes =
-      plan.splits * problem.batch * problem.m * problem.n * size_of(real_of(problem.dtype));
+  set_splits(plan, problem, splits, step);
 }
 
 Plan plan_threads(const Problem& problem, const Limits& limits) {
@@ -130,6 +112,29 @@ std::optional<Plan> plan_as(Plan::Strategy strategy, const Problem& problem, con
 }
 
 }  // namespace
+
+// The rounding error of a running sum grows with its length.
+int64_t longest_split(Plan::Strategy strategy, DType dtype, int lanes, const Limits& limits) {
+  // A split may have 32 times the usual terms in kTiles, which restarts its float32 and float64
+  // sums by itself, and for half types, whose tolerance is wide enough.
+  const bool on_threads = strategy == Plan::Strategy::kThreads;
+  const int64_t longest =
+      int64_t{kLongestRunningSum} * (on_threads && size_of(dtype) > 2 ? lanes : 32);
+  if (on_threads || dtype != DType::kFloat16) return longest;
+  // Matrix cores truncate their sums. This limit keeps that error within half of float16's
+  // tolerance, for a sum that grows evenly.
+  return std::min(longest, static_cast<int64_t>(16 * 1e-3F / limits.matrix_sum_loss));
+}
+
+void set_splits(Plan& plan, const Problem& problem, int64_t splits, int64_t step) {
+  const int64_t steps = std::max<int64_t>(ceil_div(problem.k, step), 1);
+  plan.k_per_split = ceil_div(steps, splits) * step;
+  plan.splits = ceil_div(steps * step, plan.k_per_split);
+  if (plan.splits == 1) return;
+  plan.workspace_bytes = round_up(
+      plan.splits * problem.batch * problem.m * problem.n * size_of(real_of(problem.dtype)),
+      kVectorBytes);
+}
 
 int small_entries(const Problem& problem, const Limits& limits, int64_t others) {
   const auto& tuning = limits.tuning->gemm;
@@ -191,6 +196,10 @@ void run(const Problem& given, const Plan& plan, void* workspace, const Queue& q
    : plan.strategy == kThreads ? launch_threads
    : plan.strategy == kOuter   ? launch_outer
                                : launch_small)(problem, plan, workspace, queue);
+  sum_splits(problem, plan, workspace, queue);
+}
+
+void sum_splits(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   if (plan.splits == 1) return;
   sum_partials({workspace, plan.splits, problem.batch * problem.m * problem.n, problem.result,
                 problem.dtype},

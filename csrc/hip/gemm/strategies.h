@@ -17,7 +17,17 @@ struct BlockTile {
     if (size == Size::kSmall) return {64, 64, depth, 128};
     return {128, size == Size::kLarge ? 256 : 128, depth, 256};
   }
+  // The tile of the second operand's gradient in tile_gradients.hip. Its rows run along K, and its
+  // depth along M. Two blocks of the small tile fit in 64 KiB, or with asynchronous copies each has
+  // three deeper stages.
+  static constexpr BlockTile of_gradients(Size size, bool copies_async) {
+    return {64, 128 << static_cast<int>(size), copies_async ? 64 : 32,
+            size == Size::kLarge ? 512 : 256};
+  }
 };
+
+// How many blocks of tile_gradients.hip share a compute unit.
+constexpr int gradient_tile_blocks(Size size) { return size == Size::kLarge ? 1 : 2; }
 
 // Whether tiles.hip, for vectorized operands, can spare the time and the registers to compute
 // Problem::column_sums.
@@ -33,6 +43,9 @@ inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 // The most terms in one running sum of a float32 or float64 product. The rounding error grows with
 // the number of terms, and for this many equal terms it stays under the 2e-5 that we promise.
 inline constexpr int kLongestRunningSum = 1024;
+
+// The most bytes of partial results for kBoxes, and for the backward in one kernel of kTiles.
+inline constexpr int64_t kMostPartialBytes = 64 << 20;
 
 // A thread of the kThreads strategy has 4 x 4 or 1 x 4 accumulators, and takes four elements of K
 // at a time.
@@ -95,11 +108,17 @@ int small_entries(const Problem& problem, const Limits& limits, int64_t others =
 inline bool has_small_vectors(const Problem& problem) {
   return problem.n % kThreadSide == 0 && problem.k % kThreadSide == 0;
 }
+// The most elements of K in one split, for accuracy. `lanes` lanes share a sum of kThreads.
+int64_t longest_split(Plan::Strategy strategy, DType dtype, int lanes, const Limits& limits);
+// Divides K into at most `splits` splits, each of a whole number of steps.
+void set_splits(Plan& plan, const Problem& problem, int64_t splits, int64_t step);
 // The route of kTiles that also computes Problem::column_sums, if there is one.
 std::optional<Route> route_with_column_sums(const Problem& problem, const Limits& limits);
 
-// Partial results go to `workspace` if the plan has several splits.
+// Partial results go to `workspace` if the plan has several splits, and sum_splits() adds them up.
+void sum_splits(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_tiles(const Problem&, const Plan&, void* workspace, const Queue&);
+void launch_tile_gradients(const Gradients&, const GradientsPlan&, void* workspace, const Queue&);
 void launch_small(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_small_gradients(const Gradients&, int entries, const Queue&);
 void launch_outer(const Problem&, const Plan&, void* workspace, const Queue&);

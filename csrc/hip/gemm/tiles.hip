@@ -4,10 +4,7 @@
 // that tile in registers, in the main loop of main_loop.h. The accumulators then go through an
 // epilogue buffer, so that stores are coalesced whatever the row length. Large products are bound
 // by the matrix cores, and products with a short K or a narrow result by memory.
-#include "hip/common/main_loop.h"
-#include "hip/gemm/epilogue.h"
-#include "hip/gemm/outer_batch.h"
-#include "hip/gemm/source.h"
+#include "hip/gemm/tile_block.h"
 
 namespace hipgrad::hip::gemm {
 namespace {
@@ -50,24 +47,6 @@ struct Shape {
   static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(RealOf<T>);
 };
 
-template <class S, class T = typename S::Element>
-struct Args {
-  Divider by_tiles, by_splits;
-  BandOrder<8> order;
-  typename S::Stages stages;
-  int64_t k, k_per_split;
-  Source<T> a, b;
-  Epilogue<T> epilogue;
-  float* column_sums;
-  OuterBatch outer;
-};
-
-struct OutputTile {
-  uint32_t entry, split;
-  int64_t row, column;
-  int rows, columns;
-};
-
 // Copies both operands of a tile, from index `begin` of K on.
 template <class S, bool kAKMajor, bool kBKMajor>
 class Loader {
@@ -78,7 +57,7 @@ class Loader {
   using Copies = BothCopies<TileLoader<typename A::PartTile, S::kThreads>,
                             TileLoader<typename B::PartTile, S::kThreads>>;
 
-  HIPGRAD_DEVICE Loader(const Args<S>& args, const OutputTile& tile, int64_t begin)
+  HIPGRAD_DEVICE Loader(const TileArgs<S>& args, const OutputTile& tile, int64_t begin)
       : args_(args), rows_(tile.rows), columns_(tile.columns) {
     const OuterBatch::Offsets outer = args_in_loop(args).outer.offsets(tile.entry);
     a_ = args.a.data + (outer.a + args.a.offset(tile.entry, tile.row, begin));
@@ -87,7 +66,7 @@ class Loader {
 
   HIPGRAD_DEVICE void issue(Copies& copies, const OneTile<S::kDepth>& step,
                             const Stage<A, B>& stage) {
-    const Args<S>& args = S::kVectorized ? args_ : args_in_loop(args_);
+    const TileArgs<S>& args = S::kVectorized ? args_ : args_in_loop(args_);
     const auto start = [&]<class F>(TileLoader<F, S::kThreads>& copy, F tile,
                                     const Source<T>& source, const T*& first, int extent) {
       copy.issue(tile, source.template view<F, S::kVectorized>(first, extent, step.depth()),
@@ -100,50 +79,13 @@ class Loader {
   }
 
  private:
-  const Args<S>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
+  const TileArgs<S>& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   const T *a_, *b_;
   int rows_, columns_;
 };
 
-// The sums of b over K, as a further product with a matrix of ones. The block's waves divide the
-// columns among them, 16 at a time.
-template <class S, class T = typename S::Element>
-struct ColumnSums {
-  using Unit = Tile<T>;
-  static constexpr int kWaves = S::kThreads / kWave, kTiles = S::kColumns / kTileSide / kWaves;
-
-  bool wanted;
-  Array<Accumulators<T>, kTiles> accumulators{};
-
-  static HIPGRAD_DEVICE int first(int j) { return (j * kWaves + threadIdx.x / kWave) * kTileSide; }
-
-  template <class A, class B>
-  HIPGRAD_DEVICE void on_operands(const OneTile<S::kDepth>& /*step*/, A /*a*/, B b) {
-    if (!wanted) return;
-#pragma unroll 1
-    for (int k = 0; k < S::kDepth; k += Unit::kDepth) {
-#pragma unroll
-      for (int j = 0; j < kTiles; ++j) {
-        Unit::multiply(accumulators[j], ones<T, typename Unit::A>(),
-                       Unit::load_b(b[0], first(j), k));
-      }
-    }
-  }
-
-  HIPGRAD_DEVICE void store(float* target, int columns) const {
-#pragma unroll
-    for (int j = 0; j < kTiles; ++j) {
-#pragma unroll
-      for (int e = 0; e < kLaneSums; ++e) {
-        const int column = first(j) + Unit::column(e);
-        if (Unit::row(e) == 0 && column < columns) target[column] = accumulators[j][e];
-      }
-    }
-  }
-};
-
 template <class S, bool kAKMajor, bool kBKMajor>
-HIPGRAD_DEVICE void multiply(typename S::Product& product, const Args<S>& args,
+HIPGRAD_DEVICE void multiply(typename S::Product& product, const TileArgs<S>& args,
                              const OutputTile& tile, int64_t begin, int length) {
   Loader<S, kAKMajor, kBKMajor> loader(args, tile, begin);
   const OneTile<S::kDepth> walk{length};
@@ -151,49 +93,16 @@ HIPGRAD_DEVICE void multiply(typename S::Product& product, const Args<S>& args,
   if constexpr (S::kSumsColumns) {
     ColumnSums<S> sums{args.column_sums != nullptr && tile.row == 0};
     main_loop(args.stages, walk, loader, product, sums, idle);
-    if (sums.wanted)
-      sums.store(args.column_sums + tile.entry * args.epilogue.n + tile.column, tile.columns);
+    if (sums.wanted) sums.store(args, tile);
   } else {
     main_loop(args.stages, walk, loader, product, NoHooks{}, idle);
   }
 }
 
-// Adjacent threads write adjacent vectors of a row, or adjacent elements if the rows are not
-// aligned.
-template <class S, int kWidth, class T>
-HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& tile, int first,
-                                 bool adds) {
-  using Real = RealOf<T>;
-  constexpr int kAcross = S::kColumns / kWidth, kDown = S::kThreads / kAcross;
-  const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
-  if (column >= tile.columns) return;
-  const uint32_t rows = std::min(tile.rows - first, +S::kBufferRows);
-  const Real* accumulators = S::Stages::template buffer<Real>() + row * S::kBufferPitch + column;
-  const auto cursor =
-      epilogue.at(tile.split, tile.entry, tile.row + first + row, tile.column + column);
-  const int count = (rows - row + kDown - 1) / kDown;
-  const auto next = [&] {
-    const auto values = Vector<Real, kWidth>::load(accumulators).values();
-    accumulators += kDown * S::kBufferPitch;
-    return values;
-  };
-  if constexpr (sizeof(T) > 2) {
-    if (adds) return epilogue.template add_to_column<kWidth>(cursor, count, kDown, next);
-  }
-  epilogue.template write_column<kWidth>(cursor, count, kDown, next);
-}
-
 template <class T, Size kSize, bool kVectorized, class S = Shape<T, kSize, kVectorized>>
 HIPGRAD_KERNEL(S::kThreads, S::kRegisterBlocks)
-gemm_tiles_kernel(Slice<S::kThreads> slice, Args<S> args) {
-  const Block block = slice.wait_and_group_by_chiplet();
-  const auto by_tiles = args.by_tiles.narrow(block.index);
-  const auto by_splits = args.by_splits.narrow(by_tiles[0]);
-  const auto corner = args.order(by_tiles[1]);
-  OutputTile tile{by_splits[0], by_splits[1], int64_t{corner[0]} * S::kRows,
-                  int64_t{corner[1]} * S::kColumns};
-  tile.rows = count_below(tile.row, args.epilogue.m, S::kRows);
-  tile.columns = count_below(tile.column, args.epilogue.n, S::kColumns);
+gemm_tiles_kernel(Slice<S::kThreads> slice, TileArgs<S> args) {
+  const OutputTile tile = tile_of(slice.wait_and_group_by_chiplet(), args);
 
   // A long float32 or float64 sum is done in chunks, each of which is added to the stored result.
   // There are no registers for a second level of accumulators.
@@ -215,16 +124,7 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<S> args) {
                      : multiply<S, false, false>(product, args, tile, begin + done, chunk);
     }
 
-#pragma unroll 1
-    for (int first = 0; first < tile.rows; first += S::kBufferRows) {
-      block_sync();
-      product.template store_to_shared<S::kBufferRows, S::kBufferPitch>(
-          S::Stages::template buffer<RealOf<T>>(), first);
-      block_sync();
-      const Epilogue<T>& epilogue = args_in_loop(args).epilogue;
-      epilogue.vectorized ? write_buffer<S, kVectorWidth<T>>(epilogue, tile, first, done > 0)
-                          : write_buffer<S, 1>(epilogue, tile, first, done > 0);
-    }
+    write_tile(product, args, tile, done > 0);
     done += chunk;
   } while (kChunked && done < length);
 }
@@ -232,19 +132,8 @@ gemm_tiles_kernel(Slice<S::kThreads> slice, Args<S> args) {
 template <class T, Size kSize, bool kVectorized>
 void launch_size(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   using S = Shape<T, kSize, kVectorized>;
-  const int64_t across = ceil_div(problem.n, S::kColumns), down = ceil_div(problem.m, S::kRows);
-  const Args<S> args{Divider::small(across * down),
-                     Divider::small(plan.splits),
-                     {down, across},
-                     typename S::Stages(queue.limits),
-                     problem.k,
-                     plan.k_per_split,
-                     {problem, problem.a, problem.m},
-                     {problem, problem.b, problem.n},
-                     {problem, plan, workspace, kVectorWidth<T>},
-                     static_cast<float*>(problem.column_sums),
-                     {problem, queue.limits}};
-  const Grid grid{problem.batch * plan.splits * down * across, S::kThreads,
+  const TileArgs<S> args = args_of<S>(problem, plan, workspace, queue.limits);
+  const Grid grid{count_blocks<S>(problem, plan), S::kThreads,
                   args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
   launch<gemm_tiles_kernel<T, kSize, kVectorized>>(queue, grid, args);
 }

@@ -168,6 +168,9 @@ HIPGRAD_DEVICE bool block_sync_any(bool vote) {
 }
 #endif
 
+// A wave's accesses to LDS happen in order, so only the compiler could reorder them.
+HIPGRAD_DEVICE void wave_sync() { asm volatile("" ::: "memory"); }
+
 template <class T>
 HIPGRAD_DEVICE T& shared() {
 #ifdef HIPGRAD_EMULATED

@@ -157,6 +157,9 @@ HIPGRAD_DEVICE void for_each_lane_mask(int first, int end, F f) {
 // A barrier over the block, which also orders its threads' accesses to memory.
 HIPGRAD_DEVICE void block_sync() { __syncthreads(); }
 
+// A barrier over the wave, which also orders its lanes' accesses to shared memory.
+HIPGRAD_DEVICE void wave_sync() { __syncwarp(); }
+
 // Like block_sync(), and also returns whether `vote` is true in any thread of the block.
 HIPGRAD_DEVICE bool block_sync_any(bool vote) { return __syncthreads_or(vote) != 0; }
 

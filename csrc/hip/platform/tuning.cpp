@@ -156,7 +156,7 @@ constexpr std::array kFields{
     FIELD(kInteger, kernel_sums.whole_rows_per_feature, 1, 64),
 
     FORCED(gemm.strategy, "tiles boxes threads small outer"),
-    FORCED(gemm.gradient_strategy, "separate boxes small"),
+    FORCED(gemm.gradient_strategy, "separate tiles boxes small"),
     FORCED(gemm.box_jobs, "waves threads"),
     FIELD(kReal, gemm.bytes_per_cycle, 1, 64),
     FIELD(kReal, gemm.half_terms_per_cycle, 64, 8192),
