@@ -16,23 +16,20 @@ int threads_to_copy(int units, int threads) {
 CopyGrid copy_grid(int unit, int lines, int units, int period, int threads) {
   constexpr int kBatch = 4;  // of copies that a thread starts together
   const int wanted = threads_to_copy(lines * units, threads);
-  // A few more threads than wanted are cheaper than another batch for all of them.
-  const int allowed = std::min(wanted + wanted / 4, threads);
   const auto cost = [&](const CopyGrid& grid) {
     const int run = grid.goes_along ? ceil_div(units, grid.across) : ceil_div(lines, grid.down);
-    return ceil_div(grid.starts(), allowed) * (round_up(run, kBatch) + kBatch);
+    return ceil_div(grid.starts(), wanted) * (round_up(run, kBatch) + kBatch);
   };
   const auto going_down = [&](int starts) {
     return CopyGrid{
         unit, std::min(std::max(starts / units / period, 1), ceil_div(lines, period)) * period,
         units, false};
   };
-  const CopyGrid in_batches{unit, round_up(ceil_div(lines, kWantedRun), period), units, false};
   // Adjacent threads take at least a cache line together.
   const int least = 128 / unit;
   const CopyGrid along{unit, lines, std::min(std::max(wanted / lines / least, 1) * least, units),
                        true};
-  return std::min({going_down(wanted), going_down(2 * wanted), along, in_batches},
+  return std::min({going_down(wanted), going_down(2 * wanted), along},
                   [&](const CopyGrid& a, const CopyGrid& b) { return cost(a) < cost(b); });
 }
 
