@@ -125,6 +125,16 @@ def test_blocked(channels, block, plane, dtype):
     check_blocked(LAYOUTS["channels-last"](x), block)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("offset", [0, 1, 3])
+@pytest.mark.parametrize(("channels", "block"), [(1, 8), (7, 8), (37, 40), (301, 304), (9, 64)])
+def test_odd_rows_are_padded_in_whole_vectors(channels, block, offset, dtype):
+    x = random_bits((offset + 67 * channels,), dtype)[offset:].view(67, channels)
+    check_blocked(x, block)
+    assert channels == 1 or "1, 1, true>" in kernels_of(lambda: hipgrad.to_blocked(x, block))
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.bool, torch.uint16, torch.int64, torch.complex64, torch.float8_e4m3fn]
 )

@@ -74,6 +74,15 @@ std::optional<Plan> plan_registers(const Problem& problem, size_t transposed) {
   return std::nullopt;
 }
 
+// Whether contiguous rows are padded to aligned vectors.
+bool can_realign(const Problem& problem) {
+  const Dim<2>& inner = problem.dims[0];
+  const int wide = kVectorBytes / problem.element_bytes;
+  return problem.element_bytes > 1 && problem.present < inner.size && wide > 1 &&
+         inner.stride[kSource] == 1 && inner.size % wide == 0 &&
+         is_vectorized(problem, kTarget, wide, 0, 0);
+}
+
 bool can_cast(const Problem& problem) {
   const int width = cast_width(problem);
   return problem.dims[0].stride[kSource] == 1 && problem.dims[0].size % width == 0 &&
@@ -133,7 +142,7 @@ Plan plan(const Problem& given, const Limits& limits) {
     Plan boxes = plan_boxes(problem, limits);
     if (boxes.box.volume() >= boxes.threads) return boxes;
   }
-  return {kRegisters, problem};
+  return {.strategy = kRegisters, .problem = problem, .realigns = can_realign(problem)};
 }
 
 void run(const Problem& /*problem*/, const Plan& plan, void* /*workspace*/, const Queue& queue) {

@@ -4,7 +4,8 @@
 // same number of vectors. A tile is square, or has a whole short dimension as one side (three
 // colour channels, say), or is a single element. The tiles form a 2D grid, the "plane". Its first
 // axis runs through the source's inner dimensions and its second axis through the target's, so that
-// both the loads and the stores of a block are coalesced. The kernel is bound by memory bandwidth.
+// both the loads and the stores of a block are coalesced. Where odd rows are padded, a tile is one
+// vector of the target, and is read from any address. The kernel is bound by memory bandwidth.
 #include "hip/common/constants.h"
 #include "hip/common/indexer.h"
 #include "hip/reorder/strategies.h"
@@ -29,10 +30,12 @@ struct alignas(kBytes) Chunk {
 struct Plane {
   const char* source;
   char* target;
+  const char* readable_end;
   // The bytes from one of a tile's vectors to the next.
   int64_t source_stride, target_stride;
   // `present` is how many indices of the target's inner dimension exist in the source; the rest are
-  // padded with zeros. `writable` is how many of a tile's vectors exist in the target.
+  // padded with zeros. With realigning, those indices count bytes. `writable` is how many of a
+  // tile's vectors exist in the target.
   int64_t present, writable;
   int across_log2;  // log2 of a block's threads along the first axis
   int64_t first_count, second_count;
@@ -74,8 +77,46 @@ HIPGRAD_DEVICE auto turn(const Array<Chunk<kVectorBytes>, kCount>& tile) {
 template <int kA, int kB>
 inline constexpr int kTilesPerThread = kA * kB == 1 ? 4 : 1;
 
+// The first `present` bytes at an address with 16-bit alignment, followed by zeros.
+class PaddedLoad {
+ public:
+  HIPGRAD_DEVICE void start(const Plane& plane, const char* source, int present) {
+    source_ = source;
+    present_ = present;
+    const auto first = reinterpret_cast<uintptr_t>(source);
+    // At either end of the source, a wide load could leave its storage.
+    is_wide_ = present > 0 && source >= plane.source + kVectorBytes &&
+               UnalignedLoad::end_of_read(first + present) <=
+                   reinterpret_cast<uintptr_t>(plane.readable_end);
+    if (is_wide_) load_.start(source, present);
+  }
+
+  HIPGRAD_DEVICE Chunk<kVectorBytes> finish() const {
+    Chunk<kVectorBytes> vector{};
+    if (is_wide_) {
+      const auto words = bit_cast<Array<uint32_t, 4>>(load_.bytes());
+#pragma unroll
+      for (int w = 0; w < 4; ++w) vector.word[w] = words[w] & low_bytes_mask(present_ - 4 * w);
+    } else if (present_ > 0) {
+#pragma unroll
+      for (int half = 0; half < kVectorBytes / 2; ++half) {
+        if (2 * half >= present_) break;
+        const uint32_t bits = reinterpret_cast<const uint16_t*>(source_)[half];
+        vector.word[half / 2] |= bits << (half % 2 * 16);
+      }
+    }
+    return vector;
+  }
+
+ private:
+  UnalignedLoad load_{};
+  const char* source_ = nullptr;
+  int present_ = 0;
+  bool is_wide_ = false;
+};
+
 // A tile is kA elements along the source's inner dimension by kB along the target's.
-template <int kBytes, int kA, int kB>
+template <int kBytes, int kA, int kB, bool kRealigns>
 HIPGRAD_KERNEL(kThreads, 2)
 reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
   const Block block = slice.wait_for_previous_kernel();
@@ -102,17 +143,27 @@ reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
 
   Array<Loaded, kCount> tiles[kTiles] = {};
   char* targets[kTiles] = {};
+  [[maybe_unused]] PaddedLoad realigning[kTiles];
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
     if (!exists(t)) continue;
     const auto offsets = plane.second(second + t * down);
     const char* source = plane.source + base[kSource] + offsets[kSource];
     targets[t] = plane.target + base[kTarget] + offsets[kTarget];
-    const int present = count_below(base[2] + offsets[2], plane.present, kCount);
+    const int present =
+        count_below(base[2] + offsets[2], plane.present, kRealigns ? kBytes : kCount);
+    if constexpr (kRealigns) {
+      realigning[t].start(plane, source, present);
+    } else {
 #pragma unroll
-    for (int k = 0; k < kCount; ++k, source += plane.source_stride) {
-      if (k < present) tiles[t][k].copy(Loaded(*reinterpret_cast<const Loaded*>(source)));
+      for (int k = 0; k < kCount; ++k, source += plane.source_stride) {
+        if (k < present) tiles[t][k].copy(Loaded(*reinterpret_cast<const Loaded*>(source)));
+      }
     }
+  }
+  if constexpr (kRealigns) {
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) tiles[t][0].copy(realigning[t].finish());
   }
   if constexpr (kCount > 1) tiles[0] = turn<kBytes, kA, kB, kCount>(tiles[0]);
 
@@ -175,16 +226,17 @@ std::array<Dims<3>, 2> axes_of(Dims<3> dims) {
   return axes;
 }
 
-template <int kBytes, int kA, int kB>
+template <int kBytes, int kA, int kB, bool kRealigns = false>
 void launch_tiles(const Plan& plan, const Queue& queue) {
   constexpr int kSquareAcross = 16;
   const Problem& problem = plan.problem;
+  const int bytes = problem.element_bytes, index_unit = kRealigns ? bytes : 1;
   Dims<3> dims;
   for (const auto& [size, stride] : problem.dims) {
-    const int side = dims.empty() ? kB : dims.size() == plan.transposed ? kA : 1;
-    const int64_t index = dims.empty() && problem.present < size ? side : 0;
+    const int side = dims.empty() ? kB * kBytes / bytes : dims.size() == plan.transposed ? kA : 1;
+    const int64_t index = dims.empty() && problem.present < size ? side * index_unit : 0;
     dims.push_back({ceil_div(size, side),
-                    {stride[kSource] * side * kBytes, stride[kTarget] * side * kBytes, index}});
+                    {stride[kSource] * side * bytes, stride[kTarget] * side * bytes, index}});
   }
   const auto [first, second] = axes_of(dims);
 
@@ -204,9 +256,10 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
   const bool padded = problem.present < problem.dims[0].size;
   const Plane plane{static_cast<const char*>(problem.source),
                     static_cast<char*>(problem.target),
+                    static_cast<const char*>(problem.readable_end),
                     kA < kB ? kVectorBytes : problem.dims[0].stride[kSource] * kBytes,
                     transposed.stride[kTarget] * kBytes,
-                    padded ? problem.present : kVectorBytes,
+                    padded ? problem.present * index_unit : kVectorBytes,
                     transposed.size,
                     log2_of(across),
                     count_of(first),
@@ -214,12 +267,13 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
                     Divider(tiles, blocks, queue.limits),
                     Indexer<3>(first, queue.limits),
                     Indexer<3>(second, queue.limits)};
-  launch<reorder_registers_kernel<kBytes, kA, kB>>(queue, {blocks, kThreads}, plane);
+  launch<reorder_registers_kernel<kBytes, kA, kB, kRealigns>>(queue, {blocks, kThreads}, plane);
 }
 
 }  // namespace
 
 void launch_registers(const Plan& plan, const Queue& queue) {
+  if (plan.realigns) return launch_tiles<kVectorBytes, 1, 1, true>(plan, queue);
   with_constant<1, 2, 4, 8, 16>(plan.problem.element_bytes, [&]<int kBytes>() {
     constexpr int kWide = kVectorBytes / kBytes;
     if (plan.source_side == plan.target_side) {

@@ -38,6 +38,7 @@ struct Plan {
   // has `source_side` elements along that dimension, and `target_side` along dimension 0.
   size_t transposed = 0;
   int source_side = 1, target_side = 1;
+  bool realigns = false;  // whether a tile is one vector, which is misaligned in the source
   // For kBoxes.
   Box box;
   int threads = 0, item_steps = 0;
