@@ -172,10 +172,10 @@ struct GemmTuning {
   float bytes_per_cycle = 13;
   float half_terms_per_cycle = 1650, float_terms_per_cycle = 112, double_terms_per_cycle = 120;
   // How much longer BLAS takes for a half-type product if a row is not aligned to 16 bytes.
-  float blas_misaligned_slowdown = 5.9F;
+  float blas_misaligned_slowdown = 4.5F;
   // With algo="auto", BLAS takes a product if its estimated time, times a handicap, is below ours.
   // The first is for regular products without a bias, and the second for thin ones.
-  float blas_handicap = 0.83F, thin_blas_handicap = 1.08F;
+  float blas_handicap = 0.75F, thin_blas_handicap = 1;
   // A product with fewer multiply-adds is launch-bound, and our launch is cheaper than BLAS's.
   float blas_least_terms = 1 << 24;
 
