@@ -85,6 +85,7 @@ CASES = {
         for name, (shape, order, _) in test_reorder.CONVERSIONS.items()
     },
     "blocked-planes": (partial(hipgrad.to_blocked, block=4), [(3, 3, 48)]),
+    "blocked-rows": (partial(hipgrad.to_blocked, block=40), [(67, 37)]),
     "blocked-odd": (partial(hipgrad.to_blocked, block=32), [(3, 35, 209)]),
 }
 # These need enough work to fill the device.
@@ -107,6 +108,10 @@ FILLING = {
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
     "gemm-walk": product(30001 if ON_GPU else 151, 17, 35, 19),
     "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
+    "gemm-odd-result": (
+        lambda a, b: hipgrad.bmm(a, b.mT, algo="hip"),
+        [(100 if ON_GPU else 2, rows, 24) for rows in (120, 251)],
+    ),
     **{
         f"gemm-fused-{n}": (partial(hipgrad.baddbmm, algo="hip"), [bias, (b, 67, k), (b, k, n)])
         for n, k, bias in [(99, 33, (99,)), (197, 64, (67, 1)), (501, 7, (501,))]
@@ -119,6 +124,7 @@ FORCED = {
     **{f"gemm-{name}": strategy for name, (_, strategy, _) in test_gemm.STRATEGIES.items()},
     **{f"matmul-{name}": name.split("-")[-1] for name in test_matmul.SIZES},
     **dict.fromkeys(["gemm-column-sums", "gemm-long", "gemm-medium", "gemm-large"], "tiles"),
+    "gemm-odd-result": "tiles",
     "gemm-small-sums": "small",
     "gemm-walk": "boxes",
 }

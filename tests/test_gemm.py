@@ -212,6 +212,23 @@ def test_large_tiles(dtype):
         check_every_orientation(sizes, dtype, kernel)
 
 
+@pytest.mark.kernels
+@pairwise(
+    n=[249, 250, 252, 255, 499, 1027],
+    k=[24, 264],
+    bias=[(), (None,), (117, 1), (117, None)],
+    dtype=HALVES,
+)
+def test_wide_tiles_write_odd_rows(n, k, bias, dtype):
+    _, a, b = operands(130 if DEVICE == "cuda" else 2, 117, n, k, dtype)
+    bias = randn(*(size or n for size in bias), dtype=dtype)
+    b = transposed(b)
+    with emulating(tiny=True), tuned(forcing("tiles") | {"gemm.least_filled_percent": 50}):
+        assert re.search("gemm_tiles.*Size.[12]", kernels_of(lambda: baddbmm(bias, a, b)))
+        found = baddbmm(bias, a, b)
+    assert_accurate(found, torch.baddbmm(bias.double(), a.double(), b.double()))
+
+
 @pairwise(
     strategy=["small-tiles", "odd-tiles", "boxes", "odd-boxes", "small", "row", "outer"],
     layout=LAYOUTS,

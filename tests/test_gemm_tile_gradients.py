@@ -87,7 +87,10 @@ def test_random_problems(seed, pytestconfig):
     for _ in range(200 if pytestconfig.getoption("--long") else 40 if DEVICE == "cuda" else 6):
         sizes = [10**9]
         while math.prod(sizes) > (10**9 if DEVICE == "cuda" else 2_000_000):
-            sizes = [round(2 ** rng.uniform(0, most)) for most in (6, 11, 11, 7)]
+            sizes = [
+                round(2 ** rng.uniform(0, most))
+                for most in (6 if DEVICE == "cuda" else 2, 11, 11, 7)
+            ]
             sizes = [-(-size // 8) * 8 if rng.random() < 0.4 else size for size in sizes]
         dtype = rng.choice(HALVES)
         _, a, b = operands(*sizes, dtype)

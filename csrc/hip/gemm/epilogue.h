@@ -33,8 +33,8 @@ struct Epilogue {
         n(problem.n),
         split_stride(problem.batch * m * n),
         vectorized(n % width == 0),
-        bias_vectorized(
-            is_vectorized(problem.bias, {problem.batch, m, n}, true, width, problem.dtype)) {}
+        bias_vectorized(vectorized && is_vectorized(problem.bias, {problem.batch, m, n}, true,
+                                                    width, problem.dtype)) {}
 
   HIPGRAD_DEVICE T* result() const { return static_cast<T*>(output); }
   HIPGRAD_DEVICE Real* partials() const { return static_cast<Real*>(output); }
@@ -88,6 +88,8 @@ struct Epilogue {
         };
         if (kWidth == 1 || bias_vectorized) {
           read_all([](const T* at) { return Vector<T, kWidth>::load(at); });
+        } else if (bias_column == 0) {
+          read_all([](const T* at) { return Vector<T, kWidth>::gather(at, 0); });
         } else {
           read_all([&](const T* at) { return Vector<T, kWidth>::gather(at, bias_column); });
         }

@@ -24,7 +24,7 @@ Matrix padded(const Matrix& operand, int64_t rows, const Problem& problem) {
 // Only the larger tiles of half types gain enough from aligned operands to pay for a copy.
 std::optional<Route> padded_route(Problem problem, const Limits& limits) {
   constexpr int kLeastSide = 32;
-  constexpr float kPasses = 4;  // A copy of misaligned rows reaches half of the rate of memory.
+  constexpr float kPasses = 2.4F;  // A copy reads and writes, at a little under the rate of memory.
   if (!limits.has_matrix_cores || size_of(problem.dtype) != 2 ||
       std::min({problem.m, problem.n, problem.k}) < kLeastSide || are_vectorized(problem)) {
     return std::nullopt;
@@ -51,8 +51,8 @@ bool loses_on_arithmetic(const Route& ours, const Problem& problem, const Limits
          blas_copy_cycles(problem, limits) < kLeadOfBlas * ours.cycles;
 }
 
-// The estimates are off by a tenth or two. In doubt BLAS gets the products that it is made for, and
-// we keep the thin and the misaligned ones, on some of which it is many times slower.
+// The estimates are off by a tenth or two. In doubt BLAS gets the products that it is made for, but
+// not the thin and the misaligned ones, on some of which it is many times slower.
 float blas_handicap(const Problem& problem, const Limits& limits) {
   constexpr int kLeastSide = 16;
   constexpr float kMisalignedHandicap = 1.08F;

@@ -104,35 +104,84 @@ struct ColumnSums {
   }
 };
 
-// Adjacent threads write adjacent vectors of a row, or adjacent elements if the rows are not
-// aligned.
-template <class S, int kWidth, class T>
-HIPGRAD_DEVICE void write_buffer(const Epilogue<T>& epilogue, const OutputTile& tile, int first,
-                                 bool adds) {
+// A thread's share of the epilogue buffer, which holds the tile's rows from `first` on. Adjacent
+// threads write adjacent parts of a row, of kPart elements, and each goes down the rows.
+template <class S, int kPart, class T = typename S::Element>
+class BufferWriter {
+ public:
   using Real = RealOf<T>;
-  constexpr int kAcross = S::kColumns / kWidth, kDown = S::kThreads / kAcross;
-  const int row = thread_in_loop() / kAcross, column = thread_in_loop() % kAcross * kWidth;
-  if (column >= tile.columns) return;
-  const uint32_t rows = std::min(tile.rows - first, +S::kBufferRows);
-  const Real* accumulators = S::Stages::template buffer<Real>() + row * S::kBufferPitch + column;
-  const auto cursor =
-      epilogue.at(tile.split, tile.entry, tile.row + first + row, tile.column + column);
-  const int count = (rows - row + kDown - 1) / kDown;
-  const auto next = [&] {
-    const auto values = Vector<Real, kWidth>::load(accumulators).values();
-    accumulators += kDown * S::kBufferPitch;
-    return values;
-  };
-  if constexpr (sizeof(T) > 2) {
-    if (adds) return epilogue.template add_to_column<kWidth>(cursor, count, kDown, next);
+
+  HIPGRAD_DEVICE BufferWriter(const Epilogue<T>& epilogue, const OutputTile& tile, int first)
+      : epilogue_(epilogue),
+        row_(thread_in_loop() / kAcross),
+        place_(thread_in_loop() % kAcross),
+        count_((std::min<uint32_t>(tile.rows - first, +S::kBufferRows) - row_ + kDown - 1) / kDown),
+        columns_(tile.columns),
+        start_(epilogue.at(tile.split, tile.entry, tile.row + first + row_, tile.column)) {}
+
+  // For single elements, or for rows that consist of aligned vectors.
+  HIPGRAD_DEVICE void write(bool adds) const {
+    if (place_ * kPart < columns_) write_column<kPart>(place_ * kPart, adds);
   }
-  epilogue.template write_column<kWidth>(cursor, count, kDown, next);
-}
+
+  // Stores that cover part of a sector are several times slower. So this writes the aligned vectors
+  // within misaligned rows, and only their ends as elements.
+  HIPGRAD_DEVICE void write_realigned() const {
+    static_assert(kAcross >= 2 * kPart, "Each element at the ends needs a thread.");
+    static_assert(kDown % kPart == 0, "A thread's rows must be equally misaligned.");
+    const int head = std::min<int>(-start_.offset & (kPart - 1), columns_);
+    const int tail = head + (columns_ - head) / kPart * kPart;
+    if (head + place_ * kPart < tail) write_column<kPart, true>(head + place_ * kPart, false);
+    const int end = place_ < head ? place_ : tail + place_ - head;
+    if (end < columns_) write_column<1>(end, false);
+  }
+
+ private:
+  static constexpr int kAcross = S::kColumns / kPart, kDown = S::kThreads / kAcross;
+
+  template <int kWidth, bool kIsShifted = false>
+  HIPGRAD_DEVICE void write_column(int column, bool adds) const {
+    const Real* sums = S::Stages::template buffer<Real>() + row_ * S::kBufferPitch + column;
+    const auto next = [&] {
+      const Real* const from = sums;
+      sums += kDown * S::kBufferPitch;
+      if constexpr (kIsShifted) {
+        return load_shifted<kWidth>(from, column % 4);
+      } else {
+        return Vector<Real, kWidth>::load(from).values();
+      }
+    };
+    auto cursor = start_;
+    cursor.offset += column;
+    cursor.bias += column * epilogue_.bias_column;
+    if constexpr (sizeof(T) > 2) {
+      if (adds) return epilogue_.template add_to_column<kWidth>(cursor, count_, kDown, next);
+    }
+    epilogue_.template write_column<kWidth>(cursor, count_, kDown, next);
+  }
+
+  // Reads sums that start `skew` elements after an aligned vector.
+  template <int kWidth>
+  static HIPGRAD_DEVICE Array<Real, kWidth> load_shifted(const Real* from, int skew) {
+    const auto around = Vector<Real, kWidth + 4>::load(from - skew);
+    const auto near = [&](int e) { return (skew & 2) != 0 ? around[e + 2] : around[e]; };
+    Array<Real, kWidth> sums;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) sums[e] = (skew & 1) != 0 ? near(e + 1) : near(e);
+    return sums;
+  }
+
+  const Epilogue<T>& epilogue_;  // NOLINT(*-ref-data-members): It lives for one buffer.
+  int row_, place_, count_, columns_;
+  typename Epilogue<T>::Cursor start_;
+};
 
 // Writes a tile through the epilogue buffer, or with `adds` adds it to what was written before.
 template <class S, class T = typename S::Element>
 HIPGRAD_DEVICE void write_tile(const typename S::Product& product, const TileArgs<S>& args,
                                const OutputTile& tile, bool adds) {
+  // A narrower tile's rows are mostly ends.
+  constexpr bool kRealigns = sizeof(T) == 2 && S::kColumns >= 128;
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += S::kBufferRows) {
     block_sync();
@@ -140,13 +189,15 @@ HIPGRAD_DEVICE void write_tile(const typename S::Product& product, const TileArg
         S::Stages::template buffer<RealOf<T>>(), first);
     block_sync();
     const Epilogue<T>& epilogue = args_in_loop(args).epilogue;
-    if (!epilogue.vectorized) {
-      write_buffer<S, 1>(epilogue, tile, first, adds);
-    } else if (sizeof(T) == 2 && epilogue.is_split) {
+    if (epilogue.vectorized && (sizeof(T) > 2 || !epilogue.is_split)) {
+      BufferWriter<S, kVectorWidth<T>>(epilogue, tile, first).write(adds);
+    } else if (epilogue.vectorized) {
       // Eight unrounded sums would take two stores, each of which writes half of every sector.
-      write_buffer<S, kVectorWidth<RealOf<T>>>(epilogue, tile, first, adds);
-    } else {
-      write_buffer<S, kVectorWidth<T>>(epilogue, tile, first, adds);
+      BufferWriter<S, kVectorWidth<RealOf<T>>>(epilogue, tile, first).write(adds);
+    } else if (!kRealigns || epilogue.is_split) {
+      BufferWriter<S, 1>(epilogue, tile, first).write(adds);
+    } else if constexpr (kRealigns) {
+      BufferWriter<S, kVectorWidth<T>>(epilogue, tile, first).write_realigned();
     }
   }
 }
