@@ -74,7 +74,7 @@ def test_strips_of_the_strategy(k, n, dims, dtype, turned):
 def test_random_problems(seed, pytestconfig):
     rng = random.Random(seed)
     for _ in range(200 if pytestconfig.getoption("--long") else 60 if DEVICE == "cuda" else 12):
-        sizes = [10**9]
+        sizes = [math.inf]
         while math.prod(sizes) > (10**8 if DEVICE == "cuda" else 300_000):
             sizes = [round(2 ** rng.uniform(0, 11)) for _ in range(4)]
             sizes = [-(-size // 8) * 8 if rng.random() < 0.3 else size for size in sizes]

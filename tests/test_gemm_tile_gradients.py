@@ -85,7 +85,7 @@ def test_wgmma_takes_whole_rows_in_one_tile(sizes, size):
 def test_random_problems(seed, pytestconfig):
     rng = random.Random(seed)
     for _ in range(200 if pytestconfig.getoption("--long") else 40 if DEVICE == "cuda" else 6):
-        sizes = [10**9]
+        sizes = [math.inf]
         while math.prod(sizes) > (10**9 if DEVICE == "cuda" else 2_000_000):
             sizes = [
                 round(2 ** rng.uniform(0, most))

@@ -53,17 +53,17 @@ def check_blocked(x, block):
 
 # A ragged case for each strategy, and the kernel that it has to reach in float16.
 STRATEGIES = {
-    "copy": ((5, 7, 48), (1, 0, 2), r"registers_kernel<16, 1, 1>"),
-    "square": ((3, 80, 304), (0, 2, 1), r"registers_kernel<2, 8, 8>"),
-    "to-planes": ((5, 1200, 3), (0, 2, 1), r"registers_kernel<2, 3, 8>"),
-    "from-planes": ((5, 3, 1200), (0, 2, 1), r"registers_kernel<2, 8, 3>"),
+    "copy": ((5, 7, 48), (1, 0, 2), "registers_kernel<16, 1, 1, false>"),
+    "square": ((3, 80, 304), (0, 2, 1), "registers_kernel<2, 8, 8, false>"),
+    "to-planes": ((5, 1200, 3), (0, 2, 1), "registers_kernel<2, 3, 8, false>"),
+    "from-planes": ((5, 3, 1200), (0, 2, 1), "registers_kernel<2, 8, 3, false>"),
     "boxes": ((3, 301, 263), (0, 2, 1), "reorder_boxes"),
     "flat-source": ((3, 1001, 9), (0, 2, 1), "reorder_boxes"),
     "flat-target": ((3, 61, 5, 101), (2, 0, 3, 1), "reorder_boxes"),
     "short-dimensions": ((3, 7, 43, 6, 5), (4, 3, 2, 1, 0), "reorder_boxes"),
     "moved-rows": ((37, 41, 59), (1, 0, 2), "reorder_boxes"),
     "inner-blocks": ((131, 32, 5), (0, 2, 1), "reorder_boxes"),
-    "elements": ((2, 3, 5), (0, 2, 1), r"registers_kernel<2, 1, 1>"),
+    "elements": ((2, 3, 5), (0, 2, 1), "registers_kernel<2, 1, 1, false>"),
 }
 
 

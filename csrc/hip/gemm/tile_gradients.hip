@@ -134,8 +134,8 @@ class GradientEpilogue {
 template <class T, Size kSize, class S = GradientShape<T, kSize>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
 gemm_tile_gradients_kernel(Slice<S::kThreads> slice, TileArgs<S> right, LeftArgs<T> left) {
-  require_matrix_cores();
   const Block block = slice.wait_and_group_by_chiplet();
+  require_matrix_cores();
   OutputTile tile = tile_of(block, right, left.columns);
   const int64_t begin = tile.split * right.k_per_split;
   const OneTile<S::kDepth> walk{count_below(begin, right.k, static_cast<int>(right.k_per_split))};
