@@ -70,6 +70,7 @@ struct SharedObject {
 struct Thread {
   Fiber fiber{thread_main};
   State state = State::kReady;
+  bool leaves = false;
   std::pair<const char*, int> barrier;
   // A lane can be one exchange ahead of the lanes that still read its last value.
   int turn = 0;
@@ -77,6 +78,7 @@ struct Thread {
   AsyncQueue queues[2];
 
   AsyncQueue& queue(Unit unit) { return queues[static_cast<int>(unit)]; }
+  bool has_left() const { return leaves && state == State::kDone; }
 };
 
 struct Block {
@@ -146,6 +148,7 @@ void run_wave(uint32_t first) {
     exchanging = 0;
     for (uint32_t position = 0; position < kWave; ++position) {
       threadIdx.x = first + in_order(position, kWave);
+      if (current().has_left()) continue;
       scheduler.switch_to(current().fiber);
       if (failed_assertion != nullptr) require(false, std::exchange(failed_assertion, nullptr));
       exchanging += current().state == State::kAtExchange;
@@ -165,9 +168,9 @@ State run_block() {
     }
     require(std::ranges::all_of(threads,
                                 [&](const auto& thread) {
-                                  return thread->state == first.state &&
+                                  return thread->has_left() || (thread->state == first.state &&
                                          (first.state != State::kAtBarrier ||
-                                          thread->barrier == first.barrier);
+                                          thread->barrier == first.barrier));
                                 }),
             "divergent barrier");
     block->last_vote = std::exchange(block->votes_so_far, false);
@@ -181,7 +184,10 @@ void prepare(Block& fresh, uint32_t index, int shared_bytes) {
     for (const int turn : {0, 1})
       fresh.offers[turn][fresh.threads.size() - 1] = thread.offered[turn];
   }
-  for (auto& thread : fresh.threads) thread->turn = 0;
+  for (auto& thread : fresh.threads) {
+    thread->turn = 0;
+    thread->leaves = false;
+  }
   fresh.index = index;
   fresh.shared_objects.clear();
   fresh.shared(nullptr, shared_bytes);
@@ -253,6 +259,8 @@ const void* const* exchange(const void* value, size_t bytes) {
 }
 
 void* static_shared(const void* key, size_t bytes) { return block->shared(key, bytes); }
+
+void leave_block() { current().leaves = true; }
 
 void cluster_barrier() { wait(State::kAtClusterBarrier); }
 

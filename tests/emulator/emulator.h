@@ -58,6 +58,8 @@ bool block_sync_any(bool vote, const char* file = __builtin_FILE(), int line = _
 inline void block_sync(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
   block_sync_any(false, file, line);
 }
+// After this call and its return from the kernel, a thread takes no part in the block's barriers.
+void leave_block();
 void cluster_barrier();
 void* in_cluster_block(const void* pointer, int rank);
 bool has_shared_memory(int bytes);

@@ -62,8 +62,10 @@ class TileLoader {
         load_vectors(first);
         store_vectors(first);
       }
-    } else {
-      view.way == Way::kAlignedVectors ? copy_vectors_async() : copy_elements();
+    } else if (view.way == Way::kAlignedVectors) {
+      copy_vectors_async();
+    } else if constexpr (sizeof(T) > 2) {
+      copy_lines_async();
     }
   }
 
@@ -130,6 +132,21 @@ class TileLoader {
     } else {
       copy_all(
           [&](int down) -> int { return line + down < view_.lines ? present * sizeof(T) : 0; });
+    }
+  }
+
+  // Copies contiguous lines element by element, with a third of the instructions of copy_elements().
+  HIPGRAD_DEVICE void copy_lines_async() const {
+    if constexpr (kLength > kThreads || kLines * kLength < kThreads) {
+      copy_elements();
+    } else {
+      constexpr int kApart = kThreads / kLength;
+      const int line = thread_ / kLength, along = thread_ % kLength;
+      const int lines = along < view_.length ? view_.lines - line : 0;
+      const T* source = view_.first + (line * view_.line_stride + along);
+#pragma unroll
+      for (int down = 0; down < kLines; down += kApart, source += kApart * view_.line_stride)
+        copy_async_if<sizeof(T)>(tile_.below(line, along, down), source, down < lines);
     }
   }
 
@@ -216,8 +233,7 @@ class TileLoader {
         for (int b = 0; b < kBatch; ++b, source += line_step * view_.line_stride) {
           const int line = first + b * line_step;
           if constexpr (kCopiesAsync && sizeof(T) >= 4) {
-            if (line < end)
-              copy_async<sizeof(T)>(target(line), source, line < lines ? sizeof(T) : 0);
+            if (line < end) copy_async_if<sizeof(T)>(target(line), source, line < lines);
           } else if (line < lines) {
             loaded[b] = *source;
           }

@@ -82,6 +82,16 @@ float tiles_cycles(const Problem& problem, const Plan& plan, const Limits& limit
                     steps * kStepLatency);
 }
 
+float parts_cycles(const Problem& problem, const Plan& plan, const Limits& limits) {
+  constexpr float kStart = 6000, kSide = 128;
+  const Sizes x(problem);
+  const float step = kSide * kSide * kPartsDepth / std::max(limits.tuning->gemm.parts_terms_per_cycle, 1.F);
+  const float steps = groups(static_cast<float>(plan.k_per_split), kPartsDepth);
+  const float tiles = x.batch * groups(x.m, kSide) * groups(x.n, kSide) * static_cast<float>(plan.splits);
+  return kStart + overlapped(1.09F * memory_cycles(least_bytes(problem), limits),
+                             groups(tiles, units_of(limits)) * (steps * step + 2000), 0);
+}
+
 float threads_cycles(const Problem& problem, const Plan& plan, const Limits& limits) {
   constexpr float kStart = 4200;
   const Sizes x(problem);
@@ -171,6 +181,8 @@ float cycles_of(const Problem& problem, const Plan& plan, const Limits& limits) 
   switch (plan.strategy) {
     case Plan::Strategy::kTiles:
       return tiles_cycles(problem, plan, limits) + summing;
+    case Plan::Strategy::kParts:
+      return parts_cycles(problem, plan, limits) + summing;
     case Plan::Strategy::kThreads:
       return threads_cycles(problem, plan, limits) + summing;
     case Plan::Strategy::kSmall:

@@ -59,12 +59,13 @@ struct BoxShape {
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kTiles, kBoxes, kThreads, kSmall, kOuter } strategy;
+  enum class Strategy : uint8_t { kTiles, kBoxes, kThreads, kSmall, kOuter, kParts } strategy;
   Size size = Size::kSmall;
   int lanes = 1;                        // for kThreads, how many lanes share one sum over K
   int64_t splits = 1, k_per_split = 0;  // split-K
   int64_t workspace_bytes = 0;
   int entries = 1;  // for kSmall, how many batch entries a block takes
+  int64_t blocks = 0;  // for kParts with WGMMA, whose blocks take several tiles
   BoxShape box{};
   float cycles = 0;  // an estimate of its time
 };

@@ -44,6 +44,16 @@ inline constexpr int kLargeSharedBytes = kLargeStages * (48 << 10);
 // the number of terms, and for this many equal terms it stays under the 2e-5 that we promise.
 inline constexpr int kLongestRunningSum = 1024;
 
+// kParts has the medium tile. Its splits of K are multiples of kPartsDepth, and with WGMMA a block
+// takes at most kMostTilesOfBlock tiles.
+inline constexpr int kPartsDepth = 32, kMostTilesOfBlock = 32;
+
+// After this many elements of K, kParts adds the sums of the matrix cores to its totals. That is
+// the depth of one instruction, or with WGMMA of two.
+inline int parts_restart_depth(const Limits& limits) {
+  return limits.wave_size == 32 && !limits.has_wgmma ? kPartsDepth / 2 : kPartsDepth;
+}
+
 // The most bytes of partial results for kBoxes, and for the backward in one kernel of kTiles.
 inline constexpr int64_t kMostPartialBytes = 64 << 20;
 
@@ -118,6 +128,8 @@ std::optional<Route> route_with_column_sums(const Problem& problem, const Limits
 // Partial results go to `workspace` if the plan has several splits, and sum_splits() adds them up.
 void sum_splits(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_tiles(const Problem&, const Plan&, void* workspace, const Queue&);
+void launch_parts(const Problem&, const Plan&, void* workspace, const Queue&);
+void launch_wgmma_parts(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_tile_gradients(const Gradients&, const GradientsPlan&, void* workspace, const Queue&);
 void launch_small(const Problem&, const Plan&, void* workspace, const Queue&);
 void launch_small_gradients(const Gradients&, int entries, const Queue&);

@@ -1,4 +1,4 @@
-// The parts of a block of kTiles that its two kernels share: which tile the block takes, the sums
+// What the kernels of kTiles and kParts share: which tile a block takes, the sums
 // of its second operand's columns, and the way of its product to the result. The type S gives the
 // tile's shape.
 #pragma once
@@ -21,6 +21,12 @@ struct TileArgs {
   float* column_sums;
   int64_t batch;
   OuterBatch outer;
+
+  // A split's range of K.
+  HIPGRAD_DEVICE int64_t begin_of(uint32_t split) const { return split * k_per_split; }
+  HIPGRAD_DEVICE int length_of(uint32_t split) const {
+    return count_below(begin_of(split), k, static_cast<int>(k_per_split));
+  }
 };
 
 // Here and below, `columns` is how many of a tile's columns are used.
@@ -177,8 +183,8 @@ class BufferWriter {
 };
 
 // Writes a tile through the epilogue buffer, or with `adds` adds it to what was written before.
-template <class S, class T = typename S::Element>
-HIPGRAD_DEVICE void write_tile(const typename S::Product& product, const TileArgs<S>& args,
+template <class S, class Product, class T = typename S::Element>
+HIPGRAD_DEVICE void write_tile(const Product& product, const TileArgs<S>& args,
                                const OutputTile& tile, bool adds) {
   // A narrower tile's rows are mostly ends.
   constexpr bool kRealigns = sizeof(T) == 2 && S::kColumns >= 128;

@@ -204,6 +204,9 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = k
   *static_cast<Words*>(target) = words;
 }
 
+template <int kBytes>
+void copy_async_if(void* target, const void* source, bool present) = delete;
+
 template <class Value>
 HIPGRAD_DEVICE void await_load([[maybe_unused]] Value& value) {
 #ifndef HIPGRAD_EMULATED

@@ -124,6 +124,16 @@ struct MfmaTile : LaneLayout<T, 4 * kPiece, kPiece, kPiece, kPiece> {
     return sizeof(T) == 8 ? 4 * e + Base::group() : 4 * Base::group() + e;
   }
 
+  template <class F>
+  static HIPGRAD_DEVICE Array<float, kPiece> floats_of_a(const F& operand, int first, int k) {
+    return operand.template along_k<kPiece>(first + Base::column(0), k + Base::group() * kPiece)
+        .values();
+  }
+  template <class F>
+  static HIPGRAD_DEVICE Array<float, kPiece> floats_of_b(const F& operand, int first, int k) {
+    return floats_of_a(operand, first, k);
+  }
+
   static HIPGRAD_DEVICE void multiply(Accumulators<T>& accumulators, const typename Base::A& a,
                                       const typename Base::B& b) {
     auto c = bit_cast<NativeVector<RealOf<T>, 4>>(accumulators);
@@ -171,6 +181,7 @@ using Tile = MfmaTile<T>;
 #endif
 
 HIPGRAD_DEVICE void require_matrix_cores() {}
+inline constexpr bool kHasExactMatrixCores = true;
 
 #elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) ||     \
     defined(__gfx1103__) || defined(__gfx1150__) || defined(__gfx1151__) ||       \
@@ -208,10 +219,12 @@ template <class T>
 using Tile = std::conditional_t<sizeof(T) == 2, WmmaTile<T>, FmaTile<T>>;
 
 HIPGRAD_DEVICE void require_matrix_cores() {}
+inline constexpr bool kHasExactMatrixCores = false;
 
 #else
 
 HIPGRAD_DEVICE void require_matrix_cores() { __builtin_trap(); }
+inline constexpr bool kHasExactMatrixCores = false;
 
 // This architecture has no matrix instructions, or none whose lane layout we know.
 template <class T>
@@ -258,5 +271,10 @@ template <class Multiply>
 void wgmma_batch(Multiply multiply) = delete;
 template <class A, class B, class Tiles>
 void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) = delete;
+template <int kTiles, bool kAdds, class Tiles, class Fragment>
+void wgmma_multiply_fragment(Tiles& accumulators, const Fragment& a, uint64_t b) = delete;
+template <int kCount, bool kIsMore>
+HIPGRAD_DEVICE void set_warpgroup_registers() {}
+HIPGRAD_DEVICE void leave_block() {}
 
 }  // namespace hipgrad::hip

@@ -23,6 +23,15 @@ struct MmaTile {
     return load(operand, first, k, 2);
   }
 
+  template <class F>
+  static HIPGRAD_DEVICE Array<float, 8> floats_of_a(const F& operand, int first, int k) {
+    return load_floats(operand, first, k, 1);
+  }
+  template <class F>
+  static HIPGRAD_DEVICE Array<float, 8> floats_of_b(const F& operand, int first, int k) {
+    return load_floats(operand, first, k, 2);
+  }
+
   static HIPGRAD_DEVICE Array<int, 2> place_in_a(uint32_t lane, bool k_major) {
     return place_of_line(lane, k_major, 1);
   }
@@ -91,6 +100,20 @@ struct MmaTile {
     return load_lines<F::kKMajor>((offset ^ along % F::kPitch * 2) +
                                   (along / F::kPitch * F::kLines + down) * F::kPitch * 2 +
                                   shared_address(operand.data));
+  }
+
+  template <class F>
+  static HIPGRAD_DEVICE Array<float, 8> load_floats(const F& operand, int first, int k,
+                                                    int across) {
+    Array<Vector<float, 2>, 4> pairs;
+#pragma unroll
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      const auto at = corner(matrix, across);
+      const float* source = operand.cell(first + at[0] + row(0), k + at[1] + column(0));
+      pairs[matrix] = F::kKMajor ? Vector<float, 2>::load(source)
+                                 : Vector<float, 2>::gather(source, F::kPitch);
+    }
+    return bit_cast<Array<float, 8>>(pairs);
   }
 
   // The row or column, and the K index, of the line that this lane gives to ldmatrix.
@@ -174,6 +197,9 @@ using TileOfNormals = Tile<T>;
 // architecture without matrix cores the call traps, so the compiler drops the rest of the kernel.
 HIPGRAD_DEVICE void require_matrix_cores() {}
 
+// Whether the architecture has matrix cores, and Limits::sums_integers_exactly holds for them.
+inline constexpr bool kHasExactMatrixCores = true;
+
 // Whether the build targets an architecture with enough shared memory for the largest GEMM tile.
 inline constexpr bool kHasLargeTiles = std::max({__CUDA_ARCH_LIST__}) >= 900;
 
@@ -238,9 +264,6 @@ HIPGRAD_DEVICE void wgmma_batch(Multiply multiply) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Starts accumulators += a * b over 16 elements of K, where `a` and `b` are descriptors.
-template <class A, class B, class Tiles>
-HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) {
 #define HIPGRAD_TEN(n) \
   "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
 #define HIPGRAD_SUMS(t)                                                             \
@@ -249,6 +272,10 @@ HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) 
       "+f"(accumulators[t][6]), "+f"(accumulators[t][7])
 #define HIPGRAD_ROW(t) \
   HIPGRAD_SUMS(t), HIPGRAD_SUMS(t + 1), HIPGRAD_SUMS(t + 2), HIPGRAD_SUMS(t + 3)
+
+// Starts accumulators += a * b over 16 elements of K, where `a` and `b` are descriptors.
+template <class A, class B, class Tiles>
+HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) {
 #define HIPGRAD_FACTORS "l"(a), "l"(b), "n"(+!A::kKMajor), "n"(+!B::kKMajor)
   // clang-format off
 #define HIPGRAD_WGMMA(type)                                                                        \
@@ -280,9 +307,48 @@ HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) 
   }
 #undef HIPGRAD_WGMMA
 #undef HIPGRAD_FACTORS
+}
+
+// The same for the first kTiles tiles, where `a` is this wave's fragment of bfloat16 and `b` is
+// K-major. Without `kAdds`, the product replaces the accumulators. The fragment's registers must
+// not change until the instruction has been awaited.
+template <int kTiles, bool kAdds, class Tiles>
+HIPGRAD_DEVICE void wgmma_multiply_fragment(Tiles& accumulators, const Array<uint32_t, 4>& a,
+                                            uint64_t b) {
+#define HIPGRAD_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kAdds)
+  static_assert(kTiles == 4 || kTiles == 8);
+  // clang-format off
+  if constexpr (kTiles == 4) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2)
+                 "%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, 0;"
+                 : HIPGRAD_ROW(0) : HIPGRAD_FACTORS);
+  } else {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)
+                 HIPGRAD_TEN(5) "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, %69, 1, 1, 0;"
+                 : HIPGRAD_ROW(0), HIPGRAD_ROW(4) : HIPGRAD_FACTORS);
+  }
+  // clang-format on
+#undef HIPGRAD_FACTORS
+}
+
 #undef HIPGRAD_ROW
 #undef HIPGRAD_SUMS
 #undef HIPGRAD_TEN
+
+// Gives each thread of this warpgroup kCount registers instead of the kernel's. To get more, it
+// waits until another warpgroup of the block has given some up.
+template <int kCount, bool kIsMore>
+HIPGRAD_DEVICE void set_warpgroup_registers() {
+  if constexpr (kIsMore) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+  }
 }
+
+// A whole wave calls this last of all. The block's later barriers do not wait for that wave.
+HIPGRAD_DEVICE void leave_block() { asm volatile("exit;"); }
 
 }  // namespace hipgrad::hip

@@ -19,6 +19,11 @@
 //   place_in_sums<T>(lane, row_major), load_sums<T>(at, row_stride, row_major, last)
 //                               likewise read a tile in the layout of the accumulators, from no
 //                               vector beyond the address `last`
+//
+// With kHasExactMatrixCores, those tiles also read a float32 operand, to split it into parts.
+//
+//   floats_of_a(operand, first, k), floats_of_b(operand, first, k)
+//                               read the elements of this lane's fragment, in the fragment's order
 #pragma once
 
 #include "hip/platform/shared_tile.h"

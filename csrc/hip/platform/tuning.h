@@ -171,6 +171,10 @@ struct GemmTuning {
   // that it gets from memory, and the multiply-adds of a large product in each type.
   float bytes_per_cycle = 13;
   float half_terms_per_cycle = 1650, float_terms_per_cycle = 112, double_terms_per_cycle = 120;
+  // The rate of float32 products in kParts, or 0 on a card where the FMA units or the float32 matrix
+  // instruction are no slower. Its persistent blocks take about `parts_block_steps` steps along K.
+  float parts_terms_per_cycle = 0;
+  int parts_block_steps = 256;
   // How much longer BLAS takes for a half-type product if a row is not aligned to 16 bytes.
   float blas_misaligned_slowdown = 4.5F;
   // With algo="auto", BLAS takes a product if its estimated time, times a handicap, is below ours.
@@ -331,6 +335,7 @@ inline constexpr Tuning kNvidiaTuning = [] {
   tuning.neighbours.select_thread_keys = 8;
   tuning.neighbours.select_rounds = 16;
   tuning.neighbours.chunk_rows = 256;
+  tuning.gemm.parts_terms_per_cycle = 280;
   tuning.gemm.small_block_bytes = 17554;
   tuning.gemm.threads_per_unit = 512;
   tuning.gemm.tiles_per_unit = 4;

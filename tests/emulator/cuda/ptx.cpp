@@ -55,14 +55,38 @@ Line read_line(WgmmaMatrix matrix, uint32_t index) {
   return line;
 }
 
-// The two rows of A that this thread's accumulators need, followed by their columns of B.
-std::vector<Line> read_lines(WgmmaMatrix a, WgmmaMatrix b, int accumulators) {
+// The two rows of A that this thread's accumulators need.
+std::array<Line, 2> read_rows(WgmmaMatrix a) {
   const int first_row = static_cast<int>(threadIdx.x) / 32 % 4 * 16;
-  std::vector<Line> lines{read_line(a, first_row + row_of(0)), read_line(a, first_row + row_of(2))};
+  return {read_line(a, first_row + row_of(0)), read_line(a, first_row + row_of(2))};
+}
+
+// Their columns of B.
+std::vector<Line> read_columns(WgmmaMatrix b, int accumulators) {
+  std::vector<Line> lines;
   for (int e = 0; e < accumulators; e += 4) {
     for (const int next : {0, 1}) lines.push_back(read_line(b, column_of(e + next)));
   }
   return lines;
+}
+
+// `rows_of_a()` is called when the instruction starts, and again when it ends.
+template <class Rows>
+void start_wgmma(bool bfloat16, std::vector<float*> d, Rows rows_of_a, WgmmaMatrix b, bool adds) {
+  const auto count = static_cast<int>(d.size());
+  defer(Unit::kWgmma, [=, d = std::move(d), a = rows_of_a(), columns = read_columns(b, count)] {
+    expect(a == rows_of_a() && columns == read_columns(b, count),
+           "an operand changed while WGMMA was reading it");
+    const Values rows[] = {widen(a[0], bfloat16), widen(a[1], bfloat16)};
+    for (int c = 0; c < count / 2; ++c) {
+      const Values column = widen(columns[c], bfloat16);
+      for (const int r : {0, 1}) {
+        float& sum = *d[c / 2 * 4 + 2 * r + c % 2];
+        if (!adds) sum = 0;
+        accumulate(sum, rows[r], column);
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -140,15 +164,17 @@ void mma_m8n8k4(const std::array<double*, 2>& d, double a, double b) {
 }
 
 void wgmma(bool bfloat16, std::vector<float*> d, WgmmaMatrix a, WgmmaMatrix b) {
-  const auto count = static_cast<int>(d.size());
-  defer(Unit::kWgmma, [=, d = std::move(d), lines = read_lines(a, b, count)] {
-    expect(lines == read_lines(a, b, count), "an operand changed while WGMMA was reading it");
-    const Values rows[] = {widen(lines[0], bfloat16), widen(lines[1], bfloat16)};
-    for (int c = 0; c < count / 2; ++c) {
-      const Values column = widen(lines[2 + c], bfloat16);
-      for (const int r : {0, 1}) accumulate(*d[c / 2 * 4 + 2 * r + c % 2], rows[r], column);
-    }
-  });
+  start_wgmma(bfloat16, std::move(d), [=] { return read_rows(a); }, b, true);
+}
+
+void wgmma(std::vector<float*> d, const std::array<uint32_t, 4>& a, WgmmaMatrix b, bool adds) {
+  const auto held_by = offer(a);
+  std::array<Line, 2> rows;
+  for (const int r : {0, 1}) {
+    for (int k = 0; k < kDepth; ++k)
+      rows[r][k] = held_by(lane() / 4 * 4 + k % 8 / 2)[k / 8 * 2 + r] >> k % 2 * 16;
+  }
+  start_wgmma(true, std::move(d), [=] { return rows; }, b, adds);
 }
 
 }  // namespace emulator

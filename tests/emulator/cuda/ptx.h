@@ -35,6 +35,8 @@ struct WgmmaMatrix {
 
 // The accumulators change when the instruction is awaited. Its operands must not change until then.
 void wgmma(bool bfloat16, std::vector<float*> d, WgmmaMatrix a, WgmmaMatrix b);
+// The same for bfloat16, with each lane's fragment of A. Without `adds`, it ignores what D holds.
+void wgmma(std::vector<float*> d, const std::array<uint32_t, 4>& a, WgmmaMatrix b, bool adds);
 
 template <size_t kSize>
 struct Text {
@@ -109,6 +111,8 @@ void ptx(Operands&&... all) {
     cp_async(get<0>(x), get<1>(x), 16, get<2>(x));
   } else if constexpr (kText.is("cp.async.ca.shared.global ")) {
     cp_async(all...);
+  } else if constexpr (kText.has("setp.eq.u32 absent, %3, 0; cp.async.ca.shared.global ")) {
+    cp_async(get<0>(x), get<1>(x), get<2>(x), get<3>(x) != 0 ? get<2>(x) : 0);
   } else if constexpr (kText.is("cp.async.commit_group; cp.async.wait_group ")) {
     commit_group(Unit::kCopy);
     await_groups(Unit::kCopy, all...);
@@ -131,6 +135,12 @@ void ptx(Operands&&... all) {
     wgmma(kText.has(".bf16"), {sums.begin(), sums.end()},
           {get<kCount - 4>(x), get<kCount - 2>(x) != 0},
           {get<kCount - 3>(x), get<kCount - 1>(x) != 0});
+  } else if constexpr (kText.is("wgmma.mma_async.sync.aligned.m64n") && kText.has(", 1, 1, 0;")) {
+    // The sums are followed by a fragment, a descriptor, and whether the instruction adds.
+    const auto sums = addresses<0, kCount - 6>(x);
+    wgmma({sums.begin(), sums.end()},
+          {get<kCount - 6>(x), get<kCount - 5>(x), get<kCount - 4>(x), get<kCount - 3>(x)},
+          {get<kCount - 2>(x), false}, get<kCount - 1>(x) != 0);
   } else if constexpr (kText.is("wgmma.commit_group.")) {
     commit_group(Unit::kWgmma);
   } else if constexpr (kText.is("wgmma.wait_group.")) {
@@ -138,9 +148,11 @@ void ptx(Operands&&... all) {
     exchange(&kCount, 0);  // The wave waits as one.
   } else if constexpr (kText.has("barrier.cluster.wait;")) {
     cluster_barrier();
+  } else if constexpr (kText.is("exit;")) {
+    leave_block();
   } else if constexpr (kText.is("barrier.cluster.arrive") || kText.is("griddepcontrol.") ||
                        kText.is("fence.proxy.async") || kText.is("wgmma.fence.") ||
-                       kText.has("prefetch.") || kText.is("exit;") || !kText.characters[0]) {
+                       kText.has("prefetch.") || kText.is("setmaxnreg.") || !kText.characters[0]) {
     // Nothing that the emulator models depends on these.
   } else {
     compute<kText>(all...);
