@@ -99,7 +99,8 @@ struct Epilogue {
       for (int b = 0; b < kBatch; ++b, cursor.offset += target_stride) {
         if (b >= count) continue;
         const auto accumulators = next();
-        is_split ? write(partials() + cursor.offset, terms[b], accumulators)
+        // For a wide type both are the same store, which nvcc would merge element by element.
+        sizeof(T) > 2 || is_split ? write(partials() + cursor.offset, terms[b], accumulators)
                  : write(result() + cursor.offset, terms[b], accumulators);
       }
     }

@@ -205,15 +205,21 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = k
   }
 }
 
-// Like copy_async() of 4 or 8 bytes, which are either all copied or all become zeros. That takes
-// fewer instructions than a count does.
+// Like copy_async(), where the bytes are either all copied or all become zeros. That takes fewer
+// instructions than a count does.
 template <int kBytes>
 HIPGRAD_DEVICE void copy_async_if(void* target, const void* source, bool present) {
-  asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %3, 0; "
-      "cp.async.ca.shared.global [%0], [%1], %2, absent; }" ::"r"(shared_address(target)),
-      "l"(source), "n"(kBytes), "r"(+present)
-      : "memory");
+#define HIPGRAD_COPY(cache)                                                                   \
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %3, 0; cp.async." cache               \
+               ".shared.global [%0], [%1], %2, absent; }" ::"r"(shared_address(target)),      \
+               "l"(source), "n"(kBytes), "r"(+present)                                        \
+               : "memory")
+  if constexpr (kBytes == kVectorBytes) {
+    HIPGRAD_COPY("cg");
+  } else {
+    HIPGRAD_COPY("ca");
+  }
+#undef HIPGRAD_COPY
 }
 
 // Makes the compiler place the wait for the load of `value` here, even on a path that does not use

@@ -111,7 +111,7 @@ void ptx(Operands&&... all) {
     cp_async(get<0>(x), get<1>(x), 16, get<2>(x));
   } else if constexpr (kText.is("cp.async.ca.shared.global ")) {
     cp_async(all...);
-  } else if constexpr (kText.has("setp.eq.u32 absent, %3, 0; cp.async.ca.shared.global ")) {
+  } else if constexpr (kText.has("setp.eq.u32 absent, %3, 0; cp.async.")) {
     cp_async(get<0>(x), get<1>(x), get<2>(x), get<3>(x) != 0 ? get<2>(x) : 0);
   } else if constexpr (kText.is("cp.async.commit_group; cp.async.wait_group ")) {
     commit_group(Unit::kCopy);
