@@ -14,7 +14,6 @@
 
 namespace hipgrad::hip::gemm {
 
-inline constexpr int kFloatParts = 3;
 // It takes the least subnormal float to the least normal one.
 inline constexpr float kPartsScale = 0x1p23F;
 

@@ -65,7 +65,8 @@ struct Plan {
   int64_t splits = 1, k_per_split = 0;  // split-K
   int64_t workspace_bytes = 0;
   int entries = 1;  // for kSmall, how many batch entries a block takes
-  int64_t blocks = 0;  // for kParts with WGMMA, whose blocks take several tiles
+  // For kParts: if not 0, B is split beforehand, in panels of this many columns of tiles.
+  int64_t panel_strips = 0;
   BoxShape box{};
   float cycles = 0;  // an estimate of its time
 };

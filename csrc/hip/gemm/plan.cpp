@@ -91,41 +91,6 @@ Plan plan_threads(const Problem& problem, const Limits& limits) {
   return plan;
 }
 
-// A persistent block hides the latency between its tiles. But if another kernel holds a compute
-// unit, the product waits for all of a block's work. So the grid has several rounds of blocks.
-int64_t count_persistent_blocks(int64_t tiles, int64_t steps, const Limits& limits) {
-  const int64_t each =
-      std::clamp<int64_t>(limits.tuning->gemm.parts_block_steps / steps, 1, kMostTilesOfBlock);
-  return std::min(tiles, round_up(ceil_div(tiles, each), limits.compute_units));
-}
-
-// Few blocks of kParts run at once, so the last round of tiles can leave much of the card idle. K
-// is split wherever that pays for its partial results.
-std::optional<Plan> plan_parts(const Problem& problem, const Limits& limits) {
-  constexpr int kMostRounds = 8;
-  if (problem.dtype != DType::kFloat32 || problem.k == 0 || !limits.has_matrix_cores ||
-      !limits.sums_integers_exactly)
-    return std::nullopt;
-  const int64_t tiles = tile_count(problem, BlockTile::of(Size::kMedium, sizeof(float)));
-  const int64_t least_splits =
-      ceil_div(problem.k, longest_split(Plan::Strategy::kParts, problem.dtype, 1, limits));
-  std::optional<Plan> best;
-  int64_t tried = 0;
-  for (int rounds = 0; rounds <= kMostRounds; ++rounds) {
-    const int64_t splits = std::max(rounds * limits.compute_units / tiles, least_splits);
-    if (std::exchange(tried, splits) == splits) continue;
-    Plan plan{Plan::Strategy::kParts, Size::kMedium};
-    set_splits(plan, problem, splits, kPartsDepth);
-    if (best && plan.workspace_bytes > kMostPartialBytes) break;
-    plan.cycles = cycles_of(problem, plan, limits);
-    if (!best || plan.cycles < best->cycles) best = plan;
-    if (plan.k_per_split == kPartsDepth) break;
-  }
-  best->blocks =
-      count_persistent_blocks(tiles * best->splits, best->k_per_split / kPartsDepth, limits);
-  return best;
-}
-
 // Returns nothing if the strategy cannot run the problem.
 std::optional<Plan> plan_as(Plan::Strategy strategy, const Problem& problem, const Limits& limits) {
   using enum Plan::Strategy;

@@ -46,7 +46,14 @@ inline constexpr int kLongestRunningSum = 1024;
 
 // kParts has the medium tile. Its splits of K are multiples of kPartsDepth, and with WGMMA a block
 // takes at most kMostTilesOfBlock tiles.
+inline constexpr int kPartsSide = BlockTile::of(Size::kMedium, sizeof(float)).rows;
 inline constexpr int kPartsDepth = 32, kMostTilesOfBlock = 32;
+inline constexpr int kFloatParts = 3, kPartsStepBytes = kFloatParts * kPartsSide * kPartsDepth * 2;
+
+// The bytes of B's parts for one column of tiles, over the whole batch.
+inline int64_t strip_bytes(const Problem& problem) {
+  return problem.batch * ceil_div(problem.k, kPartsDepth) * kPartsStepBytes;
+}
 
 // After this many elements of K, kParts adds the sums of the matrix cores to its totals. That is
 // the depth of one instruction, or with WGMMA of two.
@@ -122,6 +129,10 @@ inline bool has_small_vectors(const Problem& problem) {
 int64_t longest_split(Plan::Strategy strategy, DType dtype, int lanes, const Limits& limits);
 // Divides K into at most `splits` splits, each of a whole number of steps.
 void set_splits(Plan& plan, const Problem& problem, int64_t splits, int64_t step);
+// Returns nothing if kParts cannot run the problem.
+std::optional<Plan> plan_parts(const Problem& problem, const Limits& limits);
+// The blocks that take this many tiles of kParts with WGMMA.
+int64_t count_persistent_blocks(int64_t tiles, const Plan& plan, const Limits& limits);
 // The route of kTiles that also computes Problem::column_sums, if there is one.
 std::optional<Route> route_with_column_sums(const Problem& problem, const Limits& limits);
 

@@ -267,11 +267,11 @@ template <int kPending, class Tiles>
 void await_wgmma(Tiles& accumulators) = delete;
 template <class F>
 class WgmmaOperand;
-template <class Multiply>
-void wgmma_batch(Multiply multiply) = delete;
+template <class... Multiply>
+void wgmma_batch(Multiply... multiply) = delete;
 template <class A, class B, class Tiles>
 void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) = delete;
-template <int kTiles, bool kAdds, class Tiles, class Fragment>
+template <bool kAdds, class Tiles, class Fragment>
 void wgmma_multiply_fragment(Tiles& accumulators, const Fragment& a, uint64_t b) = delete;
 template <int kCount, bool kIsMore>
 HIPGRAD_DEVICE void set_warpgroup_registers() {}

@@ -212,8 +212,8 @@ inline constexpr bool kHasWgmma = true;
 inline constexpr bool kHasWgmma = false;
 #endif
 
-// Makes this thread's writes to shared memory visible to WGMMA. Call it after writing the operands,
-// and before the barrier that precedes the product.
+// Makes writes to shared memory visible to WGMMA. Either the writers call it before the barrier
+// that precedes the product, or the threads that multiply call it after that barrier.
 HIPGRAD_DEVICE void publish_to_wgmma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -256,12 +256,12 @@ class WgmmaOperand {
   uint32_t start_;
 };
 
-// Runs `multiply`, which calls wgmma_multiply(), as one batch.
-template <class Multiply>
-HIPGRAD_DEVICE void wgmma_batch(Multiply multiply) {
+// Runs each of `multiply`, which call wgmma_multiply(), as one batch.
+template <class... Multiply>
+HIPGRAD_DEVICE void wgmma_batch(Multiply... multiply) {
+  const auto commit = [] { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); };
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  multiply();
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  ((multiply(), commit()), ...);
 }
 
 #define HIPGRAD_TEN(n) \
@@ -309,13 +309,14 @@ HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) 
 #undef HIPGRAD_FACTORS
 }
 
-// The same for the first kTiles tiles, where `a` is this wave's fragment of bfloat16 and `b` is
+// The same, where `a` is this wave's fragment of bfloat16 and `b` is
 // K-major. Without `kAdds`, the product replaces the accumulators. The fragment's registers must
 // not change until the instruction has been awaited.
-template <int kTiles, bool kAdds, class Tiles>
+template <bool kAdds, class Tiles>
 HIPGRAD_DEVICE void wgmma_multiply_fragment(Tiles& accumulators, const Array<uint32_t, 4>& a,
                                             uint64_t b) {
 #define HIPGRAD_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kAdds)
+  constexpr int kTiles = sizeof(accumulators) / sizeof(accumulators[0]);
   static_assert(kTiles == 4 || kTiles == 8);
   // clang-format off
   if constexpr (kTiles == 4) {
