@@ -57,9 +57,10 @@ py::dict values_of(const hip::Tuning& tuning) {
 }
 
 constexpr hip::Tuning kDefaults;
-constexpr std::array<std::pair<const char*, const hip::Tuning*>, 5> kTables{{
+constexpr std::array<std::pair<const char*, const hip::Tuning*>, 6> kTables{{
     {"defaults", &kDefaults},
     {"nvidia", &hip::kNvidiaTuning},
+    {"a100", &hip::kA100Tuning},
     {"cdna", &hip::kCdnaTuning},
     {"large_lds", &hip::kLargeLdsTuning},
     {"rdna", &hip::kRdnaTuning},

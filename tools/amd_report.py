@@ -68,10 +68,12 @@ def _faults_of_any(kernel: Kernel, architecture: str, is_launched: bool) -> Iter
         yield "can reach a barrier with an access to LDS under way"
     for instruction, names in _MATRIX_INSTRUCTIONS.items():
         # RDNA has no matrix instruction for float32 and float64, and gfx908 none for float64.
-        # The boxes of a product also have a version in which threads multiply.
+        # The boxes of a product also have a version in which threads multiply. RDNA's matrix
+        # instructions are too inexact for the parts of float32.
         for_halves = has_matrix_tiles(kernel.source) and not re.search(
             r"<float, \(Size|<double|gemm_boxes_kernel<\w+, false", kernel.name
         )
+        for_halves &= not (instruction == "v_wmma_" and "gemm_parts_kernel" in kernel.name)
         if for_halves and re.match(names, architecture) and instruction not in kernel.disassembly:
             yield f"has no {instruction} instruction"
     if architecture == _TUNED and kernel.main_loop.scalar_spills:

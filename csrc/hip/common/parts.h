@@ -53,9 +53,10 @@ HIPGRAD_DEVICE Array<float, kCount> take_integers(Array<float, kCount>& rest) {
 
 // Splits values into kParts bfloat16 parts by truncation, which takes fewer instructions than
 // rounding. Three such parts hold a float exactly. With only two, the second is first scaled up by
-// the mean loss of truncation, which removes the bias. It calls `take(index, part)` with each part
-// in turn.
-template <int kParts, size_t kCount, class Take>
+// the mean loss of truncation, which removes the bias. With kRounds, half a unit is added before
+// each part but the last is cut off, so those are rounded to nearest, and a NaN may show only in
+// the last. It calls `take(index, part)` with each part in turn.
+template <int kParts, bool kRounds = false, size_t kCount, class Take>
 HIPGRAD_DEVICE void for_each_truncated_part(Array<float, kCount> rest, Take take) {
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
@@ -64,7 +65,7 @@ HIPGRAD_DEVICE void for_each_truncated_part(Array<float, kCount> rest, Take take
     Vector<BFloat16, kCount> truncated;
 #pragma unroll
     for (int e = 0; e < int{kCount}; ++e) {
-      bits[e] = bit_cast<uint32_t>(rest[e] * raise);
+      bits[e] = bit_cast<uint32_t>(rest[e] * raise) + (kRounds && part + 1 < kParts ? 0x8000 : 0);
       rest[e] -= bit_cast<float>(bits[e] & 0xffff0000);
       if (e % 2 == 1) truncated.word[e / 2] = select_bytes(bits[e - 1], bits[e], 0x7632);
     }

@@ -83,13 +83,37 @@ float tiles_cycles(const Problem& problem, const Plan& plan, const Limits& limit
 }
 
 float parts_cycles(const Problem& problem, const Plan& plan, const Limits& limits) {
-  constexpr float kStart = 6000, kSide = 128;
+  constexpr float kSide = kPartsSide, kSplitStart = 1900;
+  // These are shares of a step's usual time.
+  constexpr float kForMisalignedA = 0.21F, kForMisalignedB = 0.16F, kForSplitB = -0.16F;
   const Sizes x(problem);
-  const float step = kSide * kSide * kPartsDepth / std::max(limits.tuning->gemm.parts_terms_per_cycle, 1.F);
-  const float steps = groups(static_cast<float>(plan.k_per_split), kPartsDepth);
-  const float tiles = x.batch * groups(x.m, kSide) * groups(x.n, kSide) * static_cast<float>(plan.splits);
-  return kStart + overlapped(1.09F * memory_cycles(least_bytes(problem), limits),
-                             groups(tiles, units_of(limits)) * (steps * step + 2000), 0);
+  const bool is_presplit = plan.panel_strips > 0;
+  const float down = groups(x.m, kSide), across = groups(x.n, kSide);
+  // The products of an empty half of a tile are skipped.
+  const float filled = groups(x.m, kSide / 2) * groups(x.n, kSide / 2) / (4 * down * across);
+  const auto if_misaligned = [&](const Matrix& operand, int64_t rows, float share) {
+    return limits.copies_async && !is_vectorized_operand(problem, operand, rows) ? share : 0;
+  };
+  // A rate of 0 means that the strategy was forced.
+  const float step = kSide * kSide * kPartsDepth / std::max(parts_rate(limits), 1.F) *
+                     (0.48F + 0.52F * filled + if_misaligned(problem.a, problem.m, kForMisalignedA) +
+                      (is_presplit ? kForSplitB : if_misaligned(problem.b, problem.n, kForMisalignedB)));
+  const float epilogue = 2750 + x.m * x.n / (down * across) *
+                                    (has_aligned_result(problem) ? 0.11F : 0.23F) *
+                                    (problem.bias.row_stride != 0 ? 4.F : 1.F);
+  const float tile = groups(static_cast<float>(plan.k_per_split), kPartsDepth) * step + epilogue;
+
+  const float width = is_presplit ? static_cast<float>(plan.panel_strips) : across;
+  const float panels = groups(across, width);
+  const auto rounds_of = [&](float strips) {
+    return groups(x.batch * static_cast<float>(plan.splits) * down * strips, units_of(limits));
+  };
+  const float rounds = (panels - 1) * rounds_of(width) + rounds_of(across - (panels - 1) * width);
+  // The split reads 4 bytes for each 6 that it writes.
+  const float split_bytes = across * static_cast<float>(strip_bytes(problem)) * 10 / 6;
+  return panels * kLeastPartsCycles +
+         (is_presplit ? panels * kSplitStart + memory_cycles(split_bytes, limits) : 0) +
+         overlapped(1.09F * memory_cycles(least_bytes(problem), limits), rounds * tile, 0);
 }
 
 float threads_cycles(const Problem& problem, const Plan& plan, const Limits& limits) {
@@ -175,9 +199,17 @@ float least_bytes(const Problem& problem) {
          bytes_of(problem.bias, x, x.m, x.n) + x.result_bytes();
 }
 
+float parts_rate(const Limits& limits) {
+  const auto& tuning = limits.tuning->gemm;
+  return limits.has_wgmma ? tuning.wgmma_parts_terms_per_cycle : tuning.parts_terms_per_cycle;
+}
+
 float cycles_of(const Problem& problem, const Plan& plan, const Limits& limits) {
-  const float summing =
-      plan.splits > 1 ? streaming_cycles(static_cast<float>(plan.workspace_bytes), limits) : 0;
+  const auto partial_bytes =
+      static_cast<float>(plan.workspace_bytes - plan.panel_strips * strip_bytes(problem));
+  // The partial results of kParts are large enough for their writes to count too.
+  const float passes = plan.strategy == Plan::Strategy::kParts ? 1.5F : 1;
+  const float summing = plan.splits > 1 ? streaming_cycles(passes * partial_bytes, limits) : 0;
   switch (plan.strategy) {
     case Plan::Strategy::kTiles:
       return tiles_cycles(problem, plan, limits) + summing;

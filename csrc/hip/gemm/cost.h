@@ -39,6 +39,10 @@ float summing_cycles(float bytes, const Limits& limits);
 // The bytes of both operands, the bias and the result.
 float least_bytes(const Problem& problem);
 
+// The multiply-adds of a compute unit in a cycle in kParts, or 0 if plans are not to choose it.
+float parts_rate(const Limits& limits);
+inline constexpr float kLeastPartsCycles = 6900;
+
 float cycles_of(const Problem& problem, const Plan& plan, const Limits& limits);
 // The time of both products in one kernel of kTiles, with the sums of their splits.
 float tile_gradients_cycles(const Gradients& gradients, const GradientsPlan& plan,

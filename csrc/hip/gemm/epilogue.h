@@ -62,7 +62,11 @@ struct Epilogue {
                             typename Vector<T, kWidth>::Values accumulators) const {
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) accumulators[e] = alpha * accumulators[e] + beta * terms[e];
-    Vector<Target, kWidth>::of(accumulators).store(target);
+    if constexpr (std::is_same_v<Target, float> && kWidth == kVectorWidth<float>) {
+      store_four_floats(target, accumulators.item);
+    } else {
+      Vector<Target, kWidth>::of(accumulators).store(target);
+    }
   }
 
   // Writes a vector in each of `count` rows that are `row_step` apart. `next()` gives their
@@ -99,8 +103,7 @@ struct Epilogue {
       for (int b = 0; b < kBatch; ++b, cursor.offset += target_stride) {
         if (b >= count) continue;
         const auto accumulators = next();
-        // For a wide type both are the same store, which nvcc would merge element by element.
-        sizeof(T) > 2 || is_split ? write(partials() + cursor.offset, terms[b], accumulators)
+        is_split ? write(partials() + cursor.offset, terms[b], accumulators)
                  : write(result() + cursor.offset, terms[b], accumulators);
       }
     }

@@ -23,8 +23,12 @@ HIPGRAD_DEVICE Array<Vector<BFloat16, kCount>, kFloatParts> scaled_parts(
   Array<Vector<BFloat16, kCount>, kFloatParts> parts;
 #pragma unroll
   for (float& value : values.item) value *= kPartsScale;
+  if constexpr (kRoundsToBFloat16) {
 #pragma unroll
-  for (auto& part : parts.item) part = take_rounded<BFloat16>(values);
+    for (auto& part : parts.item) part = take_rounded<BFloat16>(values);
+  } else {
+    for_each_truncated_part<kFloatParts, true>(values, [&](int p, auto part) { parts[p] = part; });
+  }
   return parts;
 }
 

@@ -5,10 +5,6 @@
 // by the matrix cores, and by the instructions that split.
 #include "hip/gemm/float_parts.h"
 
-#ifndef KNOB_DEPTH
-#define KNOB_DEPTH 32
-#define KNOB_BLOCKS 1
-#endif
 namespace hipgrad::hip::gemm {
 namespace {
 
@@ -43,10 +39,10 @@ struct PartsTile {
   }
 };
 
-using PartsShape = TileShape<float, Size::kMedium, false, KNOB_DEPTH>;
+using PartsShape = TileShape<float, Size::kMedium, false, kPartsDepth>;
 
 template <class S>
-HIPGRAD_KERNEL(S::kThreads, KNOB_BLOCKS)
+HIPGRAD_KERNEL(S::kThreads, 1)
 gemm_parts_kernel(Slice<S::kThreads> slice, TileArgs<S> args) {
   const OutputTile tile = tile_of(slice.wait_and_group_by_chiplet(), args);
   if constexpr (kHasExactMatrixCores && !kHasWgmma) {

@@ -8,9 +8,6 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
-// The most bytes of B's parts.
-constexpr int64_t kMostPanelBytes = 64 << 20;
-
 void keep_faster(std::optional<Plan>& best, Plan plan, const Problem& problem,
                  const Limits& limits) {
   plan.cycles = cycles_of(problem, plan, limits);
@@ -22,9 +19,9 @@ void keep_faster(std::optional<Plan>& best, Plan plan, const Problem& problem,
 void consider_panels(std::optional<Plan>& best, Plan plan, const Problem& problem,
                      const Limits& limits) {
   constexpr int kWidths = 4;
-  if (!limits.has_wgmma || problem.m < limits.tuning->gemm.parts_least_panel_rows) return;
+  if (!limits.has_wgmma || problem.m <= kPartsSide) return;
   const int64_t across = ceil_div(problem.n, kPartsSide), partial_bytes = plan.workspace_bytes;
-  const int64_t widest = std::min(kMostPanelBytes / strip_bytes(problem), across);
+  const int64_t widest = std::min(limits.tuning->gemm.parts_panel_bytes / strip_bytes(problem), across);
   const int64_t narrowest = widest == across ? across : std::max<int64_t>(widest - kWidths + 1, 1);
   for (plan.panel_strips = widest; plan.panel_strips >= narrowest; --plan.panel_strips) {
     plan.workspace_bytes = partial_bytes + plan.panel_strips * strip_bytes(problem);

@@ -183,7 +183,7 @@ Plan plan(const Problem& given, const Limits& limits, float to_beat) {
       best = *other;
   };
   for (const Plan::Strategy strategy : {kThreads, kSmall, kOuter}) consider(strategy);
-  if (limits.tuning->gemm.parts_terms_per_cycle > 0) consider(kParts);
+  if (parts_rate(limits) > 0 && best.cycles > kLeastPartsCycles) consider(kParts);
   // The search for a box takes microseconds, so it is skipped if no box could win.
   if (has_short_side(problem) &&
       least_box_cycles(least_bytes(problem), limits) < std::min(best.cycles, to_beat))

@@ -61,7 +61,8 @@ inline int parts_restart_depth(const Limits& limits) {
   return limits.wave_size == 32 && !limits.has_wgmma ? kPartsDepth / 2 : kPartsDepth;
 }
 
-// The most bytes of partial results for kBoxes, and for the backward in one kernel of kTiles.
+// The most bytes of partial results for kBoxes, for the backward in one kernel of kTiles, and for
+// the splits of kParts that accuracy does not need.
 inline constexpr int64_t kMostPartialBytes = 64 << 20;
 
 // A thread of the kThreads strategy has 4 x 4 or 1 x 4 accumulators, and takes four elements of K

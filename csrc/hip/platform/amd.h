@@ -44,6 +44,11 @@ inline constexpr bool kHasChiplets = kWave == 64;
 inline constexpr bool kSpillsScalars = true;
 
 inline constexpr bool kCopiesAsync = false;
+#ifdef __gfx950__
+inline constexpr bool kRoundsToBFloat16 = true;
+#else
+inline constexpr bool kRoundsToBFloat16 = false;
+#endif
 // AMD's compiler hoists all loads of an unrolled loop to its start, and then spills registers.
 inline constexpr int kWideUnroll = 1;
 
@@ -282,6 +287,10 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
 }
 
 HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) { return *source; }
+
+HIPGRAD_DEVICE void store_four_floats(float* target, const float* values) {
+  __builtin_memcpy(__builtin_assume_aligned(target, kVectorBytes), values, kVectorBytes);
+}
 
 // A kernel that prints needs PCIe atomics, and cannot even be launched on a system without them. So
 // this function only traps, as PyTorch's own assertions do on ROCm.

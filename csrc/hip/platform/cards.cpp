@@ -76,7 +76,9 @@ Limits nvidia_limits(const Card& card) {
   // Code from Hopper on has clusters and programmatic dependent launch.
   const int major = std::stoi(card.architecture);
   const bool hopper = major >= 9;
-  return {.tuning = &kNvidiaTuning,
+  // Consumer cards run the code for 8.0 too, but have less shared memory.
+  const bool a100 = card.architecture == "8.0" && card.shared_bytes == 163 << 10;
+  return {.tuning = a100 ? &kA100Tuning : &kNvidiaTuning,
           .wave_size = 32,
           .compute_units = card.multiprocessors,
           .shared_bytes = card.shared_bytes,

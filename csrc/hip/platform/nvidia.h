@@ -28,6 +28,8 @@ inline constexpr bool kSpillsScalars = false;
 // Whether copies from global to shared memory bypass the registers. Such a copy cannot realign or
 // transpose, so the matrix instructions then read tiles in either orientation.
 inline constexpr bool kCopiesAsync = true;
+// Whether one instruction rounds floats to bfloat16.
+inline constexpr bool kRoundsToBFloat16 = true;
 // How far a loop of vector loads can be unrolled while a tile's accumulators are in registers.
 inline constexpr int kWideUnroll = 4;
 
@@ -344,6 +346,14 @@ HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) {
   uint32_t bits;
   asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(source));
   return bits;
+}
+
+// Stores an aligned vector to global memory. In a large kernel, nvcc may otherwise take four stores,
+// each of which writes a part of every sector.
+HIPGRAD_DEVICE void store_four_floats(float* target, const float* values) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
 }
 
 // Prefetches the sector around `address` into the L2 cache, on cards that can do so without a

@@ -171,15 +171,15 @@ struct GemmTuning {
   // that it gets from memory, and the multiply-adds of a large product in each type.
   float bytes_per_cycle = 13;
   float half_terms_per_cycle = 1650, float_terms_per_cycle = 112, double_terms_per_cycle = 120;
-  // The rate of float32 products in kParts, or 0 on a card where the FMA units or the float32 matrix
-  // instruction are no slower. Its persistent blocks take about `parts_block_steps` steps along K.
-  float parts_terms_per_cycle = 0;
-  int parts_block_steps = 256;
+  // The same for float32 in kParts, without and with WGMMA. It is 0 on a card whose FMA units or
+  // float32 matrix instruction are no slower, and plans then leave kParts out.
+  float parts_terms_per_cycle = 0, wgmma_parts_terms_per_cycle = 245;
   // How much longer BLAS takes for a half-type product if a row is not aligned to 16 bytes.
   float blas_misaligned_slowdown = 4.5F;
   // With algo="auto", BLAS takes a product if its estimated time, times a handicap, is below ours.
-  // The first is for regular products without a bias, and the second for thin ones.
-  float blas_handicap = 0.75F, thin_blas_handicap = 1;
+  // The first is for regular products without a bias, the second for thin ones, and the third is
+  // the least against kParts.
+  float blas_handicap = 0.75F, thin_blas_handicap = 1, parts_blas_handicap = 0.9F;
   // A product with fewer multiply-adds is launch-bound, and our launch is cheaper than BLAS's.
   float blas_least_terms = 1 << 24;
 
@@ -191,6 +191,10 @@ struct GemmTuning {
   // Only one block of the large tile fits on a compute unit, so it needs a K this long to amortize
   // its prologue and epilogue.
   int large_least_k = 256;
+
+  // With WGMMA, a block of kParts takes tiles for about this many steps along K, and a panel of B's
+  // parts has at most this many bytes.
+  int parts_block_steps = 256, parts_panel_bytes = 64 << 20;
 
   int most_box_bytes = 256 << 10;  // the most shared memory that a block of kBoxes aims for
   int small_block_bytes = 24 << 10, small_blocks_per_unit = 4;  // what kSmall aims for
@@ -335,10 +339,18 @@ inline constexpr Tuning kNvidiaTuning = [] {
   tuning.neighbours.select_thread_keys = 8;
   tuning.neighbours.select_rounds = 16;
   tuning.neighbours.chunk_rows = 256;
-  tuning.gemm.parts_terms_per_cycle = 280;
   tuning.gemm.small_block_bytes = 17554;
   tuning.gemm.threads_per_unit = 512;
   tuning.gemm.tiles_per_unit = 4;
+  return tuning;
+}();
+
+// An A100 has half the FMA units of later cards for its matrix cores, so kParts pays even without
+// WGMMA. These rates follow from its published figures, and from that kernel's time on an H100.
+inline constexpr Tuning kA100Tuning = [] {
+  Tuning tuning = kNvidiaTuning;
+  tuning.gemm.float_terms_per_cycle = 58;
+  tuning.gemm.parts_terms_per_cycle = 95;
   return tuning;
 }();
 
@@ -370,7 +382,8 @@ inline constexpr Tuning kCdnaTuning = [] {
 }();
 
 // gfx950's 160 KiB of LDS are enough for NVIDIA's box sizes, but its waves have 64 lanes as on
-// other CDNA cards.
+// other CDNA cards. It is the first whose bfloat16 MFMA is well over six times as fast as that for
+// float32, which kParts needs.
 inline constexpr Tuning kLargeLdsTuning = [] {
   Tuning tuning;
   tuning.softmax.box_bytes_per_thread = 96;
@@ -378,6 +391,7 @@ inline constexpr Tuning kLargeLdsTuning = [] {
   tuning.elementwise.blocks_per_unit = 6;
   tuning.gemm.bytes_per_cycle = 11;
   tuning.gemm.half_terms_per_cycle = 2000;
+  tuning.gemm.parts_terms_per_cycle = 150;
   tuning.gemm.blas_misaligned_slowdown = 1.25;
   tuning.gemm.thin_blas_handicap = 2;
   return tuning;

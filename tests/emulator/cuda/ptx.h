@@ -118,6 +118,9 @@ void ptx(Operands&&... all) {
     await_groups(Unit::kCopy, all...);
   } else if constexpr (kText.is("ld.global.u16 ")) {
     get<0>(x) = *get<1>(x);
+  } else if constexpr (kText.is("st.global.v4.f32 ")) {
+    expect(reinterpret_cast<uintptr_t>(get<0>(x)) % 16 == 0, "a vector's store is misaligned");
+    std::ranges::copy(std::array{get<1>(x), get<2>(x), get<3>(x), get<4>(x)}, get<0>(x));
   } else if constexpr (kText.is("ldmatrix.sync.aligned.m8n8.x4.")) {
     std::tie(get<0>(x), get<1>(x), get<2>(x), get<3>(x)) =
         std::tuple_cat(ldmatrix(get<4>(x), kText.has(".trans")));
