@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import timm
 import torch
@@ -25,7 +25,7 @@ class Model:
     length: int = 0  # of a row of tokens
     autocast: bool = True
     trains: bool = True
-    in_mean: bool = True
+    kind: Literal["half", "float32", "host-bound"] = "half"
 
 
 def _built(head: str, kind: str, attention: str | None = None, **sizes: Any) -> Any:
@@ -108,8 +108,12 @@ MODELS = {
     "Swin-T": Model(partial(_classifier, "swin_tiny_patch4_window7_224"), 128),
     "SegFormer B0": Model(_segformer, 16),
     "ViT-B": Model(partial(_classifier, "vit_base_patch16_224"), 128),
-    "BERT, bound by launches": Model(
-        partial(_language, "bert", head="MaskedLM", attention="eager"), 8, 128, in_mean=False
+    "GPT-2, float32": Model(partial(_language, "gpt2"), 8, 1024, autocast=False, kind="float32"),
+    "ViT-B, float32": Model(
+        partial(_classifier, "vit_base_patch16_224"), 64, autocast=False, kind="float32"
     ),
-    "GPT-2, generation": Model(_generation, 1, 32, autocast=False, trains=False, in_mean=False),
+    "BERT, bound by launches": Model(
+        partial(_language, "bert", head="MaskedLM", attention="eager"), 8, 128, kind="host-bound"
+    ),
+    "GPT-2, generation": Model(_generation, 1, 32, autocast=False, trains=False, kind="host-bound"),
 }

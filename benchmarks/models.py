@@ -19,8 +19,10 @@ from hipgrad._measure import wall_seconds
 from model_zoo import MODELS, Model
 from timing import kernel_times
 
-_LOSS_TOLERANCE = 2e-3  # relative; both sides round to bfloat16, but not at the same places
-_GRADIENT_TOLERANCE = 0.1  # for each parameter, likewise
+# The relative tolerances of the loss, and of each parameter's gradient. With half types, both sides
+# round to bfloat16, but not at the same places.
+_HALF_TOLERANCES = (2e-3, 0.1)
+_FLOAT32_TOLERANCES = (1e-5, 1e-3)
 _Measure = TypeVar("_Measure")
 
 
@@ -67,12 +69,13 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> tuple[floa
         return [loss.detach(), *(x for x in found if x is not None)]
 
     def checked_difference() -> float:
+        of_loss, of_gradient = _FLOAT32_TOLERANCES if model.kind == "float32" else _HALF_TOLERANCES
         plain, routed = in_turn(loss_and_gradients)
-        if not abs(routed[0] / plain[0] - 1) <= _LOSS_TOLERANCE:
+        if not abs(routed[0] / plain[0] - 1) <= of_loss:
             raise SystemExit(f"{name}: the losses differ: {plain[0]} and {routed[0]}")
         difference = _largest_difference(plain[1:], routed[1:])
-        if not difference <= _GRADIENT_TOLERANCE:
-            raise SystemExit(f"{name}: a parameter's gradients differ by {difference:.1%}")
+        if not difference <= of_gradient:
+            raise SystemExit(f"{name}: a parameter's gradients differ by {difference:.1e}")
         return difference
 
     def peak() -> float:
@@ -86,11 +89,11 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> tuple[floa
             print(f"{times[kernel] / 1e3:8.2f} ms  {kernel[:200]}")
         return sum(times.values()) / 1e3
 
-    difference = f"{checked_difference():.1%}" if model.trains else ""
+    difference = f"{checked_difference():.1e}" if model.trains else ""
     in_turn(step)  # The first step makes the optimizer's state.
     peaks = in_turn(peak)
     # The times of a host-bound model are noisy, so it is timed in many short rounds.
-    count, calls = (options.rounds, 2) if model.in_mean else (12 * options.rounds, 1)
+    count, calls = (12 * options.rounds, 1) if model.kind == "host-bound" else (options.rounds, 2)
     rounds = [in_turn(lambda: 1e3 * wall_seconds(step, "cuda", calls, 1)) for _ in range(count)]
     walls = [statistics.median(side) for side in zip(*rounds, strict=True)]
     gain, busy = statistics.median(plain / routed for plain, routed in rounds), in_turn(kernels)
@@ -124,12 +127,12 @@ def _main() -> None:
     for name, model in MODELS.items():
         if any(text in name for text in options.match):
             gain = _compare(name, model, options)
-            gains += [gain] * model.in_mean
+            gains += [gain] * (model.kind == "half")
             gc.collect()
             torch.cuda.empty_cache()
     for what, each in zip(("\nSteps", "Kernels"), zip(*gains, strict=True), strict=False):
         mean = statistics.geometric_mean(each)
-        print(f"{what}: {mean:.3f}x in the mean, {min(each):.3f}x at least.")
+        print(f"{what}: {mean:.3f}x in the mean of the half types, {min(each):.3f}x at least.")
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def as_text(family: str, rows: list[Row], costs: Costs) -> str:
     """The table, and under it the means, the twins and the call costs."""
     contenders = list(dict.fromkeys(name for row in rows for name in row.timings))
     headers = [family, "floor", *contenders, "of floor", "vs best peer", "MiB", "aten MiB"]
+    headers += ["error", "aten error"]
     table = []
     for row in rows:
         ours, aten, best = row.timings["hipgrad"], row.timings.get("aten"), row.best_peer()
@@ -45,6 +46,8 @@ def as_text(family: str, rows: list[Row], costs: Costs) -> str:
                 f"{best / ours.step:.2f}x" if best else "",
                 f"{ours.peak_mib:.0f}",
                 f"{aten.peak_mib:.0f}" if aten else "",
+                f"{ours.error:.1e}",
+                f"{aten.error:.1e}" if aten else "",
             ]
         )
     lines = ["", tabulate(table, headers, "github", disable_numparse=True), ""]

@@ -16,6 +16,7 @@ FAMILIES = [
     "elementwise",
     "reorder",
     "baddbmm",
+    "float_products",
     "neighbours",
     "kernel_sums",
 ]

@@ -106,6 +106,12 @@ FILLING = {
     ),
     "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
+    "gemm-parts": product(150 if ON_GPU else 3, 67, 131, 37),
+    "gemm-parts-tall": product(1, 40000 if ON_GPU else 260, 132, 68),
+    "gemm-parts-again": (
+        lambda a, b: hipgrad.bmm(a * a.new_tensor(torch.finfo(a.dtype).max / 1e3), b, algo="hip"),
+        [(3, 67, 37), (3, 37, 40)],
+    ),
     "gemm-walk": product(30001 if ON_GPU else 151, 17, 35, 19),
     "gemm-large": product(100 if ON_GPU else 1, 120, 248, 520),
     "gemm-odd-result": (
@@ -124,6 +130,7 @@ FORCED = {
     **{f"gemm-{name}": strategy for name, (_, strategy, _) in test_gemm.STRATEGIES.items()},
     **{f"matmul-{name}": name.split("-")[-1] for name in test_matmul.SIZES},
     **dict.fromkeys(["gemm-column-sums", "gemm-long", "gemm-medium", "gemm-large"], "tiles"),
+    **dict.fromkeys(["gemm-parts", "gemm-parts-tall", "gemm-parts-again"], "parts"),
     "gemm-odd-result": "tiles",
     "gemm-small-sums": "small",
     "gemm-walk": "boxes",
@@ -148,6 +155,8 @@ def test_finite_and_repeatable(name, dtype, pytestconfig):
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
     if name.startswith("gemm-fused"):
         tuning = {"gemm.gradient_strategy": "tiles"}
+    if name == "gemm-parts-tall":
+        tuning["gemm.wgmma_parts_terms_per_cycle"] = 1  # so that B is split beforehand
     with emulating(tiny=name in FILLING), tuned(tuning):
         first = results()
         assert all(x.isfinite().all() for x in first)

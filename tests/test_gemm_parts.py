@@ -14,6 +14,7 @@ from support import (
     DEVICE,
     LAYOUTS,
     ON_GPU,
+    assert_accurate,
     assert_same_bits,
     emulating,
     kernels_of,
@@ -92,12 +93,40 @@ def test_a_block_takes_any_number_of_tiles(block_steps):
         assert_each_element_accurate(a, b)
 
 
-def test_split_sum_adds_its_bias_once():
+def test_a_split_that_is_computed_again_adds_its_bias_once():
     bias, a, b = operands(1, 20, 24, 1500)
     a[0, 3, 700] = 1e35
     assert "sum_partials" in kernels_of(lambda: baddbmm(bias, a, b))
     expected = torch.baddbmm(bias.double(), a.double(), b.double())
     torch.testing.assert_close(baddbmm(bias, a, b).double(), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, transposed, LAYOUTS["stepped"]])
+@pytest.mark.parametrize("panel_strips", [1, 2, 3])
+def test_strategy_splits_b_beforehand(panel_strips, layout):
+    """On a card with slow matrix cores, that pays even for so few rows."""
+    if not limits().has_wgmma:
+        pytest.skip("only the kernel with WGMMA does so")
+    batch, m, n, k = 2, 40001 if ON_GPU else 129, 260, 35
+    bias, a, b = operands(batch, m, n, k)
+    b = layout(b)
+    b[1, 2, -1] = math.inf
+    tuning = {
+        "gemm.wgmma_parts_terms_per_cycle": 1,
+        "gemm.parts_panel_bytes": panel_strips * batch * 2 * (24 << 10),
+    }
+    with emulating(tiny=True), tuned(tuning):
+        assert "gemm_split" in kernels_of(lambda: baddbmm(bias, a, b))
+        assert_accurate(baddbmm(bias, a, b), torch.baddbmm(bias.double(), a.double(), b.double()))
+
+
+def test_split_sums_and_the_parts_of_b_share_a_workspace():
+    _, a, b = operands(1, 520 if ON_GPU else 130, 8, 4000 if ON_GPU else 200)
+    with tuned({"gemm.wgmma_parts_terms_per_cycle": 1, "gemm.parts_terms_per_cycle": 1}):
+        launched = kernels_of(lambda: bmm(a, b))
+        assert ("gemm_split" in launched) == limits().has_wgmma
+        assert "sum_partials" in launched or not limits().sums_integers_exactly
+        assert_accurate(bmm(a, b), a.double() @ b.double())
 
 
 def powers_of_ten(least, most, *shape):

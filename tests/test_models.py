@@ -158,7 +158,7 @@ def test_small_model(name):
 
 
 @pytest.mark.large(40)
-@pytest.mark.parametrize("place", range(9))
+@pytest.mark.parametrize("place", [*range(8), 10])
 def test_full_size_model(place, monkeypatch):
     for package in ("timm", "transformers"):
         pytest.importorskip(package)

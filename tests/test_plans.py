@@ -11,7 +11,7 @@ import torch
 import hipgrad
 from cards import CARDS
 from hipgrad._explain import dry_run
-from support import DTYPES, TARGET
+from support import DTYPES, TARGET, tf32
 
 pytestmark = pytest.mark.plans
 
@@ -215,11 +215,11 @@ def test_kernels_are_named_with_their_template_arguments(name):
     }
 
 
-def product_kernels(card, b, m, n, k, *, biased):
-    """The kernels of a bfloat16 product's step with `algo="auto"`: forward, and then backward."""
+def product_kernels(card, b, m, n, k, *, biased, dtype=torch.bfloat16):
+    """The kernels of a product's step with `algo="auto"`: forward, and then backward."""
     torch.use_deterministic_algorithms(False)
     shapes = [(n,), (b, m, k), (b, k, n)][not biased :]
-    inputs = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    inputs = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
     result, forward = dry_run(partial(hipgrad.baddbmm if biased else hipgrad.bmm, *inputs), card)
     grad = torch.empty_like(result)
     _, backward = dry_run(partial(torch.autograd.grad, result, inputs, grad), card)
@@ -233,6 +233,19 @@ def product_kernels(card, b, m, n, k, *, biased):
 def test_large_aligned_products_go_to_blas_on_every_card(sizes):
     for name, card in OWN_CARDS.items():
         assert product_kernels(card, *sizes, biased=False) == ["blas"] * 3, name
+
+
+@pytest.mark.parametrize("sizes", [(1, 8192, 8192, 8192), (1, 16384, 3072, 768), (64, 512, 512, 512)])
+def test_large_float32_products_take_parts_where_those_are_faster(sizes):
+    for name, card in OWN_CARDS.items():
+        kernels = partial(product_kernels, card, *sizes, biased=False, dtype=torch.float32)
+        if name in ("H100", "H100-partition", "A100", "MI355X"):
+            assert "blas" not in kernels(), name
+            assert sum("parts_kernel" in kernel for kernel in kernels()) >= 3, name
+        else:
+            assert kernels() == ["blas"] * 3, name
+        with tf32():
+            assert kernels() == ["blas"] * 3, name
 
 
 def test_a_bias_keeps_no_deep_product_from_blas():

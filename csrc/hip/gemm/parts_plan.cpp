@@ -21,7 +21,10 @@ void consider_panels(std::optional<Plan>& best, Plan plan, const Problem& proble
   constexpr int kWidths = 4;
   if (!limits.has_wgmma || problem.m <= kPartsSide) return;
   const int64_t across = ceil_div(problem.n, kPartsSide), partial_bytes = plan.workspace_bytes;
-  const int64_t widest = std::min(limits.tuning->gemm.parts_panel_bytes / strip_bytes(problem), across);
+  // The panel and the partial results together stay within the bound of the workspace.
+  const int64_t room =
+      std::min<int64_t>(limits.tuning->gemm.parts_panel_bytes, kMostPartialBytes - partial_bytes);
+  const int64_t widest = std::min(room / strip_bytes(problem), across);
   const int64_t narrowest = widest == across ? across : std::max<int64_t>(widest - kWidths + 1, 1);
   for (plan.panel_strips = widest; plan.panel_strips >= narrowest; --plan.panel_strips) {
     plan.workspace_bytes = partial_bytes + plan.panel_strips * strip_bytes(problem);
