@@ -235,7 +235,9 @@ def test_large_aligned_products_go_to_blas_on_every_card(sizes):
         assert product_kernels(card, *sizes, biased=False) == ["blas"] * 3, name
 
 
-@pytest.mark.parametrize("sizes", [(1, 8192, 8192, 8192), (1, 16384, 3072, 768), (64, 512, 512, 512)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 8192, 8192, 8192), (1, 16384, 3072, 768), (64, 512, 512, 512)]
+)
 def test_large_float32_products_take_parts_where_those_are_faster(sizes):
     for name, card in OWN_CARDS.items():
         kernels = partial(product_kernels, card, *sizes, biased=False, dtype=torch.float32)

@@ -204,7 +204,7 @@ class Kernel:
 
 def _short(name: str) -> str:
     name = re.sub(r"^void |\w+::|\(anonymous namespace\)::", "", name).split("(Slice<")[0]
-    return re.sub(r", Shape<.*", ">", name)  # a default argument, which explain() leaves out too
+    return re.sub(r", \w*Shape<.*", ">", name)  # a default argument, which explain() leaves out too
 
 
 def kernels_of(llvm: Path, code_object: Path, sources: Sequence[Path]) -> Iterator[Kernel]:

@@ -56,8 +56,8 @@ def _kernel_name(symbol: str) -> str:
     """Extracts a kernel's name from a demangled symbol. A library's name is returned unchanged."""
     plain = re.sub(r"(\w+|\(anonymous namespace\))::| (?=>)", "", symbol)
     found = re.search(r"\w+_kernel(<.*?>(?=\(Slice<))?", plain)
-    # Shape is a default template argument, so it is left out of the name.
-    return re.sub(r", Shape<.*", ">", found[0]) if found else symbol
+    # A shape is a default template argument, so it is left out of the name.
+    return re.sub(r", \w*Shape<.*", ">", found[0]) if found else symbol
 
 
 def dry_run(call: Callable[[], Any], card: Sequence[Any] | None = None) -> tuple[Any, Explanation]:

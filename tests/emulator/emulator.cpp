@@ -169,8 +169,8 @@ State run_block() {
     require(std::ranges::all_of(threads,
                                 [&](const auto& thread) {
                                   return thread->has_left() || (thread->state == first.state &&
-                                         (first.state != State::kAtBarrier ||
-                                          thread->barrier == first.barrier));
+                                                                (first.state != State::kAtBarrier ||
+                                                                 thread->barrier == first.barrier));
                                 }),
             "divergent barrier");
     block->last_vote = std::exchange(block->votes_so_far, false);

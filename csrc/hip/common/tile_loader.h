@@ -135,7 +135,7 @@ class TileLoader {
     }
   }
 
-  // Copies contiguous lines element by element, with a third of the instructions of copy_elements().
+  // Copies contiguous lines element by element, with fewer instructions than copy_elements().
   HIPGRAD_DEVICE void copy_lines_async() const {
     if constexpr (kLength > kThreads || kLines * kLength < kThreads) {
       copy_elements();

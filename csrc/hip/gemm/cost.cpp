@@ -95,9 +95,10 @@ float parts_cycles(const Problem& problem, const Plan& plan, const Limits& limit
     return limits.copies_async && !is_vectorized_operand(problem, operand, rows) ? share : 0;
   };
   // A rate of 0 means that the strategy was forced.
-  const float step = kSide * kSide * kPartsDepth / std::max(parts_rate(limits), 1.F) *
-                     (0.48F + 0.52F * filled + if_misaligned(problem.a, problem.m, kForMisalignedA) +
-                      (is_presplit ? kForSplitB : if_misaligned(problem.b, problem.n, kForMisalignedB)));
+  const float step =
+      kSide * kSide * kPartsDepth / std::max(parts_rate(limits), 1.F) *
+      (0.48F + 0.52F * filled + if_misaligned(problem.a, problem.m, kForMisalignedA) +
+       (is_presplit ? kForSplitB : if_misaligned(problem.b, problem.n, kForMisalignedB)));
   const float epilogue = 2750 + x.m * x.n / (down * across) *
                                     (has_aligned_result(problem) ? 0.11F : 0.23F) *
                                     (problem.bias.row_stride != 0 ? 4.F : 1.F);

@@ -41,12 +41,12 @@ struct PartsTile {
 
 using PartsShape = TileShape<float, Size::kMedium, false, kPartsDepth>;
 
-template <class S>
+template <class Part, class S = PartsShape>
 HIPGRAD_KERNEL(S::kThreads, 1)
 gemm_parts_kernel(Slice<S::kThreads> slice, TileArgs<S> args) {
   const OutputTile tile = tile_of(slice.wait_and_group_by_chiplet(), args);
   if constexpr (kHasExactMatrixCores && !kHasWgmma) {
-    BlockProduct<float, S::kRows, S::kColumns, S::kThreads, false, PartsTile<Tile<BFloat16>>> totals;
+    BlockProduct<float, S::kRows, S::kColumns, S::kThreads, false, PartsTile<Tile<Part>>> totals;
     multiply(totals, args, tile, args.begin_of(tile.split), args.length_of(tile.split));
     if (!block_sync_any(unscale(totals))) return write_tile(totals, args, tile, false);
     compute_tile<Loops::kOne>(args, tile);
@@ -61,10 +61,9 @@ void launch_parts(const Problem& problem, const Plan& plan, void* workspace, con
   if (queue.limits.has_wgmma) return launch_wgmma_parts(problem, plan, workspace, queue);
   using S = PartsShape;
   const TileArgs<S> args = args_of<S>(problem, plan, workspace, queue.limits);
-  const Grid grid{
-      count_blocks<S>(problem, plan), S::kThreads,
-      args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
-  launch<gemm_parts_kernel<S>>(queue, grid, args);
+  const Grid grid{count_blocks<S>(problem, plan), S::kThreads,
+                  args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
+  launch<gemm_parts_kernel<BFloat16>>(queue, grid, args);
 }
 
 }  // namespace hipgrad::hip::gemm

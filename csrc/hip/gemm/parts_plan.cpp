@@ -64,9 +64,9 @@ std::optional<Plan> plan_parts(const Problem& problem, const Limits& limits) {
 // A persistent block hides the latency between its tiles. But if another kernel holds a compute
 // unit, the product waits for all of a block's work. So the grid has several rounds of blocks.
 int64_t count_persistent_blocks(int64_t tiles, const Plan& plan, const Limits& limits) {
-  const int64_t each = std::clamp<int64_t>(
-      limits.tuning->gemm.parts_block_steps / (plan.k_per_split / kPartsDepth), 1,
-      kMostTilesOfBlock);
+  const int64_t each =
+      std::clamp<int64_t>(limits.tuning->gemm.parts_block_steps / (plan.k_per_split / kPartsDepth),
+                          1, kMostTilesOfBlock);
   return std::min(tiles, round_up(ceil_div(tiles, each), limits.compute_units));
 }
 

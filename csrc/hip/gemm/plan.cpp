@@ -197,7 +197,7 @@ void run(const Problem& given, const Plan& plan, void* workspace, const Queue& q
   if (plan.strategy == kBoxes)
     return launch_boxes(BoxWork(problem, queue.limits), plan.box, workspace, queue);
   (plan.strategy == kTiles     ? launch_tiles
-   : plan.strategy == kParts ? launch_parts
+   : plan.strategy == kParts   ? launch_parts
    : plan.strategy == kThreads ? launch_threads
    : plan.strategy == kOuter   ? launch_outer
                                : launch_small)(problem, plan, workspace, queue);

@@ -86,7 +86,8 @@ Route route(const Problem& problem, const Limits& limits, Blas blas) {
   const Route ours = own_route(problem, limits, to_beat);
   if (ours.plan.strategy == Plan::Strategy::kParts) {
     // Someone who allowed TF32 has asked for its speed.
-    const float handicap = std::max(blas_handicap(problem, limits), limits.tuning->gemm.parts_blas_handicap);
+    const float handicap =
+        std::max(blas_handicap(problem, limits), limits.tuning->gemm.parts_blas_handicap);
     return blas == Blas::kTf32 || library.cycles * handicap < ours.cycles ? library : ours;
   }
   return to_beat < ours.cycles || loses_on_arithmetic(ours, problem, limits) ? library : ours;

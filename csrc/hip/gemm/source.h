@@ -49,8 +49,13 @@ struct Source {
   // Like view(), for a Target of either orientation.
   template <class Target>
   HIPGRAD_DEVICE TileView<T> view_of_elements(const T* first, int extent, int depth) const {
-    return {first, line_stride, k_major ? extent : depth, k_major ? depth : extent,
-            k_major != Target::kKMajor, Way::kElements, step};
+    return {first,
+            line_stride,
+            k_major ? extent : depth,
+            k_major ? depth : extent,
+            k_major != Target::kKMajor,
+            Way::kElements,
+            step};
   }
 };
 

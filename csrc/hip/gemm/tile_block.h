@@ -1,6 +1,5 @@
-// What the kernels of kTiles and kParts share: which tile a block takes, the sums
-// of its second operand's columns, and the way of its product to the result. The type S gives the
-// tile's shape.
+// What the kernels of kTiles and kParts share: which tile a block takes, the sums of its second
+// operand's columns, and the way of its product to the result. The type S gives the tile's shape.
 #pragma once
 
 #include "hip/common/main_loop.h"

@@ -74,8 +74,8 @@ class OperandsLoader {
                                     const Source<T>& source, const T*& first, int extent) {
       if constexpr (S::kRecomputesAddresses) copy = TileLoader<F, S::kThreads>(opaque(threadIdx.x));
       copy.issue(tile,
-                 kByElements ? source.template view_of_elements<F>(first, extent, step.depth()) :
-                 source.template view<F, S::kVectorized>(first, extent, step.depth()),
+                 kByElements ? source.template view_of_elements<F>(first, extent, step.depth())
+                             : source.template view<F, S::kVectorized>(first, extent, step.depth()),
                  stage.wants_b);
       const bool k_major = kCopiesAsync && !kByElements ? F::kKMajor : source.k_major;
       first += S::kDepth * (k_major ? source.step : source.line_stride);

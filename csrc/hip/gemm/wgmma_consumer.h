@@ -50,7 +50,8 @@ class Consumer {
     Fragments fragments;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      auto words = bit_cast<Array<uint32_t, sizeof(fragments[0]) / 4>>(scaled_parts(fetched_[half]));
+      auto words =
+          bit_cast<Array<uint32_t, sizeof(fragments[0]) / 4>>(scaled_parts(fetched_[half]));
       // If a part were computed between WGMMA instructions, the compiler would wait after each.
 #pragma unroll
       for (uint32_t& word : words.item) word = opaque(word);

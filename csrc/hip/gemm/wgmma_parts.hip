@@ -23,7 +23,8 @@ constexpr int kConsumerRegisters = 192, kProducerRegisters = 120;
 
 // A block splits one step of one strip.
 template <bool kKMajor>
-HIPGRAD_KERNEL(kWarpgroup, 4) gemm_split_kernel(Slice<kWarpgroup> slice, Args args) {
+HIPGRAD_KERNEL(kWarpgroup, 4)
+gemm_split_kernel(Slice<kWarpgroup> slice, Args args) {
   const uint32_t index = slice.wait_for_previous_kernel().index, strip = index / args.steps;
   const int64_t begin = int64_t{index % args.steps} * kPartsDepth;
   const OutputTile tile{.entry = strip / args.strips,
@@ -40,14 +41,16 @@ HIPGRAD_KERNEL(kWarpgroup, 4) gemm_split_kernel(Slice<kWarpgroup> slice, Args ar
   split_columns(floats, parts);
   block_sync();
   using Words = Vector<float, kVectorWidth<float>>;
-  auto* const target = reinterpret_cast<Words*>(args.parts_of_b + int64_t{index} * PartsOfB::kBytes);
+  auto* const target =
+      reinterpret_cast<Words*>(args.parts_of_b + int64_t{index} * PartsOfB::kBytes);
 #pragma unroll
   for (int at = 0; at < PartsOfB::kBytes / kVectorBytes; at += kWarpgroup)
     target[at + threadIdx.x] = reinterpret_cast<const Words*>(parts.data)[at + threadIdx.x];
 }
 
 template <bool kAKMajor>
-HIPGRAD_KERNEL(kAllThreads, 1) gemm_wgmma_parts_kernel(Slice<kAllThreads> slice, Args args) {
+HIPGRAD_KERNEL(kAllThreads, 1)
+gemm_wgmma_parts_kernel(Slice<kAllThreads> slice, Args args) {
   // Asking again for the block's index spares a register.
   const auto first = [&] { return slice.wait_for_previous_kernel().index; };
   if constexpr (!kHasWgmma) {
@@ -68,19 +71,19 @@ HIPGRAD_KERNEL(kAllThreads, 1) gemm_wgmma_parts_kernel(Slice<kAllThreads> slice,
   }
 }
 
-// The template keeps the kernels out of builds that cannot run them.
-template <bool kIsBuilt>
+// The kernels are left out of a build that has no architecture for them.
+template <bool kIsBuilt = kHasLargeTiles>
 void launch_panel(const Problem& problem, const Args& args, const Queue& queue) {
   if constexpr (kIsBuilt) {
     if (args.parts_of_b != nullptr) {
       const Grid grid{problem.batch * args.strips * args.steps, kWarpgroup,
                       PartsOfB::kBytes + kFloatsBytes};
-      args.tiles.b.k_major ? launch<gemm_split_kernel<kIsBuilt>>(queue, grid, args)
-                           : launch<gemm_split_kernel<!kIsBuilt>>(queue, grid, args);
+      args.tiles.b.k_major ? launch<gemm_split_kernel<true>>(queue, grid, args)
+                           : launch<gemm_split_kernel<false>>(queue, grid, args);
     }
     const Grid grid{args.blocks, kAllThreads, kSharedBytes};
-    args.tiles.a.k_major ? launch<gemm_wgmma_parts_kernel<kIsBuilt>>(queue, grid, args)
-                         : launch<gemm_wgmma_parts_kernel<!kIsBuilt>>(queue, grid, args);
+    args.tiles.a.k_major ? launch<gemm_wgmma_parts_kernel<true>>(queue, grid, args)
+                         : launch<gemm_wgmma_parts_kernel<false>>(queue, grid, args);
   }
 }
 
@@ -94,9 +97,9 @@ void launch_wgmma_parts(const Problem& problem, const Plan& plan, void* workspac
   const int64_t down = ceil_div(problem.m, kPartsSide), across = ceil_div(problem.n, kPartsSide);
   const int64_t panel = plan.panel_strips > 0 ? plan.panel_strips : across;
   // The parts of B follow the partial results.
-  char* const parts_of_b = plan.panel_strips == 0 ? nullptr
-                                                  : static_cast<char*>(workspace) + plan.workspace_bytes -
-                                                        panel * strip_bytes(problem);
+  const int64_t partial_bytes = plan.workspace_bytes - plan.panel_strips * strip_bytes(problem);
+  char* const parts_of_b =
+      plan.panel_strips > 0 ? static_cast<char*>(workspace) + partial_bytes : nullptr;
   for (int64_t first = 0; first < across; first += panel) {
     const int64_t strips = std::min(panel, across - first);
     const int64_t count = problem.batch * plan.splits * down * strips;
@@ -109,7 +112,7 @@ void launch_wgmma_parts(const Problem& problem, const Plan& plan, void* workspac
                      static_cast<uint32_t>(ceil_div(problem.k, kPartsDepth))};
     args.tiles.by_tiles = Divider::small(down * strips);
     args.tiles.order = {down, strips};
-    wgmma::launch_panel<kHasLargeTiles>(problem, args, queue);
+    wgmma::launch_panel(problem, args, queue);
   }
 }
 

@@ -21,8 +21,8 @@ class FloatsCopier {
     constexpr int kBytes = sizeof(float);
     in_vectors_ = source.vectorized && (kKMajor ? length : extent) % kWidth == 0;
     const auto mine = in_vectors_ ? place<kWidth>() : place<1>();
-    next_ = reinterpret_cast<const char*>(
-        first + (mine[0] * source.line_stride + mine[1] * source.step));
+    next_ = reinterpret_cast<const char*>(first +
+                                          (mine[0] * source.line_stride + mine[1] * source.step));
     copy_stride_ = (in_vectors_ ? kApart<kWidth> : kApart<1>)*source.line_stride * kBytes;
     step_stride_ = kPartsDepth * (kKMajor ? source.step : source.line_stride) * kBytes;
     whole_steps_ = in_vectors_ && extent == kSide ? length / kPartsDepth : 0;
@@ -133,7 +133,8 @@ template <int kBytes = kVectorBytes>
 class CopyingSupply {
  public:
   HIPGRAD_DEVICE void start(const Args& args, const OutputTile& tile, int64_t begin, int length) {
-    const int64_t step = (tile.entry * args.strips + tile.across) * args.steps + begin / kPartsDepth;
+    const int64_t step =
+        (tile.entry * args.strips + tile.across) * args.steps + begin / kPartsDepth;
     next_ = args.parts_of_b + step * PartsOfB::kBytes + thread_in_warpgroup() * kBytes;
     exists_ = length > 0;
   }

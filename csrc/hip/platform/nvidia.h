@@ -211,17 +211,19 @@ HIPGRAD_DEVICE void copy_async(void* target, const void* source, int present = k
 // instructions than a count does.
 template <int kBytes>
 HIPGRAD_DEVICE void copy_async_if(void* target, const void* source, bool present) {
-#define HIPGRAD_COPY(cache)                                                                   \
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %3, 0; cp.async." cache               \
-               ".shared.global [%0], [%1], %2, absent; }" ::"r"(shared_address(target)),      \
-               "l"(source), "n"(kBytes), "r"(+present)                                        \
-               : "memory")
   if constexpr (kBytes == kVectorBytes) {
-    HIPGRAD_COPY("cg");
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %3, 0; "
+        "cp.async.cg.shared.global [%0], [%1], %2, absent; }" ::"r"(shared_address(target)),
+        "l"(source), "n"(kBytes), "r"(+present)
+        : "memory");
   } else {
-    HIPGRAD_COPY("ca");
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %3, 0; "
+        "cp.async.ca.shared.global [%0], [%1], %2, absent; }" ::"r"(shared_address(target)),
+        "l"(source), "n"(kBytes), "r"(+present)
+        : "memory");
   }
-#undef HIPGRAD_COPY
 }
 
 // Makes the compiler place the wait for the load of `value` here, even on a path that does not use
@@ -348,8 +350,8 @@ HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) {
   return bits;
 }
 
-// Stores an aligned vector to global memory. In a large kernel, nvcc may otherwise take four stores,
-// each of which writes a part of every sector.
+// Stores an aligned vector to global memory. In a large kernel, nvcc may otherwise take four
+// stores, each of which writes a part of every sector.
 HIPGRAD_DEVICE void store_four_floats(float* target, const float* values) {
   asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),
                "f"(values[1]), "f"(values[2]), "f"(values[3])

@@ -110,8 +110,8 @@ struct MmaTile {
     for (int matrix = 0; matrix < 4; ++matrix) {
       const auto at = corner(matrix, across);
       const float* source = operand.cell(first + at[0] + row(0), k + at[1] + column(0));
-      pairs[matrix] = F::kKMajor ? Vector<float, 2>::load(source)
-                                 : Vector<float, 2>::gather(source, F::kPitch);
+      pairs[matrix] =
+          F::kKMajor ? Vector<float, 2>::load(source) : Vector<float, 2>::gather(source, F::kPitch);
     }
     return bit_cast<Array<float, 8>>(pairs);
   }
