@@ -19,8 +19,8 @@ def _launches(workload: Workload) -> Iterator[Launch]:
     found = hipgrad.explain(
         workload.ours, *(x.requires_grad_(bool(workload.backward)) for x in inputs)
     )
-    yield from found.launches
-    yield from found.backward.launches if found.backward else ()
+    launches = [*found.launches, *(found.backward.launches if found.backward else ())]
+    yield from (launch for launch in launches if launch.kernel != "blas")
 
 
 if __name__ == "__main__":
