@@ -460,7 +460,7 @@ def test_non_finite_values_stay_in_their_row_and_column(strategy):
         (2, 4, 9),
     ],
     dtype=[torch.float32, torch.float64],
-    strategy=["tiles", "boxes", "threads"],
+    strategy=["tiles", "boxes", "threads", "parts"],
 )
 def test_long_sums_do_not_drift(sizes, dtype, strategy):
     (batch, m, n), k = sizes, 32768 if sizes[0] < 100 or DEVICE == "cuda" else 4100

@@ -129,6 +129,13 @@ def test_split_sums_and_the_parts_of_b_share_a_workspace():
         assert_accurate(bmm(a, b), a.double() @ b.double())
 
 
+def test_a_matrix_times_its_transpose_is_symmetric():
+    """MultivariateNormal refuses a covariance that is not."""
+    x = 10 * randn(2, 60, 96)
+    for product in (bmm(x, x.mT), bmm(x.mT, x)):
+        assert_same_bits(product, product.mT)
+
+
 def powers_of_ten(least, most, *shape):
     return (10 ** torch.empty(shape, dtype=torch.float64).uniform_(least, most)).float().to(DEVICE)
 

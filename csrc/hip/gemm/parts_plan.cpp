@@ -8,6 +8,14 @@
 namespace hipgrad::hip::gemm {
 namespace {
 
+// Users rely on a matrix times its own transpose being exactly symmetric. With parts it would not
+// be, because the two halves would add their products of parts in different orders.
+bool is_gram_matrix(const Problem& problem) {
+  const Matrix &a = problem.a, &b = problem.b;
+  return problem.m == problem.n && a.data == b.data && a.row_stride == b.row_stride &&
+         a.column_stride == b.column_stride;
+}
+
 void keep_faster(std::optional<Plan>& best, Plan plan, const Problem& problem,
                  const Limits& limits) {
   plan.cycles = cycles_of(problem, plan, limits);
@@ -39,7 +47,7 @@ void consider_panels(std::optional<Plan>& best, Plan plan, const Problem& proble
 std::optional<Plan> plan_parts(const Problem& problem, const Limits& limits) {
   constexpr int kMostRounds = 8;
   if (problem.dtype != DType::kFloat32 || problem.k == 0 || !limits.has_matrix_cores ||
-      !limits.sums_integers_exactly)
+      !limits.sums_integers_exactly || is_gram_matrix(problem))
     return std::nullopt;
   const int64_t tiles =
       problem.batch * ceil_div(problem.m, kPartsSide) * ceil_div(problem.n, kPartsSide);
