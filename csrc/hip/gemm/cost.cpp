@@ -298,7 +298,12 @@ float blas_cycles(const Problem& problem, Blas blas, const Limits& limits) {
                          : terms_per_cycle(problem.dtype, limits);
   // The multiply-adds that a batch entry is worth, with the padding of tiles and their epilogues. A
   // matrix times a vector has kernels of its own.
-  const auto padded = [](float size) { return std::max(size + 20, 34.F); };
+  const auto padded = [&](float size) {
+    const float usual = std::max(size + 20, 34.F);
+    // For float32, there are few tiles narrower than 64.
+    return problem.dtype == DType::kFloat32 && size > 32 ? (usual + 64 * groups(size, 64)) / 2
+                                                         : usual;
+  };
   const float side = std::min(x.m, x.n);
   const float terms =
       side == 1 ? std::max({x.m, x.n, 93.F}) * (on_cores ? 8400.F : 280.F)

@@ -3,7 +3,7 @@
 // An estimate counts the cycles that a call adds to a stream of kernels. Each is a smooth maximum
 // of the time that memory takes, the time that the arithmetic takes, and the latency of one block.
 // The factors are fitted to the times of 2000 random products on an H100, with M, N and K up to
-// 4096. The card's rates come from its tuning.
+// 4096, and those of kParts to 700 on an H200. The card's rates come from its tuning.
 #pragma once
 
 #include <algorithm>
