@@ -86,7 +86,6 @@ void add_cards(py::module_& module) {
       .def_readonly("cluster_blocks", &hip::Limits::cluster_blocks)
       .def_readonly("has_matrix_cores", &hip::Limits::has_matrix_cores)
       .def_readonly("has_large_tiles", &hip::Limits::has_large_tiles)
-      .def_readonly("has_wgmma", &hip::Limits::has_wgmma)
       .def_readonly("sums_integers_exactly", &hip::Limits::sums_integers_exactly)
       .def_readonly("has_wgmma", &hip::Limits::has_wgmma)
       .def_readonly("has_tf32", &hip::Limits::has_tf32);

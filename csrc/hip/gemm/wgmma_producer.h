@@ -128,7 +128,7 @@ class SplittingSupply {
   RingOfParts parts_{kFloatsOfB};
 };
 
-// Supplies the parts of B from Args::parts_of_b.
+// Supplies the parts of B from Args::parts_of_b, in copies of kBytes.
 template <int kBytes = kVectorBytes>
 class CopyingSupply {
  public:

@@ -74,8 +74,7 @@ Limits amd_limits(const Card& card) {
 
 Limits nvidia_limits(const Card& card) {
   // Code from Hopper on has clusters and programmatic dependent launch.
-  const int major = std::stoi(card.architecture);
-  const bool hopper = major >= 9;
+  const bool hopper = std::stoi(card.architecture) >= 9;
   // Consumer cards run the code for 8.0 too, but have less shared memory.
   const bool a100 = card.architecture == "8.0" && card.shared_bytes == 163 << 10;
   return {.tuning = a100 ? &kA100Tuning : &kNvidiaTuning,
@@ -87,7 +86,8 @@ Limits nvidia_limits(const Card& card) {
           .max_blocks = std::numeric_limits<int32_t>::max(),
           .copies_async = true,
           .has_large_tiles = hopper,
-          .has_wgmma = major == 9,
+          // Hopper's PTX has no WGMMA, since later cards lack it.
+          .has_wgmma = card.architecture == "9.0",
           .matrix_sum_loss = hopper ? kHopperSumLoss : kAmpereSumLoss,
           .overlaps_launches = hopper};
 }

@@ -12,6 +12,7 @@ namespace hipgrad::hip {
 struct Card {
   // AMD's name, which may end in features, as "gfx942:sramecc+:xnack-" does. For NVIDIA, the
   // compute capability that the running code was compiled for, which may be older than the card's.
+  // It ends in "+PTX" if the driver compiled that code for a later generation.
   std::string architecture;
   int multiprocessors;
   int shared_bytes;  // the most shared memory that one block may have

@@ -83,6 +83,7 @@ inline Device query_device(int index, std::string_view /*built*/, void (*probe)(
   check(status);
   Card card{name(code.ptxVersion / 10, code.ptxVersion % 10), query(cudaDevAttrMultiProcessorCount),
             query(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  if (code.ptxVersion / 10 != query(cudaDevAttrComputeCapabilityMajor)) card.architecture += "+PTX";
   if (query(cudaDevAttrClusterLaunch) != 0)
     card.cluster_blocks = largest_cluster(probe, card.shared_bytes);
   device.limits = limits_of(card);
