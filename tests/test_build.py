@@ -213,7 +213,8 @@ def test_the_benchmark_flushes_twice_the_last_cache():
             r"_fw_grad|functorch|CppNode|BatchedTensorImpl|aoti_|ForDispatchKey",
             "torch_internals",
         ),
-        ("csrc/hip/*/*.hip", r"_wgmma|wgmma_", None),  # The tile engine alone orders WGMMA.
+        # Beside the tile engine, only the warp-specialized product orders WGMMA.
+        ("csrc/hip/[!cp]*/*", r"(await|publish_to)_wgmma|wgmma_(batch|multiply)", "wgmma_consumer"),
         ("csrc/**/points/*", r'#include "(hip/)?(distance|neighbours|kernel_sums)/', None),
         ("csrc/hip/[nk]*/*", r'#include "hip/distance/(?!distance.h)', None),
         ("csrc/hip/*/*.h*", r"platform/tuning.h", "tuning.h"),  # A new tuning rebuilds no kernel.

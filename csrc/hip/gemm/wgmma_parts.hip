@@ -51,7 +51,8 @@ gemm_split_kernel(Slice<kWarpgroup> slice, Args args) {
 template <bool kAKMajor>
 HIPGRAD_KERNEL(kAllThreads, 1)
 gemm_wgmma_parts_kernel(Slice<kAllThreads> slice, Args args) {
-  // Asking again for the block's index spares a register.
+  slice.wait_for_previous_kernel();
+  // Each role asks again for the block's index, which would be spilled if they shared it.
   const auto first = [&] { return slice.wait_for_previous_kernel().index; };
   if constexpr (!kHasWgmma) {
     stop_program("This architecture has another kernel for float32 products.");

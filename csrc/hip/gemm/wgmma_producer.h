@@ -16,14 +16,14 @@ class FloatsCopier {
   using Target = Floats<kKMajor>;
 
   // The tile has `extent` rows or columns, and `length` elements of K.
-  HIPGRAD_DEVICE void start(const Source<float>& source, const float* first, int extent,
-                            int length) {
-    constexpr int kBytes = sizeof(float);
+  template <class T>
+  HIPGRAD_DEVICE void start(const Source<T>& source, const T* first, int extent, int length) {
+    constexpr int kBytes = sizeof(T);
     in_vectors_ = source.vectorized && (kKMajor ? length : extent) % kWidth == 0;
     const auto mine = in_vectors_ ? place<kWidth>() : place<1>();
     next_ = reinterpret_cast<const char*>(first +
                                           (mine[0] * source.line_stride + mine[1] * source.step));
-    copy_stride_ = (in_vectors_ ? kApart<kWidth> : kApart<1>)*source.line_stride * kBytes;
+    copy_stride_ = source.line_stride * kBytes * (in_vectors_ ? kApart<kWidth> : kApart<1>);
     step_stride_ = kPartsDepth * (kKMajor ? source.step : source.line_stride) * kBytes;
     whole_steps_ = in_vectors_ && extent == kSide ? length / kPartsDepth : 0;
     extent_ = extent - mine[kKMajor ? 0 : 1];
