@@ -33,7 +33,7 @@ def draw(run: dict[str, Any], path: str) -> None:
             axes.plot([mean, mean], [line - 0.22, line + 0.22], color="black")
             axes.text(mean, line - 0.26, label.format(mean), ha="center", fontsize=8)
 
-    of_floor.set(xlabel="share of the floor", xlim=(0, 1.25))
+    of_floor.set(xlabel="share of the floor", xlim=(0, None))
     of_floor.xaxis.set_major_formatter("{x:.0%}")
     of_floor.set_yticks(range(len(families)), list(families))
     of_floor.set_ylim(len(families) - 0.5, -0.7)
