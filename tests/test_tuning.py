@@ -22,6 +22,7 @@ from support import (
     assert_step_accurate,
     aten_cdist,
     emulating,
+    limits,
     randn,
 )
 from test_plans import size
@@ -151,7 +152,9 @@ def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig)
     # The kind of job matters only in boxes, which tiny problems would not get.
     with tuned({name: strategy} | ({"gemm.strategy": "boxes"} if "box_jobs" in name else {})):
         kernels = [check_problem(rng, name.split(".")[0]) for _ in range(count)]
-    if HAS_MATRIX_CORES or not strategy.startswith(("gram", "waves")):
+    if strategy == "parts" and not limits().sums_integers_exactly:
+        assert not any("parts" in each for each in kernels)
+    elif HAS_MATRIX_CORES or not strategy.startswith(("gram", "waves", "parts")):
         assert any(KERNELS.get((name, strategy), strategy) in each for each in kernels)
 
 
