@@ -214,6 +214,7 @@ def test_the_benchmark_flushes_twice_the_last_cache():
             "torch_internals",
         ),
         # Beside the tile engine, only the warp-specialized product orders WGMMA.
+        ("csrc/hip/*/*.hip", r"_wgmma(?!_parts)|wgmma_(?!parts|(consumer|producer)\.h)", None),
         ("csrc/hip/[!cp]*/*", r"(await|publish_to)_wgmma|wgmma_(batch|multiply)", "wgmma_consumer"),
         ("csrc/**/points/*", r'#include "(hip/)?(distance|neighbours|kernel_sums)/', None),
         ("csrc/hip/[nk]*/*", r'#include "hip/distance/(?!distance.h)', None),

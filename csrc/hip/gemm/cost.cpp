@@ -206,8 +206,7 @@ float parts_rate(const Limits& limits) {
 }
 
 float cycles_of(const Problem& problem, const Plan& plan, const Limits& limits) {
-  const auto partial_bytes =
-      static_cast<float>(plan.workspace_bytes - plan.panel_strips * strip_bytes(problem));
+  const auto partial_bytes = static_cast<float>(partial_bytes_of(problem, plan));
   // The partial results of kParts are large enough for their writes to count too.
   const float passes = plan.strategy == Plan::Strategy::kParts ? 1.5F : 1;
   const float summing = plan.splits > 1 ? streaming_cycles(passes * partial_bytes, limits) : 0;

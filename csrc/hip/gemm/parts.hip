@@ -58,12 +58,8 @@ gemm_parts_kernel(Slice<S::kThreads> slice, TileArgs<S> args) {
 }  // namespace
 
 void launch_parts(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
-  if (queue.limits.has_wgmma) return launch_wgmma_parts(problem, plan, workspace, queue);
-  using S = PartsShape;
-  const TileArgs<S> args = args_of<S>(problem, plan, workspace, queue.limits);
-  const Grid grid{count_blocks<S>(problem, plan), S::kThreads,
-                  args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
-  launch<gemm_parts_kernel<BFloat16>>(queue, grid, args);
+  const auto args = args_of<PartsShape>(problem, plan, workspace, queue.limits);
+  launch<gemm_parts_kernel<BFloat16>>(queue, grid_of(problem, plan, args), args);
 }
 
 }  // namespace hipgrad::hip::gemm

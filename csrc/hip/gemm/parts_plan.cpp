@@ -49,8 +49,7 @@ std::optional<Plan> plan_parts(const Problem& problem, const Limits& limits) {
   if (problem.dtype != DType::kFloat32 || problem.k == 0 || !limits.has_matrix_cores ||
       !limits.sums_integers_exactly || is_gram_matrix(problem))
     return std::nullopt;
-  const int64_t tiles =
-      problem.batch * ceil_div(problem.m, kPartsSide) * ceil_div(problem.n, kPartsSide);
+  const int64_t tiles = tile_count(problem, BlockTile::of(Size::kMedium, sizeof(float)));
   const int64_t least_splits =
       ceil_div(problem.k, longest_split(Plan::Strategy::kParts, problem.dtype, 1, limits));
   if (tiles > INT32_MAX / least_splits) return std::nullopt;

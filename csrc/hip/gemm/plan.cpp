@@ -24,10 +24,6 @@ Problem oriented(const Problem& given) {
   return problem;
 }
 
-int64_t tile_count(const Problem& problem, const BlockTile& tile) {
-  return problem.batch * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns);
-}
-
 // The largest tile size that wastes little on padding, and still gives blocks to most compute
 // units.
 Size tile_size(const Problem& problem, const Limits& limits, Size largest) {
@@ -196,8 +192,9 @@ void run(const Problem& given, const Plan& plan, void* workspace, const Queue& q
   const Problem problem = oriented(given);
   if (plan.strategy == kBoxes)
     return launch_boxes(BoxWork(problem, queue.limits), plan.box, workspace, queue);
+  const auto parts = queue.limits.has_wgmma ? launch_wgmma_parts : launch_parts;
   (plan.strategy == kTiles     ? launch_tiles
-   : plan.strategy == kParts   ? launch_parts
+   : plan.strategy == kParts   ? parts
    : plan.strategy == kThreads ? launch_threads
    : plan.strategy == kOuter   ? launch_outer
                                : launch_small)(problem, plan, workspace, queue);

@@ -85,10 +85,9 @@ Route route(const Problem& problem, const Limits& limits, Blas blas) {
   const float to_beat = library.cycles * blas_handicap(problem, limits);
   const Route ours = own_route(problem, limits, to_beat);
   if (ours.plan.strategy == Plan::Strategy::kParts) {
+    const float least = library.cycles * limits.tuning->gemm.parts_blas_handicap;
     // Someone who allowed TF32 has asked for its speed.
-    const float handicap =
-        std::max(blas_handicap(problem, limits), limits.tuning->gemm.parts_blas_handicap);
-    return blas == Blas::kTf32 || library.cycles * handicap < ours.cycles ? library : ours;
+    return blas == Blas::kTf32 || std::max(to_beat, least) < ours.cycles ? library : ours;
   }
   return to_beat < ours.cycles || loses_on_arithmetic(ours, problem, limits) ? library : ours;
 }

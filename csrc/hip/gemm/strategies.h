@@ -26,6 +26,10 @@ struct BlockTile {
   }
 };
 
+inline int64_t tile_count(const Problem& problem, const BlockTile& tile) {
+  return problem.batch * ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns);
+}
+
 // How many blocks of tile_gradients.hip share a compute unit.
 constexpr int gradient_tile_blocks(Size size) { return size == Size::kLarge ? 1 : 2; }
 
@@ -53,6 +57,11 @@ inline constexpr int kFloatParts = 3, kPartsStepBytes = kFloatParts * kPartsSide
 // The bytes of B's parts for one column of tiles, over the whole batch.
 inline int64_t strip_bytes(const Problem& problem) {
   return problem.batch * ceil_div(problem.k, kPartsDepth) * kPartsStepBytes;
+}
+
+// A workspace starts with this many bytes of partial results. The parts of B may follow them.
+inline int64_t partial_bytes_of(const Problem& problem, const Plan& plan) {
+  return plan.workspace_bytes - plan.panel_strips * strip_bytes(problem);
 }
 
 // After this many elements of K, kParts adds the sums of the matrix cores to its totals. That is

@@ -46,6 +46,13 @@ struct TileShape {
   static constexpr int kBufferBytes = kBufferRows * kBufferPitch * sizeof(RealOf<T>);
 };
 
+// A block for each tile and split.
+template <class S>
+Grid grid_of(const Problem& problem, const Plan& plan, const TileArgs<S>& args) {
+  return {count_blocks<S>(problem, plan), S::kThreads,
+          args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
+}
+
 // With asynchronous copies, each orientation of the operands has a main loop of its own. Code that
 // seldom runs can do with one, which copies single elements.
 enum class Loops : uint8_t { kForEachLayout, kOne };

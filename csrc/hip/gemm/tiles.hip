@@ -19,9 +19,7 @@ template <class T, Size kSize, bool kVectorized>
 void launch_size(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
   using S = TileShape<T, kSize, kVectorized>;
   const TileArgs<S> args = args_of<S>(problem, plan, workspace, queue.limits);
-  const Grid grid{count_blocks<S>(problem, plan), S::kThreads,
-                  args.stages.shared_bytes(S::kBufferBytes, ceil_div(plan.k_per_split, S::kDepth))};
-  launch<gemm_tiles_kernel<T, kSize, kVectorized>>(queue, grid, args);
+  launch<gemm_tiles_kernel<T, kSize, kVectorized>>(queue, grid_of(problem, plan, args), args);
 }
 
 }  // namespace

@@ -97,10 +97,9 @@ void launch_wgmma_parts(const Problem& problem, const Plan& plan, void* workspac
                         const Queue& queue) {
   const int64_t down = ceil_div(problem.m, kPartsSide), across = ceil_div(problem.n, kPartsSide);
   const int64_t panel = plan.panel_strips > 0 ? plan.panel_strips : across;
-  // The parts of B follow the partial results.
-  const int64_t partial_bytes = plan.workspace_bytes - plan.panel_strips * strip_bytes(problem);
-  char* const parts_of_b =
-      plan.panel_strips > 0 ? static_cast<char*>(workspace) + partial_bytes : nullptr;
+  char* const parts_of_b = plan.panel_strips > 0
+                               ? static_cast<char*>(workspace) + partial_bytes_of(problem, plan)
+                               : nullptr;
   for (int64_t first = 0; first < across; first += panel) {
     const int64_t strips = std::min(panel, across - first);
     const int64_t count = problem.batch * plan.splits * down * strips;
