@@ -47,14 +47,14 @@ class Row:
         return min((self.timings[p].step for p in PEERS if p in self.timings), default=None)
 
 
-def checked_error(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def checked_error(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], element_slack: float = 1) -> float:
     """Stops the run if a result is wrong. What is not expected in float64 has to be exact."""
     pairs = list(zip(actual, expected, strict=True))
     if expected[0].dtype != torch.float64:
         if not all(torch.equal(*pair) for pair in pairs):
             raise SystemExit(f"{name}: wrong result")
         return 0
-    found = [accuracy(*pair) for pair in pairs]
+    found = [accuracy(*pair, element_slack) for pair in pairs]
     is_peer = name.split()[0] in PEERS
     if not all(each.error <= _PEER_ERROR if is_peer else each.excess <= 1 for each in found):
         raise SystemExit(f"{name}: wrong result: {found}")
@@ -86,7 +86,8 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
         try:
             checked = not (brief and name in PEERS)
             found = workload.sample(run(function)) if checked else []
-            error = checked_error(f"{name} on {workload.name}", found, expected) if checked else 0
+            what = f"{name} on {workload.name}"
+            error = checked_error(what, found, expected, workload.element_slack) if checked else 0
             del found
             peak = 0 if brief else peak_bytes(partial(run, function), "cuda") / 2**20
             timed = kernel_microseconds if name in UNCAPTURED else device_microseconds

@@ -1,7 +1,7 @@
 """Unedited models from transformers and timm, with random weights, and a padded batch for each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ class Model:
     length: int = 0  # of a row of tokens
     autocast: bool = True
     trains: bool = True
-    kind: Literal["half", "float32", "host-bound"] = "half"
+    kind: Literal["half", "float32", "host-bound", "deferred"] = "half"
 
 
 def _built(head: str, kind: str, attention: str | None = None, **sizes: Any) -> Any:
@@ -116,4 +116,9 @@ MODELS = {
         partial(_language, "bert", head="MaskedLM", attention="eager"), 8, 128, kind="host-bound"
     ),
     "GPT-2, generation": Model(_generation, 1, 32, autocast=False, trains=False, kind="host-bound"),
+}
+# These also defer their logits while they are under enable().
+MODELS |= {
+    f"{name}, deferred logits": replace(MODELS[name], kind="deferred")
+    for name in ("GPT-2", "Llama 3.2 1B, bfloat16", "Bloom 560M")
 }

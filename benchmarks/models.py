@@ -56,9 +56,11 @@ def _compare(name: str, model: Model, options: argparse.Namespace) -> tuple[floa
     def in_turn(measure: Callable[[], _Measure]) -> list[_Measure]:
         found = []
         for routed in (False, True):
-            with (
-                hipgrad.enable(benchmark=options.benchmark) if routed else contextlib.nullcontext()
-            ):
+            with contextlib.ExitStack() as changes:
+                if routed:
+                    changes.enter_context(hipgrad.enable(benchmark=options.benchmark))
+                if routed and model.kind == "deferred":
+                    changes.enter_context(hipgrad.defer_logits(module.get_submodule("lm_head")))  # type: ignore[arg-type]
                 found.append(measure())
         return found
 

@@ -39,6 +39,7 @@ SECTIONS = {
     "neighbours": ["knn"],
     "kernel_sums": ["kernel_sums"],
     "gemm": ["baddbmm", "baddbmm auto", "bmm auto"],
+    "linear_loss": ["linear_cross_entropy"],
     "partial_sums": ["elementwise", "pdist", "cdist"],
     "routes": ["routes"],
 }

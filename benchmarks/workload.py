@@ -13,6 +13,7 @@ FAMILIES = [
     "distance",
     "softmax",
     "fused",
+    "linear_loss",
     "elementwise",
     "reorder",
     "baddbmm",
@@ -22,8 +23,8 @@ FAMILIES = [
 ]
 # These libraries are timed if they are installed. Some wait for the host, which a graph cannot
 # capture, so their time is the sum of their kernels'.
-UNCAPTURED = ["liger", "keops", "flashlib", "flashsinkhorn"]
-PEERS = ["aten", "compile", "gram", *UNCAPTURED]
+UNCAPTURED = ["liger", "cut", "keops", "flashlib", "flashsinkhorn"]
+PEERS = ["aten", "compile", "gram", "unfused", *UNCAPTURED]
 FEW_FEATURES = 16  # Matrix cores do not help with so few, since one instruction takes 16.
 
 
@@ -63,6 +64,8 @@ class Workload:
     variants: dict[str, Function] = field(default_factory=dict)  # our other routes
     # Picks what `reference` has of a result and its gradients, if that is only a sample.
     sample: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
+    # How many times the usual error docs/accuracy.md allows an element, though not the norm.
+    element_slack: float = 1
     in_mean: bool = True
     twin_of: str | None = None
     # Whether `ours` is torch's own call, to be run under enable(). The tuner then counts the host's

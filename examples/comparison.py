@@ -30,7 +30,7 @@ def compare(model: Model, steps: int, rate: float, device: str, ways: Iterable[s
     table = []
     for name in ways:
         torch.manual_seed(0)
-        parameters, next_loss = model(name == "hipgrad")
+        parameters, next_loss = model(name.startswith("hipgrad"))
         optimizer = torch.optim.Adam(parameters, rate)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)

@@ -1,4 +1,7 @@
-"""Fine-tunes an unedited distilgpt2 on Python's own documentation, plain and under `enable()`."""
+"""Fine-tunes an unedited distilgpt2 on Python's own documentation, plain and with hipgrad.
+
+The last way adds `defer_logits` to `enable()`, so that the logits are never stored.
+"""
 
 from collections.abc import Callable, Iterable
 from pydoc_data.topics import topics
@@ -9,6 +12,7 @@ import transformers
 from torch import Tensor
 
 import comparison
+import hipgrad
 
 MODEL = "distilbert/distilgpt2"
 
@@ -27,7 +31,7 @@ def main() -> None:
         tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     windows = tokens.to(options.device).unfold(0, length, 1)
 
-    def model(_: bool) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
+    def model(defers: bool) -> tuple[Iterable[Tensor], Callable[[], Tensor]]:
         maker: Any = transformers.AutoModelForCausalLM
         if options.random_weights:
             small = {
@@ -42,6 +46,8 @@ def main() -> None:
         else:
             network = maker.from_pretrained(MODEL)
         network.to(options.device).train()
+        if defers:
+            hipgrad.defer_logits(network.lm_head)
         # A small run repeats one batch, so that its few steps lower the loss.
         starts = 1 if options.small else len(windows)
 
@@ -53,7 +59,7 @@ def main() -> None:
         return network.parameters(), loss
 
     rate = 1e-3 if options.random_weights else 5e-5
-    comparison.compare(model, steps, rate, options.device, comparison.WAYS[:2])
+    comparison.compare(model, steps, rate, options.device, [*comparison.WAYS[:2], "hipgrad, enabled"])
 
 
 if __name__ == "__main__":

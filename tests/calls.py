@@ -42,6 +42,18 @@ def cross_entropy(function, input):
     return function(input, labels, label_smoothing=0.1)
 
 
+def linear_cross_entropy(input, linear_weight, linear_bias):
+    labels = LABELS if input is None else beside(input, LABELS)
+    options = {"linear_bias": linear_bias, "label_smoothing": 0.1, "softcap": 9.0}
+    loss = hipgrad.linear_cross_entropy(input, linear_weight, labels, **options)
+    return loss.to(input.dtype)
+
+
+def capped_loss(input, weight, bias):
+    logits = 9 * (torch.nn.functional.linear(input, weight, bias) / 9).tanh()
+    return cross_entropy(torch.nn.functional.cross_entropy, logits.mT)
+
+
 def squares(a, b):
     return (a[..., None, :] - b[..., None, :, :]).square().sum(-1)
 
@@ -99,6 +111,7 @@ CALLS = {
         lambda input: cross_entropy(torch.nn.functional.cross_entropy, input),
         [(2, 5, 3)],
     ),
+    "linear_cross_entropy": Call(linear_cross_entropy, capped_loss, [(2, 3, 4), (5, 4), (5,)]),
     "add": Call(*both("add", alpha=2), [(4, 5), (5,)]),
     "sub": Call(*both("sub"), [(4, 1), (3, 1, 5)]),
     "mul": Call(partial(hipgrad.mul, axis=1), lambda x, w: x * w[:, None], [(2, 5, 3), (5,)]),

@@ -176,7 +176,7 @@ def test_none_in_place_of_a_tensor_is_named(call):
     function = getattr(call.ours, "func", call.ours)
     names = list(inspect.signature(function).parameters)[len(getattr(call.ours, "args", ())) :]
     for index, name in enumerate(names[: len(inputs)]):
-        if name in ("mask", "bias"):  # which may be None
+        if name in ("mask", "bias", "linear_bias"):  # which may be None
             continue
         with pytest.raises(TypeError, match=f": {name} must be a tensor, but is None"):
             call.ours(*inputs[:index], None, *inputs[index + 1 :])

@@ -153,7 +153,7 @@ def test_example_tracks_plain_pytorch(name, example, tmp_path):
         name, []
     ):
         pytest.importorskip(package)
-    lines = example(name, "--random-weights")[1:3] if name == "fine_tune" else example(name)[1:4]
+    lines = example(name, *["--random-weights"] * (name == "fine_tune"))[1:4]
     plain, *others = ([float(loss) for loss in line.split()[-4:-2]] for line in lines)
     assert plain[1] < plain[0]
     assert others == [pytest.approx(plain, abs=0.02)] * (len(lines) - 1)

@@ -26,6 +26,7 @@ class Gpu {
                dry_run_ ? &dry_run_->launches : nullptr} {}
 
   const hip::Limits& limits() const { return queue_.limits; }
+  const hip::Queue& queue() const { return queue_; }
 
   // Plans a problem of any family, and runs it with the workspace that the plan asks for.
   template <class Problem>

@@ -7,8 +7,10 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_add_batch_dim.h>
 #include <ATen/ops/_remove_batch_dim.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <array>
@@ -177,6 +179,14 @@ bool is_plain(const at::Tensor& tensor) {
   return tensor.defined() &&
          (tensor.key_set() - kOrdinary).highestFunctionalityKey() == DispatchKey::Undefined;
 }
+
+bool may_overwrite_saved(at::TensorList tensors) {
+  return !torch::autograd::get_current_graph_task_keep_graph() &&
+         !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         std::ranges::all_of(tensors, [](const at::Tensor& x) { return !x.defined() || is_plain(x); });
+}
+
+void mark_as_modified(const at::Tensor& tensor) { torch::autograd::impl::bump_version(tensor); }
 
 bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 

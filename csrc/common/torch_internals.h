@@ -87,6 +87,12 @@ bool is_plain(const at::Tensor& tensor);
 // Whether saved tensors pass through hooks, as they do in a checkpoint.
 bool has_saved_tensor_hooks();
 
+// Whether the backward that is running may overwrite what its node saved: the graph will be freed,
+// the defined ones of `tensors` are plain, and no dispatch mode is recording.
+bool may_overwrite_saved(at::TensorList tensors);
+// Makes a later backward that needs this saved tensor raise.
+void mark_as_modified(const at::Tensor& tensor);
+
 // A call on its way to one of ATen's kernels.
 struct Intercepted {
   const c10::FunctionSchema& schema;  // NOLINT(*-ref-data-members): It lives for one call.

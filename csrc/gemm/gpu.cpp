@@ -1,10 +1,12 @@
 // The GPU entry: describes a product to the kernels, or hands it to the vendor's library.
 #include "gemm/gpu.h"
 
+#include <ATen/ops/addmm.h>
+
 #include "common/gpu.h"
 #include "elementwise/ops.h"
 #include "hip/common/integer.h"
-#include "hip/gemm/gemm.h"
+#include "hip/gemm/strategies.h"
 #include "reorder/ops.h"
 
 namespace hipgrad::gemm {
@@ -68,13 +70,17 @@ bool folds(const Tensor& rows, const Tensor& batch2, int64_t m) {
 }
 
 // Copies `x` with each row padded to a whole number of aligned vectors, and returns a view of the
-// copy in the shape of `x`. If `x` is column-major, its columns are padded instead.
-Tensor padded(const Tensor& x) {
-  if (x.stride(-1) > x.stride(-2)) return padded(x.mT()).mT();
+// copy in the shape of `x`.
+Tensor with_padded_rows(const Tensor& x) {
   const int64_t length = x.size(-1);
   const int64_t pitch = hip::round_up(length, hip::kVectorBytes / x.element_size());
   const Tensor blocked = reorder::blocking_op<true>().call(x.movedim(-1, 1), pitch);
   return blocked.squeeze(1).narrow(-1, 0, length);
+}
+
+// If `x` is column-major, this pads its columns instead.
+Tensor padded(const Tensor& x) {
+  return x.stride(-1) > x.stride(-2) ? with_padded_rows(x.mT()).mT() : with_padded_rows(x);
 }
 
 Tensor padded_if(bool wanted, const Tensor& x) { return wanted ? padded(x) : x; }
@@ -198,7 +204,68 @@ std::vector<Tensor> gradients_on_gpu(const Tensor& grad, const Tensor& batch1, c
   return results;
 }
 
+// Only BLAS gives the product of half types in float32. The emulator's BLAS is ATen's on the CPU.
+void write_sums_with_blas(Tensor sums, const Tensor& a, const Tensor& b, bool adds) {
+  if (DryRun::skips("blas")) return;
+  const at::ScalarType dtype = sums.scalar_type();
+  if (a.scalar_type() == dtype || a.is_cpu()) {
+    at::addmm_out(sums, sums, a.to(dtype), b.to(dtype), adds ? 1 : 0);
+  } else {
+    at::addmm_out(sums, sums, a, b, dtype, adds ? 1 : 0);
+  }
+}
+
 }  // namespace
+
+Tensor with_aligned_rows(const Tensor& matrix) {
+  const int64_t width = hip::kVectorBytes / matrix.element_size(), length = matrix.size(1);
+  const bool aligned = matrix.stride(1) == 1 && matrix.stride(0) >= length && length % width == 0 &&
+                       matrix.stride(0) % width == 0 &&
+                       hip::is_aligned(matrix.const_data_ptr(), hip::kVectorBytes);
+  if (aligned) return matrix;
+  // The stride of a single row is arbitrary, so it is set here.
+  return with_padded_rows(matrix.unsqueeze(0))
+      .as_strided(matrix.sizes(), {hip::round_up(length, width), 1});
+}
+
+void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds) {
+  if (sums.numel() == 0) return;
+  const auto batch = [](const Tensor& x) { return x.unsqueeze(0); };
+  // BLAS is several times slower if the lines of `a` end within a vector, even if they are aligned.
+  // So their ends get a product of their own.
+  constexpr int64_t kGranule = 8, kShortestLine = 512;
+  const int64_t along = a.stride(1) == 1 ? 1 : 0, whole = a.size(along) / kGranule * kGranule;
+  if (whole >= kShortestLine && whole < a.size(along)) {
+    for (const auto& [begin, end] : {std::pair{int64_t{0}, whole}, {whole, a.size(along)}}) {
+      write_sums(along == 0 ? sums.slice(0, begin, end) : sums, a.slice(along, begin, end),
+                 along == 1 ? b.slice(0, begin, end) : b, adds || (along == 1 && begin > 0));
+    }
+  } else if (a.element_size() == 2) {
+    // Matrix cores truncate their sums, so a long one is cut into parts that BLAS adds up.
+    const int64_t k = a.size(1);
+    const int64_t longest = hip::gemm::longest_split(hip::gemm::Plan::Strategy::kTiles, dtype_of(a),
+                                                     1, limits_for(a.device()));
+    const int64_t step = a.scalar_type() == at::kHalf ? longest / 64 * 64 : k;
+    for (int64_t first = 0; first < k; first += step) {
+      write_sums_with_blas(sums, a.slice(1, first, first + step), b.slice(0, first, first + step),
+                           adds || first > 0);
+    }
+  } else if (suits_blas(batch(a), batch(b))) {
+    write_sums_with_blas(sums, a, b, adds);
+  } else if (!adds && is_writable_as_result(sums)) {
+    write_product(batch(sums), {}, batch(a), batch(b), 0, 1, "hip");
+  } else {
+    // Our kernels do not add to their result, so it is the bias of a new one, some rows at a time.
+    constexpr int64_t kPartBytes = 60 << 20;
+    const int64_t step = std::max<int64_t>(kPartBytes / 128 / sums.size(1) / sums.element_size(), 1) * 128;
+    for (int64_t first = 0; first < sums.size(0); first += step) {
+      const Tensor rows = batch(sums.slice(0, first, first + step));
+      const Tensor found = product_on_gpu(rows, batch(a.slice(0, first, first + step)), batch(b),
+                                          adds ? 1 : 0, 1, "hip");
+      if (DryRun::current() == nullptr) rows.copy_(found);
+    }
+  }
+}
 
 void write_product(const Tensor& result, const Bias& input, const Tensor& batch1,
                    const Tensor& batch2, double beta, double alpha, std::string_view algo) {

@@ -112,7 +112,7 @@ void solve_on_cpu(const LossCall& call) {
 
 Tensor of_probabilities(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                         int64_t reduction, double smoothing, ScalarType dtype) {
-  const ScalarType real = real_type(dtype);
+  const ScalarType real = real_type(c10::promoteTypes(input.scalar_type(), dtype));
   Tensor shares = target.to(real);
   if (smoothing != 0)
     shares =
@@ -125,28 +125,33 @@ Tensor of_probabilities(const Tensor& input, const Tensor& target, const Optiona
 
 template <bool kAutocast>
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-                     int64_t ignore_index, std::string_view reduction, double label_smoothing) {
+                     int64_t ignore_index, std::string_view reduction, double label_smoothing,
+                     std::optional<ScalarType> dtype) {
   check_common(input, target, weight, label_smoothing);
+  if (dtype) kChecks.float_type("dtype", *dtype);
   kChecks.one_of("reduction", reduction, {"none", "mean", "sum"});
   const int64_t reduce = reduction == "none"   ? at::Reduction::None
                          : reduction == "mean" ? at::Reduction::Mean
                                                : at::Reduction::Sum;
   const bool single = input.dim() == 1;
-  const Tensor rows = single ? input.unsqueeze(0) : input;
+  const bool widens = kAutocast || (dtype && dtype != input.scalar_type());
+  const Tensor logits = dtype == at::kDouble ? input.to(at::kDouble) : input;
+  const Tensor rows = single ? logits.unsqueeze(0) : logits;
   Tensor loss;
   if (target.is_floating_point() && target.dim() == input.dim()) {
     kChecks.floating({"target", target});
     kChecks.has_shape({"target", target}, input.sym_sizes());
     kChecks.that(ignore_index < 0, "ignore_index needs targets that are class indices, but is ",
                  ignore_index, " for probabilities");
-    const ScalarType dtype = c10::promoteTypes(input.scalar_type(), target.scalar_type());
+    const ScalarType common = c10::promoteTypes(rows.scalar_type(), target.scalar_type());
     loss = of_probabilities(rows, single ? target.unsqueeze(0) : target, weight, reduce,
-                            label_smoothing, kAutocast ? real_type(dtype) : dtype);
+                            label_smoothing, dtype.value_or(kAutocast ? real_type(common) : common));
   } else {
     const Tensor targets = single && target.dim() == 0 ? target.unsqueeze(0) : target;
     check_indices(rows, targets, weight, label_smoothing);
     loss = loss_op().call(rows, targets, weight, reduce, ignore_index, label_smoothing,
-                          /*widen=*/kAutocast, /*save=*/false)[0];
+                          widens, /*save=*/false)[0];
+    if (dtype) loss = loss.to(*dtype);
   }
   return single && loss.dim() > 0 ? loss.squeeze(0) : loss;
 }
@@ -224,7 +229,8 @@ TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   define_composite(
       m,
       "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, *, "
-      "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0) -> Tensor",
+      "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0, "
+      "ScalarType? dtype=None) -> Tensor",
       TORCH_FN(cross_entropy<false>));
   for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}) {
     add_kernel(m, "cross_entropy", key, TORCH_FN(cross_entropy<true>));

@@ -1,11 +1,13 @@
 """Fast, exact GPU kernels with gradients for PyTorch."""
 
+from hipgrad._deferred import defer_logits
 from hipgrad._distance import cdist, pdist
 from hipgrad._elementwise import add, div, mul, sub
 from hipgrad._explain import explain
 from hipgrad._extension import build_info
 from hipgrad._gemm import baddbmm, bmm, matmul
 from hipgrad._kernel_sums import kernel_logsumexp, kernel_matmul
+from hipgrad._linear_loss import linear_cross_entropy
 from hipgrad._loss import cross_entropy
 from hipgrad._neighbours import knn
 from hipgrad._reorder import from_blocked, reorder, to_blocked
@@ -21,6 +23,7 @@ __all__ = [
     "build_info",
     "cdist",
     "cross_entropy",
+    "defer_logits",
     "disable",
     "div",
     "enable",
@@ -30,6 +33,7 @@ __all__ = [
     "kernel_logsumexp",
     "kernel_matmul",
     "knn",
+    "linear_cross_entropy",
     "log_softmax",
     "masked_softmax",
     "matmul",

@@ -18,8 +18,11 @@ class Accuracy(NamedTuple):
     excess: float  # the worst error divided by the allowed error; a result passes if it is <= 1
 
 
-def accuracy(actual: Tensor, reference: Tensor) -> Accuracy:
-    """Compares `actual` with a float64 `reference`, as a whole and element by element."""
+def accuracy(actual: Tensor, reference: Tensor, element_slack: float = 1) -> Accuracy:
+    """Compares `actual` with a float64 `reference`, as a whole and element by element.
+
+    `element_slack` widens only the bound for each element.
+    """
     if actual.numel() == 0:
         return Accuracy(0, 0)
     tolerance, info = TOLERANCE[actual.dtype], torch.finfo(actual.dtype)
@@ -41,4 +44,4 @@ def accuracy(actual: Tensor, reference: Tensor) -> Accuracy:
     typical = squares.mean(-1, keepdim=True) if size.shape[-1] >= _SHORTEST_ROW else squares.mean()
     worst = (error / (size + typical.sqrt())).where(error > 0, 0).max().item()
     relative = (error.norm() / size.norm()).item()
-    return Accuracy(relative, max(relative, worst) / tolerance)
+    return Accuracy(relative, max(relative, worst / element_slack) / tolerance)

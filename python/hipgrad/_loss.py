@@ -22,7 +22,8 @@ def _splits(input: Tensor, target: Tensor, *_: object) -> list[Split]:
 _cross_entropy = Operator("cross_entropy", _splits)
 
 
-def _row_weights(_: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+def row_weights(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """What each target adds to the divisor of a mean."""
     counted = target != ignore_index
     if weight is None:
         return counted
@@ -36,15 +37,17 @@ def _reduced_on_shards(
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     """Each shard computes its rows' losses, and only their sums are exchanged."""
-    losses = _cross_entropy.call(input, target, weight, ignore_index, "none", label_smoothing)
+    losses = _cross_entropy.call(input, target, weight, ignore_index, "none", label_smoothing, dtype)
     total = partial(torch.sum, dtype=torch.promote_types(losses.dtype, torch.float32))
     loss = total(losses)
     if reduction == "mean" and target.is_floating_point():
         loss = loss / losses.numel()
     elif reduction == "mean":
-        weights = on_shards(_row_weights, _splits, (input.detach(), target, weight, ignore_index))
+        args = (input.detach(), target, weight, ignore_index)
+        weights = on_shards(lambda _, *rest: row_weights(*rest), _splits, args)
         loss = loss / total(weights)
     return loss.to(losses.dtype)
 
@@ -57,6 +60,7 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Computes the cross-entropy of logits, with nothing of their size kept for the gradient.
 
@@ -68,9 +72,10 @@ def cross_entropy(
         ignore_index: An index whose rows add nothing to the loss or to the gradient.
         reduction: "mean" (weighted by the targets' classes), "sum" or "none".
         label_smoothing: The share of each target that is spread over all classes.
+        dtype: The loss's type. Half logits give a float32 loss without a copy of them.
 
     Returns:
-        The loss, in the type of `input`, or in float32 under autocast.
+        The loss. Without `dtype` it has the type of `input`, or float32 under autocast.
 
     Example:
         >>> hipgrad.cross_entropy(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
@@ -78,4 +83,4 @@ def cross_entropy(
     """
     sharded = hasattr(input, "placements") and reduction in ("mean", "sum")
     call = _reduced_on_shards if sharded else _cross_entropy.call
-    return call(input, target, weight, ignore_index, reduction, label_smoothing)
+    return call(input, target, weight, ignore_index, reduction, label_smoothing, dtype)

@@ -1,5 +1,6 @@
-"""What `enable()` has routed and declined."""
+"""What `enable()` has routed and declined, and what became of deferred logits."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from tabulate import tabulate
@@ -17,6 +18,19 @@ _REASONS = [
     "saved-tensor hooks, as in a checkpoint",
     "this build has no code for the card; a direct call says how to rebuild",
 ]
+
+_deferrals: Counter[tuple[str, str]] = Counter()
+
+
+def count_deferral(operator: str, reason: str = "") -> None:
+    """Records a fused loss, or with a `reason`, the use for which logits were computed."""
+    _deferrals[operator, reason] += 1
+
+
+def reset_counts() -> None:
+    """Starts a new report."""
+    library.reset_routing_counts()
+    _deferrals.clear()
 
 
 class Row(NamedTuple):
@@ -41,6 +55,8 @@ class Report(str):
 def routing_report() -> Report:
     """Tells what was routed, what was declined and why, since routing was last switched on.
 
+    It also counts the fused losses of `defer_logits`, and the uses that needed the logits.
+
     Returns:
         The table as a string. Its `rows` have `function`, `operator`, `routed`, `calls` and
         `reason`.
@@ -59,6 +75,9 @@ def routing_report() -> Report:
         (r.function, r.operator, r.calls, "routed" if r.routed else f"declined: {r.reason}")
         for r in rows
     ]
+    for (operator, reason), calls in sorted(_deferrals.items()):
+        rows.append(Row("defer_logits", operator, not reason, calls, reason))
+        table.append(("defer_logits", operator, calls, f"computed: {reason}" if reason else "fused"))
     text = tabulate(table, ["function", "operator", "calls", "outcome"], "plain")
     report = Report(text if rows else "hipgrad has seen no call that it could route.")
     report.rows = rows

@@ -9,6 +9,7 @@ import torch
 
 from hipgrad._autotuner import is_faster
 from hipgrad._extension import library
+from hipgrad._report import reset_counts
 
 _ROUTES = (
     *("softmax", "log_softmax", "cross_entropy", "pdist", "cdist"),
@@ -45,7 +46,7 @@ def _configure() -> None:
 def _turn_on(settings: _Settings) -> int:
     with _lock:
         if not _in_force:
-            library.reset_routing_counts()
+            reset_counts()
         number = next(_numbers)
         _in_force[number] = settings
         _configure()

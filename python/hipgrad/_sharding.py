@@ -13,7 +13,7 @@ class Split(NamedTuple):
     Dimensions count from the end.
     """
 
-    result: int
+    result: int | None  # None for a dimension that the operator reduces, and joins by itself
     # Maps an argument's position to its matching dimension. Unlisted arguments are replicated.
     arguments: dict[int, int]
 
@@ -129,11 +129,22 @@ class Shards:
             start, size = start + skipped, min(each, size - skipped)
         return start
 
+    def gathered(self, part: Tensor, axes: list[int]) -> Tensor:
+        """Stacks the `part` of each process along these dimensions of the mesh.
+
+        All of them must go on to compute the same, since each takes its own part of the gradient.
+        """
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        placements = [Shard(0) if i in axes else Replicate() for i in range(self.mesh.ndim)]
+        return DTensor.from_local(part.unsqueeze(0), self.mesh, placements).full_tensor()
+
     def joined(self, part: Tensor, whole: Tensor) -> Any:
         """Builds a DTensor with the shape and strides of `whole`, whose local shard is `part`."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
-        placements = [Shard(s.result + whole.dim()) if s else Replicate() for s in self._chosen]
+        dims = [s.result if s else None for s in self._chosen]
+        placements = [Replicate() if dim is None else Shard(dim + whole.dim()) for dim in dims]
         return DTensor.from_local(
             part, self.mesh, placements, shape=whole.shape, stride=whole.stride()
         )

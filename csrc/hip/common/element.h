@@ -55,6 +55,12 @@ void with_element(DType dtype, F&& f) {
   }
 }
 
+// On the host: picks a kernel for each half type.
+template <class F>
+void with_half(DType dtype, F f) {
+  dtype == DType::kFloat16 ? f(Tag<Half>{}) : f(Tag<BFloat16>{});
+}
+
 // On the host: picks a kernel for each arithmetic type.
 template <class F>
 void with_real(DType dtype, F&& f) {

@@ -122,11 +122,11 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
   using engine::Index;
   constexpr bool kWgmma = Sums::Product::kWgmma, kComputes = engine::ComputesOperand<Loader>;
   constexpr bool kUsesOperands = engine::UsesOperands<Epilogue, Walk, A, B>;
-  // Copies are issued while the matrix cores are busy. If nothing reads the sums within the loop
+  // Copies are issued while the matrix cores are busy. If nothing reads the sums within a tile
   // and there is a spare stage, a step's WGMMA runs on into the next step, whose copies go first.
   // Otherwise each step starts its WGMMA before its copies, and waits for it at its end.
   constexpr bool kRunsOn = kWgmma && Stages::kHasSpareStage && !kComputes && !kUsesOperands &&
-                           !engine::FollowsSteps<Epilogue> && !Walk::kHasSeveralTiles;
+                           !engine::FollowsSteps<Epilogue>;
   // A wave stalls at a WGMMA instruction while the matrix cores are busy. So computing an operand
   // overlaps with the products only if its phases come between slices of them.
   constexpr int kSlices = kWgmma && kComputes ? 3 : 1;
@@ -195,6 +195,7 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     if constexpr (engine::FollowsSteps<Epilogue>) epilogue.after_step();
     if constexpr (Walk::kHasSeveralTiles) {
       if (multiplying.ends_tile()) {
+        if constexpr (kRunsOn) sums.template await<0>();
         epilogue.after_tile(multiplying);
         sums = {};
       }

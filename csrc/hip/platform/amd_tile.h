@@ -12,7 +12,7 @@ using NativeVector __attribute__((vector_size(kSize * sizeof(T)))) = T;
 // of kPiece. Each group of 16 lanes starts kApart elements after the group before it.
 template <class T, int kTileDepth, int kCount, int kPiece, int kApart>
 struct LaneLayout {
-  static constexpr int kDepth = kTileDepth, kAdjacent = 1;
+  static constexpr int kDepth = kTileDepth, kAdjacent = 1, kRowLanes = 16;
   using A = Array<Vector<T, kPiece>, kCount / kPiece>;
   using B = A;
 

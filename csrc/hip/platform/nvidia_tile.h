@@ -7,7 +7,7 @@ namespace hipgrad::hip {
 // The tile for 16-bit types, made of two mma instructions of 16 x 8 x 16.
 template <class T>
 struct MmaTile {
-  static constexpr int kDepth = 16, kAdjacent = 2;
+  static constexpr int kDepth = 16, kAdjacent = 2, kRowLanes = 4;
   using A = Array<uint32_t, 4>;
   using B = A;
 
@@ -127,7 +127,7 @@ struct MmaTile {
 // The tile for float64. A lane reads two adjacent elements along K. That is not the order of K that
 // the instructions specify, but both operands are permuted alike, so the product is the same.
 struct DmmaTile {
-  static constexpr int kDepth = 8, kAdjacent = 2;
+  static constexpr int kDepth = 8, kAdjacent = 2, kRowLanes = 4;
   using A = Array<Vector<double, 2>, 2>;  // for two rows or columns, which are eight apart
   using B = A;
 

@@ -6,6 +6,7 @@
 //   multiply(accumulators, a, b)  adds a * b; every lane of the wave must call it
 //   row(e), column(e)             give the position of this lane's accumulator `e` in the tile
 //   kAdjacent                     says how many consecutive accumulators are adjacent in a row
+//   kRowLanes                     says how many adjacent lanes share a row
 //
 // The tiles for 16-bit types on matrix cores also read operands whose pitch is known only at run
 // time. Those have aligned lines that are filled with zeros up to a whole vector, and dynamic
@@ -42,6 +43,7 @@ using Accumulators = Array<RealOf<T>, kTileSide * kTileSide / kWave>;
 template <class T>
 struct FmaTile {
   static constexpr int kDepth = kVectorWidth<RealOf<T>>, kAdjacent = sizeof(T) == 2 ? 2 : kDepth;
+  static constexpr int kRowLanes = 4;
   static constexpr int kColumns = 4, kRows = kTileSide * kTileSide / kWave / kColumns;
   template <int kCount>
   using Fragment = Array<Vector<T, kDepth>, kCount>;

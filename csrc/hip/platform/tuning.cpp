@@ -182,6 +182,11 @@ constexpr std::array kFields{
     FIELD(kInteger, gemm.least_steps_per_split, 2, 64),
     FIELD(kInteger, gemm.terms_per_lane, 4, 256),
 
+    FORCED(linear_loss.strategy, "tiles rows"),
+    FIELD(kInteger, linear_loss.chunk_bytes, 16 << 10, INT32_MAX),
+    FIELD(kInteger, linear_loss.least_busy_percent, 0, 400),
+    FIELD(kInteger, linear_loss.block_overhead_steps, 0, 32),
+
     FIELD(kInteger, partial_sums.wide_splits, 1, 128),
     FIELD(kInteger, partial_sums.small_wide_splits, 1, 32),
 

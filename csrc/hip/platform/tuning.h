@@ -205,6 +205,17 @@ struct GemmTuning {
   int terms_per_lane = 32;  // A lane needs this much of K to amortize the shuffle reduction.
 };
 
+struct LinearLossTuning {
+  Forced strategy = 0;
+
+  // The most bytes of a chunk. The documented workspace limits them too.
+  int chunk_bytes = INT32_MAX;
+  // The large tile must leave work for this share of the compute units.
+  int least_busy_percent = 75;
+  // A block's prologue, and a tile's epilogue, each take as long as this many steps of the main loop.
+  int block_overhead_steps = 3;
+};
+
 struct SoftmaxTuning {
   Forced strategy = 0;
 
@@ -313,6 +324,7 @@ struct Tuning {
   NeighbourTuning neighbours;
   KernelSumsTuning kernel_sums;
   GemmTuning gemm;
+  LinearLossTuning linear_loss;
   PartialSumsTuning partial_sums;
   RoutesTuning routes;
 };

@@ -1,0 +1,128 @@
+// The elementwise work around the products that give the gradients. A wave takes one row, of a token
+// or of a class. These kernels are bound by memory.
+#include "hip/linear_loss/waves.h"
+
+namespace hipgrad::hip::linear_loss {
+namespace {
+
+// Applies the token's factor to the product's sums, adds the target's term, and rounds the result.
+template <class T>
+HIPGRAD_DEVICE void write_input_gradient(const Chunk& chunk, const Between& between, int64_t token,
+                                         const Token& state) {
+  using Real = RealOf<T>;
+  const auto factor = static_cast<Real>(state.factor);
+  const auto at_target = static_cast<Real>(state.at_target);
+  const Real* const sums = static_cast<const Real*>(between.sums) + token * chunk.width;
+  const auto gradient = [&]<int kWidth>(int64_t column) {
+    Array<Real, kWidth> values{};
+    if (state.target == kIgnored) return values;
+    values = Vector<Real, kWidth>::load(sums + column).values();
+    Vector<T, kWidth> weight{};
+    if (state.target != kNoTarget)
+      weight = weight.load(static_cast<const T*>(chunk.weight) + state.target * chunk.weight_pitch + column);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) values[e] = factor * values[e] + at_target * weight[e];
+    return values;
+  };
+  Real scale = 1;
+  if constexpr (std::is_same_v<T, Half>) {
+    if (between.row_scales != nullptr) {
+      float largest = 0x1p-100F;
+      for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
+        const auto values = gradient.template operator()<kWidth>(column);
+        for (const float value : values.item) largest = fmax(largest, fabs(value));
+      });
+      constexpr uint32_t kExponent = 0x7f800000;
+      largest = reduce_lanes(largest, kWave, Max{});
+      scale = bit_cast<float>(bit_cast<uint32_t>(largest) & kExponent) * 0x1p-14F;
+    }
+  }
+  if (between.row_scales != nullptr && lane() == 0)
+    static_cast<Real*>(between.row_scales)[token] = state.target == kIgnored ? 0 : scale;
+  const Real inverse = 1 / scale;
+  for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
+    auto values = gradient.template operator()<kWidth>(column);
+#pragma unroll
+    for (Real& value : values.item) value *= inverse;
+    Vector<T, kWidth>::of(values).store(static_cast<T*>(between.gradient) + token * chunk.width + column);
+  });
+}
+
+// Completes both operands of the product for the weight's gradient. An ignored token gets zeros in
+// both, whatever its input holds.
+template <class T>
+HIPGRAD_DEVICE void write_operands(const Chunk& chunk, const Between& between, int64_t token,
+                                   const Token& state) {
+  using Real = RealOf<T>;
+  const bool counts = state.target != kIgnored;
+  const auto factor = static_cast<Real>(counts ? state.factor / value_or(chunk.unit, 0, 1.0) : 0);
+  T* const terms = static_cast<T*>(chunk.terms) + token * chunk.pitch;
+  if (!counts) {
+    for (int column = kVectorWidth<T> * lane(); column < chunk.classes;
+         column += kVectorWidth<T> * kWave)
+      Vector<T, kVectorWidth<T>>{}.store(terms + column);
+  }
+  if (lane() == 0) {
+    static_cast<T*>(between.factors)[token] = narrow<T>(factor);
+    const int column = state.target - chunk.first_class;
+    if (column >= 0 && column < chunk.classes && state.at_target != 0)
+      terms[column] = narrow<T>(static_cast<Real>(state.at_target / state.factor));
+  }
+  if (between.scaled_input == nullptr) return;
+  const T* const input = static_cast<const T*>(chunk.input) + token * chunk.input_pitch;
+  T* const scaled = static_cast<T*>(between.scaled_input) + token * between.scaled_pitch;
+  for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
+    auto values = Vector<T, kWidth>::load(input + column).values();
+#pragma unroll
+    for (Real& value : values.item) value = counts ? value * factor : 0;
+    Vector<T, kWidth>::of(values).store(scaled + column);
+  });
+}
+
+template <class T>
+HIPGRAD_KERNEL(kThreads, 1)
+linear_loss_between_kernel(Slice<kThreads> slice, Chunk chunk, Between between) {
+  const int64_t token = item_of(slice.wait_for_previous_kernel());
+  if (token >= chunk.tokens) return;
+  const Token state = chunk.state[token];
+  if (between.gradient != nullptr) write_input_gradient<T>(chunk, between, token, state);
+  if (between.factors != nullptr) write_operands<T>(chunk, between, token, state);
+}
+
+template <class Source, class T>
+HIPGRAD_KERNEL(kThreads, 1)
+linear_loss_scaling_kernel(Slice<kThreads> slice, Scaling scaling) {
+  const int64_t row = item_of(slice.wait_for_previous_kernel());
+  using Real = RealOf<T>;
+  if (row >= scaling.rows) return;
+  const Real scale = value_or<Real>(scaling.row_scales, row, 1);
+  const Real factor =
+      scale == 0 ? 0 : scale * value_or<Real>(scaling.factors, row * scaling.factor_stride, 1);
+  if (factor == 1 && scaling.source == scaling.result) return;
+  const Source* const source = static_cast<const Source*>(scaling.source) + row * scaling.width;
+  T* const result = static_cast<T*>(scaling.result) + row * scaling.width;
+  for_each_vector(scaling.width, [&]<int kWidth>(int64_t column) {
+    auto values = Vector<Source, kWidth>::load(source + column).values();
+#pragma unroll
+    for (Real& value : values.item) value *= factor;
+    Vector<T, kWidth>::of(values).store(result + column);
+  });
+}
+
+}  // namespace
+
+void launch_between(const Chunk& chunk, const Between& between, const Queue& queue) {
+  with_element(chunk.dtype, [&]<class T>(Tag<T>) {
+    launch<linear_loss_between_kernel<T>>(queue, wave_grid(chunk.tokens, queue.limits), chunk, between);
+  });
+}
+
+void launch_scaling(const Scaling& scaling, const Queue& queue) {
+  const Grid grid = wave_grid(scaling.rows, queue.limits);
+  with_element(scaling.dtype, [&]<class T>(Tag<T>) {
+    scaling.source_is_real ? launch<linear_loss_scaling_kernel<RealOf<T>, T>>(queue, grid, scaling)
+                           : launch<linear_loss_scaling_kernel<T, T>>(queue, grid, scaling);
+  });
+}
+
+}  // namespace hipgrad::hip::linear_loss

@@ -1,0 +1,140 @@
+// Chooses the strategy, and the largest chunks that the workspace has room for.
+#include <algorithm>
+
+#include "hip/linear_loss/strategies.h"
+#include "hip/platform/tuning.h"
+
+namespace hipgrad::hip::linear_loss {
+namespace {
+
+constexpr int kTileRows = gemm::BlockTile::of(gemm::Size::kMedium, 2).rows;
+constexpr int64_t kMostChunkTokens = 1 << 20;
+
+// What a step may take beside its gradients, less what the tensors with a few numbers for each
+// token or class take, and less the allocator's rounding.
+int64_t room_of(const Problem& problem) {
+  constexpr int64_t kDocumented = 512 << 20, kRounding = 6 << 20, kTokenBytes = 96, kClassBytes = 16;
+  const int64_t small = problem.tokens * kTokenBytes + problem.classes * kClassBytes;
+  return kDocumented - kRounding - std::min(small, kDocumented / 4);
+}
+
+// While the sums for `rows` rows of the weight's gradient are formed, that gradient does not exist
+// yet, so its memory counts as room.
+int64_t room_beside_sums(const Problem& problem, int64_t rows) {
+  if (rows == 0) return room_of(problem);
+  const int64_t gradient = problem.classes * size_of(problem.dtype);
+  return room_of(problem) + (gradient - rows * size_of(real_of(problem.dtype))) * problem.width;
+}
+
+// The size of the fewest equal parts of `count` that have at most `most` each. It is a multiple of
+// `granule` if that is possible.
+int64_t part_size(int64_t count, int64_t most, int64_t granule) {
+  if (count <= most) return count;
+  if (most < granule) return std::max<int64_t>(most, 1);
+  return round_up(ceil_div(count, ceil_div(count, most / granule * granule)), granule);
+}
+
+bool tiles_can_run(const Problem& problem, const Limits& limits) {
+  // The tiles' tanh has an absolute error of 1e-7, which the softcap multiplies.
+  constexpr double kLargestSoftcap = 256;
+  return limits.has_matrix_cores && size_of(problem.dtype) == 2 && !problem.smoothed &&
+         problem.softcap <= kLargestSoftcap && problem.width <= INT32_MAX / 2;
+}
+
+}  // namespace
+
+int64_t early_classes(const Problem& problem) {
+  if (size_of(problem.dtype) > 2) return problem.classes;
+  // Early terms lack their token's factor, and applying it rounds them once more. That is not worth
+  // a product which takes no longer than some launches.
+  constexpr double kLeastTerms = 0x1p34;
+  const auto width = static_cast<double>(problem.width);
+  if (static_cast<double>(problem.tokens * problem.classes) * width < kLeastTerms) return 0;
+  // Times relative to a large product, as measured on an H100. Each chunk reads and writes the sums,
+  // and more sums leave room for fewer tokens in a chunk.
+  const double late = 2.1 + 260 / width;
+  const auto gain_of = [&](int64_t rows) {
+    const int64_t tokens =
+        std::min(room_beside_sums(problem, rows) / (2 * problem.classes) + 1, problem.tokens);
+    return static_cast<double>(rows) * (late - 0.85 - 1000 / static_cast<double>(tokens));
+  };
+  constexpr int kChoices = 16, kGranule = 256;
+  const int64_t most = std::min(room_of(problem) / (problem.width * 4), problem.classes);
+  int64_t best = 0;
+  for (int choice = 1; choice <= kChoices; ++choice) {
+    const int64_t share = most * choice / kChoices;
+    const int64_t rows = share == problem.classes ? share : share / kGranule * kGranule;
+    if (gain_of(rows) > gain_of(best)) best = rows;
+  }
+  return best;
+}
+
+Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
+  using enum Plan::Strategy;
+  const auto& tuning = limits.tuning->linear_loss;
+  const bool on_tiles = tiles_can_run(problem, limits) && !forces(tuning.strategy, kRows);
+  Plan plan{on_tiles ? kTiles : kRows};
+  const int64_t large_tiles = ceil_div(problem.tokens, kTileRows) * ceil_div(problem.classes, 256);
+  plan.is_large = on_tiles && limits.has_wgmma && limits.shared_bytes >= gemm::kLargeSharedBytes &&
+                  100 * large_tiles >= int64_t{tuning.least_busy_percent} * limits.compute_units;
+  plan.strip = on_tiles ? tile_strip(plan.is_large, limits.wave_size) : kRowStrip;
+
+  const int64_t element = size_of(problem.dtype), real = size_of(real_of(problem.dtype));
+  const int64_t logit_bytes = (pass.has_terms ? element : 0) + (on_tiles ? 0 : real);
+  const int64_t input_bytes = round_up(problem.width, kVectorBytes) * element + element;
+  // The products of the wide types may take 64 MiB each for a workspace and for a partial result.
+  const int64_t room =
+      std::min<int64_t>(room_beside_sums(problem, pass.summed_rows) - (element > 2 ? 128 << 20 : 0),
+                        tuning.chunk_bytes);
+  if (pass.has_all_classes) {
+    const int64_t token_bytes =
+        round_up(problem.classes, kPitchGranule) * logit_bytes +
+        ceil_div(problem.classes, plan.strip) * (2 * real + (problem.smoothed ? 8 : 0)) +
+        (pass.has_terms ? problem.width * real + input_bytes : 0) + int64_t{sizeof(Token)};
+    plan.tokens =
+        part_size(problem.tokens, std::min(room / token_bytes, kMostChunkTokens), kTileRows);
+    plan.classes = problem.classes;
+    return plan;
+  }
+  // A sum over this many tokens hides the traffic of its result.
+  constexpr int64_t kLongSum = 16384;
+  const int64_t token_bytes = input_bytes + int64_t{sizeof(Token)};
+  const int64_t all_classes = round_up(problem.classes, kPitchGranule) * logit_bytes;
+  const int64_t most_tokens =
+      std::min({std::max(kLongSum, room / 2 / all_classes), room / 4 / token_bytes,
+                room / 2 / (kPitchGranule * logit_bytes), kMostChunkTokens});
+  plan.tokens = part_size(problem.tokens, most_tokens, kTileRows);
+  const auto classes_with = [&](int64_t sum_bytes) {
+    const int64_t most = (room - plan.tokens * token_bytes) / (plan.tokens * logit_bytes + sum_bytes);
+    return part_size(round_up(problem.classes, kPitchGranule), std::max<int64_t>(most, kPitchGranule),
+                     most < 256 ? kPitchGranule : 256);
+  };
+  // If the result has too few tiles to fill the card, BLAS splits the sum and may round each split.
+  constexpr int64_t kResultsPerUnit = int64_t{4} * 128 * 256;
+  plan.rounds_in_product =
+      problem.dtype == DType::kBFloat16 && plan.tokens == problem.tokens &&
+      classes_with(0) * problem.width >= kResultsPerUnit * limits.compute_units;
+  plan.classes = classes_with(element > 2 || plan.rounds_in_product ? 0 : problem.width * real);
+  return plan;
+}
+
+// Longer runs spread a block's prologue over more tiles, but leave more of the card idle in the
+// last wave of blocks.
+int tiles_per_block(const Chunk& chunk, bool is_large, const Limits& limits) {
+  constexpr int kLongestRun = 48;
+  const gemm::BlockTile tile = gemm::BlockTile::of(tile_size(is_large), 2);
+  const int64_t down = ceil_div(chunk.tokens, tile.rows);
+  const int across = ceil_div(chunk.classes, tile.columns);
+  const auto steps_with = [&](int run) {
+    const int64_t waves =
+        ceil_div(down * ceil_div(across, run), limits.compute_units * (is_large ? 1 : 2));
+    const int overhead = limits.tuning->linear_loss.block_overhead_steps;
+    return waves * (run * (ceil_div(chunk.width, tile.depth) + overhead) + overhead);
+  };
+  int best = 1;
+  for (int run = 2; run <= std::min(across, kLongestRun); ++run)
+    best = steps_with(run) < steps_with(best) ? run : best;
+  return best;
+}
+
+}  // namespace hipgrad::hip::linear_loss
