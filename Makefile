@@ -46,12 +46,12 @@ test-%:
 
 # What lies above the kernels is the same as on gfx942. Without ARGS, the other architectures run
 # only each strategy's cases.
-test-gfx1100 test-sm90: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distance softmax masked cross elementwise reorder gemm knn kernel engine tuning))
+test-gfx1100 test-sm90: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distance softmax masked cross linear elementwise reorder gemm knn kernel engine tuning))
 test-gfx1100 test-sm90: ONLY := -k "strategy or medium_tiles or large_tiles or test_gemm_boxes or test_gemm_parts or tile_gradients or half_types or every_kind_of_cell or engine"
 # Only their matrix instructions, or the lack of them, set these apart from the three above.
 MATRIX_TESTS := test-gfx950 test-gfx1201 test-gfx1030 test-gfx906 test-sm89
-$(MATRIX_TESTS): FILES := tests/test_gemm.py tests/test_gemm_boxes.py tests/test_gemm_parts.py tests/test_gemm_tile_gradients.py tests/test_distance_gram.py tests/test_knn.py tests/test_engine.py
-$(MATRIX_TESTS): ONLY := -k "strategy or medium_tiles or every_kind_of_cell or engine"
+$(MATRIX_TESTS): FILES := tests/test_gemm.py tests/test_gemm_boxes.py tests/test_gemm_parts.py tests/test_gemm_tile_gradients.py tests/test_distance_gram.py tests/test_knn.py tests/test_linear_cross_entropy.py tests/test_engine.py
+$(MATRIX_TESTS): ONLY := -k "(strategy and not linear) or runs_of_tiles or medium_tiles or every_kind_of_cell or engine"
 
 sanitize:
 	@if $(ON_GPU); then $(MAKE) sanitize-gpu; else $(MAKE) sanitize-emulator; fi

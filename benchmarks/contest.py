@@ -11,10 +11,12 @@ from torch import Tensor
 import hipgrad
 from hipgrad._accuracy import accuracy
 from hipgrad._measure import Function, peak_bytes, step, wall_seconds
-from timing import device_microseconds, floor_microseconds, kernel_microseconds
+from timing import cool_down, device_microseconds, floor_microseconds, kernel_microseconds
 from workload import PEERS, UNCAPTURED, Workload, randn
 
 _PEER_ERROR = 0.05  # peers may be inexact, but have to compute the same thing
+# A step this long reaches the power limit, so each contender starts on a cooled card.
+_LONG_MICROSECONDS = 4000
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,10 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
     def run(function: Function) -> Sequence[Tensor]:
         return step(function, inputs, grad) if workload.backward else [function(*inputs)]
 
+    forward = floor_microseconds(workload.forward, result.dtype)
+    backward = floor_microseconds(workload.backward, result.dtype) if workload.backward else 0
+    floor = Timing(forward, forward + backward)
+    is_long = floor.step > _LONG_MICROSECONDS
     expected = workload.expected(inputs, grad, result)
     contenders = {"hipgrad": workload.ours, **workload.variants}
     contenders |= {name: peer for name, peer in workload.peers.items() if name in peers}
@@ -91,6 +97,8 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
             del found
             peak = 0 if brief else peak_bytes(partial(run, function), "cuda") / 2**20
             timed = kernel_microseconds if name in UNCAPTURED else device_microseconds
+            if is_long:
+                cool_down()
             both = timed(partial(run, function))
             apart = workload.backward and not brief
             forward = timed(partial(function, *leaves)) if apart else both
@@ -99,9 +107,6 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
             if name not in PEERS:
                 raise
 
-    forward = floor_microseconds(workload.forward, result.dtype)
-    backward = floor_microseconds(workload.backward, result.dtype) if workload.backward else 0
-    floor = Timing(forward, forward + backward)
     explanation = str(hipgrad.explain(workload.ours, *leaves))
     return Row(workload.name, workload.in_mean, workload.twin_of, floor, timings, explanation)
 

@@ -89,7 +89,7 @@ class _Loaded:
     def check(self, results: Sequence[Tensor], label: str) -> None:
         """The benchmark's own check, against float64."""
         expected = self.workload.expected(self.inputs, self.grad, results[0])
-        checked_error(label, self.workload.sample(results), expected)
+        checked_error(label, self.workload.sample(results), expected, self.workload.element_slack)
 
 
 class Trial:

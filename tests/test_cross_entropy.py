@@ -387,3 +387,17 @@ def test_bad_input(error, message, call):
     with pytest.raises(error, match=re.escape(message)):
         call()
     assert_accurate(loss(X, T), aten(X.double(), T))
+
+
+@pairwise(probabilities=[False, True], of_loss=DTYPES[1:], dtype=DTYPES)
+def test_the_type_of_the_loss(probabilities, of_loss, dtype):
+    x = randn(6, 70, dtype=dtype).requires_grad_()
+    target = randn(6, 70).softmax(1) if probabilities else torch.arange(6, device=DEVICE)
+    exact = x.detach().double().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(exact, target.double() if probabilities else target)
+    loss = hipgrad.cross_entropy(x, target, dtype=of_loss)
+    assert loss.dtype == of_loss
+    assert_accurate(loss, expected)
+    assert_accurate(*torch.autograd.grad(loss, x), *torch.autograd.grad(expected, exact))
+    with pytest.raises(RuntimeError, match="dtype"):
+        hipgrad.cross_entropy(x, target, dtype=torch.long)

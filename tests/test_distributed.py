@@ -1,8 +1,9 @@
-"""DDP and DTensor, with two gloo processes."""
+"""DDP, FSDP2 and DTensor, with two gloo processes."""
 
 import copy
 import itertools
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 import hipgrad
 from calls import CALLS, everything, loss_and_gradients
+from hipgrad._report import reset_counts
 
 
 def check_ddp(rank):
@@ -98,6 +100,68 @@ def check_sharded_points():
     assert_close(sums.full_tensor(), hipgrad.kernel_logsumexp(x, x, exclude_self=True))
 
 
+def check_sharded_classes():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2,))
+    inputs = [torch.randn(7, 8), torch.randn(9, 8), torch.randn(9)]
+    target, weight = torch.tensor([0, 4, 2, 5, 8, 2, 3]), torch.rand(9)
+    spread = [distribute_tensor(x, mesh, [Shard(0) if len(x) == 9 else Replicate()]) for x in inputs]
+    labels, weights = (distribute_tensor(x, mesh, [Replicate()]) for x in (target, weight))
+
+    def loss(target, weight, options, x, w, bias):
+        found = hipgrad.linear_cross_entropy(x, w, target, linear_bias=bias, weight=weight, **options)
+        return found.full_tensor() if hasattr(found, "placements") else found
+
+    for reduction in ("mean", "sum", "none"):
+        options = {"reduction": reduction, "ignore_index": 2, "label_smoothing": 0.1, "z_loss": 0.01}
+        expected = loss_and_gradients(partial(loss, target, weight, options), inputs)
+        found = loss_and_gradients(partial(loss, labels, weights, options), spread)
+        assert found[2].placements == (Shard(0),)
+        assert_close([found[0], *(x.full_tensor() for x in found[1:])], expected)
+    with CommDebugMode() as communication:
+        hipgrad.linear_cross_entropy(*spread[:2], labels)
+    assert communication.get_total_counts() == 1
+
+
+class Language(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(4, 8), torch.nn.Linear(8, 6)
+
+    def forward(self, x, labels):
+        logits = self.head(self.body(x).tanh())
+        return torch.nn.functional.cross_entropy(logits.mT, labels), logits
+
+
+def check_deferred_logits(rank):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    alone, batches, labels = Language(), torch.randn(2, 3, 5, 4), torch.randint(6, (3, 5))
+    (sum(alone(x, labels)[0] for x in batches) / 2).backward()
+    for wrap in (
+        partial(torch.nn.parallel.DistributedDataParallel, find_unused_parameters=True),
+        shard,
+        lambda model: shard(model.head) and shard(model),
+    ):
+        model = copy.deepcopy(alone)
+        hipgrad.defer_logits(model.head)
+        together = wrap(model)
+        for _ in range(2):
+            reset_counts()
+            model.zero_grad()
+            loss, logits = together(batches[rank], labels)
+            loss.backward()
+            assert [row.routed for row in hipgrad.routing_report().rows] == [True]
+            assert_close(logits, alone(batches[rank], labels)[1])
+            for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+                whole = found.grad.full_tensor() if hasattr(found, "placements") else found.grad
+                assert_close(whole, expected.grad)
+
+
 def worker(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -106,6 +170,8 @@ def worker(rank, store):
     check_dtensor()
     check_sharded_rows_of_a_loss_and_of_attention()
     check_sharded_points()
+    check_sharded_classes()
+    check_deferred_logits(rank)
     dist.destroy_process_group()
 
 

@@ -16,6 +16,7 @@ import test_elementwise
 import test_gemm
 import test_kernel_sums
 import test_knn
+import test_linear_cross_entropy as linear_tests
 import test_matmul
 import test_reorder
 import test_softmax
@@ -43,7 +44,20 @@ def loss(x):
     return hipgrad.cross_entropy(x, target.to(DEVICE))
 
 
+def linear_loss(function, x, weight, bias):
+    target = (torch.arange(len(x)) * 7 % len(weight)).where(torch.arange(len(x)) % 5 > 0, -100)
+    return function(x, weight / 4, bias, target=target.to(DEVICE))
+
+
 CASES = {
+    **{
+        f"linear-{function.__name__}-{way}": (
+            partial(linear_loss, function),
+            [(139, 36), (331, 36), (331,)],
+        )
+        for way in linear_tests.WAYS
+        for function in (linear_tests.ours, linear_tests.early)
+    },
     **{f"distance-{name}": (distances, c[0]) for name, c in test_distance.STRATEGIES.items()},
     **{
         f"softmax-{name}": (partial(hipgrad.softmax, dim=dim), [shape])
@@ -155,6 +169,8 @@ def test_finite_and_repeatable(name, dtype, pytestconfig):
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
     if name.startswith("gemm-fused"):
         tuning = {"gemm.gradient_strategy": "tiles"}
+    if name.startswith("linear-"):
+        tuning = linear_tests.WAYS[name.split("-", 2)[2]]
     if name == "gemm-parts-tall":
         tuning["gemm.wgmma_parts_terms_per_cycle"] = 1  # so that B is split beforehand
     with emulating(tiny=name in FILLING), tuned(tuning):

@@ -3,6 +3,7 @@
 Small ones run wherever the kernels do, and the benchmark's run at full size on a GPU.
 """
 
+import contextlib
 import copy
 from functools import partial
 from importlib import import_module
@@ -12,6 +13,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import hipgrad
+from hipgrad._report import reset_counts
 from support import DEVICE, ON_GPU, error_of, routing
 
 pytestmark = pytest.mark.kernels
@@ -129,15 +132,20 @@ def gradients(model, loss_of, autocast=False):
     return dict(zip(("loss", *names), (loss.detach(), *found), strict=True))
 
 
-def check(model, loss_of, routes):
+def check(model, loss_of, routes, defers=False):
     model.float().eval()  # Dropout would draw other masks for float64.
     exact = gradients(copy.deepcopy(model).double(), loss_of)
     torch.cuda.empty_cache()
     largest = max(x.norm().item() for key, x in exact.items() if x is not None and key != "loss")
     for autocast, rounding in [(False, 1e-6), (True, 4e-3)]:
         plain = gradients(model, loss_of, autocast)
-        with routing("cross_entropy", "mm", "add", "sum", "copy_", *routes):
+        loss = "defer_logits" if defers else "cross_entropy"
+        with (
+            routing(loss, "mm", "add", "sum", "copy_", *routes),
+            hipgrad.defer_logits(model.lm_head) if defers else contextlib.nullcontext(),
+        ):
             routed = gradients(model, loss_of, autocast)
+        assert False not in deferrals()
         for key, reference in exact.items():
             assert (routed[key] is None) == (reference is None), key
             if reference is None:
@@ -157,8 +165,66 @@ def test_small_model(name):
     check(*made, routes)
 
 
+DEFERRING = {
+    **{name: MODELS[name][0] for name in ("gpt2", "llama", "bloom", "t5")},
+    "gemma2": partial(
+        language,
+        "CausalLM",
+        "gemma2",
+        intermediate_size=WIDTH,
+        num_key_value_heads=1,
+        head_dim=8,
+        final_logit_softcapping=0.5,
+        **ENCODER,
+    ),
+}
+
+
+def deferrals():
+    return {row.routed for row in hipgrad.routing_report().rows if row.function == "defer_logits"}
+
+
+@pytest.mark.parametrize("name", DEFERRING)
+def test_deferred_logits(name):
+    with torch.device(DEVICE):
+        model, loss_of = DEFERRING[name]()
+    check(model, loss_of, (), defers=True)
+
+
+def test_deferred_logits_in_generation_and_under_the_trainer_with_lora(tmp_path):
+    transformers, peft = (pytest.importorskip(name) for name in ("transformers", "peft"))
+    tokens = torch.randint(3, WORDS, (4, 6))
+    rows = [{"input_ids": row, "labels": row.where(row % 3 > 0, -100)} for row in tokens]
+
+    def trained(defers):
+        torch.manual_seed(0)
+        model = MODELS["llama"][0]()[0]
+        if defers:
+            hipgrad.defer_logits(model.lm_head)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            gradient_checkpointing=True,
+            max_steps=2,
+            optim="sgd",
+            learning_rate=1.0,
+            save_strategy="no",
+            use_cpu=not ON_GPU,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        reset_counts()
+        trainer.train()
+        assert deferrals() == ({True} if defers else set())
+        generated = model.generate(tokens[:1].to(DEVICE), max_new_tokens=3, do_sample=False)
+        return model.state_dict(), trainer.predict(rows).predictions, generated
+
+    torch.testing.assert_close(trained(True), trained(False))
+
+
 @pytest.mark.large(40)
-@pytest.mark.parametrize("place", [*range(8), 10])
+@pytest.mark.parametrize("place", [*range(8), 10, 12, 13, 14])
 def test_full_size_model(place, monkeypatch):
     for package in ("timm", "transformers"):
         pytest.importorskip(package)
@@ -166,4 +232,4 @@ def test_full_size_model(place, monkeypatch):
     model = list(import_module("model_zoo").MODELS.values())[place]
     with torch.device(DEVICE):
         made = model.make(2, model.length // 4)
-    check(*made, ())
+    check(*made, (), defers=model.kind == "deferred")

@@ -186,6 +186,20 @@ def test_every_launch_is_legal_on_every_card(family, pytestconfig):
         check_random_step(rng, family)
 
 
+def test_a_linear_loss_keeps_its_workspace_on_every_card(pytestconfig):
+    torch.use_deterministic_algorithms(False)
+    rng = random.Random(0)
+    for _ in range(300 if pytestconfig.getoption("--long") else 25):
+        tokens, width, classes = size(rng, 2**15), 8 * size(rng, 512), 64 * size(rng, 4096) + 1
+        dtype, target = rng.choice(DTYPES), torch.zeros(tokens, dtype=torch.long)
+        inputs = [torch.empty(n, width, dtype=dtype, requires_grad=True) for n in (tokens, classes)]
+        options = {"reduction": rng.choice(["mean", "none"]), "label_smoothing": rng.choice([0, 0.1])}
+        # The forward may use the memory that the weight's gradient will need.
+        allowed = 512 * MIB + inputs[1].nbytes * (options["reduction"] == "mean")
+        function = partial(hipgrad.linear_cross_entropy, target=target, **options)
+        check_step(function, inputs, lambda *_, allowed=allowed: allowed)
+
+
 # The matrix kernels ask for the most shared memory, and only on problems that fill a card.
 LARGE = {
     "gram_filter": lambda a, b: hipgrad.knn(a, b, 10)[0],

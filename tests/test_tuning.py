@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import hipgrad
+import test_linear_cross_entropy as linear_tests
 import test_plans
 from hipgrad._tuning import FIELDS, tuned, values_for
 from support import (
@@ -94,9 +95,18 @@ def gemm(rng):
     return partial(hipgrad.baddbmm, algo="hip"), torch.baddbmm, shapes
 
 
+def linear_loss(rng):
+    tokens, width, classes = size(rng, 150), size(rng, 80), 1 + size(rng, 600)
+    target = torch.randint(classes, (tokens,), device=DEVICE)
+    # With a small scale, no logit is sharp.
+    options = {"target": target, "reduction": rng.choice(["sum", "none"]), "scale": 0.2}
+    functions = (partial(f, **options) for f in (linear_tests.ours, linear_tests.formula))
+    return *functions, [(tokens, width), (classes, width)]
+
+
 FAMILIES = {
     family.__name__: family
-    for family in (softmax, elementwise, reorder, distance, neighbours, kernel_sums, gemm)
+    for family in (softmax, elementwise, reorder, distance, neighbours, kernel_sums, gemm, linear_loss)
 }
 FORCED = [(name, strategy) for name, field in FIELDS.items() for strategy in field.strategies]
 # What the kernels' names contain, where that is not just the strategy's name.
@@ -108,6 +118,8 @@ KERNELS = {
     **{("distance.strategy", s): f"pair_{s}" for s in ("tiles", "strips", "skinny")},
     **{("distance.gradient_strategy", s): f"point_{s}" for s in ("tiles", "strips", "skinny")},
     ("kernel_sums.strategy", "chunks"): "weights",
+    ("linear_loss.strategy", "tiles"): "linear_loss_tiles",
+    ("linear_loss.strategy", "rows"): "row_terms",
     ("gemm.gradient_strategy", "separate"): "gemm_",
     ("gemm.gradient_strategy", "tiles"): "tile_gradients",
     ("gemm.gradient_strategy", "boxes"): ", 2>",
@@ -115,6 +127,7 @@ KERNELS = {
     ("gemm.box_jobs", "waves"): "Half, true, ",
     ("gemm.box_jobs", "threads"): "Half, false, ",
 }
+ON_MATRIX_CORES = ("gram", "gram_filter", "waves", "parts", "linear_loss.strategy=tiles")
 
 
 def check_problem(rng, family):
@@ -137,6 +150,9 @@ def check_problem(rng, family):
         # The gradient comes from the rounded result, in torch too.
         for triple in zip(actual, step(plain, dtype), expected, strict=True):
             assert_as_accurate(*triple, what=what)
+    elif family == "linear_loss":
+        for found, exact in zip(actual, expected, strict=True):
+            linear_tests.assert_within_bound(found, exact, what)
     else:
         for found, exact in zip(actual, expected, strict=True):
             assert_accurate(found, exact, what=what)
@@ -154,7 +170,7 @@ def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig)
         kernels = [check_problem(rng, name.split(".")[0]) for _ in range(count)]
     if strategy == "parts" and not limits().sums_integers_exactly:
         assert not any("parts" in each for each in kernels)
-    elif HAS_MATRIX_CORES or not strategy.startswith(("gram", "waves", "parts")):
+    elif HAS_MATRIX_CORES or not f"{name}={strategy}".endswith(ON_MATRIX_CORES):
         assert any(KERNELS.get((name, strategy), strategy) in each for each in kernels)
 
 

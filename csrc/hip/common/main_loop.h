@@ -122,6 +122,7 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
   using engine::Index;
   constexpr bool kWgmma = Sums::Product::kWgmma, kComputes = engine::ComputesOperand<Loader>;
   constexpr bool kUsesOperands = engine::UsesOperands<Epilogue, Walk, A, B>;
+  constexpr bool kCopies = !std::is_empty_v<typename Loader::Copies>;  // See specialized_loop.h.
   // Copies are issued while the matrix cores are busy. If nothing reads the sums within a tile
   // and there is a spare stage, a step's WGMMA runs on into the next step, whose copies go first.
   // Otherwise each step starts its WGMMA before its copies, and waits for it at its end.
@@ -145,11 +146,11 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const auto empty = engine::stage_of<A, B>(stages, loading, slot);
     const auto products = sums.products(full.a, full.b);
 
-    stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
+    if constexpr (kCopies) stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
     if constexpr (kCopiesAsync && engine::Rearranges<Loader, Walk, Stage<A, B>>) {
       if (is_full) loader.on_arrival(multiplying, full);
     }
-    if constexpr (kWgmma) publish_to_wgmma();
+    if constexpr (kWgmma && kCopies) publish_to_wgmma();
     block_sync();
 
     const auto multiply = [&]<int kSlice>(Index<kSlice> /*slice*/) {

@@ -11,6 +11,7 @@
 //
 // The kernel is bound by the matrix cores, and with a small width also by the exponentials.
 #include "hip/common/row_vectors.h"
+#include "hip/common/specialized_loop.h"
 #include "hip/gemm/tile_loop.h"
 #include "hip/linear_loss/waves.h"
 
@@ -18,7 +19,11 @@ namespace hipgrad::hip::linear_loss {
 namespace {
 
 template <class T, bool kIsLarge>
-using Shape = gemm::TileShape<T, tile_size(kIsLarge), true>;
+struct LossShape : gemm::TileShape<T, tile_size(kIsLarge), true> {
+  // The large tile has a producer warpgroup for its copies.
+  static constexpr int kCopiers = kIsLarge ? kProducerThreads : LossShape::kThreads;
+  static constexpr int kAllThreads = LossShape::kThreads + (kIsLarge ? kProducerThreads : 0);
+};
 
 template <class S>
 struct TilesArgs {
@@ -43,7 +48,7 @@ class LogitsLoader {
   using B = typename S::template B<true>;
   using Classes = typename RowVectors<typename S::Product>::template Permuted<typename B::PartTile>;
   using Copies =
-      BothCopies<TileLoader<typename A::PartTile, S::kThreads>, TileLoader<Classes, S::kThreads>>;
+      BothCopies<TileLoader<typename A::PartTile, S::kCopiers>, TileLoader<Classes, S::kCopiers>>;
 
   HIPGRAD_DEVICE LogitsLoader(const Chunk& chunk, Corner corner)
       : input_(static_cast<const T*>(chunk.input) + corner.token * chunk.input_pitch),
@@ -57,6 +62,8 @@ class LogitsLoader {
   HIPGRAD_DEVICE void issue(Copies& copies, const RowOfTiles<S::kDepth>& step,
                             const Stage<A, B>& stage) const {
     const int first = step.tile * S::kColumns;
+    const uint32_t thread = threadIdx.x % S::kCopiers;
+    copies = {decltype(copies.a)(thread), decltype(copies.b)(thread)};
     copies.a.issue(stage.a[0], {input_ + step.k, input_pitch_, tokens_, step.depth()},
                    stage.wants_a);
     copies.b.issue({stage.b[0]},
@@ -180,9 +187,9 @@ class Exponentials {
   // NOLINTEND(*-ref-data-members)
 };
 
-template <class T, bool kIsLarge, class S = Shape<T, kIsLarge>>
-HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
-linear_loss_tiles_kernel(Slice<S::kThreads> slice, TilesArgs<S> args) {
+template <class T, bool kIsLarge, class S = LossShape<T, kIsLarge>>
+HIPGRAD_KERNEL(S::kAllThreads, S::kBlocks)
+linear_loss_tiles_kernel(Slice<S::kAllThreads> slice, TilesArgs<S> args) {
   const auto place = args.order(slice.wait_and_group_by_chiplet().index);
   require_matrix_cores();
   const Chunk& chunk = args.chunk;
@@ -194,16 +201,22 @@ linear_loss_tiles_kernel(Slice<S::kThreads> slice, TilesArgs<S> args) {
     const int token = std::min<int>(corner.token + threadIdx.x % S::kRows, chunk.tokens - 1);
     if (!block_sync_any(chunk.state[token].target != kIgnored)) return;
     const int tiles = std::min(ceil_div(chunk.classes - corner.column, S::kColumns), args.run);
-    LogitsLoader<S> loader(chunk, corner);
-    typename S::Product logits;
-    main_loop(args.stages, RowOfTiles<S::kDepth>{tiles, static_cast<int>(chunk.width)}, loader,
-              logits, Exponentials<S>(args, corner, logits));
+    const RowOfTiles<S::kDepth> walk{tiles, static_cast<int>(chunk.width)};
+    const auto make_loader = [&] { return LogitsLoader<S>(chunk, corner); };
+    const auto make_epilogue = [&](auto& logits) { return Exponentials<S>(args, corner, logits); };
+    if constexpr (kIsLarge) {
+      specialized_loop<typename S::Product>(args.stages, walk, make_loader, make_epilogue);
+    } else {
+      auto loader = make_loader();
+      typename S::Product logits;
+      main_loop(args.stages, walk, loader, logits, make_epilogue(logits));
+    }
   }
 }
 
 template <class T, bool kIsLarge>
 void launch_size(const Chunk& chunk, const Queue& queue) {
-  using S = Shape<T, kIsLarge>;
+  using S = LossShape<T, kIsLarge>;
   const int run = tiles_per_block(chunk, kIsLarge, queue.limits);
   const int64_t down = ceil_div(chunk.tokens, S::kRows);
   const int64_t across = ceil_div(chunk.classes, run * S::kColumns);
@@ -215,7 +228,7 @@ void launch_size(const Chunk& chunk, const Queue& queue) {
                           static_cast<float>(gain),
                           static_cast<float>(chunk.softcap * kLog2e)};
   launch<linear_loss_tiles_kernel<T, kIsLarge>>(
-      queue, {down * across, S::kThreads, args.stages.shared_bytes()}, args);
+      queue, {down * across, S::kAllThreads, args.stages.shared_bytes()}, args);
 }
 
 }  // namespace
