@@ -9,6 +9,7 @@
 #include "common/direct_call.h"
 #include "common/dry_run.h"
 #include "common/target.h"
+#include "common/torch_internals.h"
 #include "hip/platform/cards.h"
 #include "hip/platform/tuning.h"
 #include "routing/routing.h"
@@ -110,6 +111,7 @@ PYBIND11_MODULE(HIPGRAD_MODULE, module) {
   hipgrad::add_cards(module);
   module.def("direct_call", hipgrad::direct_call);
   module.def("keyword_names", hipgrad::keyword_names);
+  module.def("forbid_reads", hipgrad::internals::forbid_reads);
   module.def("dry_run", hipgrad::dry_run);
   module.def("configure_routing", hipgrad::configure_routing);
   module.def("routing_counts", hipgrad::routing::counts);

@@ -73,6 +73,17 @@ def changed_in_place(logits):
     return loss(before.unsqueeze_(0)[0]) + loss(logits) + view.sum()
 
 
+def with_new_data(logits):
+    logits.data = logits.data.clamp(-0.1, 0.1)
+    return loss(logits)
+
+
+def given_as_data(logits):
+    holder = torch.empty(0, device=DEVICE)
+    holder.data = logits.data
+    return holder
+
+
 def without_grad(logits):
     with torch.no_grad():
         halved = logits / 2
@@ -106,6 +117,8 @@ FUSED = {
         z.to(DEVICE), weight=torch.arange(11.0, device=DEVICE), label_smoothing=0.1, ignore_index=-100
     ),
     "twice": lambda z: loss(z) + loss(z[:1], LABELS[:1]),
+    "chunks": lambda z: sum(map(loss, z.chunk(2, 1), LABELS.chunk(2, 1))),
+    "sequences": lambda z: sum(map(loss, z[:, 1:], LABELS[:, 1:])),
     "without-grad": without_grad,
     "ours": lambda z: hipgrad.cross_entropy(z.mT, LABELS, dtype=torch.float64),
     "module": lambda z: nn.CrossEntropyLoss()(z.flatten(0, 1), LABELS.flatten()),
@@ -125,6 +138,10 @@ COMPUTED = {
     "function": lambda z: loss(Reversed.apply(z)),
     "hook": with_hook,
     "in-place": changed_in_place,
+    "new-data": with_new_data,
+    "given-data": given_as_data,
+    "split": lambda z: z[1:].split([2, 3], 1)[1].unbind(2)[4] + 1,
+    "checkpoint": lambda z: checkpoint(lambda z: loss(z) + z.square().mean(), z, use_reentrant=False),
     "inference-mode": in_inference_mode,
     "list": lambda z: torch.cat([z, z / 2]),
     "tolist": lambda z: torch.tensor(z.tolist()),
@@ -165,6 +182,33 @@ def test_checkpoints(reentrant):
 
     assert compare(around_the_loss) == {"fused": ""}
     compare(lambda head, x: loss(checkpoint(head, x, use_reentrant=reentrant)))
+
+
+@pytest.mark.parametrize("trains", BOTH)
+def test_what_requires_grad_is_decided_by_the_layers_call(trains):
+    def switched(head, x):
+        logits = head.requires_grad_(trains)(x)
+        head.requires_grad_(not trains)
+        found = loss(logits)
+        head.requires_grad_(True)
+        return found
+
+    assert compare(switched) == {"fused": ""}
+
+
+def test_a_wrapper_may_move_the_input():
+    def moved(head, x):
+        head.forward = lambda x: nn.Linear.forward(head, x.to(DEVICE))
+        return loss(head(x))
+
+    assert compare(moved) == {"fused": ""}
+
+
+def test_a_read_past_the_dispatcher_raises():
+    head, x = head_and_input()
+    hipgrad.defer_logits(head)
+    with pytest.raises(RuntimeError, match=r"logits \+ 0"):
+        torch.utils.dlpack.to_dlpack(head(x).detach())
 
 
 def test_steps_aside():
@@ -232,6 +276,7 @@ def test_a_change_in_between_raises(name):
     for use in [torch.sum] + [loss] * (DEVICE == "cpu" or "-" not in name):
         with pytest.raises(RuntimeError, match=f"{name.split('-')[0]} was changed"):
             use(logits)
+    assert "has changed" in repr(logits)
 
 
 def test_a_hook_after_the_loss_raises():

@@ -31,9 +31,9 @@ from support import (
 # Tunings under which small problems reach each way of computing them.
 WAYS = {
     "default": {},
-    "large-tiles": {"linear_loss.least_busy_percent": 0},
+    "medium-tiles": {"linear_loss.large_least_classes": 1 << 20},
     "rows": {"linear_loss.strategy": "rows"},
-    "chunks": {"linear_loss.chunk_bytes": 40 << 10, "linear_loss.least_busy_percent": 0},
+    "chunks": {"linear_loss.chunk_bytes": 40 << 10},
 }
 OPTIONS = {
     "plain": {},
@@ -127,12 +127,25 @@ def test_each_strategy(dtype, way, options, reduction, biased, tiny):
 
 
 @pytest.mark.matrix_cores
-@pairwise(dtype=HALVES, way=["default", "large-tiles"], width=[8, 200, 328], tiny=BOTH)
+@pairwise(dtype=HALVES, way=["default", "medium-tiles"], width=[8, 200, 328], tiny=BOTH)
 def test_strategy_with_runs_of_tiles(dtype, way, width, tiny):
     """The input stays in shared memory for the first widths, and is loaded again for the last."""
     inputs, target = problem(40, width, 1100, dtype)
     with tuned(WAYS[way] | {"linear_loss.block_overhead_steps": 32}):
-        check(inputs, target)
+        check_as("early", inputs, target)
+
+
+@pairwise(
+    dtype=DTYPES,
+    shape=[(150, 200, 67), (9, 40, 531), (20, 64, 3)],
+    way=["default", "chunks"],
+    options=OPTIONS,
+    wanted=[None, (0,), (1, 2)],
+)
+def test_strategy_for_logits_that_are_smaller_than_the_gradients(dtype, shape, way, options, wanted):
+    inputs, target = problem(*shape, dtype, biased=True)
+    with tuned(WAYS[way]):
+        check(inputs, target, wanted=wanted, reduction="none", **OPTIONS[options])
 
 
 @pairwise(
@@ -218,9 +231,9 @@ def test_no_token_counts(tokens, reduction):
     assert not any(x.any() for x in gradients)
 
 
-@pairwise(dtype=DTYPES, way=WAYS, loss=LOSSES)
-def test_padding_adds_nothing_whatever_it_holds(dtype, way, loss):
-    inputs, target = problem(280, 16, 70, dtype, biased=True)
+@pairwise(dtype=DTYPES, way=WAYS, loss=LOSSES, classes=[7, 140])
+def test_padding_adds_nothing_whatever_it_holds(dtype, way, loss, classes):
+    inputs, target = problem(280, 16, classes, dtype, biased=True)
     target[100:260] = -100  # with a whole tile of tokens
     ignored = target == -100
     inputs[0][ignored] = math.nan
@@ -410,6 +423,7 @@ def test_vmap_over_targets_and_class_weights(reduction):
         ({"reduction": "all"}, "reduction"),
         ({"label_smoothing": 1.5}, "label_smoothing"),
         ({"scale": math.inf}, "scale"),
+        ({"scale": torch.ones((), requires_grad=True)}, "scale must be a number"),
         ({"softcap": 0.0}, "softcap"),
         ({"z_loss": -1.0}, "z_loss"),
     ],
@@ -417,7 +431,7 @@ def test_vmap_over_targets_and_class_weights(reduction):
 def test_bad_input(change, message):
     good = {"input": torch.ones(4, 3), "linear_weight": torch.ones(5, 3)}
     given = good | {"target": torch.zeros(4).long()} | change
-    with pytest.raises((RuntimeError, ValueError), match=f"linear_cross_entropy: .*{message}"):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=f"linear_cross_entropy: .*{message}"):
         hipgrad.linear_cross_entropy(
             **{name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in given.items()}
         )
@@ -436,6 +450,8 @@ def test_a_target_out_of_range_stops_the_program():
         ((20000, 768, 50257), torch.bfloat16, "none"),
         ((2100, 1024, 250880), torch.float16, "sum"),
         ((5000, 768, 50257), torch.float32, "mean"),
+        ((300, 2048, 50257), torch.bfloat16, "mean"),
+        ((40000, 2048, 1000), torch.bfloat16, "none"),
     ],
 )
 def test_a_language_models_head(shape, dtype, reduction):

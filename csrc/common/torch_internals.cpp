@@ -188,6 +188,11 @@ bool may_overwrite_saved(at::TensorList tensors) {
 
 void mark_as_modified(const at::Tensor& tensor) { torch::autograd::impl::bump_version(tensor); }
 
+void forbid_reads(const at::Tensor& tensor, std::string message) {
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
 bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
 void override_kernel(const std::string& name, DispatchKey key, const std::atomic<bool>& active,

@@ -93,6 +93,9 @@ bool may_overwrite_saved(at::TensorList tensors);
 // Makes a later backward that needs this saved tensor raise.
 void mark_as_modified(const at::Tensor& tensor);
 
+// Makes each access to the memory of a tensor that has none raise with this message.
+void forbid_reads(const at::Tensor& tensor, std::string message);
+
 // A call on its way to one of ATen's kernels.
 struct Intercepted {
   const c10::FunctionSchema& schema;  // NOLINT(*-ref-data-members): It lives for one call.

@@ -17,8 +17,8 @@ void write_product(const at::Tensor& result, const Bias& input, const at::Tensor
 at::Tensor with_aligned_rows(const at::Tensor& matrix);
 
 // Writes the product of two matrices to `sums`, or adds it. `sums` is contiguous, and has the
-// arithmetic type, so nothing is rounded to a half type. Without `adds`, and if `a` is column-major
-// and not float16, it may also have the type of the operands.
+// arithmetic type, so nothing is rounded to a half type. Without `adds` it may also be bfloat16,
+// unless `a` has contiguous rows whose length is no multiple of 8.
 void write_sums(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b, bool adds);
 
 // Whether algo="auto" gives a checked product without a bias to the vendor's library.

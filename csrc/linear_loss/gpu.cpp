@@ -8,7 +8,7 @@
 #include "gemm/gpu.h"
 #include "hip/common/integer.h"
 #include "hip/linear_loss/linear_loss.h"
-#include "linear_loss/composed.h"
+#include "linear_loss/ops.h"
 
 namespace hipgrad::linear_loss {
 namespace {
@@ -70,22 +70,23 @@ void scale_rows(const Gpu& gpu, const Tensor& result, const Tensor& source, cons
 // One pass, with its workspace.
 class Pass {
  public:
-  // The rows of the layer's input and weight must be aligned.
-  Pass(const Gpu& gpu, const Layer& layer, Tensor summary, Tensor slopes, kernels::Pass kind)
+  // The rows of the layer's input and weight must be aligned. `kept` may be undefined, and otherwise
+  // is where the forward puts all logits.
+  Pass(const Gpu& gpu, const Layer& layer, Tensor summary, Tensor slopes, const Tensor& kept,
+       kernels::Pass kind)
       : gpu_(gpu),
         layer_(layer),
         summary_(std::move(summary)),
         slopes_(std::move(slopes)),
+        keeps_logits_(kind.keeps_logits = kept.defined()),
         plan_(plan(problem_of(layer), kind, gpu.limits())),
         width_(layer.input.size(1)),
         pitch_(hip::round_up(plan_.classes, kernels::kPitchGranule)),
         real_(real_type(layer.input.scalar_type())) {
     state_ = allocate(plan_.tokens * int64_t{sizeof(kernels::Token)}, at::kByte);
     if (kind.has_terms) terms_ = allocate(plan_.tokens * pitch_, layer.input.scalar_type());
-    if (!on_tiles()) {
-      logits_ = allocate(plan_.tokens * plan_.classes, real_);
-      last_logits_ = allocate(plan_.tokens * kernels::kLogitsVector, real_);
-    }
+    if (!on_tiles())
+      logits_ = keeps_logits_ ? kept.view(-1) : allocate(plan_.tokens * plan_.classes, real_);
     if (is_half() && layer.class_weight.defined())
       largest_class_weight_ = layer.class_weight.abs().amax().to(at::kDouble);
   }
@@ -105,13 +106,10 @@ class Pass {
       const kernels::Loss loss{layer_.settings.smoothing, layer_.settings.z_loss,
                                data_as<double>(call.total), data_as<double>(mass),
                                tokens.of(call.results[kLoss]).mutable_data_ptr()};
+      if (!on_tiles()) write_logits(tokens, {0, plan_.classes});
       launch_pick(chunk, call.is_shard, gpu_.queue());
-      if (on_tiles()) {
-        launch_tiles(chunk, plan_.is_large, gpu_.queue());
-      } else {
-        write_logits(tokens, {0, plan_.classes});
-        launch_row_strips(chunk, gpu_.queue());
-      }
+      on_tiles() ? launch_tiles(chunk, plan_.is_large, gpu_.queue())
+                 : launch_row_strips(chunk, gpu_.queue());
       launch_join(chunk, loss, on_tiles(), gpu_.queue());
       if (!terms_.defined()) return;
       (on_tiles() ? kernels::launch_even_out : kernels::launch_row_terms)(chunk, gpu_.queue());
@@ -130,7 +128,7 @@ class Pass {
       if (on_tiles()) {
         launch_tiles(chunk, plan_.is_large, gpu_.queue());
       } else {
-        write_logits(tokens, classes);
+        if (!keeps_logits_) write_logits(tokens, classes);
         launch_row_terms(chunk, gpu_.queue());
       }
       multiply(chunk, tokens, targets);
@@ -139,7 +137,10 @@ class Pass {
 
   // Computes the gradients of the weight and of the bias, from the class `begin` on.
   void backward_by_classes(int64_t begin, const Tensor& of_weight, const Tensor& of_bias) {
-    if (is_half()) unit_ = unit_of_known_slopes();
+    if (is_half()) {
+      unit_ = summary_.new_empty({});
+      launch_unit(describe({0, layer_.input.size(0)}, {}), data_as<double>(unit_), gpu_.queue());
+    }
     const Tensor factor = unit_.defined() ? unit_.to(real_) : Tensor();
     const bool rounds_after =
         of_weight.defined() && of_weight.scalar_type() != real_ && !plan_.rounds_in_product;
@@ -163,32 +164,28 @@ class Pass {
     return buffer;
   }
 
-  // The unit in which a float16 term of at most `largest` times the scale is at most 2^14.
-  Tensor unit_for(const Tensor& largest) const {
+  // A value for Chunk::unit before the slopes are known. Without a z-loss, no slope is larger than
+  // the largest class weight.
+  Tensor unit_of_any_slopes(const Tensor& total) const {
+    Tensor largest = largest_class_weight_.defined() ? largest_class_weight_ : summary_.new_ones({});
+    if (total.defined()) largest = (largest / total.abs()).nan_to_num(0, 0);
     return (largest * (std::abs(layer_.settings.scale) * 0x1p-14)).clamp_min(0x1p-120);
   }
 
-  // Without a z-loss, no term is larger than the largest class weight.
-  Tensor unit_of_any_slopes(const Tensor& total) const {
-    const Tensor largest =
-        largest_class_weight_.defined() ? largest_class_weight_ : summary_.new_ones({});
-    return unit_for(total.defined() ? (largest / total.abs()).nan_to_num(0, 0) : largest);
-  }
-
-  Tensor unit_of_known_slopes() const {
-    const Tensor& target = layer_.target;
-    const Tensors of = slopes_.unbind(1);
-    const Tensor absent = (target < 0).logical_or_(target >= layer_.weight.size(0));
-    const Tensor miss = (summary_.select(1, 1) - summary_.select(1, 0)).expm1_().neg_();
-    Tensor largest = of[0].abs() * miss.clamp_min_(0x1p-30).masked_fill_(absent, 1) +
-                     (of[0] + of[1]).abs_();
-    if (layer_.settings.smoothing != 0)
-      largest += largest_class_weight_.defined() ? of[2].abs() * largest_class_weight_ : of[2].abs();
-    return unit_for(composed::counted(layer_, largest).amax());
+  // A chunk's logits, as the whole vectors of each row and the rest. The rest has memory and a
+  // product of its own, so that the rows of the others are aligned.
+  std::array<Tensor, 2> logits_of(Range tokens, Range classes) const {
+    const int64_t rows = keeps_logits_ ? layer_.input.size(0) : tokens.count;
+    const int64_t columns = keeps_logits_ ? layer_.weight.size(0) : classes.count;
+    const int64_t rest = columns % kernels::kLogitsVector, whole = columns - rest;
+    const Tensor first = matrix_in(logits_, rows, whole);
+    const Tensor last = matrix_in(logits_.slice(0, rows * whole), rows, rest);
+    if (!keeps_logits_) return {first, last};
+    return {tokens.of(first).slice(1, classes.first), tokens.of(last)};
   }
 
   kernels::Chunk describe(Range tokens, Range classes) const {
-    return {.dtype = dtype_of(layer_.input),
+    kernels::Chunk chunk{.dtype = dtype_of(layer_.input),
             .tokens = static_cast<int>(tokens.count),
             .first_class = static_cast<int>(classes.first),
             .classes = static_cast<int>(classes.count),
@@ -211,21 +208,24 @@ class Pass {
             .pitch = static_cast<int>(pitch_),
             .strip = plan_.strip,
             .strip_count = static_cast<int>(hip::ceil_div(classes.count, plan_.strip)),
-            .logits = data_or_null(logits_),
-            .last_logits = data_or_null(last_logits_),
             .unit = data_as<double>(unit_),
             .largest_class_weight = data_as<double>(largest_class_weight_)};
+    if (on_tiles()) return chunk;
+    // Either part may be empty, and then has no address of its own.
+    const auto [first, last] = logits_of(tokens, classes);
+    chunk.logits = (first.numel() > 0 ? first : logits_).const_data_ptr();
+    chunk.last_logits = last.const_data_ptr();
+    chunk.logits_pitch = static_cast<int>(first.stride(0));
+    return chunk;
   }
 
-  // The last few classes get a product of their own, so that the rows of the others are aligned.
   void write_logits(Range tokens, Range classes) const {
-    const int64_t rest = classes.count % kernels::kLogitsVector, whole = classes.count - rest;
-    const auto write = [&](const Tensor& buffer, Range part) {
-      gemm::write_sums(matrix_in(buffer, tokens.count, part.count), tokens.of(layer_.input),
-                       part.of(layer_.weight).t(), /*adds=*/false);
-    };
-    write(logits_, {classes.first, whole});
-    write(last_logits_, {classes.first + whole, rest});
+    int64_t first = classes.first;
+    for (const Tensor& part : logits_of(tokens, classes)) {
+      gemm::write_sums(part, tokens.of(layer_.input), layer_.weight.narrow(0, first, part.size(1)).t(),
+                       /*adds=*/false);
+      first += part.size(1);
+    }
   }
 
   // Multiplies the chunk's terms with the weight and with the input.
@@ -235,17 +235,20 @@ class Pass {
     const auto provide = [&](Tensor& buffer, bool wanted, int64_t columns, at::ScalarType type) {
       if (wanted && !buffer.defined()) buffer = allocate(plan_.tokens * columns, type);
     };
-    provide(input_sums_, targets.directions.defined(), width_, real_);
+    const Tensor directions = tokens.of(targets.directions);
+    const bool is_direct = directions.defined() && plan_.rounds_in_product;
+    provide(input_sums_, directions.defined() && !is_direct, width_, real_);
     provide(scaled_input_, targets.weight_sums.defined(), scaled_pitch, dtype);
-    provide(factors_, targets.has_sums(), 1, dtype);
+    provide(factors_, targets.has_sums() || is_direct, 1, dtype);
     const Tensor terms = matrix_in(terms_, tokens.count, pitch_).narrow(1, 0, chunk.classes);
     if (input_sums_.defined())
       gemm::write_sums(matrix_in(input_sums_, tokens.count, width_), terms, layer_.weight, false);
     launch_between(chunk,
-                   {data_or_null(input_sums_), mutable_or_null(tokens.of(targets.directions)),
+                   {data_or_null(input_sums_), is_direct ? nullptr : mutable_or_null(directions),
                     mutable_or_null(tokens.of(targets.row_scales)), mutable_or_null(factors_),
                     mutable_or_null(scaled_input_), scaled_pitch},
                    gpu_.queue());
+    if (is_direct) gemm::write_sums(directions, terms, layer_.weight, false);
     const bool adds = tokens.first > 0;
     if (const Tensor& sums = targets.weight_sums; sums.defined()) {
       gemm::write_sums(sums, terms.narrow(1, 0, sums.size(0)).t(),
@@ -262,10 +265,11 @@ class Pass {
   const Layer& layer_;
   // NOLINTEND(*-ref-data-members)
   Tensor summary_, slopes_;
+  bool keeps_logits_;
   kernels::Plan plan_;
   int64_t width_, pitch_;
   at::ScalarType real_;
-  Tensor state_, terms_, logits_, last_logits_, input_sums_, scaled_input_, factors_;
+  Tensor state_, terms_, logits_, input_sums_, scaled_input_, factors_;
   Tensor unit_, largest_class_weight_;
   std::deque<DryRun::Temporaries> counted_;
 };
@@ -284,7 +288,7 @@ void forward_on_gpu(const ForwardCall& call) {
   const Targets targets{early(kDirections), early(kRowScales), early(kWeightSums), early(kBiasSums)};
   const Gpu gpu(call.layer.input.device());
   const Layer layer = with_aligned_rows(call.layer);
-  Pass(gpu, layer, call.results[kSummary], call.results[kSlopes],
+  Pass(gpu, layer, call.results[kSummary], call.results[kSlopes], early(kLogits),
        {.has_all_classes = true,
         .has_terms = targets.directions.defined() || targets.has_sums(),
         .summed_rows = rows_of(targets.weight_sums)})
@@ -296,12 +300,12 @@ Targets input_gradient(const Gpu& gpu, const Layer& layer, const BackwardCall& c
   const at::TensorOptions real = layer.input.options().dtype(real_type(layer.input.scalar_type()));
   // In a sum over tokens, float16 terms share a unit, which would cost small rows their digits.
   const int64_t rows =
-      layer.input.scalar_type() == at::kHalf ? 0 : kernels::early_classes(problem_of(layer));
+      layer.input.scalar_type() == at::kHalf ? 0 : kernels::early_classes(problem_of(layer), call.logits.defined());
   Targets targets{at::empty(layer.input.sizes(), layer.input.options())};
   if (rows > 0 && has(call.wanted, kWeight))
     targets.weight_sums = at::empty({rows, layer.input.size(1)}, real);
   if (rows > 0 && has(call.wanted, kBias)) targets.bias_sums = at::empty({rows, 1}, real);
-  Pass(gpu, layer, call.summary, call.slopes,
+  Pass(gpu, layer, call.summary, call.slopes, call.logits,
        {.has_all_classes = true, .has_terms = true, .summed_rows = rows_of(targets.weight_sums)})
       .backward({0, layer.weight.size(0)}, targets);
   return targets;
@@ -342,7 +346,7 @@ PerInput backward_on_gpu(const BackwardCall& call) {
     if (owns && !stays) sums.set_();  // The next pass needs this memory.
   }
   if (done < classes) {
-    Pass(gpu, layer(), call.summary, call.slopes, {.has_all_classes = false, .has_terms = true})
+    Pass(gpu, layer(), call.summary, call.slopes, call.logits, {.has_all_classes = false, .has_terms = true})
         .backward_by_classes(done, found[kWeight], found[kBias]);
   }
   return found;

@@ -42,13 +42,15 @@ Layer prepared(Layer layer) {
 }
 
 // The shapes and types of the early results. Each is a matrix, so that it differs from an absent one.
-std::array<std::pair<c10::SymDimVector, at::ScalarType>, 4> early_shapes(
-    const Tensor& input, const c10::SymInt& classes) {
-  const at::ScalarType real = real_type(input.scalar_type());
-  return {{{c10::SymDimVector(input.sym_sizes()), input.scalar_type()},
-           {{input.sym_size(0), 1}, real},
-           {{classes, input.sym_size(1)}, real},
-           {{classes, 1}, real}}};
+std::array<std::pair<c10::SymDimVector, at::ScalarType>, kOutputs - kDirections> early_shapes(
+    const Layer& layer, const c10::SymInt& early_classes) {
+  const at::ScalarType dtype = layer.input.scalar_type(), real = real_type(dtype);
+  const c10::SymInt tokens = layer.input.sym_size(0), width = layer.input.sym_size(1);
+  return {{{{tokens, width}, dtype},
+           {{tokens, 1}, real},
+           {{early_classes, width}, real},
+           {{early_classes, 1}, real},
+           {{tokens, layer.weight.sym_size(0)}, real}}};
 }
 
 Tensors run_forward(Solvers solvers, const Layer& layer, const OptionalTensor& total, bool summed,
@@ -59,6 +61,8 @@ Tensors run_forward(Solvers solvers, const Layer& layer, const OptionalTensor& t
   kChecks.that(!has_sums || (summed && allows_early_sums(layer) && early_classes > 0 &&
                              layer.weight.sym_size(0) >= early_classes),
                "early sums need a summed loss and some of its classes, and in float16 no z-loss");
+  kChecks.that(!has(early, kKeepsLogits) || early == 1 << kKeepsLogits,
+               "kept logits go with no other early result");
   const auto empty = [&](c10::SymIntArrayRef shape, at::ScalarType dtype) {
     return at::empty_symint(shape, input.options().dtype(dtype));
   };
@@ -66,8 +70,8 @@ Tensors run_forward(Solvers solvers, const Layer& layer, const OptionalTensor& t
   const c10::SymInt tokens = input.sym_size(0);
   Tensors results{empty(tokens, real), empty({tokens, 3}, at::kDouble),
                   empty({tokens, 3}, at::kDouble)};
-  const auto shapes = early_shapes(input, early_classes);
-  for (int index = 0; const Input of : {kInput, kInput, kWeight, kBias}) {
+  const auto shapes = early_shapes(layer, early_classes);
+  for (int index = 0; const int of : std::array<int, 5>{kInput, kInput, kWeight, kBias, kKeepsLogits}) {
     const auto& [shape, dtype] = shapes.at(index++);
     results.push_back(empty(has(early, of) ? shape : c10::SymDimVector{0}, dtype));
   }
@@ -92,7 +96,7 @@ BackwardCall checked_backward(const Layer& layer, const Tensor& summary, const T
   kChecks.that(layer.bias.defined() || !has(wanted, kBias), "there is no bias to have a gradient");
   BackwardCall call{.layer = layer, .summary = summary, .slopes = slopes, .wanted = wanted, .donates = donates};
   if (early.empty()) return call;
-  kChecks.that(early.size() == 5, "early must have 5 tensors, but has ", early.size());
+  kChecks.that(early.size() == 6, "early must have 6 tensors, but has ", early.size());
   const bool has_sums = is_present(early[3]) || is_present(early[4]);
   const c10::SymInt classes = has_sums ? early[is_present(early[3]) ? 3 : 4].sym_size(0) : 0;
   kChecks.that(classes <= layer.weight.sym_size(0) && is_present(early[1]) == is_present(early[2]),
@@ -102,9 +106,9 @@ BackwardCall checked_backward(const Layer& layer, const Tensor& summary, const T
   kChecks.matches({"grad", call.grad}, reference,
                   has_sums || call.grad.dim() == 0 ? c10::SymIntArrayRef() : tokens,
                   real_type(layer.input.scalar_type()));
-  const auto shapes = early_shapes(layer.input, classes);
+  const auto shapes = early_shapes(layer, classes);
   for (int index = 0;
-       Tensor* x : {&call.directions, &call.row_scales, &call.weight_sums, &call.bias_sums}) {
+       Tensor* x : {&call.directions, &call.row_scales, &call.weight_sums, &call.bias_sums, &call.logits}) {
     const auto& [shape, dtype] = shapes.at(index++);
     if (!is_present(early[index])) continue;
     kChecks.matches({"early", early[index]}, reference, shape, dtype);
@@ -120,7 +124,7 @@ Tensors run_backward(Solvers solvers, BackwardCall call) {
   if (solves && like[kInput].size(0) > 0) {
     call.layer = prepared(call.layer);
     for (Tensor* x : {&call.summary, &call.slopes, &call.directions, &call.row_scales,
-                      &call.weight_sums, &call.bias_sums})
+                      &call.weight_sums, &call.bias_sums, &call.logits})
       *x = contiguous_if_defined(*x);
     found = solvers.backward(call);
   }

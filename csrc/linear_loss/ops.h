@@ -25,6 +25,8 @@ using PerInput = std::array<at::Tensor, kInputs>;
 
 constexpr bool has(int64_t mask, int input) { return (mask >> input & 1) != 0; }
 
+inline constexpr int kKeepsLogits = kInputs;
+
 enum Output : uint8_t {
   kLoss,     // in the arithmetic type; a scalar if `summed`, and else one for each token
   kSummary,  // (tokens, 3) in float64, with zeros for an ignored token; it is differentiable too
@@ -35,6 +37,8 @@ enum Output : uint8_t {
   kRowScales,
   kWeightSums,
   kBiasSums,
+  // With the bit kKeepsLogits in `early`, the products of input and weight, in the kernels' layout.
+  kLogits,
   kOutputs
 };
 
@@ -53,7 +57,7 @@ using ForwardOp = Tensors(const at::Tensor& input, const at::Tensor& weight,
                           const OptionalTensor& class_weight, const OptionalTensor& total,
                           int64_t ignore_index, at::ArrayRef<double> settings, bool summed,
                           bool is_shard, int64_t early, int64_t early_classes);
-// `early` is empty, or has the loss's incoming gradient and then the four early results. With
+// `early` is empty, or has the loss's incoming gradient and then the early results. With
 // `donates`, it may overwrite and release those.
 using BackwardOp = Tensors(const at::Tensor& input, const at::Tensor& weight,
                            const OptionalTensor& bias, const at::Tensor& target,
@@ -98,7 +102,7 @@ struct ForwardCall {
 struct BackwardCall {
   Layer layer;
   at::Tensor summary, slopes;
-  at::Tensor grad, directions, row_scales, weight_sums, bias_sums;  // each may be undefined
+  at::Tensor grad, directions, row_scales, weight_sums, bias_sums, logits;  // each may be undefined
   int64_t wanted;
   bool donates;
 };

@@ -17,16 +17,18 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from hipgrad._extension import library
 from hipgrad._linear_loss import as_autocast_would, linear_cross_entropy
-from hipgrad._recipe import FLOATS, Layer, Step, Witness, fused_form
+from hipgrad._recipe import FLOATS, ChangedError, Layer, Step, Witness, fused_form, saved_tensor_packer
 from hipgrad._report import count_deferral
 
 _PLAIN = (Tensor, nn.Parameter)
 # These read a tensor's memory without an operator.
 _RAW_READS = {
     *("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "is_shared", "share_memory_"),
-    *("__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__"),
+    *("__array__", "__dlpack__", "__format__"),
 }
+_NO_MEMORY = "hipgrad.defer_logits: this call reads the logits' memory, so pass it `logits + 0`"
 
 
 def _is_torchs_own(hook: Any) -> bool:
@@ -46,6 +48,7 @@ class DeferredLogits(Tensor):
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
         logits.step = step
+        library.forbid_reads(logits, _NO_MEMORY)
         return logits
 
     def _computed(self, use: str, reason: str = "this use needs the logits") -> Tensor:
@@ -66,6 +69,33 @@ class DeferredLogits(Tensor):
             )
         else:
             layer.is_observed = True
+
+    def _plain(self, use: str) -> Tensor:
+        """The computed logits as an ordinary tensor, with their history."""
+        value = self._computed(use)
+        with torch.enable_grad():
+            return torch.ops.aten.alias(self) if self.requires_grad else value
+
+    @property  # type: ignore[misc]
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self._computed("data").data
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        value = self._computed("data")
+        if (new.shape, new.dtype, new.device) != (value.shape, value.dtype, value.device):
+            raise RuntimeError("hipgrad.defer_logits: new `data` must be of the logits' shape and type")
+        self.step.value = new.data
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        try:
+            return repr(self._plain("repr"))
+        except ChangedError:
+            return f"<deferred logits of shape {tuple(self.shape)}, whose layer has changed>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        value = self._computed("pickle").detach()
+        return value.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
@@ -95,11 +125,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(first, DeferredLogits) and name in ("register_hook", "retain_grad"):
             first._observe(name, [*args[1:], *kwargs.values()])
         elif isinstance(first, DeferredLogits) and name in _RAW_READS:
-            value = first._computed(name)
-            with torch.enable_grad():
-                args = [torch.ops.aten.alias(first) if first.requires_grad else value, *args[1:]]
-            if name == "__reduce_ex__":
-                args[0] = value.detach().requires_grad_(first.requires_grad)
+            args = [first._plain(name), *args[1:]]
         return func(*args, **kwargs)
 
 
@@ -110,9 +136,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         isinstance(first, DeferredLogits)
         and first.step.value is None
         and not torch.is_inference_mode_enabled()
-        and (step := first.step.then(func, args[1:], kwargs))
+        and (steps := first.step.then(func, args[1:], kwargs))
     ):
-        return DeferredLogits(step, first.device)
+        return tree_map_only(Step, lambda step: DeferredLogits(step, first.device), steps)
     values = tree_map_only(DeferredLogits, lambda x: x._computed(func._schema.name), (args, kwargs))
     result = func(*values[0], **values[1])
     if torch.Tag.inplace_view in func.tags and isinstance(first, DeferredLogits):
@@ -195,6 +221,9 @@ def _fused_loss(
         fused = fused_form(input.step)
         if tracked and (layer.is_observed or not _has_plain_graph(input)):
             reason = "a hook or a Function needs the logits' gradient"
+        elif tracked and saved_tensor_packer() not in (None, layer.packs):
+            # By its recomputation the logits may have values, and the loss would save other tensors.
+            reason = "the loss is inside a checkpoint, and the layer is not"
         elif fused is None or fused.class_dim != min(input.dim() - 1, 1):
             reason = "these are not all classes of some tokens, with a scale and a softcap"
         elif (
@@ -276,6 +305,8 @@ def _linear(borrowed: bool, input: Tensor, weight: Tensor, bias: Tensor | None =
         taken |= {name: x.clone() for name, x in given.items() if taken[name] is x is not input}
     # Nobody else can change a copy.
     witnesses = [Witness(name, x) for name, x in given.items() if taken[name] is x]
+    # These aliases keep what requires grad at this moment, as the graph of a plain layer does.
+    taken = {name: x.view_as(x) if x.requires_grad else x.detach() for name, x in taken.items()}
     layer = Layer([taken["input"], taken["weight"], taken.get("bias")], witnesses)
     logits = _Linear.apply(layer, *layer.arguments)
     layer.grad_fn = logits.grad_fn
@@ -293,9 +324,18 @@ class _Input(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         plain, named = tree_map_only(_Input, lambda x: x.plain, (args, kwargs or {}))
-        if func is functional.linear and args and isinstance(args[0], _Input):
-            return _linear(args[0].borrowed, *plain, **named)
-        return func(*plain, **named)
+        first = args[0] if args else None
+        if func is functional.linear and isinstance(first, _Input):
+            return _linear(first.borrowed, *plain, **named)
+        result = func(*plain, **named)
+        # A wrapper of the module may move its input, as accelerate's does for a device map.
+        return _marked(result, first.borrowed) if func is Tensor.to and isinstance(first, _Input) else result
+
+
+def _marked(x: Tensor, borrowed: bool) -> _Input:
+    marked = x.as_subclass(_Input)
+    marked.plain, marked.borrowed = x, borrowed
+    return marked
 
 
 def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -304,9 +344,7 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
     if _is_transformed(args[0]) or args[0].is_nested or args[0].layout != torch.strided:
         count_deferral("linear", "a tensor subclass, a transform or a tracer")
         return None
-    marked = args[0].as_subclass(_Input)
-    marked.plain, marked.borrowed = args[0], hasattr(module, "_is_fsdp_managed_module")
-    return marked, *args[1:]
+    return _marked(args[0], borrowed=hasattr(module, "_is_fsdp_managed_module")), *args[1:]
 
 
 def defer_logits(linear: nn.Linear) -> RemovableHandle:
@@ -330,7 +368,5 @@ def defer_logits(linear: nn.Linear) -> RemovableHandle:
         >>> handle.remove()
     """
     if not isinstance(linear, nn.Linear):
-        raise TypeError(
-            f"hipgrad.defer_logits: linear must be an nn.Linear, but is a {type(linear).__name__}"
-        )
+        raise TypeError(f"hipgrad.defer_logits: linear must be an nn.Linear, but is {type(linear)}")
     return linear.register_forward_pre_hook(_mark_input)

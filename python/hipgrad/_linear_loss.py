@@ -128,6 +128,11 @@ def linear_cross_entropy(
         >>> hipgrad.linear_cross_entropy(hidden, head, torch.tensor([0, 1, -100]))
         tensor(0.6931)
     """
+    numbers = {"label_smoothing": label_smoothing, "scale": scale, "softcap": softcap, "z_loss": z_loss}
+    for name, number in numbers.items():
+        # The dispatcher would take a tensor's value, and silently drop its gradient.
+        if isinstance(number, Tensor):
+            raise TypeError(f"hipgrad.linear_cross_entropy: {name} must be a number, but is a tensor")
     return _linear_cross_entropy.call(
         input,
         linear_weight,

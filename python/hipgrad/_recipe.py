@@ -16,15 +16,26 @@ _VIEWS = {
     *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default),
     *(aten.slice.Tensor, aten.select.int, aten.expand.default, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
-    *(aten.t.default, aten.transpose.int, aten.permute.default),
+    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.as_strided.default),
 }
+_SPLITS = {aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int}
 _FACTORS = {aten.mul.Tensor, aten.mul.Scalar}
 _DIVISORS = {aten.div.Tensor, aten.div.Scalar}
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CHANGED = (
     "hipgrad.defer_logits: the linear layer's {} was changed before its logits were used. "
-    "Use the logits before that, or remove() the deferral"
+    "Compute them before that, as `logits + 0` does, or remove() the deferral"
 )
+
+
+def saved_tensor_packer() -> Any:
+    """The hook that packs saved tensors, as in a checkpoint, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+class ChangedError(RuntimeError):
+    """Deferred logits can no longer be computed."""
 
 
 class Witness:
@@ -51,12 +62,12 @@ class Witness:
     def check(self, *, waits: bool) -> None:
         """Raises after a change. Without `waits`, a GPU checks the sample in an assertion."""
         if self._identify() != self._identity:
-            raise RuntimeError(self._message)
+            raise ChangedError(self._message)
         same = self._sampled().isclose(self._sample, 0, 0, equal_nan=True).all()
         if same.is_cuda and (not waits or torch.cuda.is_current_stream_capturing()):
             torch._assert_async(same, self._message)
         elif not same:
-            raise RuntimeError(self._message)
+            raise ChangedError(self._message)
 
 
 class Layer:
@@ -67,6 +78,7 @@ class Layer:
         self.witnesses = witnesses
         self.steps: list[weakref.ref[Step]] = []
         self.grad_fn: Any = None  # of the layer's own result
+        self.packs = saved_tensor_packer()
         self.is_fused = False  # whether a loss has bypassed the logits
         self.is_observed = False  # whether someone wants the logits' gradient
         self.has_own_hook = False  # whether PyTorch wants to know when the backward gets here
@@ -109,8 +121,13 @@ class Step:
         """Applies the operator."""
         return self.operator(*tensors, *self.args, **self.kwargs)
 
-    def then(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Step | None":
-        """The step that applies this operator, or None if that cannot be deferred."""
+    def then(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Step | list[Step] | None":
+        """The step for each result of this operator, or None if that cannot be deferred."""
+        if operator in _SPLITS:
+            return [
+                Step(self.layer, x, self, aten.as_strided.default, (x.shape, x.stride(), x.storage_offset()))
+                for x in operator(self.meta, *args, **kwargs)
+            ]
         if operator is aten._to_copy.default:
             device = self.layer.arguments[0].device
             stays = kwargs.get("device") in (None, device, torch.device(device.type))

@@ -60,6 +60,7 @@ struct Pass {
   bool has_terms;
   // The sums for this many rows of the weight's gradient stay in memory during the pass.
   int64_t summed_rows = 0;
+  bool keeps_logits = false;  // whether all logits stay in memory from the forward to the backward
 };
 
 struct Plan {
@@ -68,13 +69,16 @@ struct Plan {
   bool is_large;            // whether kTiles has the large tile
   int strip;                // how many classes a strip has
   int64_t tokens, classes;  // the most that a chunk has
-  // Whether the product for the weight's gradient rounds its own result, without float32 sums.
+  // Whether the product for the input's gradient, or in a pass without all classes that for the
+  // weight's, writes the gradient itself and not unrounded sums.
   bool rounds_in_product = false;
 };
 
+// Whether the logits are so small, beside gradients of this size, that the forward should keep them.
+bool keeps_logits(const Problem& problem, int64_t gradient_bytes);
 // How many rows of the weight's gradient should be summed in the pass that computes the input's.
 // The other rows need a pass of their own, which computes their logits again.
-int64_t early_classes(const Problem& problem);
+int64_t early_classes(const Problem& problem, bool keeps_logits);
 Plan plan(const Problem& problem, const Pass& pass, const Limits& limits);
 
 // Rows of terms start at multiples of this many elements, so that they fill whole cache lines.
@@ -105,6 +109,7 @@ struct Chunk {
   // For kRows, the products of input and weight in the arithmetic type. `logits` has each token's
   // whole vectors, and `last_logits` has the rest.
   const void *logits, *last_logits;
+  int logits_pitch;
   // float16 terms are scaled into their range. If this is not null, all tokens' terms are in this
   // unit, as a sum over tokens needs. Otherwise each token has its own.
   const double* unit;
@@ -144,7 +149,8 @@ struct Scaling {
   int64_t factor_stride;
 };
 
-// The forward calls launch_pick(), a strategy, and launch_join(). `is_shard` allows targets that
+// The forward calls launch_pick(), a strategy, and launch_join(). kRows must have its logits before
+// that. `is_shard` allows targets that
 // are none of the classes.
 void launch_pick(const Chunk&, bool is_shard, const Queue&);
 // Writes the summaries, the losses, their slopes, and the tokens' state. With `has_terms`, kTiles
@@ -152,6 +158,8 @@ void launch_pick(const Chunk&, bool is_shard, const Queue&);
 void launch_join(const Chunk&, const Loss&, bool has_terms, const Queue&);
 // The backward instead sets the tokens' state from known summaries and slopes.
 void launch_factors(const Chunk&, const Queue&);
+// Writes a value for Chunk::unit, in which no term of the chunk's tokens is above 2^14.
+void launch_unit(const Chunk&, double* unit, const Queue&);
 
 // Writes the strips and the terms, unless they are null.
 void launch_tiles(const Chunk&, bool is_large, const Queue&);

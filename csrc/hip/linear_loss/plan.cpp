@@ -18,6 +18,10 @@ int64_t room_of(const Problem& problem) {
   return kDocumented - kRounding - std::min(small, kDocumented / 4);
 }
 
+int64_t all_logit_bytes(const Problem& problem) {
+  return problem.tokens * problem.classes * size_of(real_of(problem.dtype));
+}
+
 // While the sums for `rows` rows of the weight's gradient are formed, that gradient does not exist
 // yet, so its memory counts as room.
 int64_t room_beside_sums(const Problem& problem, int64_t rows) {
@@ -34,6 +38,14 @@ int64_t part_size(int64_t count, int64_t most, int64_t granule) {
   return round_up(ceil_div(count, ceil_div(count, most / granule * granule)), granule);
 }
 
+// If a result has too few tiles to fill the card, BLAS splits its sums and may round each split.
+// float16 terms have a unit, which must be applied before the rounding.
+bool may_round_in_product(const Problem& problem, int64_t rows, const Limits& limits) {
+  constexpr int64_t kResultsPerUnit = int64_t{4} * 128 * 256;
+  return problem.dtype == DType::kBFloat16 &&
+         rows * problem.width >= kResultsPerUnit * limits.compute_units;
+}
+
 bool tiles_can_run(const Problem& problem, const Limits& limits) {
   // The tiles' tanh has an absolute error of 1e-7, which the softcap multiplies.
   constexpr double kLargestSoftcap = 256;
@@ -43,8 +55,15 @@ bool tiles_can_run(const Problem& problem, const Limits& limits) {
 
 }  // namespace
 
-int64_t early_classes(const Problem& problem) {
+bool keeps_logits(const Problem& problem, int64_t gradient_bytes) {
+  return all_logit_bytes(problem) <= std::min(gradient_bytes, room_of(problem) / 2);
+}
+
+int64_t early_classes(const Problem& problem, bool keeps_logits) {
   if (size_of(problem.dtype) > 2) return problem.classes;
+  // With kept logits, a pass of its own costs little, and spares a large gradient its sums.
+  constexpr int64_t kFewResults = 8 << 20;
+  if (keeps_logits) return problem.classes * problem.width <= kFewResults ? problem.classes : 0;
   // Early terms lack their token's factor, and applying it rounds them once more. That is not worth
   // a product which takes no longer than some launches.
   constexpr double kLeastTerms = 0x1p34;
@@ -72,20 +91,19 @@ int64_t early_classes(const Problem& problem) {
 Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
   using enum Plan::Strategy;
   const auto& tuning = limits.tuning->linear_loss;
-  const bool on_tiles = tiles_can_run(problem, limits) && !forces(tuning.strategy, kRows);
+  const bool on_tiles = tiles_can_run(problem, limits) && !pass.keeps_logits && !forces(tuning.strategy, kRows);
   Plan plan{on_tiles ? kTiles : kRows};
-  const int64_t large_tiles = ceil_div(problem.tokens, kTileRows) * ceil_div(problem.classes, 256);
   plan.is_large = on_tiles && limits.has_wgmma && limits.shared_bytes >= gemm::kLargeSharedBytes &&
-                  100 * large_tiles >= int64_t{tuning.least_busy_percent} * limits.compute_units;
+                  problem.classes >= tuning.large_least_classes;
   plan.strip = on_tiles ? tile_strip(plan.is_large, limits.wave_size) : kRowStrip;
 
   const int64_t element = size_of(problem.dtype), real = size_of(real_of(problem.dtype));
-  const int64_t logit_bytes = (pass.has_terms ? element : 0) + (on_tiles ? 0 : real);
+  const int64_t logit_bytes = (pass.has_terms ? element : 0) + (on_tiles || pass.keeps_logits ? 0 : real);
   const int64_t input_bytes = round_up(problem.width, kVectorBytes) * element + element;
   // The products of the wide types may take 64 MiB each for a workspace and for a partial result.
+  const int64_t held = (element > 2 ? 128 << 20 : 0) + (pass.keeps_logits ? all_logit_bytes(problem) : 0);
   const int64_t room =
-      std::min<int64_t>(room_beside_sums(problem, pass.summed_rows) - (element > 2 ? 128 << 20 : 0),
-                        tuning.chunk_bytes);
+      std::min<int64_t>(room_beside_sums(problem, pass.summed_rows) - held, tuning.chunk_bytes);
   if (pass.has_all_classes) {
     const int64_t token_bytes =
         round_up(problem.classes, kPitchGranule) * logit_bytes +
@@ -94,6 +112,10 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
     plan.tokens =
         part_size(problem.tokens, std::min(room / token_bytes, kMostChunkTokens), kTileRows);
     plan.classes = problem.classes;
+    // Kept logits give terms without a factor. An odd number of them takes two products.
+    plan.rounds_in_product =
+        pass.keeps_logits && (element > 2 || (problem.classes % 8 == 0 &&
+                                              may_round_in_product(problem, plan.tokens, limits)));
     return plan;
   }
   // A sum over this many tokens hides the traffic of its result.
@@ -109,11 +131,8 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
     return part_size(round_up(problem.classes, kPitchGranule), std::max<int64_t>(most, kPitchGranule),
                      most < 256 ? kPitchGranule : 256);
   };
-  // If the result has too few tiles to fill the card, BLAS splits the sum and may round each split.
-  constexpr int64_t kResultsPerUnit = int64_t{4} * 128 * 256;
   plan.rounds_in_product =
-      problem.dtype == DType::kBFloat16 && plan.tokens == problem.tokens &&
-      classes_with(0) * problem.width >= kResultsPerUnit * limits.compute_units;
+      plan.tokens == problem.tokens && may_round_in_product(problem, classes_with(0), limits);
   plan.classes = classes_with(element > 2 || plan.rounds_in_product ? 0 : problem.width * real);
   return plan;
 }

@@ -1,5 +1,5 @@
 // The general strategy, which reads a chunk of unrounded logits that a product has written. It
-// serves float32, float64, a smoothed loss, and cards without matrix cores. A wave takes one strip
+// serves float32, float64, a smoothed loss, kept logits, and cards without matrix cores. A wave takes one strip
 // of one token. The first kernel summarizes the strips with an online softmax, and the second writes
 // the terms once the summaries are joined. Both are bound by memory.
 #include "hip/linear_loss/waves.h"
@@ -32,7 +32,6 @@ class RowStrip {
   template <class F>
   HIPGRAD_DEVICE void for_each(const Chunk& chunk, F f) const {
     const LogitsTransform<Real> transform(chunk);
-    const int rest = chunk.classes % kLogitsVector, whole = chunk.classes - rest;
     const int end = std::min(first_ + kRowStrip, chunk.classes);
 #pragma unroll 1
     for (int column = first_ + kLogitsVector * lane(); column < end;
@@ -46,9 +45,9 @@ class RowStrip {
           values[e] = static_cast<const Real*>(array)[first + std::min(e, count - 1)];
         return values;
       };
-      const Real* const row = static_cast<const Real*>(chunk.logits) + token * whole;
-      Logits logits = column < whole ? Vector<Real, kLogitsVector>::load(row + column).values()
-                                     : read(chunk.last_logits, token * rest);
+      const Real* const products = product_at<Real>(chunk, token, column);
+      Logits logits = count == kLogitsVector ? Vector<Real, kLogitsVector>::load(products).values()
+                                             : read(products, 0);
       if (chunk.bias != nullptr) logits = Plus{}(logits, read(chunk.bias, of_class));
       Logits weights{1, 1, 1, 1};
       if (chunk.class_weight != nullptr) weights = read(chunk.class_weight, of_class);

@@ -6,19 +6,30 @@
 namespace hipgrad::hip::linear_loss {
 namespace {
 
+constexpr int kUnitThreads = 1024;
+
 HIPGRAD_DEVICE int target_of(const Chunk& chunk, int64_t token) {
   const int64_t target = chunk.target[token];
   if (target == chunk.ignore_index) return kIgnored;
   return target >= 0 && target < chunk.all_classes ? static_cast<int>(target) : kNoTarget;
 }
 
+// The unit in which a token's float16 terms are at most 2^14.
+HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, Summary slopes) {
+  // The probability of all classes but the target. The lower bound covers its rounding error.
+  const float miss =
+      target == kNoTarget ? 1 : fmax(-expm1f(static_cast<float>(summary.picked - summary.lse)), 0x1p-30F);
+  const double largest = fabs(slopes.lse) * miss + fabs(slopes.lse + slopes.picked) +
+                         fabs(slopes.weighted) * value_or(chunk.largest_class_weight, 0, 1.0);
+  return fmax(largest * fabs(chunk.scale) * 0x1p-14, 0x1p-120);
+}
+
 // Completes the state of a token that is not ignored. With `has_terms`, its terms exist already.
 template <class Real>
 HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summary, Summary slopes,
                                 bool has_terms) {
-  double miss = 1;  // the probability of all classes but the target
   if (state.target != kNoTarget) {
-    miss = -expm1(summary.picked - summary.lse);
+    const double miss = -expm1(summary.picked - summary.lse);
     const double spread = slopes.weighted * value_or<Real>(chunk.class_weight, state.target, 1);
     // With the sum of the two slopes taken first, a confident token's p - 1 does not cancel.
     state.at_target = chunk.scale *
@@ -36,13 +47,10 @@ HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summar
     return;
   }
   double unit = 1;
-  if (chunk.dtype == DType::kFloat16) {
-    // The bound on `miss` covers its rounding error.
-    const double largest = fabs(gain) * fmax(miss, 0x1p-30) +
-                           fabs(floor) * value_or(chunk.largest_class_weight, 0, 1.0);
-    unit = value_or(chunk.unit, 0, largest > 0 ? largest * 0x1p-14 : 1);
-  }
-  state.factor = gain < 0 ? -unit : unit;
+  if (chunk.dtype == DType::kFloat16)
+    unit = chunk.unit != nullptr ? *chunk.unit : unit_of(chunk, state.target, summary, slopes);
+  // A term of kTiles is an exponential, so its sign must be in the factor.
+  state.factor = gain < 0 && chunk.logits == nullptr ? -unit : unit;
   state.gain = gain / state.factor;
   state.floor = floor / state.factor;
   state.shift = static_cast<float>((summary.lse - log(state.gain)) * kLog2e);
@@ -62,7 +70,8 @@ linear_loss_pick_kernel(Slice<kThreads> slice, Chunk chunk, bool is_shard) {
     const T* const input = static_cast<const T*>(chunk.input) + token * chunk.input_pitch;
     const T* const weight = static_cast<const T*>(chunk.weight) + state.target * chunk.weight_pitch;
     Real product = 0;
-    for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
+    if (chunk.logits != nullptr && lane() == 0) product = *product_at<Real>(chunk, token, state.target);
+    for_each_vector(chunk.logits != nullptr ? 0 : chunk.width, [&]<int kWidth>(int64_t column) {
       const auto x = Vector<T, kWidth>::load(input + column);
       const auto w = Vector<T, kWidth>::load(weight + column);
 #pragma unroll
@@ -151,7 +160,28 @@ linear_loss_factors_kernel(Slice<kThreads> slice, Chunk chunk) {
   chunk.state[token] = state;
 }
 
+// A single block takes all tokens.
+HIPGRAD_KERNEL(kUnitThreads, 1)
+linear_loss_unit_kernel(Slice<kUnitThreads> slice, Chunk chunk, double* unit) {
+  slice.wait_for_previous_kernel();
+  double largest = 0x1p-120;
+  for (int token = threadIdx.x; token < chunk.tokens; token += kUnitThreads) {
+    if (const int target = target_of(chunk, token); target != kIgnored)
+      largest = fmax(largest, unit_of(chunk, target, chunk.summary[token], chunk.slopes[token]));
+  }
+  auto& of_waves = shared<Array<double, kUnitThreads / kMinWave>>();
+  largest = reduce_lanes(largest, kWave, Max{});
+  if (lane() == 0) of_waves[wave_id()] = largest;
+  block_sync();
+  largest = reduce_lanes(of_waves[lane() % (kUnitThreads / kWave)], kWave, Max{});
+  if (threadIdx.x == 0) *unit = largest;
+}
+
 }  // namespace
+
+void launch_unit(const Chunk& chunk, double* unit, const Queue& queue) {
+  launch<linear_loss_unit_kernel>(queue, {1, kUnitThreads}, chunk, unit);
+}
 
 void launch_pick(const Chunk& chunk, bool is_shard, const Queue& queue) {
   with_element(chunk.dtype, [&]<class T>(Tag<T>) {

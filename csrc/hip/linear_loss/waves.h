@@ -34,6 +34,14 @@ HIPGRAD_DEVICE Real value_or(const void* array, int64_t index, Real absent) {
   return array != nullptr ? static_cast<const Real*>(array)[index] : absent;
 }
 
+// For kRows, where a token's product with one of the chunk's classes is.
+template <class Real>
+HIPGRAD_DEVICE const Real* product_at(const Chunk& chunk, int64_t token, int column) {
+  const int rest = chunk.classes % kLogitsVector, whole = chunk.classes - rest;
+  return column < whole ? static_cast<const Real*>(chunk.logits) + (token * chunk.logits_pitch + column)
+                        : static_cast<const Real*>(chunk.last_logits) + (token * rest + column - whole);
+}
+
 // What turns the linear layer's results into logits.
 template <class Real>
 struct LogitsTransform {

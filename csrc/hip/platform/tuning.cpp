@@ -184,7 +184,7 @@ constexpr std::array kFields{
 
     FORCED(linear_loss.strategy, "tiles rows"),
     FIELD(kInteger, linear_loss.chunk_bytes, 16 << 10, INT32_MAX),
-    FIELD(kInteger, linear_loss.least_busy_percent, 0, 400),
+    FIELD(kInteger, linear_loss.large_least_classes, 1, 1 << 20),
     FIELD(kInteger, linear_loss.block_overhead_steps, 0, 32),
 
     FIELD(kInteger, partial_sums.wide_splits, 1, 128),

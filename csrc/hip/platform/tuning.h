@@ -210,8 +210,8 @@ struct LinearLossTuning {
 
   // The most bytes of a chunk. The documented workspace limits them too.
   int chunk_bytes = INT32_MAX;
-  // The large tile must leave work for this share of the compute units.
-  int least_busy_percent = 75;
+  // With WGMMA, the large tile takes no longer than the medium one does, unless it is half empty.
+  int large_least_classes = 129;
   // A block's prologue, and a tile's epilogue, each take as long as this many steps of the main loop.
   int block_overhead_steps = 3;
 };
