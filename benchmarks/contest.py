@@ -49,7 +49,9 @@ class Row:
         return min((self.timings[p].step for p in PEERS if p in self.timings), default=None)
 
 
-def checked_error(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], element_slack: float = 1) -> float:
+def checked_error(
+    name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], element_slack: float = 1
+) -> float:
     """Stops the run if a result is wrong. What is not expected in float64 has to be exact."""
     pairs = list(zip(actual, expected, strict=True))
     if expected[0].dtype != torch.float64:

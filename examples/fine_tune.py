@@ -59,7 +59,9 @@ def main() -> None:
         return network.parameters(), loss
 
     rate = 1e-3 if options.random_weights else 5e-5
-    comparison.compare(model, steps, rate, options.device, [*comparison.WAYS[:2], "hipgrad, enabled"])
+    comparison.compare(
+        model, steps, rate, options.device, [*comparison.WAYS[:2], "hipgrad, enabled"]
+    )
 
 
 if __name__ == "__main__":

@@ -394,7 +394,9 @@ def test_the_type_of_the_loss(probabilities, of_loss, dtype):
     x = randn(6, 70, dtype=dtype).requires_grad_()
     target = randn(6, 70).softmax(1) if probabilities else torch.arange(6, device=DEVICE)
     exact = x.detach().double().requires_grad_()
-    expected = torch.nn.functional.cross_entropy(exact, target.double() if probabilities else target)
+    expected = torch.nn.functional.cross_entropy(
+        exact, target.double() if probabilities else target
+    )
     loss = hipgrad.cross_entropy(x, target, dtype=of_loss)
     assert loss.dtype == of_loss
     assert_accurate(loss, expected)

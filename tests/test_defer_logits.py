@@ -114,7 +114,10 @@ FUSED = {
     "scaled": lambda z: loss(z * 3 / -7.0, reduction="sum"),
     "softcap": lambda z: loss(torch.tanh(z / 0.5) * 0.5 / 2),
     "options": lambda z: loss(
-        z.to(DEVICE), weight=torch.arange(11.0, device=DEVICE), label_smoothing=0.1, ignore_index=-100
+        z.to(DEVICE),
+        weight=torch.arange(11.0, device=DEVICE),
+        label_smoothing=0.1,
+        ignore_index=-100,
     ),
     "twice": lambda z: loss(z) + loss(z[:1], LABELS[:1]),
     "chunks": lambda z: sum(map(loss, z.chunk(2, 1), LABELS.chunk(2, 1))),
@@ -141,7 +144,9 @@ COMPUTED = {
     "new-data": with_new_data,
     "given-data": given_as_data,
     "split": lambda z: z[1:].split([2, 3], 1)[1].unbind(2)[4] + 1,
-    "checkpoint": lambda z: checkpoint(lambda z: loss(z) + z.square().mean(), z, use_reentrant=False),
+    "checkpoint": lambda z: checkpoint(
+        lambda z: loss(z) + z.square().mean(), z, use_reentrant=False
+    ),
     "inference-mode": in_inference_mode,
     "list": lambda z: torch.cat([z, z / 2]),
     "tolist": lambda z: torch.tensor(z.tolist()),
@@ -284,7 +289,7 @@ def test_a_hook_after_the_loss_raises():
     hipgrad.defer_logits(head)
     logits = head(x)
     loss(logits)
-    with pytest.raises(RuntimeError, match="retain_grad.* too late"):
+    with pytest.raises(RuntimeError, match=r"retain_grad.* too late"):
         logits.retain_grad()
 
 

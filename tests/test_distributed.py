@@ -107,15 +107,24 @@ def check_sharded_classes():
     mesh = init_device_mesh("cpu", (2,))
     inputs = [torch.randn(7, 8), torch.randn(9, 8), torch.randn(9)]
     target, weight = torch.tensor([0, 4, 2, 5, 8, 2, 3]), torch.rand(9)
-    spread = [distribute_tensor(x, mesh, [Shard(0) if len(x) == 9 else Replicate()]) for x in inputs]
+    spread = [
+        distribute_tensor(x, mesh, [Shard(0) if len(x) == 9 else Replicate()]) for x in inputs
+    ]
     labels, weights = (distribute_tensor(x, mesh, [Replicate()]) for x in (target, weight))
 
     def loss(target, weight, options, x, w, bias):
-        found = hipgrad.linear_cross_entropy(x, w, target, linear_bias=bias, weight=weight, **options)
+        found = hipgrad.linear_cross_entropy(
+            x, w, target, linear_bias=bias, weight=weight, **options
+        )
         return found.full_tensor() if hasattr(found, "placements") else found
 
     for reduction in ("mean", "sum", "none"):
-        options = {"reduction": reduction, "ignore_index": 2, "label_smoothing": 0.1, "z_loss": 0.01}
+        options = {
+            "reduction": reduction,
+            "ignore_index": 2,
+            "label_smoothing": 0.1,
+            "z_loss": 0.01,
+        }
         expected = loss_and_gradients(partial(loss, target, weight, options), inputs)
         found = loss_and_gradients(partial(loss, labels, weights, options), spread)
         assert found[2].placements == (Shard(0),)

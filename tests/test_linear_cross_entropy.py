@@ -45,7 +45,7 @@ REDUCTIONS = ["mean", "sum", "none"]
 
 
 def assert_within_bound(actual, reference, what):
-    """The terms of a half type's gradient are rounded, so the manual allows an element more error."""
+    """A half type's terms are rounded, so the manual allows an element more error."""
     assert actual.shape == reference.shape, what
     found = accuracy(actual, reference, element_slack=3 if actual.dtype in HALVES else 1)
     assert found.excess <= 1, f"{what}: {found}"
@@ -70,7 +70,7 @@ def ours(x, w, bias=None, *, target, **options):
 
 
 def early(x, w, bias=None, *, target, classes=None, reduction="sum", weight=None, **options):
-    """The loss with early sums for the first `classes`, which half types get only if they are large."""
+    """The loss with early sums for the first `classes`, which small half types would not get."""
     counted = target != -100
     total = (counted if weight is None else weight[target] * counted).sum(dtype=torch.float64)
     settings = [options.get(key) or 0.0 for key in ("softcap", "label_smoothing", "z_loss")]
@@ -142,7 +142,9 @@ def test_strategy_with_runs_of_tiles(dtype, way, width, tiny):
     options=OPTIONS,
     wanted=[None, (0,), (1, 2)],
 )
-def test_strategy_for_logits_that_are_smaller_than_the_gradients(dtype, shape, way, options, wanted):
+def test_strategy_for_logits_that_are_smaller_than_the_gradients(
+    dtype, shape, way, options, wanted
+):
     inputs, target = problem(*shape, dtype, biased=True)
     with tuned(WAYS[way]):
         check(inputs, target, wanted=wanted, reduction="none", **OPTIONS[options])
@@ -173,7 +175,9 @@ def test_layouts(dtype, layout):
 
 
 @pytest.mark.kernels
-@pairwise(dtype=DTYPES[:3], way=WAYS, classes=[256, 531], options=OPTIONS, reduction=["mean", "sum"])
+@pairwise(
+    dtype=DTYPES[:3], way=WAYS, classes=[256, 531], options=OPTIONS, reduction=["mean", "sum"]
+)
 def test_each_strategy_with_early_sums(dtype, way, classes, options, reduction):
     """A large layer has room for the early sums of only its first classes."""
     weight = 100 * torch.rand(531, device=DEVICE)
@@ -314,7 +318,9 @@ def test_a_second_backward_gives_the_same_bits(dtype, reduction):
     inputs, target = problem(20, 16, 70, dtype, biased=True)
     leaves = [x.requires_grad_() for x in inputs]
     loss = (ours(*leaves, target=target, reduction=reduction) / 3).sum()
-    rounds = [torch.autograd.grad(loss, leaves, retain_graph=keeps) for keeps in (True, True, False)]
+    rounds = [
+        torch.autograd.grad(loss, leaves, retain_graph=keeps) for keeps in (True, True, False)
+    ]
     for first, second, last in zip(*rounds, strict=True):
         assert_same_bits(second, first)
         assert_same_bits(last, first)
@@ -361,7 +367,13 @@ def test_under_routing():
 @pytest.mark.matrix_cores
 @pytest.mark.parametrize(
     ("wanted", "reduction", "products"),
-    [((), "mean", 1), ((0,), "mean", 2), ((0,), "none", 2), ((0, 1), "mean", 3), ((0, 1), "none", 4)],
+    [
+        ((), "mean", 1),
+        ((0,), "mean", 2),
+        ((0,), "none", 2),
+        ((0, 1), "mean", 3),
+        ((0, 1), "none", 4),
+    ],
 )
 def test_no_product_is_spent_on_an_unwanted_gradient(wanted, reduction, products):
     inputs = [torch.empty(4096, 1024, dtype=torch.bfloat16, device=DEVICE) for _ in range(2)]
@@ -403,7 +415,9 @@ def test_vmap_over_targets_and_class_weights(reduction):
         return function(x, w, target=target, weight=weight, reduction=reduction).sin().sum()
 
     for dim, given in [(None, weights[0]), (0, weights)]:
-        found = torch.vmap(func.grad_and_value(partial(loss, ours)), (None, 0, dim))(w, targets, given)
+        found = torch.vmap(func.grad_and_value(partial(loss, ours)), (None, 0, dim))(
+            w, targets, given
+        )
         for i, pair in enumerate(zip(targets, given.expand(3, 5), strict=True)):
             expected = func.grad_and_value(partial(loss, formula))(w, *pair)
             assert_close((found[0][i], found[1][i]), expected)
@@ -431,7 +445,9 @@ def test_vmap_over_targets_and_class_weights(reduction):
 def test_bad_input(change, message):
     good = {"input": torch.ones(4, 3), "linear_weight": torch.ones(5, 3)}
     given = good | {"target": torch.zeros(4).long()} | change
-    with pytest.raises((RuntimeError, TypeError, ValueError), match=f"linear_cross_entropy: .*{message}"):
+    with pytest.raises(
+        (RuntimeError, TypeError, ValueError), match=f"linear_cross_entropy: .*{message}"
+    ):
         hipgrad.linear_cross_entropy(
             **{name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in given.items()}
         )

@@ -193,7 +193,10 @@ def test_a_linear_loss_keeps_its_workspace_on_every_card(pytestconfig):
         tokens, width, classes = size(rng, 2**15), 8 * size(rng, 512), 64 * size(rng, 4096) + 1
         dtype, target = rng.choice(DTYPES), torch.zeros(tokens, dtype=torch.long)
         inputs = [torch.empty(n, width, dtype=dtype, requires_grad=True) for n in (tokens, classes)]
-        options = {"reduction": rng.choice(["mean", "none"]), "label_smoothing": rng.choice([0, 0.1])}
+        options = {
+            "reduction": rng.choice(["mean", "none"]),
+            "label_smoothing": rng.choice([0, 0.1]),
+        }
         # The forward may use the memory that the weight's gradient will need.
         allowed = 512 * MIB + inputs[1].nbytes * (options["reduction"] == "mean")
         function = partial(hipgrad.linear_cross_entropy, target=target, **options)

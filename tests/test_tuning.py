@@ -106,7 +106,16 @@ def linear_loss(rng):
 
 FAMILIES = {
     family.__name__: family
-    for family in (softmax, elementwise, reorder, distance, neighbours, kernel_sums, gemm, linear_loss)
+    for family in (
+        softmax,
+        elementwise,
+        reorder,
+        distance,
+        neighbours,
+        kernel_sums,
+        gemm,
+        linear_loss,
+    )
 }
 FORCED = [(name, strategy) for name, field in FIELDS.items() for strategy in field.strategies]
 # What the kernels' names contain, where that is not just the strategy's name.

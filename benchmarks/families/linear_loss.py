@@ -34,7 +34,9 @@ def _row(tokens: int, width: int, classes: int, dtype: torch.dtype = torch.bfloa
         weight, chosen = inputs[1].double(), checked_classes()
         loss, of_weight = weight.new_zeros(()), torch.zeros_like(weight[chosen])
         of_input = []
-        for x, labels in zip(*(t.split(_CHECKED_TOKENS) for t in (inputs[0], target())), strict=True):
+        for x, labels in zip(
+            *(t.split(_CHECKED_TOKENS) for t in (inputs[0], target())), strict=True
+        ):
             logits = (x.double() @ weight.T).requires_grad_()
             share = functional.cross_entropy(logits, labels, reduction="sum") / tokens
             (terms,) = torch.autograd.grad(share, logits, grad.double())
@@ -56,7 +58,9 @@ def _row(tokens: int, width: int, classes: int, dtype: torch.dtype = torch.bfloa
     peers: dict[str, Function] = {"aten": plain, "compile": plain, "unfused": unfused}
     if find_spec("liger_kernel"):
         liger = import_module("liger_kernel.ops.fused_linear_cross_entropy")
-        peers["liger"] = lambda x, w: liger.LigerFusedLinearCrossEntropyFunction.apply(x, w, target())[0]
+        peers["liger"] = lambda x, w: liger.LigerFusedLinearCrossEntropyFunction.apply(
+            x, w, target()
+        )[0]
     if find_spec("cut_cross_entropy"):
         cut = import_module("cut_cross_entropy").linear_cross_entropy
         # By default it drops small gradients.
@@ -81,7 +85,11 @@ def _draw(draws: Draws) -> Workload | None:
     width = 8 * draws.size(4, 512)
     dtype = draws.dtype()
     work = tokens * width * classes * (6 if dtype == torch.float32 else 1)
-    return _row(tokens, width, classes, dtype) if 2**33 <= work <= 2**39 and tokens * classes <= 2**29 else None
+    return (
+        _row(tokens, width, classes, dtype)
+        if 2**33 <= work <= 2**39 and tokens * classes <= 2**29
+        else None
+    )
 
 
 _HEADS = [
@@ -97,5 +105,5 @@ FAMILY = Family(
     calls={},
     random={"linear_cross_entropy": _draw},
     # With ten times the tokens, the memory beside the gradients must not grow.
-    sweep=[replace(_row(10 * tokens, *layer), peers={}) for tokens, *layer in _HEADS],
+    sweep=[replace(_row(10 * n, m, classes), peers={}) for n, m, classes in _HEADS],
 )

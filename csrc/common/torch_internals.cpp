@@ -183,7 +183,8 @@ bool is_plain(const at::Tensor& tensor) {
 bool may_overwrite_saved(at::TensorList tensors) {
   return !torch::autograd::get_current_graph_task_keep_graph() &&
          !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
-         std::ranges::all_of(tensors, [](const at::Tensor& x) { return !x.defined() || is_plain(x); });
+         std::ranges::all_of(tensors,
+                             [](const at::Tensor& x) { return !x.defined() || is_plain(x); });
 }
 
 void mark_as_modified(const at::Tensor& tensor) { torch::autograd::impl::bump_version(tensor); }

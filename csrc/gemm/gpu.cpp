@@ -257,7 +257,8 @@ void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds)
   } else {
     // Our kernels do not add to their result, so it is the bias of a new one, some rows at a time.
     constexpr int64_t kPartBytes = 60 << 20;
-    const int64_t step = std::max<int64_t>(kPartBytes / 128 / sums.size(1) / sums.element_size(), 1) * 128;
+    const int64_t step =
+        std::max<int64_t>(kPartBytes / 128 / sums.size(1) / sums.element_size(), 1) * 128;
     for (int64_t first = 0; first < sums.size(0); first += step) {
       const Tensor rows = batch(sums.slice(0, first, first + step));
       const Tensor found = product_on_gpu(rows, batch(a.slice(0, first, first + step)), batch(b),

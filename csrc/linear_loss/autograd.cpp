@@ -29,11 +29,13 @@ struct Rule {
   Settings numbers;
 
   auto settings() {
-    return std::tie(ignore_index, numbers.scale, numbers.softcap, numbers.smoothing, numbers.z_loss);
+    return std::tie(ignore_index, numbers.scale, numbers.softcap, numbers.smoothing,
+                    numbers.z_loss);
   }
 
   Layer layer(TensorList of) const {
-    return {of[kInput], of[kWeight], of[kBias], of[kTarget], of[kClassWeight], ignore_index, numbers};
+    return {of[kInput],       of[kWeight],  of[kBias], of[kTarget],
+            of[kClassWeight], ignore_index, numbers};
   }
 
   Tensors gradients(TensorList of, const Tensor& summary, const Tensor& slopes, int64_t wanted,
@@ -60,7 +62,8 @@ struct Forward : Rule {
   // Without a z-loss the slopes are constants. With one, they must be differentiable.
   Tensor slopes(TensorList inputs, TensorList of) const {
     if (numbers.z_loss == 0) return of[kSlopes];
-    return composed::slopes(layer(inputs), inputs[kWeight].sym_size(0), of[kSummary], inputs[kTotal]);
+    return composed::slopes(layer(inputs), inputs[kWeight].sym_size(0), of[kSummary],
+                            inputs[kTotal]);
   }
 
   Tensors backward(TensorList saved, TensorList grads, Needs needs) const {
@@ -109,8 +112,10 @@ struct Backward : Rule {
       found = gradients(inputs, inputs[kGivenSummary], tangents[kGivenSlopes], wanted);
     if (!any_defined(tangents.slice(0, kInputs))) return found;
     const PerInput more =
-        composed::tangents(layer(inputs), inputs[kGivenSlopes], per_input(tangents), wanted).gradients;
-    for (int input = 0; input < kInputs; ++input) found[input] = sum_of(found[input], more.at(input));
+        composed::tangents(layer(inputs), inputs[kGivenSlopes], per_input(tangents), wanted)
+            .gradients;
+    for (int input = 0; input < kInputs; ++input)
+      found[input] = sum_of(found[input], more.at(input));
     return found;
   }
 };
@@ -140,8 +145,9 @@ Tensors backward(const Tensor& input, const Tensor& weight, const OptionalTensor
                  const Tensor& slopes, TensorList early, int64_t ignore_index,
                  at::ArrayRef<double> settings, int64_t wanted, bool donates) {
   refuse_gradient("weight", class_weight);
-  Tensors results = call_below_autograd(backward_op(), input, weight, bias, target, class_weight,
-                                        summary, slopes, early, ignore_index, settings, wanted, donates);
+  Tensors results =
+      call_below_autograd(backward_op(), input, weight, bias, target, class_weight, summary, slopes,
+                          early, ignore_index, settings, wanted, donates);
   differentiate(Backward{{ignore_index, Settings::of(settings)}, wanted},
                 {input, weight, bias.value_or(Tensor()), target, class_weight.value_or(Tensor()),
                  summary, slopes},
@@ -182,11 +188,12 @@ Tensors batched_forward(const Batch& batch, const Tensor& input, const Tensor& w
     });
   }
   const Tensor targets = batch.first(target);
-  Tensors results = forward_op().call(batch.first(input).flatten(0, 1), weight, bias,
-                                      targets.flatten(), class_weight, std::nullopt, ignore_index,
-                                      settings, false, is_shard, 0, 0);
+  Tensors results =
+      forward_op().call(batch.first(input).flatten(0, 1), weight, bias, targets.flatten(),
+                        class_weight, std::nullopt, ignore_index, settings, false, is_shard, 0, 0);
   for (int output = 0; output < kOutputs; ++output)
-    results[output] = batch.unflatten(results[output], output < kDirections ? input.sym_size(0) : 0);
+    results[output] =
+        batch.unflatten(results[output], output < kDirections ? input.sym_size(0) : 0);
   Tensor& loss = results[kLoss];
   if (summed) loss = loss.sum(1);
   if (total) {

@@ -30,8 +30,8 @@ struct Logits {
     layer.input = counted(layer, layer.input);
     values = sum_of(layer.input.mm(layer.weight.t()), layer.bias) * settings.scale;
     if (settings.softcap != 0) values = (values / settings.softcap).tanh() * settings.softcap;
-    is_target = at::arange(layer.weight.sym_size(0), layer.target.options()) ==
-                layer.target.unsqueeze(1);
+    is_target =
+        at::arange(layer.weight.sym_size(0), layer.target.options()) == layer.target.unsqueeze(1);
     // Unlike logsumexp(), this gives NaN for an infinite logit, as torch's loss does.
     const Tensor top = values.detach().amax(1, true);
     lse = (values - top).exp().sum(1, true).log() + top;
@@ -58,7 +58,8 @@ struct Logits {
   }
 
   Tensor gradient(const Tensor& slopes) const {
-    Tensor found = slopes.narrow(1, 0, 1) * softmax() + at::where(is_target, slopes.narrow(1, 1, 1), 0);
+    Tensor found =
+        slopes.narrow(1, 0, 1) * softmax() + at::where(is_target, slopes.narrow(1, 1, 1), 0);
     if (layer.settings.smoothing == 0) return found;
     const Tensor floor = slopes.narrow(1, 2, 1);
     return found + (layer.class_weight.defined() ? floor * layer.class_weight : floor);
@@ -100,7 +101,8 @@ class Gradients {
   void finish_chunk(const Layer& part, const Tensor& outer) {
     add(outer, part.input, part.weight);
     if (has(wanted_, kBias)) bias_ = sum_of(bias_, outer.sum(0));
-    if (has(wanted_, kInput)) rows_.push_back(counted(part, std::exchange(of_chunk_, {})).to(dtype_));
+    if (has(wanted_, kInput))
+      rows_.push_back(counted(part, std::exchange(of_chunk_, {})).to(dtype_));
   }
 
   PerInput results() const {

@@ -6,8 +6,8 @@
 
 namespace hipgrad::linear_loss::composed {
 
-// The derivatives of each token's loss by its summary. Of `layer`, these two functions read only the
-// targets, the class weights and the settings. `total` may be undefined.
+// The derivatives of each token's loss by its summary. Of `layer`, these two functions read only
+// the targets, the class weights and the settings. `total` may be undefined.
 at::Tensor slopes(const Layer& layer, const c10::SymInt& classes, const at::Tensor& summary,
                   const at::Tensor& total);
 at::Tensor losses(const Layer& layer, const c10::SymInt& classes, const at::Tensor& summary,

@@ -34,7 +34,8 @@ struct Range {
 
 template <class F>
 void for_each_range(int64_t begin, int64_t end, int64_t step, F f) {
-  for (int64_t first = begin; first < end; first += step) f(Range{first, std::min(step, end - first)});
+  for (int64_t first = begin; first < end; first += step)
+    f(Range{first, std::min(step, end - first)});
 }
 
 template <class T>
@@ -70,8 +71,8 @@ void scale_rows(const Gpu& gpu, const Tensor& result, const Tensor& source, cons
 // One pass, with its workspace.
 class Pass {
  public:
-  // The rows of the layer's input and weight must be aligned. `kept` may be undefined, and otherwise
-  // is where the forward puts all logits.
+  // The rows of the layer's input and weight must be aligned. `kept` may be undefined, and
+  // otherwise is where the forward puts all logits.
   Pass(const Gpu& gpu, const Layer& layer, Tensor summary, Tensor slopes, const Tensor& kept,
        kernels::Pass kind)
       : gpu_(gpu),
@@ -146,7 +147,8 @@ class Pass {
         of_weight.defined() && of_weight.scalar_type() != real_ && !plan_.rounds_in_product;
     const Tensor sums = rounds_after ? allocate(plan_.classes * width_, real_) : Tensor();
     for_each_range(begin, layer_.weight.size(0), plan_.classes, [&](Range classes) {
-      const Tensor rows = rounds_after ? matrix_in(sums, classes.count, width_) : classes.of(of_weight);
+      const Tensor rows =
+          rounds_after ? matrix_in(sums, classes.count, width_) : classes.of(of_weight);
       backward(classes, {.weight_sums = rows, .bias_sums = classes.of(of_bias)});
       if (rounds_after) scale_rows(gpu_, classes.of(of_weight), rows, factor);
     });
@@ -167,7 +169,8 @@ class Pass {
   // A value for Chunk::unit before the slopes are known. Without a z-loss, no slope is larger than
   // the largest class weight.
   Tensor unit_of_any_slopes(const Tensor& total) const {
-    Tensor largest = largest_class_weight_.defined() ? largest_class_weight_ : summary_.new_ones({});
+    Tensor largest =
+        largest_class_weight_.defined() ? largest_class_weight_ : summary_.new_ones({});
     if (total.defined()) largest = (largest / total.abs()).nan_to_num(0, 0);
     return (largest * (std::abs(layer_.settings.scale) * 0x1p-14)).clamp_min(0x1p-120);
   }
@@ -186,30 +189,30 @@ class Pass {
 
   kernels::Chunk describe(Range tokens, Range classes) const {
     kernels::Chunk chunk{.dtype = dtype_of(layer_.input),
-            .tokens = static_cast<int>(tokens.count),
-            .first_class = static_cast<int>(classes.first),
-            .classes = static_cast<int>(classes.count),
-            .all_classes = static_cast<int>(layer_.weight.size(0)),
-            .width = width_,
-            .input = tokens.of(layer_.input).const_data_ptr(),
-            .weight = layer_.weight.const_data_ptr(),
-            .input_pitch = layer_.input.stride(0),
-            .weight_pitch = layer_.weight.stride(0),
-            .bias = data_or_null(layer_.bias),
-            .class_weight = data_or_null(layer_.class_weight),
-            .target = layer_.target.const_data_ptr<int64_t>() + tokens.first,
-            .ignore_index = layer_.ignore_index,
-            .scale = layer_.settings.scale,
-            .softcap = layer_.settings.softcap,
-            .summary = data_as<kernels::Summary>(summary_) + tokens.first,
-            .slopes = data_as<kernels::Summary>(slopes_) + tokens.first,
-            .state = data_as<kernels::Token>(state_),
-            .terms = mutable_or_null(terms_),
-            .pitch = static_cast<int>(pitch_),
-            .strip = plan_.strip,
-            .strip_count = static_cast<int>(hip::ceil_div(classes.count, plan_.strip)),
-            .unit = data_as<double>(unit_),
-            .largest_class_weight = data_as<double>(largest_class_weight_)};
+                         .tokens = static_cast<int>(tokens.count),
+                         .first_class = static_cast<int>(classes.first),
+                         .classes = static_cast<int>(classes.count),
+                         .all_classes = static_cast<int>(layer_.weight.size(0)),
+                         .width = width_,
+                         .input = tokens.of(layer_.input).const_data_ptr(),
+                         .weight = layer_.weight.const_data_ptr(),
+                         .input_pitch = layer_.input.stride(0),
+                         .weight_pitch = layer_.weight.stride(0),
+                         .bias = data_or_null(layer_.bias),
+                         .class_weight = data_or_null(layer_.class_weight),
+                         .target = layer_.target.const_data_ptr<int64_t>() + tokens.first,
+                         .ignore_index = layer_.ignore_index,
+                         .scale = layer_.settings.scale,
+                         .softcap = layer_.settings.softcap,
+                         .summary = data_as<kernels::Summary>(summary_) + tokens.first,
+                         .slopes = data_as<kernels::Summary>(slopes_) + tokens.first,
+                         .state = data_as<kernels::Token>(state_),
+                         .terms = mutable_or_null(terms_),
+                         .pitch = static_cast<int>(pitch_),
+                         .strip = plan_.strip,
+                         .strip_count = static_cast<int>(hip::ceil_div(classes.count, plan_.strip)),
+                         .unit = data_as<double>(unit_),
+                         .largest_class_weight = data_as<double>(largest_class_weight_)};
     if (on_tiles()) return chunk;
     // Either part may be empty, and then has no address of its own.
     const auto [first, last] = logits_of(tokens, classes);
@@ -222,7 +225,8 @@ class Pass {
   void write_logits(Range tokens, Range classes) const {
     int64_t first = classes.first;
     for (const Tensor& part : logits_of(tokens, classes)) {
-      gemm::write_sums(part, tokens.of(layer_.input), layer_.weight.narrow(0, first, part.size(1)).t(),
+      gemm::write_sums(part, tokens.of(layer_.input),
+                       layer_.weight.narrow(0, first, part.size(1)).t(),
                        /*adds=*/false);
       first += part.size(1);
     }
@@ -231,13 +235,17 @@ class Pass {
   // Multiplies the chunk's terms with the weight and with the input.
   void multiply(const kernels::Chunk& chunk, Range tokens, const Targets& targets) {
     const at::ScalarType dtype = layer_.input.scalar_type();
-    const int64_t scaled_pitch = hip::round_up(width_, hip::kVectorBytes);
     const auto provide = [&](Tensor& buffer, bool wanted, int64_t columns, at::ScalarType type) {
       if (wanted && !buffer.defined()) buffer = allocate(plan_.tokens * columns, type);
     };
     const Tensor directions = tokens.of(targets.directions);
     const bool is_direct = directions.defined() && plan_.rounds_in_product;
     provide(input_sums_, directions.defined() && !is_direct, width_, real_);
+    const bool shares = input_sums_.defined() && kernels::scaled_input_fits_sums(width_);
+    const int64_t scaled_pitch =
+        shares ? width_ * input_sums_.element_size() / layer_.input.element_size()
+               : hip::round_up(width_, hip::kVectorBytes);
+    if (shares && targets.weight_sums.defined()) scaled_input_ = input_sums_.view(dtype);
     provide(scaled_input_, targets.weight_sums.defined(), scaled_pitch, dtype);
     provide(factors_, targets.has_sums() || is_direct, 1, dtype);
     const Tensor terms = matrix_in(terms_, tokens.count, pitch_).narrow(1, 0, chunk.classes);
@@ -252,7 +260,8 @@ class Pass {
     const bool adds = tokens.first > 0;
     if (const Tensor& sums = targets.weight_sums; sums.defined()) {
       gemm::write_sums(sums, terms.narrow(1, 0, sums.size(0)).t(),
-                       matrix_in(scaled_input_, tokens.count, scaled_pitch).narrow(1, 0, width_), adds);
+                       matrix_in(scaled_input_, tokens.count, scaled_pitch).narrow(1, 0, width_),
+                       adds);
     }
     if (const Tensor& sums = targets.bias_sums; sums.defined()) {
       gemm::write_sums(sums.view({-1, 1}), terms.narrow(1, 0, sums.size(0)).t(),
@@ -285,7 +294,8 @@ void forward_on_gpu(const ForwardCall& call) {
   const auto early = [&](Output output) {
     return is_present(call.results[output]) ? call.results[output] : Tensor();
   };
-  const Targets targets{early(kDirections), early(kRowScales), early(kWeightSums), early(kBiasSums)};
+  const Targets targets{early(kDirections), early(kRowScales), early(kWeightSums),
+                        early(kBiasSums)};
   const Gpu gpu(call.layer.input.device());
   const Layer layer = with_aligned_rows(call.layer);
   Pass(gpu, layer, call.results[kSummary], call.results[kSlopes], early(kLogits),
@@ -299,8 +309,9 @@ void forward_on_gpu(const ForwardCall& call) {
 Targets input_gradient(const Gpu& gpu, const Layer& layer, const BackwardCall& call) {
   const at::TensorOptions real = layer.input.options().dtype(real_type(layer.input.scalar_type()));
   // In a sum over tokens, float16 terms share a unit, which would cost small rows their digits.
-  const int64_t rows =
-      layer.input.scalar_type() == at::kHalf ? 0 : kernels::early_classes(problem_of(layer), call.logits.defined());
+  const int64_t rows = layer.input.scalar_type() == at::kHalf
+                           ? 0
+                           : kernels::early_classes(problem_of(layer), call.logits.defined());
   Targets targets{at::empty(layer.input.sizes(), layer.input.options())};
   if (rows > 0 && has(call.wanted, kWeight))
     targets.weight_sums = at::empty({rows, layer.input.size(1)}, real);
@@ -322,7 +333,8 @@ PerInput backward_on_gpu(const BackwardCall& call) {
   };
   PerInput found;
   if (has(call.wanted, kInput) && early.directions.defined()) {
-    found[kInput] = owns ? early.directions : at::empty(early.directions.sizes(), early.directions.options());
+    found[kInput] =
+        owns ? early.directions : at::empty(early.directions.sizes(), early.directions.options());
     scale_rows(gpu, found[kInput], early.directions, grad, early.row_scales);
   } else if (has(call.wanted, kInput)) {
     early = input_gradient(gpu, layer(), call);
@@ -346,7 +358,8 @@ PerInput backward_on_gpu(const BackwardCall& call) {
     if (owns && !stays) sums.set_();  // The next pass needs this memory.
   }
   if (done < classes) {
-    Pass(gpu, layer(), call.summary, call.slopes, call.logits, {.has_all_classes = false, .has_terms = true})
+    Pass(gpu, layer(), call.summary, call.slopes, call.logits,
+         {.has_all_classes = false, .has_terms = true})
         .backward_by_classes(done, found[kWeight], found[kBias]);
   }
   return found;

@@ -18,9 +18,10 @@ Layer checked_layer(const Tensor& input, const Tensor& weight, const OptionalTen
   const Argument reference{"input", input};
   kChecks.floating(reference);
   kChecks.strided({"linear_weight", weight});
-  kChecks.that(input.dim() == 2 && weight.dim() == 2 && weight.sym_numel() > 0,
-               "input and linear_weight must be matrices with a width and a class, but have shapes ",
-               input.sym_sizes(), " and ", weight.sym_sizes());
+  kChecks.that(
+      input.dim() == 2 && weight.dim() == 2 && weight.sym_numel() > 0,
+      "input and linear_weight must be matrices with a width and a class, but have shapes ",
+      input.sym_sizes(), " and ", weight.sym_sizes());
   const c10::SymInt classes = weight.sym_size(0);
   const at::ScalarType real = real_type(input.scalar_type());
   kChecks.matches({"linear_weight", weight}, reference, {classes, input.sym_size(1)},
@@ -28,8 +29,13 @@ Layer checked_layer(const Tensor& input, const Tensor& weight, const OptionalTen
   kChecks.matches({"target", target}, reference, input.sym_size(0), at::kLong);
   if (bias) kChecks.matches({"linear_bias", *bias}, reference, classes, real);
   if (class_weight) kChecks.matches({"weight", *class_weight}, reference, classes, real);
-  return {input,        weight, bias.value_or(Tensor()), target, class_weight.value_or(Tensor()),
-          ignore_index, Settings::of(settings)};
+  return {input,
+          weight,
+          bias.value_or(Tensor()),
+          target,
+          class_weight.value_or(Tensor()),
+          ignore_index,
+          Settings::of(settings)};
 }
 
 Tensor contiguous_if_defined(const Tensor& x) { return x.defined() ? x.contiguous() : x; }
@@ -37,11 +43,13 @@ Tensor contiguous_if_defined(const Tensor& x) { return x.defined() ? x.contiguou
 Layer prepared(Layer layer) {
   kChecks.that(layer.weight.size(0) <= hip::softmax::kMaxClasses, "linear_weight may have ",
                hip::softmax::kMaxClasses, " classes, but has ", layer.weight.size(0));
-  for (Tensor* x : {&layer.bias, &layer.target, &layer.class_weight}) *x = contiguous_if_defined(*x);
+  for (Tensor* x : {&layer.bias, &layer.target, &layer.class_weight})
+    *x = contiguous_if_defined(*x);
   return layer;
 }
 
-// The shapes and types of the early results. Each is a matrix, so that it differs from an absent one.
+// The shapes and types of the early results. Each is a matrix, so that it differs from an absent
+// one.
 std::array<std::pair<c10::SymDimVector, at::ScalarType>, kOutputs - kDirections> early_shapes(
     const Layer& layer, const c10::SymInt& early_classes) {
   const at::ScalarType dtype = layer.input.scalar_type(), real = real_type(dtype);
@@ -71,7 +79,8 @@ Tensors run_forward(Solvers solvers, const Layer& layer, const OptionalTensor& t
   Tensors results{empty(tokens, real), empty({tokens, 3}, at::kDouble),
                   empty({tokens, 3}, at::kDouble)};
   const auto shapes = early_shapes(layer, early_classes);
-  for (int index = 0; const int of : std::array<int, 5>{kInput, kInput, kWeight, kBias, kKeepsLogits}) {
+  for (int index = 0;
+       const int of : std::array<int, 5>{kInput, kInput, kWeight, kBias, kKeepsLogits}) {
     const auto& [shape, dtype] = shapes.at(index++);
     results.push_back(empty(has(early, of) ? shape : c10::SymDimVector{0}, dtype));
   }
@@ -94,7 +103,8 @@ BackwardCall checked_backward(const Layer& layer, const Tensor& summary, const T
   kChecks.matches({"summary", summary}, reference, {tokens, 3}, at::kDouble);
   kChecks.matches({"slopes", slopes}, reference, {tokens, 3}, at::kDouble);
   kChecks.that(layer.bias.defined() || !has(wanted, kBias), "there is no bias to have a gradient");
-  BackwardCall call{.layer = layer, .summary = summary, .slopes = slopes, .wanted = wanted, .donates = donates};
+  BackwardCall call{
+      .layer = layer, .summary = summary, .slopes = slopes, .wanted = wanted, .donates = donates};
   if (early.empty()) return call;
   kChecks.that(early.size() == 6, "early must have 6 tensors, but has ", early.size());
   const bool has_sums = is_present(early[3]) || is_present(early[4]);
@@ -107,8 +117,8 @@ BackwardCall checked_backward(const Layer& layer, const Tensor& summary, const T
                   has_sums || call.grad.dim() == 0 ? c10::SymIntArrayRef() : tokens,
                   real_type(layer.input.scalar_type()));
   const auto shapes = early_shapes(layer, classes);
-  for (int index = 0;
-       Tensor* x : {&call.directions, &call.row_scales, &call.weight_sums, &call.bias_sums, &call.logits}) {
+  for (int index = 0; Tensor* x : {&call.directions, &call.row_scales, &call.weight_sums,
+                                   &call.bias_sums, &call.logits}) {
     const auto& [shape, dtype] = shapes.at(index++);
     if (!is_present(early[index])) continue;
     kChecks.matches({"early", early[index]}, reference, shape, dtype);
@@ -167,30 +177,30 @@ Settings Settings::of(at::ArrayRef<double> list) {
 }
 
 void register_entry(torch::Library& library, c10::DispatchKey key, Solvers solvers) {
-  add_entry(library, "_linear_loss", key,
-            [solvers](const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                      const Tensor& target, const OptionalTensor& class_weight,
-                      const OptionalTensor& total, int64_t ignore_index,
-                      at::ArrayRef<double> settings, bool summed, bool is_shard, int64_t early,
-                      int64_t early_classes) {
-              const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-              return run_forward(
-                  solvers,
-                  checked_layer(input, weight, bias, target, class_weight, ignore_index, settings),
-                  total, summed, is_shard, early, early_classes);
-            });
-  add_entry(library, "_linear_loss_backward", key,
-            [solvers](const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                      const Tensor& target, const OptionalTensor& class_weight,
-                      const Tensor& summary, const Tensor& slopes, at::TensorList early,
-                      int64_t ignore_index, at::ArrayRef<double> settings, int64_t wanted,
-                      bool donates) {
-              const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-              const Layer layer =
-                  checked_layer(input, weight, bias, target, class_weight, ignore_index, settings);
-              return run_backward(solvers,
-                                  checked_backward(layer, summary, slopes, early, wanted, donates));
-            });
+  add_entry(
+      library, "_linear_loss", key,
+      [solvers](const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                const Tensor& target, const OptionalTensor& class_weight,
+                const OptionalTensor& total, int64_t ignore_index, at::ArrayRef<double> settings,
+                bool summed, bool is_shard, int64_t early, int64_t early_classes) {
+        const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+        return run_forward(
+            solvers,
+            checked_layer(input, weight, bias, target, class_weight, ignore_index, settings), total,
+            summed, is_shard, early, early_classes);
+      });
+  add_entry(
+      library, "_linear_loss_backward", key,
+      [solvers](const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                const Tensor& target, const OptionalTensor& class_weight, const Tensor& summary,
+                const Tensor& slopes, at::TensorList early, int64_t ignore_index,
+                at::ArrayRef<double> settings, int64_t wanted, bool donates) {
+        const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+        const Layer layer =
+            checked_layer(input, weight, bias, target, class_weight, ignore_index, settings);
+        return run_backward(solvers,
+                            checked_backward(layer, summary, slopes, early, wanted, donates));
+      });
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {

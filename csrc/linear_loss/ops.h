@@ -1,12 +1,13 @@
 // The private operators of linear_cross_entropy, and the checked form of their arguments.
 //
 //   _linear_loss           the Outputs below, for an input of (tokens, width)
-//   _linear_loss_backward  the gradients of the input, the weight and the bias, from the derivatives
+//   _linear_loss_backward  the gradients of the input, the weight and the bias, from the
+//   derivatives
 //                          `slopes` by each token's summary; those that are not wanted are empty
 //
-// hip/linear_loss/linear_loss.h says what a summary is. The forward has each chunk of logits at hand,
-// so it can compute gradients "early", for an incoming gradient of 1. The backward then only scales
-// those, and computes the logits again for the rest. Early results change no value, so the
+// hip/linear_loss/linear_loss.h says what a summary is. The forward has each chunk of logits at
+// hand, so it can compute gradients "early", for an incoming gradient of 1. The backward then only
+// scales those, and computes the logits again for the rest. Early results change no value, so the
 // derivatives and the CPU entry ignore them.
 #pragma once
 

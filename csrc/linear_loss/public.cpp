@@ -28,8 +28,8 @@ Settings checked_settings(double smoothing, double scale, std::optional<double> 
   return {scale, softcap.value_or(0), smoothing, z_loss};
 }
 
-// As in torch, the weight may have "positions" between its classes and its width, and each token then
-// has a target for each position.
+// As in torch, the weight may have "positions" between its classes and its width, and each token
+// then has a target for each position.
 void check_tensors(const Layer& layer) {
   const Argument input{"input", layer.input}, weight{"linear_weight", layer.weight};
   const Argument target{"target", layer.target};
@@ -39,8 +39,8 @@ void check_tensors(const Layer& layer) {
   kChecks.has_dtype(weight, layer.input.scalar_type());
   const c10::SymIntArrayRef tokens = layer.input.sym_sizes(), rows = layer.weight.sym_sizes();
   kChecks.that(!tokens.empty() && rows.size() >= 2 && rows.back() == tokens.back(),
-               "input and linear_weight must be (..., m) and (classes, m), but have shapes ", tokens,
-               " and ", rows);
+               "input and linear_weight must be (..., m) and (classes, m), but have shapes ",
+               tokens, " and ", rows);
   const c10::SymIntArrayRef outputs = rows.slice(0, rows.size() - 1);
   kChecks.that(std::ranges::all_of(outputs, [](const c10::SymInt& size) { return size > 0; }),
                "linear_weight must have a class, but has shape ", rows);
@@ -77,7 +77,8 @@ std::pair<int64_t, int64_t> choose_early(const Layer& layer, bool summed) {
       .tokens = tokens.value_or(kManyTokens),
       .classes = layer.weight.sym_size(0).guard_int(__FILE__, __LINE__),
       .width = layer.weight.sym_size(1).guard_int(__FILE__, __LINE__)};
-  const int64_t rows = (of_input != 0 ? problem.tokens : 0) + (has(of_layer, kWeight) ? problem.classes : 0);
+  const int64_t rows =
+      (of_input != 0 ? problem.tokens : 0) + (has(of_layer, kWeight) ? problem.classes : 0);
   if (tokens && keeps_logits(problem, rows * problem.width * layer.input.element_size()))
     return {1 << kKeepsLogits, 0};
   // A sum over tokens can be scaled later only if all tokens get the same incoming gradient.
@@ -97,7 +98,8 @@ Tensor loss_of(Layer layer, const OptionalTensor& total, bool summed) {
   // The loss does not depend on an offset of all logits, but their rounding errors do.
   if (layer.bias.defined() && layer.settings.softcap == 0 && layer.settings.z_loss == 0) {
     const Tensor bias = layer.bias.detach();
-    layer.bias = layer.bias - (layer.settings.scale < 0 ? bias.amin() : bias.amax()).nan_to_num(0, 0, 0);
+    layer.bias =
+        layer.bias - (layer.settings.scale < 0 ? bias.amin() : bias.amax()).nan_to_num(0, 0, 0);
   }
   const auto [early, early_classes] = choose_early(layer, summed);
   const Tensor loss = forward_op().call(layer.input, layer.weight, if_defined(layer.bias),
@@ -115,7 +117,8 @@ Tensor loss_of_positions(const Layer& layer, const OptionalTensor& total, bool s
   Tensors losses;
   for (size_t index = 0; index < weights.size(); ++index) {
     Layer part = layer;
-    std::tie(part.weight, part.bias, part.target) = std::tie(weights[index], biases[index], targets[index]);
+    std::tie(part.weight, part.bias, part.target) =
+        std::tie(weights[index], biases[index], targets[index]);
     losses.push_back(loss_of_positions(part, total, summed));
   }
   return summed ? at::stack(losses).sum() : at::stack(losses, -1);
@@ -123,8 +126,9 @@ Tensor loss_of_positions(const Layer& layer, const OptionalTensor& total, bool s
 
 Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
                             const OptionalTensor& linear_bias, const OptionalTensor& weight,
-                            std::string_view reduction, int64_t ignore_index, double label_smoothing,
-                            double scale, std::optional<double> softcap, double z_loss) {
+                            std::string_view reduction, int64_t ignore_index,
+                            double label_smoothing, double scale, std::optional<double> softcap,
+                            double z_loss) {
   kChecks.one_of("reduction", reduction, {"none", "mean", "sum"});
   Layer layer{input,
               linear_weight,
@@ -140,9 +144,10 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, co
   }
   OptionalTensor total;
   if (reduction == "mean") {
-    const Tensor weights = weight ? softmax::row_weights(layer.target, *weight,
-                                                         linear_weight.sym_size(0), ignore_index, at::kDouble)
-                                  : layer.target != ignore_index;
+    const Tensor weights =
+        weight ? softmax::row_weights(layer.target, *weight, linear_weight.sym_size(0),
+                                      ignore_index, at::kDouble)
+               : layer.target != ignore_index;
     total = weights.sum(at::kDouble);
   }
   return loss_of_positions(layer, total, reduction != "none");
@@ -158,8 +163,9 @@ Tensor with_autocast(const Tensor& input, const Tensor& linear_weight, const Ten
   const auto lower = [](const auto& x) {
     return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), x, kDevice);
   };
-  return linear_cross_entropy(lower(input), lower(linear_weight), target, lower(linear_bias), weight,
-                              reduction, ignore_index, label_smoothing, scale, softcap, z_loss);
+  return linear_cross_entropy(lower(input), lower(linear_weight), target, lower(linear_bias),
+                              weight, reduction, ignore_index, label_smoothing, scale, softcap,
+                              z_loss);
 }
 
 // Each token's loss in float64, for a summary that was joined from shards of the classes.

@@ -144,13 +144,14 @@ Tensor cross_entropy(const Tensor& input, const Tensor& target, const OptionalTe
     kChecks.that(ignore_index < 0, "ignore_index needs targets that are class indices, but is ",
                  ignore_index, " for probabilities");
     const ScalarType common = c10::promoteTypes(rows.scalar_type(), target.scalar_type());
-    loss = of_probabilities(rows, single ? target.unsqueeze(0) : target, weight, reduce,
-                            label_smoothing, dtype.value_or(kAutocast ? real_type(common) : common));
+    loss =
+        of_probabilities(rows, single ? target.unsqueeze(0) : target, weight, reduce,
+                         label_smoothing, dtype.value_or(kAutocast ? real_type(common) : common));
   } else {
     const Tensor targets = single && target.dim() == 0 ? target.unsqueeze(0) : target;
     check_indices(rows, targets, weight, label_smoothing);
-    loss = loss_op().call(rows, targets, weight, reduce, ignore_index, label_smoothing,
-                          widens, /*save=*/false)[0];
+    loss = loss_op().call(rows, targets, weight, reduce, ignore_index, label_smoothing, widens,
+                          /*save=*/false)[0];
     if (dtype) loss = loss.to(*dtype);
   }
   return single && loss.dim() > 0 ? loss.squeeze(0) : loss;
@@ -226,12 +227,11 @@ void register_loss_entry(torch::Library& library, c10::DispatchKey key,
 }
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
-  define_composite(
-      m,
-      "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, *, "
-      "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0, "
-      "ScalarType? dtype=None) -> Tensor",
-      TORCH_FN(cross_entropy<false>));
+  define_composite(m,
+                   "cross_entropy(Tensor input, Tensor target, Tensor? weight=None, *, "
+                   "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0, "
+                   "ScalarType? dtype=None) -> Tensor",
+                   TORCH_FN(cross_entropy<false>));
   for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}) {
     add_kernel(m, "cross_entropy", key, TORCH_FN(cross_entropy<true>));
   }

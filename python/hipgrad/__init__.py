@@ -1,6 +1,6 @@
 """Fast, exact GPU kernels with gradients for PyTorch."""
 
-from hipgrad._deferred import defer_logits
+from hipgrad._defer import defer_logits
 from hipgrad._distance import cdist, pdist
 from hipgrad._elementwise import add, div, mul, sub
 from hipgrad._explain import explain

@@ -24,9 +24,12 @@ def as_autocast_would(x: Tensor) -> Tensor:
 def _splits(input: Tensor, linear_weight: Any, *_: object) -> list[Split]:
     """The tokens' dimensions, and the classes if every shard would get some."""
     positions = linear_weight.dim() - 2
-    found = [Split(dim - positions, {0: dim - 1, 2: dim - positions}) for dim in range(1 - input.dim(), 0)]
+    found = [
+        Split(dim - positions, {0: dim - 1, 2: dim - positions})
+        for dim in range(1 - input.dim(), 0)
+    ]
     if positions == 0 and len(linear_weight) >= linear_weight.device_mesh.size() ** 2:
-        found.append(Split(None, {1: -2, 3: -1, 4: -1}))
+        found.append(Split(0, {1: -2, 3: -1, 4: -1}, is_reduced=True))
     return found
 
 
@@ -128,11 +131,18 @@ def linear_cross_entropy(
         >>> hipgrad.linear_cross_entropy(hidden, head, torch.tensor([0, 1, -100]))
         tensor(0.6931)
     """
-    numbers = {"label_smoothing": label_smoothing, "scale": scale, "softcap": softcap, "z_loss": z_loss}
+    numbers = {
+        "label_smoothing": label_smoothing,
+        "scale": scale,
+        "softcap": softcap,
+        "z_loss": z_loss,
+    }
     for name, number in numbers.items():
         # The dispatcher would take a tensor's value, and silently drop its gradient.
         if isinstance(number, Tensor):
-            raise TypeError(f"hipgrad.linear_cross_entropy: {name} must be a number, but is a tensor")
+            raise TypeError(
+                f"hipgrad.linear_cross_entropy: {name} must be a number, but is a tensor"
+            )
     return _linear_cross_entropy.call(
         input,
         linear_weight,

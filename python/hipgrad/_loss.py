@@ -40,7 +40,9 @@ def _reduced_on_shards(
     dtype: torch.dtype | None,
 ) -> Tensor:
     """Each shard computes its rows' losses, and only their sums are exchanged."""
-    losses = _cross_entropy.call(input, target, weight, ignore_index, "none", label_smoothing, dtype)
+    losses = _cross_entropy.call(
+        input, target, weight, ignore_index, "none", label_smoothing, dtype
+    )
     total = partial(torch.sum, dtype=torch.promote_types(losses.dtype, torch.float32))
     loss = total(losses)
     if reduction == "mean" and target.is_floating_point():

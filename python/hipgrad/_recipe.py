@@ -121,11 +121,19 @@ class Step:
         """Applies the operator."""
         return self.operator(*tensors, *self.args, **self.kwargs)
 
-    def then(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Step | list[Step] | None":
+    def then(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "Step | list[Step] | None":
         """The step for each result of this operator, or None if that cannot be deferred."""
         if operator in _SPLITS:
             return [
-                Step(self.layer, x, self, aten.as_strided.default, (x.shape, x.stride(), x.storage_offset()))
+                Step(
+                    self.layer,
+                    x,
+                    self,
+                    aten.as_strided.default,
+                    (x.shape, x.stride(), x.storage_offset()),
+                )
                 for x in operator(self.meta, *args, **kwargs)
             ]
         if operator is aten._to_copy.default:
@@ -134,7 +142,9 @@ class Step:
             stays &= kwargs.get("device") != torch.device("cuda") or (
                 device.index == torch.cuda.current_device()
             )
-            defers = stays and kwargs.get("dtype") in (None, *FLOATS) and not kwargs.get("pin_memory")
+            defers = (
+                stays and kwargs.get("dtype") in (None, *FLOATS) and not kwargs.get("pin_memory")
+            )
             kwargs = {name: value for name, value in kwargs.items() if name != "device"}
         elif operator in _FACTORS or operator in _DIVISORS:
             defers = type(args[0]) in (int, float) and args[0] != 0
@@ -165,7 +175,9 @@ def _tokens(rows: Tensor, view: Tensor, classes: int) -> tuple[Tensor, int] | No
         return None
     class_dim = dims.index((classes, 1))
     del dims[class_dim]
-    if view.storage_offset() % classes or any(stride % classes for size, stride in dims if size > 1):
+    if view.storage_offset() % classes or any(
+        stride % classes for size, stride in dims if size > 1
+    ):
         return None
     shape, width = [size for size, _ in dims], rows.shape[1]
     if math.prod(shape) == len(rows) and view.movedim(class_dim, -1).is_contiguous():
@@ -200,6 +212,10 @@ def fused_form(last: Step) -> Fused | None:
         rows = found[0].permute(*order, -1).reshape(-1, rows.shape[1])
     found = _tokens(rows, last.meta, classes)
     scale, softcap = math.prod(factors), abs(factors[1]) if len(factors) > 1 else None
-    if found is None or len(factors) > 2 or not all(1e-30 < abs(x) < 1e30 for x in (scale, *factors)):
+    if (
+        found is None
+        or len(factors) > 2
+        or not all(1e-30 < abs(x) < 1e30 for x in (scale, *factors))
+    ):
         return None
     return Fused(*found, scale, softcap)

@@ -77,7 +77,9 @@ def routing_report() -> Report:
     ]
     for (operator, reason), calls in sorted(_deferrals.items()):
         rows.append(Row("defer_logits", operator, not reason, calls, reason))
-        table.append(("defer_logits", operator, calls, f"computed: {reason}" if reason else "fused"))
+        table.append(
+            ("defer_logits", operator, calls, f"computed: {reason}" if reason else "fused")
+        )
     text = tabulate(table, ["function", "operator", "calls", "outcome"], "plain")
     report = Report(text if rows else "hipgrad has seen no call that it could route.")
     report.rows = rows

@@ -13,9 +13,11 @@ class Split(NamedTuple):
     Dimensions count from the end.
     """
 
-    result: int | None  # None for a dimension that the operator reduces, and joins by itself
+    result: int
     # Maps an argument's position to its matching dimension. Unlisted arguments are replicated.
     arguments: dict[int, int]
+    # Whether the result lacks the dimension. The operator then joins its shards by itself.
+    is_reduced: bool = False
 
 
 def broadcast_splits(args: Sequence[Any], skipped: int = 0) -> list[Split]:
@@ -143,7 +145,7 @@ class Shards:
         """Builds a DTensor with the shape and strides of `whole`, whose local shard is `part`."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
-        dims = [s.result if s else None for s in self._chosen]
+        dims = [s.result if s and not s.is_reduced else None for s in self._chosen]
         placements = [Replicate() if dim is None else Shard(dim + whole.dim()) for dim in dims]
         return DTensor.from_local(
             part, self.mesh, placements, shape=whole.shape, stride=whole.stride()

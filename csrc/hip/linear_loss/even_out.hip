@@ -1,6 +1,6 @@
-// Rescales the terms that tiles.hip wrote with a shift for each strip, so that a token's terms share
-// one factor. A wave takes kRowStrip terms of one token, and returns at once if they already do.
-// Otherwise the kernel is bound by memory.
+// Rescales the terms that tiles.hip wrote with a shift for each strip, so that a token's terms
+// share one factor. A wave takes kRowStrip terms of one token, and returns at once if they already
+// do. Otherwise the kernel is bound by memory.
 #include "hip/common/indexer.h"
 #include "hip/linear_loss/waves.h"
 
@@ -16,7 +16,8 @@ linear_loss_even_out_kernel(Slice<kThreads> slice, Chunk chunk, Divider by_parts
   const int64_t token = item[0];
   if (token >= chunk.tokens || !chunk.state[token].is_uneven) return;
   const float shift = chunk.state[token].shift, gain = static_cast<float>(chunk.state[token].gain);
-  const auto* const strips = static_cast<const Strip<float>*>(chunk.strips) + token * chunk.strip_count;
+  const auto* const strips =
+      static_cast<const Strip<float>*>(chunk.strips) + token * chunk.strip_count;
   T* const terms = static_cast<T*>(chunk.terms) + token * chunk.pitch;
   const int begin = item[1] * kRowStrip, end = std::min(begin + kRowStrip, chunk.classes);
 #pragma unroll 1
@@ -48,8 +49,9 @@ linear_loss_even_out_kernel(Slice<kThreads> slice, Chunk chunk, Divider by_parts
 void launch_even_out(const Chunk& chunk, const Queue& queue) {
   const int parts = ceil_div(chunk.classes, kRowStrip);
   with_half(chunk.dtype, [&]<class T>(Tag<T>) {
-    launch<linear_loss_even_out_kernel<T>>(queue, wave_grid(int64_t{chunk.tokens} * parts, queue.limits),
-                                    chunk, Divider::small(parts), log2_of(chunk.strip));
+    launch<linear_loss_even_out_kernel<T>>(queue,
+                                           wave_grid(int64_t{chunk.tokens} * parts, queue.limits),
+                                           chunk, Divider::small(parts), log2_of(chunk.strip));
   });
 }
 

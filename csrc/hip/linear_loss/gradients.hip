@@ -1,5 +1,5 @@
-// The elementwise work around the products that give the gradients. A wave takes one row, of a token
-// or of a class. These kernels are bound by memory.
+// The elementwise work around the products that give the gradients. A wave takes one row, of a
+// token or of a class. These kernels are bound by memory.
 #include "hip/linear_loss/waves.h"
 
 namespace hipgrad::hip::linear_loss {
@@ -19,7 +19,8 @@ HIPGRAD_DEVICE void write_input_gradient(const Chunk& chunk, const Between& betw
     values = Vector<Real, kWidth>::load(sums + column).values();
     Vector<T, kWidth> weight{};
     if (state.target != kNoTarget)
-      weight = weight.load(static_cast<const T*>(chunk.weight) + state.target * chunk.weight_pitch + column);
+      weight = weight.load(static_cast<const T*>(chunk.weight) + state.target * chunk.weight_pitch +
+                           column);
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) values[e] = factor * values[e] + at_target * weight[e];
     return values;
@@ -44,7 +45,8 @@ HIPGRAD_DEVICE void write_input_gradient(const Chunk& chunk, const Between& betw
     auto values = gradient.template operator()<kWidth>(column);
 #pragma unroll
     for (Real& value : values.item) value *= inverse;
-    Vector<T, kWidth>::of(values).store(static_cast<T*>(between.gradient) + token * chunk.width + column);
+    Vector<T, kWidth>::of(values).store(static_cast<T*>(between.gradient) + token * chunk.width +
+                                        column);
   });
 }
 
@@ -86,6 +88,7 @@ linear_loss_between_kernel(Slice<kThreads> slice, Chunk chunk, Between between) 
   if (token >= chunk.tokens) return;
   const Token state = chunk.state[token];
   if (between.gradient != nullptr) write_input_gradient<T>(chunk, between, token, state);
+  wave_sync();  // The scaled input may overwrite the sums that other lanes have read.
   if (between.factors != nullptr) write_operands<T>(chunk, between, token, state);
 }
 
@@ -113,7 +116,8 @@ linear_loss_scaling_kernel(Slice<kThreads> slice, Scaling scaling) {
 
 void launch_between(const Chunk& chunk, const Between& between, const Queue& queue) {
   with_element(chunk.dtype, [&]<class T>(Tag<T>) {
-    launch<linear_loss_between_kernel<T>>(queue, wave_grid(chunk.tokens, queue.limits), chunk, between);
+    launch<linear_loss_between_kernel<T>>(queue, wave_grid(chunk.tokens, queue.limits), chunk,
+                                          between);
   });
 }
 

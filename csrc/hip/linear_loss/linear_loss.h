@@ -33,9 +33,9 @@ struct Token {
   int target;
   // In kRows, a term is gain * p + floor * w. In kTiles, launch_even_out() multiplies it by `gain`.
   double gain, floor;
-  double factor;       // The logits' gradient is this times the terms.
-  double at_target;    // the target's gradient, which includes the factor
-  bool is_uneven;      // whether launch_even_out() has to change the token's terms
+  double factor;     // The logits' gradient is this times the terms.
+  double at_target;  // the target's gradient, which includes the factor
+  bool is_uneven;    // whether launch_even_out() has to change the token's terms
 };
 
 // The exponentials of one token's logits in a strip of classes, without the target's, add up to
@@ -55,7 +55,8 @@ struct Problem {
 // What one pass over the logits computes.
 struct Pass {
   // Chunks have all classes, which the summaries and the input's gradient need. Otherwise they have
-  // as many tokens as possible, and the pass computes only the gradients of the weight and the bias.
+  // as many tokens as possible, and the pass computes only the gradients of the weight and the
+  // bias.
   bool has_all_classes;
   bool has_terms;
   // The sums for this many rows of the weight's gradient stay in memory during the pass.
@@ -74,7 +75,8 @@ struct Plan {
   bool rounds_in_product = false;
 };
 
-// Whether the logits are so small, beside gradients of this size, that the forward should keep them.
+// Whether the logits are so small, beside gradients of this size, that the forward should keep
+// them.
 bool keeps_logits(const Problem& problem, int64_t gradient_bytes);
 // How many rows of the weight's gradient should be summed in the pass that computes the input's.
 // The other rows need a pass of their own, which computes their logits again.
@@ -123,6 +125,9 @@ struct Loss {
   const double* mass;   // the sum of the class weights, or null if they are all 1 or not needed
   void* values;         // [tokens], in the arithmetic type
 };
+
+// Whether a token's scaled input may replace its sums, which needs their rows to be aligned.
+constexpr bool scaled_input_fits_sums(int64_t width) { return width % 4 == 0; }
 
 // What follows the product for the input's gradient, and precedes that for the weight's. Each array
 // is contiguous, and may be null.

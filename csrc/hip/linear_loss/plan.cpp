@@ -1,5 +1,6 @@
 // Chooses the strategy, and the largest chunks that the workspace has room for.
 #include <algorithm>
+#include <tuple>
 
 #include "hip/linear_loss/strategies.h"
 #include "hip/platform/tuning.h"
@@ -9,11 +10,15 @@ namespace {
 
 constexpr int kTileRows = gemm::BlockTile::of(gemm::Size::kMedium, 2).rows;
 constexpr int64_t kMostChunkTokens = 1 << 20;
+// BLAS is up to a fifth faster on a multiple of this many tokens, which its tiles and clusters
+// divide.
+constexpr int64_t kTokenGranule = 512;
 
 // What a step may take beside its gradients, less what the tensors with a few numbers for each
 // token or class take, and less the allocator's rounding.
 int64_t room_of(const Problem& problem) {
-  constexpr int64_t kDocumented = 512 << 20, kRounding = 6 << 20, kTokenBytes = 96, kClassBytes = 16;
+  constexpr int64_t kDocumented = 512 << 20, kRounding = 6 << 20, kTokenBytes = 96,
+                    kClassBytes = 16;
   const int64_t small = problem.tokens * kTokenBytes + problem.classes * kClassBytes;
   return kDocumented - kRounding - std::min(small, kDocumented / 4);
 }
@@ -36,6 +41,13 @@ int64_t part_size(int64_t count, int64_t most, int64_t granule) {
   if (count <= most) return count;
   if (most < granule) return std::max<int64_t>(most, 1);
   return round_up(ceil_div(count, ceil_div(count, most / granule * granule)), granule);
+}
+
+// What a chunk with all classes and with terms needs for each token, beside its logits and strips.
+int64_t operand_bytes(const Problem& problem) {
+  const int64_t element = size_of(problem.dtype);
+  const int64_t scaled = scaled_input_fits_sums(problem.width) ? 0 : problem.width + kVectorBytes;
+  return problem.width * size_of(real_of(problem.dtype)) + (scaled + 1) * element;
 }
 
 // If a result has too few tiles to fill the card, BLAS splits its sums and may round each split.
@@ -69,21 +81,25 @@ int64_t early_classes(const Problem& problem, bool keeps_logits) {
   constexpr double kLeastTerms = 0x1p34;
   const auto width = static_cast<double>(problem.width);
   if (static_cast<double>(problem.tokens * problem.classes) * width < kLeastTerms) return 0;
-  // Times relative to a large product, as measured on an H100. Each chunk reads and writes the sums,
-  // and more sums leave room for fewer tokens in a chunk.
+  // Times relative to a large product, as measured on an H100. Each chunk reads and writes the
+  // sums, and more sums leave room for fewer tokens in a chunk.
   const double late = 2.1 + 260 / width;
-  const auto gain_of = [&](int64_t rows) {
-    const int64_t tokens =
-        std::min(room_beside_sums(problem, rows) / (2 * problem.classes) + 1, problem.tokens);
-    return static_cast<double>(rows) * (late - 0.85 - 1000 / static_cast<double>(tokens));
-  };
-  constexpr int kChoices = 16, kGranule = 256;
-  const int64_t most = std::min(room_of(problem) / (problem.width * 4), problem.classes);
+  const int64_t row_bytes = problem.width * int64_t{sizeof(float)};
+  const int64_t token_bytes = round_up(problem.classes, kPitchGranule) * 2 +
+                              ceil_div(problem.classes, tile_strip(true, 0)) * 8 +
+                              operand_bytes(problem) + int64_t{sizeof(Token)};
   int64_t best = 0;
-  for (int choice = 1; choice <= kChoices; ++choice) {
-    const int64_t share = most * choice / kChoices;
-    const int64_t rows = share == problem.classes ? share : share / kGranule * kGranule;
-    if (gain_of(rows) > gain_of(best)) best = rows;
+  double best_gain = 0;
+  for (int64_t step = kTokenGranule; step < problem.tokens + kTokenGranule; step += kTokenGranule) {
+    const int64_t left = room_of(problem) + problem.classes * row_bytes / 2 -
+                         std::min(step, problem.tokens) * token_bytes;
+    const int64_t fitting = std::min(left, room_of(problem)) / row_bytes;
+    const int64_t rows = fitting >= problem.classes ? problem.classes : fitting / 256 * 256;
+    if (rows <= 0) break;
+    const double traffic = 1000.0 * static_cast<double>(ceil_div(problem.tokens, step)) /
+                           static_cast<double>(problem.tokens);
+    if (const double gain = static_cast<double>(rows) * (late - 0.85 - traffic); gain > best_gain)
+      std::tie(best, best_gain) = std::pair(rows, gain);
   }
   return best;
 }
@@ -91,26 +107,29 @@ int64_t early_classes(const Problem& problem, bool keeps_logits) {
 Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
   using enum Plan::Strategy;
   const auto& tuning = limits.tuning->linear_loss;
-  const bool on_tiles = tiles_can_run(problem, limits) && !pass.keeps_logits && !forces(tuning.strategy, kRows);
+  const bool on_tiles =
+      tiles_can_run(problem, limits) && !pass.keeps_logits && !forces(tuning.strategy, kRows);
   Plan plan{on_tiles ? kTiles : kRows};
   plan.is_large = on_tiles && limits.has_wgmma && limits.shared_bytes >= gemm::kLargeSharedBytes &&
                   problem.classes >= tuning.large_least_classes;
   plan.strip = on_tiles ? tile_strip(plan.is_large, limits.wave_size) : kRowStrip;
 
   const int64_t element = size_of(problem.dtype), real = size_of(real_of(problem.dtype));
-  const int64_t logit_bytes = (pass.has_terms ? element : 0) + (on_tiles || pass.keeps_logits ? 0 : real);
-  const int64_t input_bytes = round_up(problem.width, kVectorBytes) * element + element;
+  const int64_t logit_bytes =
+      (pass.has_terms ? element : 0) + (on_tiles || pass.keeps_logits ? 0 : real);
   // The products of the wide types may take 64 MiB each for a workspace and for a partial result.
-  const int64_t held = (element > 2 ? 128 << 20 : 0) + (pass.keeps_logits ? all_logit_bytes(problem) : 0);
+  const int64_t held =
+      (element > 2 ? 128 << 20 : 0) + (pass.keeps_logits ? all_logit_bytes(problem) : 0);
   const int64_t room =
       std::min<int64_t>(room_beside_sums(problem, pass.summed_rows) - held, tuning.chunk_bytes);
   if (pass.has_all_classes) {
     const int64_t token_bytes =
         round_up(problem.classes, kPitchGranule) * logit_bytes +
         ceil_div(problem.classes, plan.strip) * (2 * real + (problem.smoothed ? 8 : 0)) +
-        (pass.has_terms ? problem.width * real + input_bytes : 0) + int64_t{sizeof(Token)};
+        (pass.has_terms ? operand_bytes(problem) : 0) + int64_t{sizeof(Token)};
+    const int64_t most = std::min(room / token_bytes, kMostChunkTokens);
     plan.tokens =
-        part_size(problem.tokens, std::min(room / token_bytes, kMostChunkTokens), kTileRows);
+        part_size(problem.tokens, most, most < 2 * kTokenGranule ? kTileRows : kTokenGranule);
     plan.classes = problem.classes;
     // Kept logits give terms without a factor. An odd number of them takes two products.
     plan.rounds_in_product =
@@ -120,16 +139,17 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
   }
   // A sum over this many tokens hides the traffic of its result.
   constexpr int64_t kLongSum = 16384;
-  const int64_t token_bytes = input_bytes + int64_t{sizeof(Token)};
+  const int64_t token_bytes = (problem.width + kVectorBytes) * element + int64_t{sizeof(Token)};
   const int64_t all_classes = round_up(problem.classes, kPitchGranule) * logit_bytes;
   const int64_t most_tokens =
       std::min({std::max(kLongSum, room / 2 / all_classes), room / 4 / token_bytes,
                 room / 2 / (kPitchGranule * logit_bytes), kMostChunkTokens});
   plan.tokens = part_size(problem.tokens, most_tokens, kTileRows);
   const auto classes_with = [&](int64_t sum_bytes) {
-    const int64_t most = (room - plan.tokens * token_bytes) / (plan.tokens * logit_bytes + sum_bytes);
-    return part_size(round_up(problem.classes, kPitchGranule), std::max<int64_t>(most, kPitchGranule),
-                     most < 256 ? kPitchGranule : 256);
+    const int64_t most =
+        (room - plan.tokens * token_bytes) / (plan.tokens * logit_bytes + sum_bytes);
+    return part_size(round_up(problem.classes, kPitchGranule),
+                     std::max<int64_t>(most, kPitchGranule), most < 256 ? kPitchGranule : 256);
   };
   plan.rounds_in_product =
       plan.tokens == problem.tokens && may_round_in_product(problem, classes_with(0), limits);

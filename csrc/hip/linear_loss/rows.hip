@@ -1,7 +1,7 @@
 // The general strategy, which reads a chunk of unrounded logits that a product has written. It
-// serves float32, float64, a smoothed loss, kept logits, and cards without matrix cores. A wave takes one strip
-// of one token. The first kernel summarizes the strips with an online softmax, and the second writes
-// the terms once the summaries are joined. Both are bound by memory.
+// serves float32, float64, a smoothed loss, kept logits, and cards without matrix cores. A wave
+// takes one strip of one token. The first kernel summarizes the strips with an online softmax, and
+// the second writes the terms once the summaries are joined. Both are bound by memory.
 #include "hip/linear_loss/waves.h"
 
 namespace hipgrad::hip::linear_loss {
@@ -36,7 +36,8 @@ class RowStrip {
 #pragma unroll 1
     for (int column = first_ + kLogitsVector * lane(); column < end;
          column += kLogitsVector * kWave) {
-      const int count = std::min(end - column, +kLogitsVector), of_class = chunk.first_class + column;
+      const int count = std::min(end - column, +kLogitsVector),
+                of_class = chunk.first_class + column;
       // Past the end, this reads the last element again.
       const auto read = [&](const void* array, int64_t first) {
         Logits values;

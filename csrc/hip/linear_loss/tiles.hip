@@ -6,8 +6,8 @@
 //
 // In the forward, a token's logsumexp is not known yet. So its terms are relative to a guess, which
 // is the target's logit. A strip whose terms would leave their type's range takes a shift of its
-// own, and even_out.hip then rescales that token's terms. Shifts are whole powers of two, so rescaling
-// is exact. bfloat16 needs it only for a loss above 33, but float16 always does.
+// own, and even_out.hip then rescales that token's terms. Shifts are whole powers of two, so
+// rescaling is exact. bfloat16 needs it only for a loss above 33, but float16 always does.
 //
 // The kernel is bound by the matrix cores, and with a small width also by the exponentials.
 #include "hip/common/row_vectors.h"
@@ -89,31 +89,51 @@ class Exponentials {
 
   HIPGRAD_DEVICE void after_tile(const RowOfTiles<S::kDepth>& step) {
     const TilesArgs<S>& args = args_in_loop(args_);
-    const Chunk& chunk = args.chunk;
-    // This lane's first column. The opaque value keeps the addresses below out of the main loop.
+    // This lane's first column. The opaque values keep addresses out of the main loop.
     const int first = opaque(corner_.column + step.tile * S::kColumns + Rows::first_line());
-    transform(args, first);
+    const int first_token = opaque(corner_.token + Rows::row(0));
+    const auto token = [&](int r) { return first_token + (Rows::row(r) - Rows::row(0)); };
 #pragma unroll
-    for (int r = 0; r < Rows::kRows; ++r) {
-      const int token = opaque(corner_.token + Rows::row(r));
-      const Token& state = chunk.state[std::min(token, chunk.tokens - 1)];
-      const bool counts = token < chunk.tokens && state.target != kIgnored;
-      hide(r, state.target - chunk.first_class - first, chunk.classes - first);
-      const float shift = chunk.strips != nullptr ? shift_for(r, state.shift) : state.shift;
-      T* const terms = static_cast<T*>(chunk.terms) + (int64_t{token} * chunk.pitch + first);
-      const int room = counts && chunk.terms != nullptr ? chunk.pitch - first : 0;
-      float sum = args.softcap != 0 ? write_terms<true>(r, shift, terms, room, args.softcap)
-                                    : write_terms<false>(r, shift, terms, room, 0);
-      if (chunk.strips == nullptr) continue;
-      sum = across_row(sum, Plus{});
-      if (counts && lane_id() % Rows::kLanes == 0 && first < chunk.classes) {
-        static_cast<Strip<float>*>(
-            chunk.strips)[int64_t{token} * chunk.strip_count + first / Rows::kSpan] = {shift, sum};
+    for (int batch = 0; batch < Rows::kRows; batch += kBatch) {
+      Array<Guess, kBatch> guesses;
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const Token& state = args.chunk.state[std::min(token(batch + b), args.chunk.tokens - 1)];
+        guesses[b] = {state.shift, state.target};
       }
+      if (batch == 0) transform(args, first);
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b)
+        finish_row(args, batch + b, token(batch + b), first, guesses[b]);
     }
   }
 
  private:
+  // The state of this many rows is loaded at once. With 32 lanes there are few registers for it.
+  static constexpr int kBatch = kWave == 64 ? Rows::kRows : 2;
+
+  struct Guess {
+    float shift;
+    int target;
+  };
+
+  HIPGRAD_DEVICE void finish_row(const TilesArgs<S>& args, int r, int token, int first,
+                                 Guess guess) {
+    const Chunk& chunk = args.chunk;
+    const bool counts = token < chunk.tokens && guess.target != kIgnored;
+    hide(r, guess.target - chunk.first_class - first, chunk.classes - first);
+    const float shift = chunk.strips != nullptr ? shift_for(r, guess.shift) : guess.shift;
+    T* const terms = static_cast<T*>(chunk.terms) + (int64_t{token} * chunk.pitch + first);
+    const int room = counts && chunk.terms != nullptr ? chunk.pitch - first : 0;
+    float sum = args.softcap != 0 ? write_terms<true>(r, shift, terms, room, args.softcap)
+                                  : write_terms<false>(r, shift, terms, room, 0);
+    if (chunk.strips == nullptr) return;
+    sum = across_row(sum, Plus{});
+    auto* const strips = static_cast<Strip<float>*>(chunk.strips);
+    if (counts && lane_id() % Rows::kLanes == 0 && first < chunk.classes)
+      strips[int64_t{token} * chunk.strip_count + first / Rows::kSpan] = {shift, sum};
+  }
+
   HIPGRAD_DEVICE float& at(int r, int v) { return Rows::value(logits_, r, v); }
 
   template <class Combine>
@@ -187,6 +207,15 @@ class Exponentials {
   // NOLINTEND(*-ref-data-members)
 };
 
+// Each wave answers this for itself, since a vote of the block would take LDS on AMD.
+HIPGRAD_DEVICE bool are_ignored(const Chunk& chunk, int first, int count) {
+  int counted = 0;
+#pragma unroll
+  for (int row = 0; row < count; row += kWave)
+    counted += chunk.state[std::min(first + row + lane(), chunk.tokens - 1)].target != kIgnored;
+  return reduce_lanes(counted, kWave, Plus{}) == 0;
+}
+
 template <class T, bool kIsLarge, class S = LossShape<T, kIsLarge>>
 HIPGRAD_KERNEL(S::kAllThreads, S::kBlocks)
 linear_loss_tiles_kernel(Slice<S::kAllThreads> slice, TilesArgs<S> args) {
@@ -198,8 +227,7 @@ linear_loss_tiles_kernel(Slice<S::kAllThreads> slice, TilesArgs<S> args) {
   } else {
     const Corner corner{static_cast<int>(place[0]) * S::kRows,
                         static_cast<int>(place[1]) * args.run * S::kColumns};
-    const int token = std::min<int>(corner.token + threadIdx.x % S::kRows, chunk.tokens - 1);
-    if (!block_sync_any(chunk.state[token].target != kIgnored)) return;
+    if (are_ignored(chunk, corner.token, S::kRows)) return;
     const int tiles = std::min(ceil_div(chunk.classes - corner.column, S::kColumns), args.run);
     const RowOfTiles<S::kDepth> walk{tiles, static_cast<int>(chunk.width)};
     const auto make_loader = [&] { return LogitsLoader<S>(chunk, corner); };
@@ -221,12 +249,9 @@ void launch_size(const Chunk& chunk, const Queue& queue) {
   const int64_t down = ceil_div(chunk.tokens, S::kRows);
   const int64_t across = ceil_div(chunk.classes, run * S::kColumns);
   const double gain = chunk.scale * kLog2e * (chunk.softcap != 0 ? 2 / chunk.softcap : 1);
-  const TilesArgs<S> args{chunk,
-                          typename S::Stages(queue.limits),
-                          {down, across},
-                          run,
-                          static_cast<float>(gain),
-                          static_cast<float>(chunk.softcap * kLog2e)};
+  const TilesArgs<S> args{
+      chunk, typename S::Stages(queue.limits), {down, across},
+      run,   static_cast<float>(gain),         static_cast<float>(chunk.softcap * kLog2e)};
   launch<linear_loss_tiles_kernel<T, kIsLarge>>(
       queue, {down * across, S::kAllThreads, args.stages.shared_bytes()}, args);
 }

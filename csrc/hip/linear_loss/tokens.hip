@@ -18,7 +18,9 @@ HIPGRAD_DEVICE int target_of(const Chunk& chunk, int64_t token) {
 HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, Summary slopes) {
   // The probability of all classes but the target. The lower bound covers its rounding error.
   const float miss =
-      target == kNoTarget ? 1 : fmax(-expm1f(static_cast<float>(summary.picked - summary.lse)), 0x1p-30F);
+      target == kNoTarget
+          ? 1
+          : fmax(-expm1f(static_cast<float>(summary.picked - summary.lse)), 0x1p-30F);
   const double largest = fabs(slopes.lse) * miss + fabs(slopes.lse + slopes.picked) +
                          fabs(slopes.weighted) * value_or(chunk.largest_class_weight, 0, 1.0);
   return fmax(largest * fabs(chunk.scale) * 0x1p-14, 0x1p-120);
@@ -40,7 +42,8 @@ HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summar
   if (has_terms) {
     // The target's term is divided by the factor, so a z-loss must not cancel that exactly.
     const double least = fabs(state.at_target) * 0x1p-40;
-    const double factor = (fabs(gain) < least ? least : gain) * exp(state.shift * kLn2 - summary.lse);
+    const double factor =
+        (fabs(gain) < least ? least : gain) * exp(state.shift * kLn2 - summary.lse);
     state.factor = value_or(chunk.unit, 0, factor);
     state.gain = chunk.unit != nullptr ? factor / state.factor : 1;
     state.is_uneven |= state.gain != 1;
@@ -70,7 +73,8 @@ linear_loss_pick_kernel(Slice<kThreads> slice, Chunk chunk, bool is_shard) {
     const T* const input = static_cast<const T*>(chunk.input) + token * chunk.input_pitch;
     const T* const weight = static_cast<const T*>(chunk.weight) + state.target * chunk.weight_pitch;
     Real product = 0;
-    if (chunk.logits != nullptr && lane() == 0) product = *product_at<Real>(chunk, token, state.target);
+    if (chunk.logits != nullptr && lane() == 0)
+      product = *product_at<Real>(chunk, token, state.target);
     for_each_vector(chunk.logits != nullptr ? 0 : chunk.width, [&]<int kWidth>(int64_t column) {
       const auto x = Vector<T, kWidth>::load(input + column);
       const auto w = Vector<T, kWidth>::load(weight + column);
@@ -94,7 +98,8 @@ linear_loss_pick_kernel(Slice<kThreads> slice, Chunk chunk, bool is_shard) {
 // `log_base` is the logarithm of the base of the strips' exponentials.
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
-linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_terms, double log_base) {
+linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_terms,
+                        double log_base) {
   const int64_t token = item_of(slice.wait_for_previous_kernel());
   if (token >= chunk.tokens) return;
   Token state = chunk.state[token];
@@ -185,20 +190,22 @@ void launch_unit(const Chunk& chunk, double* unit, const Queue& queue) {
 
 void launch_pick(const Chunk& chunk, bool is_shard, const Queue& queue) {
   with_element(chunk.dtype, [&]<class T>(Tag<T>) {
-    launch<linear_loss_pick_kernel<T>>(queue, wave_grid(chunk.tokens, queue.limits), chunk, is_shard);
+    launch<linear_loss_pick_kernel<T>>(queue, wave_grid(chunk.tokens, queue.limits), chunk,
+                                       is_shard);
   });
 }
 
 void launch_join(const Chunk& chunk, const Loss& loss, bool has_terms, const Queue& queue) {
   with_real(chunk.dtype, [&]<class Real>(Tag<Real>) {
     launch<linear_loss_join_kernel<Real>>(queue, wave_grid(chunk.tokens, queue.limits), chunk, loss,
-                                   has_terms, chunk.strip == kRowStrip ? 1 : kLn2);
+                                          has_terms, chunk.strip == kRowStrip ? 1 : kLn2);
   });
 }
 
 void launch_factors(const Chunk& chunk, const Queue& queue) {
   with_real(chunk.dtype, [&]<class Real>(Tag<Real>) {
-    launch<linear_loss_factors_kernel<Real>>(queue, {ceil_div(chunk.tokens, kThreads), kThreads}, chunk);
+    launch<linear_loss_factors_kernel<Real>>(queue, {ceil_div(chunk.tokens, kThreads), kThreads},
+                                             chunk);
   });
 }
 

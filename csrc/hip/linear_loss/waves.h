@@ -38,8 +38,9 @@ HIPGRAD_DEVICE Real value_or(const void* array, int64_t index, Real absent) {
 template <class Real>
 HIPGRAD_DEVICE const Real* product_at(const Chunk& chunk, int64_t token, int column) {
   const int rest = chunk.classes % kLogitsVector, whole = chunk.classes - rest;
-  return column < whole ? static_cast<const Real*>(chunk.logits) + (token * chunk.logits_pitch + column)
-                        : static_cast<const Real*>(chunk.last_logits) + (token * rest + column - whole);
+  return column < whole
+             ? static_cast<const Real*>(chunk.logits) + (token * chunk.logits_pitch + column)
+             : static_cast<const Real*>(chunk.last_logits) + (token * rest + column - whole);
 }
 
 // What turns the linear layer's results into logits.
@@ -61,8 +62,8 @@ struct LogitsTransform {
     for (Real& value : values.item) value = softcap * tanh(value * inverse);
   }
 
-  // The softcap's derivative, from its result. The product of the two differences is exactly 0 for a
-  // logit that has reached the cap.
+  // The softcap's derivative, from its result. The product of the two differences is exactly 0 for
+  // a logit that has reached the cap.
   HIPGRAD_DEVICE Real slope(Real logit) const {
     return softcap == 0 ? 1 : (softcap - logit) * inverse * ((softcap + logit) * inverse);
   }

@@ -147,6 +147,8 @@ HIPGRAD_DEVICE void for_each_lane_mask(int first, int end, F f) {
 #ifdef HIPGRAD_EMULATED
 // The emulator's barriers record their source line, so that it can detect a divergent barrier.
 using emulator::block_sync, emulator::block_sync_any;
+// Its lanes do not run in lockstep, but they meet in an exchange.
+inline void wave_sync() { vendor::shuffle_xor(0, std::integral_constant<int, 1>{}); }
 #else
 // The barrier instruction does not wait for the wave's own memory accesses, so __syncthreads() puts
 // a wait instruction before it. In a loop, clang may drop that wait (LLVM pull request 220357), but
@@ -171,10 +173,10 @@ HIPGRAD_DEVICE bool block_sync_any(bool vote) {
   await_accesses();
   return __syncthreads_or(vote) != 0;
 }
-#endif
 
 // A wave's accesses to LDS happen in order, so only the compiler could reorder them.
 HIPGRAD_DEVICE void wave_sync() { asm volatile("" ::: "memory"); }
+#endif
 
 template <class T>
 HIPGRAD_DEVICE T& shared() {

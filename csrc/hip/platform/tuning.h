@@ -212,7 +212,8 @@ struct LinearLossTuning {
   int chunk_bytes = INT32_MAX;
   // With WGMMA, the large tile takes no longer than the medium one does, unless it is half empty.
   int large_least_classes = 129;
-  // A block's prologue, and a tile's epilogue, each take as long as this many steps of the main loop.
+  // A block's prologue, and a tile's epilogue, each take as long as this many steps of the main
+  // loop.
   int block_overhead_steps = 3;
 };
 
