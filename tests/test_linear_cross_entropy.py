@@ -252,6 +252,15 @@ def test_padding_adds_nothing_whatever_it_holds(dtype, way, loss, classes):
     assert all(x.isfinite().all() for x in found)
 
 
+def test_unwritten_memory_changes_no_bit():
+    """Deterministic mode fills new tensors with NaN, which float32 parts would notice."""
+    inputs, target = problem(140, 40, 200)
+    with tuned({"gemm.strategy": "parts"}):
+        poisoned = step(partial(ours, target=target), inputs)
+        torch.use_deterministic_algorithms(False)
+        assert all(map(torch.equal, step(partial(ours, target=target), inputs), poisoned))
+
+
 @pairwise(dtype=DTYPES, offset=[-50, 1000], way=["default", "rows"])
 def test_an_offset_of_all_logits_costs_no_digits(dtype, offset, way):
     inputs, target = problem(20, 16, 70, dtype, biased=True)

@@ -71,15 +71,15 @@ void scale_rows(const Gpu& gpu, const Tensor& result, const Tensor& source, cons
 // One pass, with its workspace.
 class Pass {
  public:
-  // The rows of the layer's input and weight must be aligned. `kept` may be undefined, and
-  // otherwise is where the forward puts all logits.
+  // The rows of the layer's input and weight must be aligned. With `kind.keeps_logits`, the
+  // forward puts all logits in `kept`.
   Pass(const Gpu& gpu, const Layer& layer, Tensor summary, Tensor slopes, const Tensor& kept,
        kernels::Pass kind)
       : gpu_(gpu),
         layer_(layer),
         summary_(std::move(summary)),
         slopes_(std::move(slopes)),
-        keeps_logits_(kind.keeps_logits = kept.defined()),
+        keeps_logits_(kind.keeps_logits),
         plan_(plan(problem_of(layer), kind, gpu.limits())),
         width_(layer.input.size(1)),
         pitch_(hip::round_up(plan_.classes, kernels::kPitchGranule)),
@@ -88,7 +88,7 @@ class Pass {
     if (kind.has_terms) terms_ = allocate(plan_.tokens * pitch_, layer.input.scalar_type());
     if (!on_tiles())
       logits_ = keeps_logits_ ? kept.view(-1) : allocate(plan_.tokens * plan_.classes, real_);
-    if (is_half() && layer.class_weight.defined())
+    if (is_float16() && layer.class_weight.defined())
       largest_class_weight_ = layer.class_weight.abs().amax().to(at::kDouble);
   }
 
@@ -99,7 +99,7 @@ class Pass {
     const Tensor weighted = smoothed ? allocate(strips, at::kDouble) : Tensor();
     const Tensor mass =
         smoothed && layer_.class_weight.defined() ? layer_.class_weight.sum(at::kDouble) : Tensor();
-    if (is_half() && targets.has_sums()) unit_ = unit_of_any_slopes(call.total);
+    if (is_float16() && targets.has_sums()) unit_ = unit_of_any_slopes(call.total);
     for_each_range(0, layer_.input.size(0), plan_.tokens, [&](Range tokens) {
       kernels::Chunk chunk = describe(tokens, {0, plan_.classes});
       chunk.strips = of_strips.mutable_data_ptr();
@@ -138,7 +138,7 @@ class Pass {
 
   // Computes the gradients of the weight and of the bias, from the class `begin` on.
   void backward_by_classes(int64_t begin, const Tensor& of_weight, const Tensor& of_bias) {
-    if (is_half()) {
+    if (is_float16()) {
       unit_ = summary_.new_empty({});
       launch_unit(describe({0, layer_.input.size(0)}, {}), data_as<double>(unit_), gpu_.queue());
     }
@@ -158,7 +158,7 @@ class Pass {
  private:
   bool on_tiles() const { return plan_.strategy == kernels::Plan::Strategy::kTiles; }
 
-  bool is_half() const { return layer_.input.scalar_type() == at::kHalf; }
+  bool is_float16() const { return layer_.input.scalar_type() == at::kHalf; }
 
   Tensor allocate(int64_t count, at::ScalarType dtype) {
     Tensor buffer = at::empty({count}, layer_.input.options().dtype(dtype));
@@ -298,10 +298,11 @@ void forward_on_gpu(const ForwardCall& call) {
                         early(kBiasSums)};
   const Gpu gpu(call.layer.input.device());
   const Layer layer = with_aligned_rows(call.layer);
-  Pass(gpu, layer, call.results[kSummary], call.results[kSlopes], early(kLogits),
+  Pass(gpu, layer, call.results[kSummary], call.results[kSlopes], call.results[kLogits],
        {.has_all_classes = true,
         .has_terms = targets.directions.defined() || targets.has_sums(),
-        .summed_rows = rows_of(targets.weight_sums)})
+        .summed_rows = rows_of(targets.weight_sums),
+        .keeps_logits = is_present(call.results[kLogits])})
       .forward(call, targets);
 }
 
@@ -317,7 +318,10 @@ Targets input_gradient(const Gpu& gpu, const Layer& layer, const BackwardCall& c
     targets.weight_sums = at::empty({rows, layer.input.size(1)}, real);
   if (rows > 0 && has(call.wanted, kBias)) targets.bias_sums = at::empty({rows, 1}, real);
   Pass(gpu, layer, call.summary, call.slopes, call.logits,
-       {.has_all_classes = true, .has_terms = true, .summed_rows = rows_of(targets.weight_sums)})
+       {.has_all_classes = true,
+        .has_terms = true,
+        .summed_rows = rows_of(targets.weight_sums),
+        .keeps_logits = call.logits.defined()})
       .backward({0, layer.weight.size(0)}, targets);
   return targets;
 }
@@ -359,7 +363,7 @@ PerInput backward_on_gpu(const BackwardCall& call) {
   }
   if (done < classes) {
     Pass(gpu, layer(), call.summary, call.slopes, call.logits,
-         {.has_all_classes = false, .has_terms = true})
+         {.has_all_classes = false, .has_terms = true, .keeps_logits = call.logits.defined()})
         .backward_by_classes(done, found[kWeight], found[kBias]);
   }
   return found;

@@ -9,7 +9,7 @@ from hipgrad._sharding import Split, broadcast_splits
 def _splits(*biases: Tensor) -> list[Split]:
     """The shardable dimensions of a product whose arguments are `biases`, then the two operands."""
     a, b = len(biases), len(biases) + 1
-    of_bias = dict(broadcast_splits(biases)) if biases else {}
+    of_bias = {s.result: s.arguments for s in broadcast_splits(biases)} if biases else {}
     operands = {-3: [a, b], -2: [a], -1: [b]}
     return [
         Split(dim, dict.fromkeys(places, dim) | of_bias.get(dim, {}))

@@ -59,11 +59,8 @@ HIPGRAD_DEVICE void write_operands(const Chunk& chunk, const Between& between, i
   const bool counts = state.target != kIgnored;
   const auto factor = static_cast<Real>(counts ? state.factor / value_or(chunk.unit, 0, 1.0) : 0);
   T* const terms = static_cast<T*>(chunk.terms) + token * chunk.pitch;
-  if (!counts) {
-    for (int column = kVectorWidth<T> * lane(); column < chunk.classes;
-         column += kVectorWidth<T> * kWave)
-      Vector<T, kVectorWidth<T>>{}.store(terms + column);
-  }
+  // kRows has cleared them already.
+  if (!counts && chunk.logits == nullptr) clear_terms(terms, 0, chunk.classes);
   if (lane() == 0) {
     static_cast<T*>(between.factors)[token] = narrow<T>(factor);
     const int column = state.target - chunk.first_class;

@@ -21,29 +21,25 @@ class RowStrip {
 
   HIPGRAD_DEVICE RowStrip(const Chunk& chunk, int64_t item)
       : token(item / chunk.strip_count),
-        first_(static_cast<int>(item % chunk.strip_count) * kRowStrip) {}
-
-  HIPGRAD_DEVICE bool counts(const Chunk& chunk) const {
-    return token < chunk.tokens && chunk.state[token].target != kIgnored;
-  }
+        first(static_cast<int>(item % chunk.strip_count) * kRowStrip) {}
 
   // Calls `f(column, logits, class_weights)` for each of this lane's vectors. Past the chunk's
   // classes, the logits are -inf and the weights are 0.
   template <class F>
   HIPGRAD_DEVICE void for_each(const Chunk& chunk, F f) const {
     const LogitsTransform<Real> transform(chunk);
-    const int end = std::min(first_ + kRowStrip, chunk.classes);
+    const int end = std::min(first + kRowStrip, chunk.classes);
 #pragma unroll 1
-    for (int column = first_ + kLogitsVector * lane(); column < end;
+    for (int column = first + kLogitsVector * lane(); column < end;
          column += kLogitsVector * kWave) {
       const int count = std::min(end - column, +kLogitsVector),
                 of_class = chunk.first_class + column;
       // Past the end, this reads the last element again.
-      const auto read = [&](const void* array, int64_t first) {
+      const auto read = [&](const void* array, int64_t from) {
         Logits values;
 #pragma unroll
         for (int e = 0; e < kLogitsVector; ++e)
-          values[e] = static_cast<const Real*>(array)[first + std::min(e, count - 1)];
+          values[e] = static_cast<const Real*>(array)[from + std::min(e, count - 1)];
         return values;
       };
       const Real* const products = product_at<Real>(chunk, token, column);
@@ -65,9 +61,7 @@ class RowStrip {
   }
 
   int64_t token;
-
- private:
-  int first_;
+  int first;  // its first column
 };
 
 template <class Real>
@@ -75,8 +69,9 @@ HIPGRAD_KERNEL(kThreads, 1)
 linear_loss_row_strips_kernel(Slice<kThreads> slice, Chunk chunk) {
   const int64_t item = item_of(slice.wait_for_previous_kernel());
   const RowStrip<Real> strip(chunk, item);
-  if (!strip.counts(chunk)) return;
+  if (strip.token >= chunk.tokens) return;
   const int target = chunk.state[strip.token].target;
+  if (target == kIgnored) return;
   Real shift = -kLargest<Real>, sum = 0;
   double weighted = 0;
   strip.for_each(chunk, [&](int column, auto logits, auto weights) {
@@ -111,14 +106,17 @@ HIPGRAD_KERNEL(kThreads, 1)
 linear_loss_row_terms_kernel(Slice<kThreads> slice, Chunk chunk) {
   const RowStrip<RealOf<T>> strip(chunk, item_of(slice.wait_for_previous_kernel()));
   using Real = RealOf<T>;
-  if (!strip.counts(chunk)) return;
+  if (strip.token >= chunk.tokens) return;
   const Token state = chunk.state[strip.token];
+  T* const row = static_cast<T*>(chunk.terms) + strip.token * chunk.pitch;
+  // A NaN left in an ignored row would change the last bits of other rows in a float32 product.
+  if (state.target == kIgnored)
+    return clear_terms(row, strip.first, std::min(strip.first + kRowStrip, chunk.classes));
   const LogitsTransform<Real> transform(chunk);
   // What the shift loses in its rounding goes into the gain.
   const double lse = chunk.summary[strip.token].lse;
   const auto shift = static_cast<Real>(lse), floor = static_cast<Real>(state.floor);
   const auto gain = static_cast<Real>(state.gain) * exp(static_cast<Real>(shift - lse));
-  T* const row = static_cast<T*>(chunk.terms) + strip.token * chunk.pitch;
   strip.for_each(chunk, [&](int column, auto logits, auto weights) {
 #pragma unroll
     for (int e = 0; e < kLogitsVector; ++e) {

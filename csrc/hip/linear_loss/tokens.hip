@@ -132,7 +132,7 @@ linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_
     if (state.target != kNoTarget) {
       // So far `lse` leaves out the target. An infinite target's logit gives NaN, as in torch.
       const double gap = summary.lse - summary.picked, top = gap > 0 ? summary.lse : summary.picked;
-      const double rest = log1p(exp(-fabs(gap))) + (top - top);
+      const double rest = log1p(exp(-fabs(gap))) + 0 * top;
       summary.lse = top + rest;
       surprise = fmax(gap, 0.0) + rest;
       sharp = (1 - loss.smoothing) * value_or<Real>(chunk.class_weight, state.target, 1);
@@ -176,7 +176,7 @@ linear_loss_unit_kernel(Slice<kUnitThreads> slice, Chunk chunk, double* unit) {
   }
   auto& of_waves = shared<Array<double, kUnitThreads / kMinWave>>();
   largest = reduce_lanes(largest, kWave, Max{});
-  if (lane() == 0) of_waves[wave_id()] = largest;
+  if (lane() == 0) of_waves[threadIdx.x / kWave] = largest;
   block_sync();
   largest = reduce_lanes(of_waves[lane() % (kUnitThreads / kWave)], kWave, Max{});
   if (threadIdx.x == 0) *unit = largest;

@@ -28,6 +28,14 @@ HIPGRAD_DEVICE void for_each_vector(int64_t width, F f) {
   }
 }
 
+// The wave writes zeros to a token's terms, from an aligned column on.
+template <class T>
+HIPGRAD_DEVICE void clear_terms(T* terms, int begin, int end) {
+  for (int column = begin + kVectorWidth<T> * lane(); column < end;
+       column += kVectorWidth<T> * kWave)
+    Vector<T, kVectorWidth<T>>{}.store(terms + column);
+}
+
 // Element `index` of an array that may be null.
 template <class Real>
 HIPGRAD_DEVICE Real value_or(const void* array, int64_t index, Real absent) {
