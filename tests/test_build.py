@@ -219,7 +219,7 @@ def test_the_benchmark_flushes_twice_the_last_cache():
         ("csrc/**/points/*", r'#include "(hip/)?(distance|neighbours|kernel_sums)/', None),
         ("csrc/hip/[nk]*/*", r'#include "hip/distance/(?!distance.h)', None),
         ("csrc/hip/*/*.h*", r"platform/tuning.h", "tuning.h"),  # A new tuning rebuilds no kernel.
-        ("python/hipgrad/*.py", r"torch\._[A-Za-z]|\._schema|\._local_tensor", None),
+        ("python/hipgrad/*.py", r"torch\._[A-Za-z]|\._schema|\._local_tensor", "_torch_internals"),
     ],
 )
 def test_layers(files, forbidden, exempt):

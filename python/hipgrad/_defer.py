@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from hipgrad import _torch_internals as internals
 from hipgrad._deferred import DeferredLogits, is_transformed
 from hipgrad._linear_loss import as_autocast_would
 from hipgrad._recipe import FLOATS, Layer, Step, Witness
@@ -84,7 +84,7 @@ class _Input(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        plain, named = tree_map_only(_Input, lambda x: x.plain, (args, kwargs or {}))
+        plain, named = internals.tree_map_only(_Input, lambda x: x.plain, (args, kwargs or {}))
         first = args[0] if args else None
         if func is functional.linear and isinstance(first, _Input):
             return _linear(first.borrowed, *plain, **named)
@@ -109,7 +109,7 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
     if is_transformed(args[0]) or args[0].is_nested or args[0].layout != torch.strided:
         count_deferral("linear", "a tensor subclass, a transform or a tracer")
         return None
-    return _marked(args[0], borrowed=hasattr(module, "_is_fsdp_managed_module")), *args[1:]
+    return _marked(args[0], borrowed=internals.is_under_fsdp(module)), *args[1:]
 
 
 def defer_logits(linear: nn.Linear) -> RemovableHandle:

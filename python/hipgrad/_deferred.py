@@ -11,19 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.nn import functional
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
 
+from hipgrad import _torch_internals as internals
 from hipgrad._extension import library
 from hipgrad._linear_loss import linear_cross_entropy
 from hipgrad._recipe import (
     ChangedError,
     Step,
     fused_form,
-    saved_tensor_packer,
 )
 from hipgrad._report import count_deferral
 
@@ -47,10 +44,7 @@ class DeferredLogits(Tensor):
     step: Step
 
     def __new__(cls, step: Step, device: torch.device) -> "DeferredLogits":
-        meta = step.meta
-        logits = Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
-        )
+        logits = internals.tensor_without_memory(cls, step.meta, device)
         logits.step = step
         library.forbid_reads(logits, _NO_MEMORY)
         return logits
@@ -121,10 +115,9 @@ class DeferredLogits(Tensor):
         return _dispatch(func, tuple(args), kwargs or {})
 
 
-# Unlike torch.compiler.disable, this decorator does not import Dynamo, which takes seconds.
-@_disable_dynamo
+@internals.hidden_from_dynamo
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclass_functions():
         first, name = args[0] if args else None, getattr(func, "__name__", "")
         if func in _LOSSES and (loss := _LOSSES[func](*args, **kwargs)) is not None:
             return loss
@@ -135,7 +128,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
-@_disable_dynamo
+@internals.hidden_from_dynamo
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if (
@@ -144,11 +137,13 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         and not torch.is_inference_mode_enabled()
         and (steps := first.step.then(func, args[1:], kwargs))
     ):
-        return tree_map_only(Step, lambda step: DeferredLogits(step, first.device), steps)
-    values = tree_map_only(DeferredLogits, lambda x: x._computed(func._schema.name), (args, kwargs))
+        return internals.tree_map_only(Step, lambda step: DeferredLogits(step, first.device), steps)
+    values = internals.tree_map_only(
+        DeferredLogits, lambda x: x._computed(internals.name_of(func)), (args, kwargs)
+    )
     result = func(*values[0], **values[1])
     if torch.Tag.inplace_view in func.tags and isinstance(first, DeferredLogits):
-        return return_and_correct_aliasing(func, args, kwargs, first)
+        return internals.return_and_correct_aliasing(func, args, kwargs, first)
     return result
 
 
@@ -176,8 +171,7 @@ def is_transformed(*tensors: Tensor) -> bool:
     """Whether a subclass, a transform or a tracer has to see the operators on these tensors."""
     return (
         any(type(x) not in _PLAIN for x in tensors)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or internals.is_transforming()
         or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
     )
 
@@ -204,7 +198,7 @@ def _fused_loss(
         fused = fused_form(input.step)
         if tracked and (layer.is_observed or not _has_plain_graph(input)):
             reason = "a hook or a Function needs the logits' gradient"
-        elif tracked and saved_tensor_packer() not in (None, layer.packs):
+        elif tracked and internals.saved_tensor_packer() not in (None, layer.packs):
             # In the recomputation the logits may have values, and other tensors would be saved.
             reason = "the loss is inside a checkpoint, and the layer is not"
         elif fused is None or fused.class_dim != min(input.dim() - 1, 1):

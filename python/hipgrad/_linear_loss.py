@@ -9,6 +9,7 @@ from torch import Tensor
 from hipgrad._loss import row_weights
 from hipgrad._operator import Operator
 from hipgrad._sharding import Shards, Split
+from hipgrad._torch_internals import assert_on_device
 
 _REDUCTION = 5  # its position among the operator's arguments
 
@@ -42,7 +43,7 @@ def _losses_of_class_shards(shards: Shards, args: Sequence[Any], local: Sequence
     real = torch.promote_types(input.dtype, torch.float32)
     targets = target.long().flatten()
     ignored = targets == ignore_index
-    torch._assert_async(
+    assert_on_device(
         (ignored | (targets >= 0) & (targets < classes)).all(),
         "hipgrad.linear_cross_entropy: target must be a class, or ignore_index",
     )

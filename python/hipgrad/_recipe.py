@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hipgrad import _torch_internals as internals
+
 aten = torch.ops.aten
 
 _VIEWS = {
@@ -26,12 +28,6 @@ _CHANGED = (
     "hipgrad.defer_logits: the linear layer's {} was changed before its logits were used. "
     "Compute them before that, as `logits + 0` does, or remove() the deferral"
 )
-
-
-def saved_tensor_packer() -> Any:
-    """The hook that packs saved tensors, as in a checkpoint, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks else None
 
 
 class ChangedError(RuntimeError):
@@ -52,7 +48,7 @@ class Witness:
         self._identity, self._sample = self._identify(), self._sampled().clone()
 
     def _identify(self) -> tuple[int, int]:
-        return self._tensor._version, self._tensor.untyped_storage().data_ptr()
+        return internals.version_of(self._tensor), self._tensor.untyped_storage().data_ptr()
 
     def _sampled(self) -> Tensor:
         x = self._tensor.detach()
@@ -65,7 +61,7 @@ class Witness:
             raise ChangedError(self._message)
         same = self._sampled().isclose(self._sample, 0, 0, equal_nan=True).all()
         if same.is_cuda and (not waits or torch.cuda.is_current_stream_capturing()):
-            torch._assert_async(same, self._message)
+            internals.assert_on_device(same, self._message)
         elif not same:
             raise ChangedError(self._message)
 
@@ -78,7 +74,7 @@ class Layer:
         self.witnesses = witnesses
         self.steps: list[weakref.ref[Step]] = []
         self.grad_fn: Any = None  # of the layer's own result
-        self.packs = saved_tensor_packer()
+        self.packs = internals.saved_tensor_packer()
         self.is_fused = False  # whether a loss has bypassed the logits
         self.is_observed = False  # whether someone wants the logits' gradient
         self.has_own_hook = False  # whether PyTorch wants to know when the backward gets here

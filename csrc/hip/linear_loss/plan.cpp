@@ -88,8 +88,10 @@ int64_t early_classes(const Problem& problem, bool keeps_logits) {
   const int64_t token_bytes = round_up(problem.classes, kPitchGranule) * 2 +
                               ceil_div(problem.classes, tile_strip(true, 0)) * 8 +
                               operand_bytes(problem) + int64_t{sizeof(Token)};
+  // A pass for the other classes costs this much however few they are, for its copy of the input.
+  const double second_pass = 0.1 * static_cast<double>(problem.classes);
   int64_t best = 0;
-  double best_gain = 0;
+  double best_gain = -second_pass;
   for (int64_t step = kTokenGranule; step < problem.tokens + kTokenGranule; step += kTokenGranule) {
     const int64_t left = room_of(problem) + problem.classes * row_bytes / 2 -
                          std::min(step, problem.tokens) * token_bytes;
@@ -98,8 +100,9 @@ int64_t early_classes(const Problem& problem, bool keeps_logits) {
     if (rows <= 0) break;
     const double traffic = 1000.0 * static_cast<double>(ceil_div(problem.tokens, step)) /
                            static_cast<double>(problem.tokens);
-    if (const double gain = static_cast<double>(rows) * (late - 0.85 - traffic); gain > best_gain)
-      std::tie(best, best_gain) = std::pair(rows, gain);
+    const double gain = static_cast<double>(rows) * (late - 0.85 - traffic) -
+                        (rows < problem.classes ? second_pass : 0);
+    if (gain > best_gain) std::tie(best, best_gain) = std::pair(rows, gain);
   }
   return best;
 }
