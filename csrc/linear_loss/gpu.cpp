@@ -5,6 +5,7 @@
 
 #include <deque>
 
+#include "common/function.h"
 #include "gemm/gpu.h"
 #include "hip/common/integer.h"
 #include "hip/linear_loss/linear_loss.h"
@@ -369,9 +370,35 @@ PerInput backward_on_gpu(const BackwardCall& call) {
   return found;
 }
 
+Early early_on_gpu(const Layer& layer, bool summed) {
+  const bool has_kernels =
+      layer.input.is_cuda() || target().is_emulated() || DryRun::is_for_another_card();
+  if (!has_kernels) return {0, 0};
+  const int64_t of_input = needs_grad(layer.input) ? 1 << kInput : 0;
+  const int64_t of_layer =
+      (needs_grad(layer.weight) ? 1 << kWeight : 0) | (needs_grad(layer.bias) ? 1 << kBias : 0);
+  if ((of_input | of_layer) == 0) return {0, 0};
+  // A compiler may leave the number of tokens open, and that should not need a guard.
+  constexpr int64_t kManyTokens = 1 << 14;
+  const std::optional<int64_t> tokens = layer.input.sym_size(0).maybe_as_int();
+  const kernels::Problem problem{.dtype = dtype_of(layer.input),
+                                 .tokens = tokens.value_or(kManyTokens),
+                                 .classes = layer.weight.sym_size(0).guard_int(__FILE__, __LINE__),
+                                 .width = layer.weight.sym_size(1).guard_int(__FILE__, __LINE__)};
+  const int64_t rows =
+      (of_input != 0 ? problem.tokens : 0) + (has(of_layer, kWeight) ? problem.classes : 0);
+  if (tokens && keeps_logits(problem, rows * problem.width * layer.input.element_size()))
+    return {1 << kKeepsLogits, 0};
+  // A sum over tokens can be scaled later only if all tokens get the same incoming gradient.
+  if (!summed || of_layer == 0 || !allows_early_sums(layer)) return {of_input, 0};
+  const int64_t classes = early_classes(problem, /*keeps_logits=*/false);
+  return {of_input | (classes > 0 ? of_layer : 0), classes};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
+  choose_early = early_on_gpu;
   register_entry(m, kernel_key(), {forward_on_gpu, backward_on_gpu});
 }
 

@@ -89,6 +89,15 @@ inline bool allows_early_sums(const Layer& layer) {
   return layer.input.scalar_type() != at::kHalf || layer.settings.z_loss == 0;
 }
 
+// The forward's arguments `early` and `early_classes`.
+struct Early {
+  int64_t results, classes;
+};
+
+// Chooses them by what requires grad, also for a compiler's tensors. The GPU entry sets this as the
+// library loads, so it is null in a build without kernels.
+inline Early (*choose_early)(const Layer& layer, bool summed) = nullptr;
+
 // An early result is absent if it has the shape (0,).
 inline bool is_present(const at::Tensor& early) { return early.dim() == 2; }
 

@@ -1,13 +1,10 @@
-// The public operator: its checks, autocast, and which gradients the forward computes early.
+// The public operator: its checks, its reductions, and autocast.
 #include <ATen/TensorOperators.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
-#include "common/function.h"
-#include "common/gpu.h"
-#include "hip/linear_loss/linear_loss.h"
 #include "linear_loss/composed.h"
 #include "softmax/loss.h"
 
@@ -60,33 +57,6 @@ void check_tensors(const Layer& layer) {
   check_vector({"weight", layer.class_weight}, rows[0]);
 }
 
-// Returns the arguments `early` and `early_classes`.
-std::pair<int64_t, int64_t> choose_early(const Layer& layer, bool summed) {
-  const bool has_kernels =
-      layer.input.is_cuda() || target().is_emulated() || DryRun::is_for_another_card();
-  if (!has_kernels) return {0, 0};
-  const int64_t of_input = needs_grad(layer.input) ? 1 << kInput : 0;
-  const int64_t of_layer =
-      (needs_grad(layer.weight) ? 1 << kWeight : 0) | (needs_grad(layer.bias) ? 1 << kBias : 0);
-  if ((of_input | of_layer) == 0) return {0, 0};
-  // A compiler may leave the number of tokens open, and that should not need a guard.
-  constexpr int64_t kManyTokens = 1 << 14;
-  const std::optional<int64_t> tokens = layer.input.sym_size(0).maybe_as_int();
-  const hip::linear_loss::Problem problem{
-      .dtype = dtype_of(layer.input),
-      .tokens = tokens.value_or(kManyTokens),
-      .classes = layer.weight.sym_size(0).guard_int(__FILE__, __LINE__),
-      .width = layer.weight.sym_size(1).guard_int(__FILE__, __LINE__)};
-  const int64_t rows =
-      (of_input != 0 ? problem.tokens : 0) + (has(of_layer, kWeight) ? problem.classes : 0);
-  if (tokens && keeps_logits(problem, rows * problem.width * layer.input.element_size()))
-    return {1 << kKeepsLogits, 0};
-  // A sum over tokens can be scaled later only if all tokens get the same incoming gradient.
-  if (!summed || of_layer == 0 || !allows_early_sums(layer)) return {of_input, 0};
-  const int64_t classes = early_classes(problem, /*keeps_logits=*/false);
-  return {of_input | (classes > 0 ? of_layer : 0), classes};
-}
-
 // The loss of a layer whose weight is a matrix.
 Tensor loss_of(Layer layer, const OptionalTensor& total, bool summed) {
   const Tensor target = layer.target;
@@ -101,7 +71,8 @@ Tensor loss_of(Layer layer, const OptionalTensor& total, bool summed) {
     layer.bias =
         layer.bias - (layer.settings.scale < 0 ? bias.amin() : bias.amax()).nan_to_num(0, 0, 0);
   }
-  const auto [early, early_classes] = choose_early(layer, summed);
+  const auto [early, early_classes] =
+      choose_early != nullptr ? choose_early(layer, summed) : Early{};
   const Tensor loss = forward_op().call(layer.input, layer.weight, if_defined(layer.bias),
                                         layer.target, if_defined(layer.class_weight), total,
                                         layer.ignore_index, layer.settings.list(), summed,
