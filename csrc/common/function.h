@@ -22,6 +22,7 @@
 #include <bitset>
 #include <tuple>
 
+#include "common/checks.h"
 #include "common/dispatch.h"
 #include "common/torch_internals.h"
 
@@ -41,6 +42,11 @@ inline bool has_tangent(const at::Tensor& tensor) {
 // Whether reverse-mode or forward-mode differentiation tracks any of these tensors.
 inline bool is_tracked(at::TensorList tensors) {
   return std::ranges::any_of(tensors, needs_grad) || std::ranges::any_of(tensors, has_tangent);
+}
+
+// Raises if an argument that has no derivative is tracked.
+inline void refuse_gradient(const Checks& checks, const char* name, const OptionalTensor& tensor) {
+  checks.that(!tensor || !is_tracked(*tensor), name, " has no derivative, but requires grad");
 }
 
 template <class Op, class... Args>

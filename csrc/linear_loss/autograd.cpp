@@ -1,6 +1,5 @@
 // The derivatives and the batching rules. Only the gradients have kernels.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 
 #include "common/batching.h"
@@ -120,16 +119,12 @@ struct Backward : Rule {
   }
 };
 
-void refuse_gradient(const char* name, const OptionalTensor& tensor) {
-  kChecks.that(!tensor || !is_tracked(*tensor), name, " has no derivative, but requires grad");
-}
-
 Tensors forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                 const Tensor& target, const OptionalTensor& class_weight,
                 const OptionalTensor& total, int64_t ignore_index, at::ArrayRef<double> settings,
                 bool summed, bool is_shard, int64_t early, int64_t early_classes) {
-  refuse_gradient("weight", class_weight);
-  refuse_gradient("total", total);
+  refuse_gradient(kChecks, "weight", class_weight);
+  refuse_gradient(kChecks, "total", total);
   Tensors outputs =
       call_below_autograd(forward_op(), input, weight, bias, target, class_weight, total,
                           ignore_index, settings, summed, is_shard, early, early_classes);
@@ -144,7 +139,7 @@ Tensors backward(const Tensor& input, const Tensor& weight, const OptionalTensor
                  const Tensor& target, const OptionalTensor& class_weight, const Tensor& summary,
                  const Tensor& slopes, TensorList early, int64_t ignore_index,
                  at::ArrayRef<double> settings, int64_t wanted, bool donates) {
-  refuse_gradient("weight", class_weight);
+  refuse_gradient(kChecks, "weight", class_weight);
   Tensors results =
       call_below_autograd(backward_op(), input, weight, bias, target, class_weight, summary, slopes,
                           early, ignore_index, settings, wanted, donates);

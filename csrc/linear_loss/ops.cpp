@@ -2,7 +2,6 @@
 #include "linear_loss/ops.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/sum.h>
 
 #include "hip/softmax/softmax.h"
 #include "linear_loss/composed.h"

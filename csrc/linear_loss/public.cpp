@@ -3,7 +3,6 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
 
 #include "linear_loss/composed.h"
 #include "softmax/loss.h"

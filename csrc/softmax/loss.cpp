@@ -15,7 +15,7 @@ namespace {
 using at::ScalarType;
 using at::Tensor;
 
-constexpr Checks kChecks("cross_entropy");
+constexpr Checks kChecks = kLossChecks;
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 void check_common(const Tensor& input, const Tensor& target, const OptionalTensor& weight,

@@ -16,6 +16,8 @@
 
 namespace hipgrad::softmax {
 
+inline constexpr Checks kLossChecks("cross_entropy");
+
 using LossOp = Tensors(const at::Tensor& input, const at::Tensor& target,
                        const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
                        double smoothing, bool widen, bool save);

@@ -116,11 +116,6 @@ struct LossBackward : Loss {
   }
 };
 
-void refuse_gradient(const char* name, const OptionalTensor& tensor) {
-  TORCH_CHECK(!tensor || !is_tracked(*tensor), "hipgrad.cross_entropy: ", name,
-              " has no derivative, but requires grad");
-}
-
 bool saves_summaries(const Tensor& input) {
   if (!needs_grad(input) || input.dim() < 2) return false;
   const int64_t classes = input.sym_size(1).maybe_as_int().value_or(kShortestSavedRowBytes);
@@ -130,7 +125,7 @@ bool saves_summaries(const Tensor& input) {
 Tensors loss_forward(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                      int64_t reduction, int64_t ignore_index, double smoothing, bool widen,
                      bool save) {
-  refuse_gradient("weight", weight);
+  refuse_gradient(kLossChecks, "weight", weight);
   save |= saves_summaries(input);
   Tensors results = call_below_autograd(loss_op(), input, target, weight, reduction, ignore_index,
                                         smoothing, widen, save);
@@ -145,9 +140,9 @@ Tensors loss_forward(const Tensor& input, const Tensor& target, const OptionalTe
 Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
                      const OptionalTensor& weight, const OptionalTensor& total,
                      const OptionalTensor& saved, int64_t ignore_index, double smoothing) {
-  refuse_gradient("weight", weight);
-  refuse_gradient("total", total);
-  refuse_gradient("saved", saved);
+  refuse_gradient(kLossChecks, "weight", weight);
+  refuse_gradient(kLossChecks, "total", total);
+  refuse_gradient(kLossChecks, "saved", saved);
   Tensor result = call_below_autograd(loss_backward_op(), grad, input, target, weight, total, saved,
                                       ignore_index, smoothing);
   differentiate(LossBackward{{ignore_index, smoothing}},

@@ -12,7 +12,7 @@ from hipgrad import _torch_internals as internals
 from hipgrad._deferred import DeferredLogits, is_transformed
 from hipgrad._linear_loss import as_autocast_would
 from hipgrad._recipe import FLOATS, Layer, Step, Witness
-from hipgrad._report import count_deferral
+from hipgrad._report import TRANSFORMED, count_deferral
 
 
 class _Linear(torch.autograd.Function):
@@ -43,7 +43,7 @@ def _linear(borrowed: bool, input: Tensor, weight: Tensor, bias: Tensor | None =
     """`borrowed` says that the parameters' memory is freed after the module's forward."""
     given = {"input": input, "weight": weight, **({} if bias is None else {"bias": bias})}
     if is_transformed(*given.values()):
-        count_deferral("linear", "a tensor subclass, a transform or a tracer")
+        count_deferral("linear", TRANSFORMED)
         return functional.linear(input, weight, bias)
     if torch.is_inference_mode_enabled() or any(x.is_inference() for x in given.values()):
         count_deferral("linear", "inference mode, in which a change would go unnoticed")
@@ -107,7 +107,7 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
     if torch.compiler.is_compiling() or not args:
         return None
     if is_transformed(args[0]) or args[0].is_nested or args[0].layout != torch.strided:
-        count_deferral("linear", "a tensor subclass, a transform or a tracer")
+        count_deferral("linear", TRANSFORMED)
         return None
     return _marked(args[0], borrowed=internals.is_under_fsdp(module)), *args[1:]
 

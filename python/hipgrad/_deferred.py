@@ -245,8 +245,14 @@ def _torchs_loss(
     # torch's loss takes a negative smoothing as none.
     if size_average is not None or reduce is not None or label_smoothing < 0:
         return None
-    options: Any = {"reduction": reduction, "label_smoothing": label_smoothing}
-    return _fused_loss(input, target, weight, ignore_index=ignore_index, **options)
+    return _fused_loss(
+        input,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
 
 
 _LOSSES: dict[Any, Callable[..., Tensor | None]] = {

@@ -34,11 +34,16 @@ def _splits(input: Tensor, linear_weight: Any, *_: object) -> list[Split]:
     return found
 
 
-def _losses_of_class_shards(shards: Shards, args: Sequence[Any], local: Sequence[Any]) -> Tensor:
-    """Each shard summarizes its own classes, and three numbers for each token are exchanged."""
+def _losses_of_class_shards(
+    shards: Shards, local: Sequence[Any], classes: int, class_weights: Tensor | None
+) -> Tensor:
+    """Each shard summarizes its own classes, and three numbers for each token are exchanged.
+
+    `classes` and `class_weights` are those of all shards.
+    """
     input, linear_weight, target, bias, weight, _, ignore_index, smoothing = local[:8]
     scale, softcap, z_loss = local[8:]
-    settings, classes = [scale, softcap or 0.0, smoothing, z_loss], len(args[1])
+    settings = [scale, softcap or 0.0, smoothing, z_loss]
     input, linear_weight = as_autocast_would(input), as_autocast_would(linear_weight)
     real = torch.promote_types(input.dtype, torch.float32)
     targets = target.long().flatten()
@@ -65,9 +70,8 @@ def _losses_of_class_shards(shards: Shards, args: Sequence[Any], local: Sequence
     )[1]
     parts = shards.gathered(summary, shards.axes(1, -2))
     joined = torch.cat([parts[..., :1].logsumexp(0), parts[..., 1:].sum(0)], -1)
-    weights = None if weight is None else args[4].full_tensor()
     losses = torch.ops.hipgrad._losses_of_summary(
-        joined, targets, weights, classes, ignore_index, settings
+        joined, targets, class_weights, classes, ignore_index, settings
     )
     return losses.to(real).view(target.shape)
 
@@ -81,11 +85,15 @@ def _on_shards(
     args = [*args[:_REDUCTION], "none" if reduces else reduction, *args[_REDUCTION + 1 :]]
     shards = Shards(call, splits, args)
     local = shards.local_args()
-    part = _losses_of_class_shards(shards, args, local) if shards.axes(1, -2) else call(*local)
+    if shards.axes(1, -2):
+        class_weights = None if weight is None else weight.full_tensor()
+        part = _losses_of_class_shards(shards, local, len(args[1]), class_weights)
+    else:
+        class_weights, part = local[4], call(*local)
     losses = shards.joined(part, shards.whole)
     if reduction != "mean":
         return losses.sum() if reduces else losses
-    weights = row_weights(local[2], None if weight is None else weight.full_tensor(), ignore_index)
+    weights = row_weights(local[2], class_weights, ignore_index)
     return losses.sum() / shards.joined(weights.to(part.dtype), shards.whole).sum()
 
 

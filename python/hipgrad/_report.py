@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from hipgrad._extension import library
 
+TRANSFORMED = "a tensor subclass, a transform or a tracer"
 # The reason for each routing decision, in the order of the enum in csrc/routing/route.h.
 _REASONS = [
     "",
@@ -14,7 +15,7 @@ _REASONS = [
     "ATen was timed faster",
     "too small to gain",
     "types, devices or arguments that the kernels do not take",
-    "a tensor subclass, a transform or a tracer",
+    TRANSFORMED,
     "saved-tensor hooks, as in a checkpoint",
     "this build has no code for the card; a direct call says how to rebuild",
 ]
