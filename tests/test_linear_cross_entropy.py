@@ -150,6 +150,22 @@ def test_strategy_for_logits_that_are_smaller_than_the_gradients(
         check(inputs, target, wanted=wanted, reduction="none", **OPTIONS[options])
 
 
+@pytest.mark.kernels
+@pairwise(
+    dtype=HALVES,
+    shape=[(520, 256, 40), (9, 256, 531), (520, 520, 256)],
+    options=OPTIONS,
+    wanted=[None, (1, 2)],
+    scale=[2.0**-12, 1.0, 64.0],
+    tiny=[True],
+)
+def test_strategy_in_which_the_products_round(dtype, shape, options, wanted, scale, tiny):
+    """On the tiny device these gradients fill the card. The tokens' units are far apart."""
+    inputs, target = problem(*shape, dtype, biased=True)
+    grad = scale * randn(shape[0]) * torch.logspace(-3, 0, shape[0], device=DEVICE)
+    check(inputs, target, grad, wanted, reduction="none", **OPTIONS[options])
+
+
 @pairwise(
     dtype=DTYPES,
     shape=[(1, 1, 1), (5, 3, 2), (3, 0, 4), (7, 33, 5), (2, 8, 4099), (300, 17, 64)],
@@ -322,6 +338,23 @@ def test_float16_does_not_underflow_before_the_loss_scale(way, scale, loss):
         check_as(loss, inputs, target, torch.tensor(scale))
 
 
+@pairwise(shape=[(520, 256, 8), (16, 256, 520), (16, 8, 520)], tiny=[True])
+def test_float16_gradients_just_below_overflow(shape, tiny):
+    """The logits' gradient is beyond float16's range, and those of the input and weight are not."""
+    (x, w), target = problem(*shape, torch.float16)
+    found = check([x / 256, w / 16], target, torch.tensor(2.0**17), reduction="sum")
+    assert all(gradient.isfinite().all() for gradient in found)
+
+
+@pytest.mark.kernels
+def test_float16_accumulation_is_refused(request):
+    allow = partial(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation")
+    request.addfinalizer(partial(allow, False))
+    allow(True)
+    with pytest.raises(RuntimeError, match="allow_fp16_accumulation"):
+        check(*problem(20, 16, 70, torch.float16))
+
+
 @pairwise(dtype=DTYPES, reduction=["mean", "none"])
 def test_a_second_backward_gives_the_same_bits(dtype, reduction):
     inputs, target = problem(20, 16, 70, dtype, biased=True)
@@ -477,6 +510,8 @@ def test_a_target_out_of_range_stops_the_program():
         ((5000, 768, 50257), torch.float32, "mean"),
         ((300, 2048, 50257), torch.bfloat16, "mean"),
         ((40000, 2048, 1000), torch.bfloat16, "none"),
+        ((300, 2048, 50257), torch.float16, "mean"),
+        ((40000, 2048, 1000), torch.float16, "none"),
     ],
 )
 def test_a_language_models_head(shape, dtype, reduction):

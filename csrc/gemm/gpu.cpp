@@ -205,13 +205,19 @@ std::vector<Tensor> gradients_on_gpu(const Tensor& grad, const Tensor& batch1, c
 }
 
 // Only BLAS gives the product of half types in float32. The emulator's BLAS is ATen's on the CPU.
-void write_sums_with_blas(Tensor sums, const Tensor& a, const Tensor& b, bool adds) {
+void write_sums_with_blas(Tensor sums, const Tensor& a, const Tensor& b, bool adds, double alpha) {
   if (DryRun::skips("blas")) return;
+  TORCH_CHECK(a.scalar_type() != at::kHalf || !at::globalContext().allowFP16AccumulationCuBLAS(),
+              "hipgrad: this operator needs float32 sums, but "
+              "torch.backends.cuda.matmul.allow_fp16_accumulation is set");
   const at::ScalarType dtype = sums.scalar_type();
-  if (a.scalar_type() == dtype || a.is_cpu()) {
-    at::addmm_out(sums, sums, a.to(dtype), b.to(dtype), adds ? 1 : 0);
+  if (a.is_cpu()) {
+    const at::ScalarType real = real_type(dtype);
+    sums.copy_(at::addmm(sums.to(real), a.to(real), b.to(real), adds ? 1 : 0, alpha));
+  } else if (a.scalar_type() == dtype) {
+    at::addmm_out(sums, sums, a, b, adds ? 1 : 0, alpha);
   } else {
-    at::addmm_out(sums, sums, a, b, dtype, adds ? 1 : 0);
+    at::addmm_out(sums, sums, a, b, dtype, adds ? 1 : 0, alpha);
   }
 }
 
@@ -228,7 +234,7 @@ Tensor with_aligned_rows(const Tensor& matrix) {
       .as_strided(matrix.sizes(), {hip::round_up(length, width), 1});
 }
 
-void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds) {
+void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds, double alpha) {
   if (sums.numel() == 0) return;
   const auto batch = [](const Tensor& x) { return x.unsqueeze(0); };
   // BLAS is several times slower if the lines of `a` end within a vector, even if they are aligned.
@@ -238,22 +244,22 @@ void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds)
   if (whole >= kShortestLine && whole < a.size(along)) {
     for (const auto& [begin, end] : {std::pair{int64_t{0}, whole}, {whole, a.size(along)}}) {
       write_sums(along == 0 ? sums.slice(0, begin, end) : sums, a.slice(along, begin, end),
-                 along == 1 ? b.slice(0, begin, end) : b, adds || (along == 1 && begin > 0));
+                 along == 1 ? b.slice(0, begin, end) : b, adds || (along == 1 && begin > 0), alpha);
     }
   } else if (a.element_size() == 2) {
     // Matrix cores truncate their sums, so a long one is cut into parts that BLAS adds up.
     const int64_t k = a.size(1);
     const int64_t longest = hip::gemm::longest_split(hip::gemm::Plan::Strategy::kTiles, dtype_of(a),
                                                      1, limits_for(a.device()));
-    const int64_t step = a.scalar_type() == at::kHalf ? longest / 64 * 64 : k;
+    const int64_t step = a.scalar_type() == at::kHalf && k > longest ? longest / 64 * 64 : k;
     for (int64_t first = 0; first < k; first += step) {
       write_sums_with_blas(sums, a.slice(1, first, first + step), b.slice(0, first, first + step),
-                           adds || first > 0);
+                           adds || first > 0, alpha);
     }
   } else if (suits_blas(batch(a), batch(b))) {
-    write_sums_with_blas(sums, a, b, adds);
+    write_sums_with_blas(sums, a, b, adds, alpha);
   } else if (!adds && is_writable_as_result(sums)) {
-    write_product(batch(sums), {}, batch(a), batch(b), 0, 1, "hip");
+    write_product(batch(sums), {}, batch(a), batch(b), 0, alpha, "hip");
   } else {
     // Our kernels do not add to their result, so it is the bias of a new one, some rows at a time.
     constexpr int64_t kPartBytes = 60 << 20;
@@ -262,7 +268,7 @@ void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds)
     for (int64_t first = 0; first < sums.size(0); first += step) {
       const Tensor rows = batch(sums.slice(0, first, first + step));
       const Tensor found = product_on_gpu(rows, batch(a.slice(0, first, first + step)), batch(b),
-                                          adds ? 1 : 0, 1, "hip");
+                                          adds ? 1 : 0, alpha, "hip");
       if (DryRun::current() == nullptr) rows.copy_(found);
     }
   }

@@ -16,10 +16,12 @@ void write_product(const at::Tensor& result, const Bias& input, const at::Tensor
 // Returns a matrix, or if its rows do not consist of aligned vectors, a copy whose rows do.
 at::Tensor with_aligned_rows(const at::Tensor& matrix);
 
-// Writes the product of two matrices to `sums`, or adds it. `sums` is contiguous, and has the
-// arithmetic type, so nothing is rounded to a half type. Without `adds` it may also be bfloat16,
-// unless `a` has contiguous rows whose length is no multiple of 8.
-void write_sums(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b, bool adds);
+// Writes `alpha` times the product of two matrices to `sums`, or adds it. `sums` is contiguous, and
+// has the arithmetic type, so nothing is rounded to a half type. Without `adds` it may also have
+// the operands' type, if the sums are within longest_split(), and unless `a` has contiguous rows
+// whose length is no multiple of 8.
+void write_sums(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b, bool adds,
+                double alpha = 1);
 
 // Whether algo="auto" gives a checked product without a bias to the vendor's library.
 bool suits_blas(const at::Tensor& batch1, const at::Tensor& batch2);

@@ -39,6 +39,15 @@ void for_each_range(int64_t begin, int64_t end, int64_t step, F f) {
     f(Range{first, std::min(step, end - first)});
 }
 
+// The first chunk is the short one. Its product for the weight's gradient is bound by memory, and
+// only the first does not read the sums.
+template <class F>
+void for_each_chunk_of_tokens(int64_t tokens, int64_t step, F f) {
+  const int64_t rest = tokens % step;
+  if (rest > 0) f(Range{0, rest});
+  for_each_range(rest, tokens, step, f);
+}
+
 template <class T>
 T* data_as(const Tensor& x) {
   return static_cast<T*>(const_cast<void*>(data_or_null(x)));
@@ -101,7 +110,7 @@ class Pass {
     const Tensor mass =
         smoothed && layer_.class_weight.defined() ? layer_.class_weight.sum(at::kDouble) : Tensor();
     if (is_float16() && targets.has_sums()) unit_ = unit_of_any_slopes(call.total);
-    for_each_range(0, layer_.input.size(0), plan_.tokens, [&](Range tokens) {
+    for_each_chunk_of_tokens(layer_.input.size(0), plan_.tokens, [&](Range tokens) {
       kernels::Chunk chunk = describe(tokens, {0, plan_.classes});
       chunk.strips = of_strips.mutable_data_ptr();
       chunk.weighted = data_as<double>(weighted);
@@ -115,7 +124,7 @@ class Pass {
       launch_join(chunk, loss, on_tiles(), gpu_.queue());
       if (!terms_.defined()) return;
       (on_tiles() ? kernels::launch_even_out : kernels::launch_row_terms)(chunk, gpu_.queue());
-      multiply(chunk, tokens, targets);
+      multiply(chunk, tokens, targets, 1);
     });
     for (const Tensor& sums : {targets.weight_sums, targets.bias_sums}) {
       if (unit_.defined() && sums.defined()) scale_rows(gpu_, sums, sums, unit_.to(real_));
@@ -124,7 +133,7 @@ class Pass {
 
   // Computes `targets` for a range of classes and all tokens, from the summaries and the slopes.
   void backward(Range classes, const Targets& targets) {
-    for_each_range(0, layer_.input.size(0), plan_.tokens, [&](Range tokens) {
+    for_each_chunk_of_tokens(layer_.input.size(0), plan_.tokens, [&](Range tokens) {
       const kernels::Chunk chunk = describe(tokens, classes);
       launch_factors(chunk, gpu_.queue());
       if (on_tiles()) {
@@ -133,27 +142,21 @@ class Pass {
         if (!keeps_logits_) write_logits(tokens, classes);
         launch_row_terms(chunk, gpu_.queue());
       }
-      multiply(chunk, tokens, targets);
+      multiply(chunk, tokens, targets, is_float16() ? kernels::kLeastUnit : 1);
     });
   }
 
   // Computes the gradients of the weight and of the bias, from the class `begin` on.
   void backward_by_classes(int64_t begin, const Tensor& of_weight, const Tensor& of_bias) {
-    if (is_float16()) {
-      unit_ = summary_.new_empty({});
-      launch_unit(describe({0, layer_.input.size(0)}, {}), data_as<double>(unit_), gpu_.queue());
-    }
-    const Tensor factor = unit_.defined() ? unit_.to(real_) : Tensor();
     const bool rounds_after =
-        of_weight.defined() && of_weight.scalar_type() != real_ && !plan_.rounds_in_product;
+        of_weight.defined() && of_weight.scalar_type() != real_ && !plan_.rounds_weight;
     const Tensor sums = rounds_after ? allocate(plan_.classes * width_, real_) : Tensor();
     for_each_range(begin, layer_.weight.size(0), plan_.classes, [&](Range classes) {
       const Tensor rows =
           rounds_after ? matrix_in(sums, classes.count, width_) : classes.of(of_weight);
       backward(classes, {.weight_sums = rows, .bias_sums = classes.of(of_bias)});
-      if (rounds_after) scale_rows(gpu_, classes.of(of_weight), rows, factor);
+      if (rounds_after) scale_rows(gpu_, classes.of(of_weight), rows, {});
     });
-    if (of_bias.defined() && factor.defined()) of_bias.slice(0, begin).mul_(factor);
   }
 
  private:
@@ -233,14 +236,15 @@ class Pass {
     }
   }
 
-  // Multiplies the chunk's terms with the weight and with the input.
-  void multiply(const kernels::Chunk& chunk, Range tokens, const Targets& targets) {
+  // Multiplies the chunk's terms with the weight and with the input. `unit` is the part of the
+  // terms' unit that the products apply.
+  void multiply(const kernels::Chunk& chunk, Range tokens, const Targets& targets, double unit) {
     const at::ScalarType dtype = layer_.input.scalar_type();
     const auto provide = [&](Tensor& buffer, bool wanted, int64_t columns, at::ScalarType type) {
       if (wanted && !buffer.defined()) buffer = allocate(plan_.tokens * columns, type);
     };
     const Tensor directions = tokens.of(targets.directions);
-    const bool is_direct = directions.defined() && plan_.rounds_in_product;
+    const bool is_direct = directions.defined() && plan_.rounds_input;
     provide(input_sums_, directions.defined() && !is_direct, width_, real_);
     const bool shares = input_sums_.defined() && kernels::scaled_input_fits_sums(width_);
     const int64_t scaled_pitch =
@@ -249,24 +253,28 @@ class Pass {
     if (shares && targets.weight_sums.defined()) scaled_input_ = input_sums_.view(dtype);
     provide(scaled_input_, targets.weight_sums.defined(), scaled_pitch, dtype);
     provide(factors_, targets.has_sums() || is_direct, 1, dtype);
+    provide(row_scales_, is_direct && is_float16(), 1, real_);
+    const Tensor row_scales = is_direct ? row_scales_ : tokens.of(targets.row_scales);
     const Tensor terms = matrix_in(terms_, tokens.count, pitch_).narrow(1, 0, chunk.classes);
     if (input_sums_.defined())
       gemm::write_sums(matrix_in(input_sums_, tokens.count, width_), terms, layer_.weight, false);
     launch_between(chunk,
                    {data_or_null(input_sums_), is_direct ? nullptr : mutable_or_null(directions),
-                    mutable_or_null(tokens.of(targets.row_scales)), mutable_or_null(factors_),
+                    mutable_or_null(row_scales), mutable_or_null(factors_),
                     mutable_or_null(scaled_input_), scaled_pitch},
                    gpu_.queue());
-    if (is_direct) gemm::write_sums(directions, terms, layer_.weight, false);
+    if (is_direct) gemm::write_sums(directions, terms, layer_.weight, false, unit);
+    // A token's scale is 1 unless its logits have a gradient above 2, so most rows are not touched.
+    if (row_scales_.defined()) scale_rows(gpu_, directions, directions, {}, row_scales_);
     const bool adds = tokens.first > 0;
     if (const Tensor& sums = targets.weight_sums; sums.defined()) {
       gemm::write_sums(sums, terms.narrow(1, 0, sums.size(0)).t(),
                        matrix_in(scaled_input_, tokens.count, scaled_pitch).narrow(1, 0, width_),
-                       adds);
+                       adds, unit);
     }
     if (const Tensor& sums = targets.bias_sums; sums.defined()) {
       gemm::write_sums(sums.view({-1, 1}), terms.narrow(1, 0, sums.size(0)).t(),
-                       matrix_in(factors_, tokens.count, 1), adds);
+                       matrix_in(factors_, tokens.count, 1), adds, unit);
     }
   }
 
@@ -279,7 +287,7 @@ class Pass {
   kernels::Plan plan_;
   int64_t width_, pitch_;
   at::ScalarType real_;
-  Tensor state_, terms_, logits_, input_sums_, scaled_input_, factors_;
+  Tensor state_, terms_, logits_, input_sums_, scaled_input_, factors_, row_scales_;
   Tensor unit_, largest_class_weight_;
   std::deque<DryRun::Temporaries> counted_;
 };
@@ -310,20 +318,18 @@ void forward_on_gpu(const ForwardCall& call) {
 // Computes the input's gradient, which the forward did not, and on the way the sums that fit.
 Targets input_gradient(const Gpu& gpu, const Layer& layer, const BackwardCall& call) {
   const at::TensorOptions real = layer.input.options().dtype(real_type(layer.input.scalar_type()));
-  // In a sum over tokens, float16 terms share a unit, which would cost small rows their digits.
-  const int64_t rows = layer.input.scalar_type() == at::kHalf
-                           ? 0
-                           : kernels::early_classes(problem_of(layer), call.logits.defined());
+  const kernels::Problem problem = problem_of(layer);
+  kernels::Pass kind{
+      .has_all_classes = true, .has_terms = true, .keeps_logits = call.logits.defined()};
+  const bool rounds = plan(problem, kind, gpu.limits()).rounds_weight;
+  const int64_t rows = rounds ? problem.classes : early_classes(problem, kind.keeps_logits);
   Targets targets{at::empty(layer.input.sizes(), layer.input.options())};
   if (rows > 0 && has(call.wanted, kWeight))
-    targets.weight_sums = at::empty({rows, layer.input.size(1)}, real);
+    targets.weight_sums = at::empty({rows, problem.width}, rounds ? layer.weight.options() : real);
   if (rows > 0 && has(call.wanted, kBias)) targets.bias_sums = at::empty({rows, 1}, real);
-  Pass(gpu, layer, call.summary, call.slopes, call.logits,
-       {.has_all_classes = true,
-        .has_terms = true,
-        .summed_rows = rows_of(targets.weight_sums),
-        .keeps_logits = call.logits.defined()})
-      .backward({0, layer.weight.size(0)}, targets);
+  if (!rounds) kind.summed_rows = rows_of(targets.weight_sums);
+  Pass(gpu, layer, call.summary, call.slopes, call.logits, kind)
+      .backward({0, problem.classes}, targets);
   return targets;
 }
 
@@ -359,7 +365,7 @@ PerInput backward_on_gpu(const BackwardCall& call) {
     found.at(input) = stays ? sums.view(like.sizes()) : at::empty(like.sizes(), like.options());
     done = std::min(done, rows_of(sums));
     if (!sums.defined()) continue;
-    scale_rows(gpu, found.at(input), sums, grad);
+    if (!stays || grad.defined()) scale_rows(gpu, found.at(input), sums, grad);
     if (owns && !stays) sums.set_();  // The next pass needs this memory.
   }
   if (done < classes) {

@@ -1,11 +1,13 @@
 // Rescales the terms that tiles.hip wrote with a shift for each strip, so that a token's terms
-// share one factor. A wave takes kRowStrip terms of one token, and returns at once if they already
+// share one factor. A wave takes kPart terms of one token, and returns at once if they already
 // do. Otherwise the kernel is bound by memory.
 #include "hip/common/indexer.h"
 #include "hip/linear_loss/waves.h"
 
 namespace hipgrad::hip::linear_loss {
 namespace {
+
+constexpr int kPart = 4096;
 
 template <class T>
 HIPGRAD_KERNEL(kThreads, 1)
@@ -19,7 +21,7 @@ linear_loss_even_out_kernel(Slice<kThreads> slice, Chunk chunk, Divider by_parts
   const auto* const strips =
       static_cast<const Strip<float>*>(chunk.strips) + token * chunk.strip_count;
   T* const terms = static_cast<T*>(chunk.terms) + token * chunk.pitch;
-  const int begin = item[1] * kRowStrip, end = std::min(begin + kRowStrip, chunk.classes);
+  const int begin = item[1] * kPart, end = std::min(begin + kPart, chunk.classes);
 #pragma unroll 1
   for (int first = begin + kVectorWidth<T> * lane(); first < end; first += kBatch * kApart) {
     Array<Terms, kBatch> vectors;
@@ -47,7 +49,7 @@ linear_loss_even_out_kernel(Slice<kThreads> slice, Chunk chunk, Divider by_parts
 }  // namespace
 
 void launch_even_out(const Chunk& chunk, const Queue& queue) {
-  const int parts = ceil_div(chunk.classes, kRowStrip);
+  const int parts = ceil_div(chunk.classes, kPart);
   with_half(chunk.dtype, [&]<class T>(Tag<T>) {
     launch<linear_loss_even_out_kernel<T>>(queue,
                                            wave_grid(int64_t{chunk.tokens} * parts, queue.limits),

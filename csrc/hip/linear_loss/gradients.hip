@@ -13,24 +13,22 @@ HIPGRAD_DEVICE void write_input_gradient(const Chunk& chunk, const Between& betw
   const auto factor = static_cast<Real>(state.factor);
   const auto at_target = static_cast<Real>(state.at_target);
   const Real* const sums = static_cast<const Real*>(between.sums) + token * chunk.width;
+  // A token without a target adds zero times some row, which spares the loads a branch.
+  const T* const of_target =
+      static_cast<const T*>(chunk.weight) + std::max(state.target, 0) * chunk.weight_pitch;
   const auto gradient = [&]<int kWidth>(int64_t column) {
-    Array<Real, kWidth> values{};
-    if (state.target == kIgnored) return values;
-    values = Vector<Real, kWidth>::load(sums + column).values();
-    Vector<T, kWidth> weight{};
-    if (state.target != kNoTarget)
-      weight = weight.load(static_cast<const T*>(chunk.weight) + state.target * chunk.weight_pitch +
-                           column);
+    auto values = Vector<Real, kWidth>::load(sums + column).values();
+    const auto weight = Vector<T, kWidth>::load(of_target + column);
 #pragma unroll
-    for (int e = 0; e < kWidth; ++e) values[e] = factor * values[e] + at_target * weight[e];
+    for (int e = 0; e < kWidth; ++e)
+      values[e] = state.target == kIgnored ? 0 : factor * values[e] + at_target * weight[e];
     return values;
   };
   Real scale = 1;
   if constexpr (std::is_same_v<T, Half>) {
     if (between.row_scales != nullptr) {
       float largest = 0x1p-100F;
-      for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
-        const auto values = gradient.template operator()<kWidth>(column);
+      for_each_vector(chunk.width, gradient, [&](int64_t /*column*/, auto values) {
         for (const float value : values.item) largest = fmax(largest, fabs(value));
       });
       constexpr uint32_t kExponent = 0x7f800000;
@@ -40,14 +38,8 @@ HIPGRAD_DEVICE void write_input_gradient(const Chunk& chunk, const Between& betw
   }
   if (between.row_scales != nullptr && lane() == 0)
     static_cast<Real*>(between.row_scales)[token] = state.target == kIgnored ? 0 : scale;
-  const Real inverse = 1 / scale;
-  for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
-    auto values = gradient.template operator()<kWidth>(column);
-#pragma unroll
-    for (Real& value : values.item) value *= inverse;
-    Vector<T, kWidth>::of(values).store(static_cast<T*>(between.gradient) + token * chunk.width +
-                                        column);
-  });
+  write_scaled(static_cast<T*>(between.gradient) + token * chunk.width, chunk.width, 1 / scale,
+               gradient);
 }
 
 // Completes both operands of the product for the weight's gradient. An ignored token gets zeros in
@@ -57,12 +49,15 @@ HIPGRAD_DEVICE void write_operands(const Chunk& chunk, const Between& between, i
                                    const Token& state) {
   using Real = RealOf<T>;
   const bool counts = state.target != kIgnored;
-  const auto factor = static_cast<Real>(counts ? state.factor / value_or(chunk.unit, 0, 1.0) : 0);
+  const double unit = value_or(chunk.unit, 0, std::is_same_v<T, Half> ? kLeastUnit : 1);
+  const auto factor = static_cast<Real>(counts ? state.factor / unit : 0);
   T* const terms = static_cast<T*>(chunk.terms) + token * chunk.pitch;
   // kRows has cleared them already.
-  if (!counts && chunk.logits == nullptr) clear_terms(terms, 0, chunk.classes);
+  if (!counts && chunk.logits == nullptr) clear_row(terms, 0, chunk.classes);
   if (lane() == 0) {
     static_cast<T*>(between.factors)[token] = narrow<T>(factor);
+    if (between.gradient == nullptr && between.row_scales != nullptr)
+      static_cast<Real*>(between.row_scales)[token] = factor;
     const int column = state.target - chunk.first_class;
     if (column >= 0 && column < chunk.classes && state.at_target != 0)
       terms[column] = narrow<T>(static_cast<Real>(state.at_target / state.factor));
@@ -70,12 +65,8 @@ HIPGRAD_DEVICE void write_operands(const Chunk& chunk, const Between& between, i
   if (between.scaled_input == nullptr) return;
   const T* const input = static_cast<const T*>(chunk.input) + token * chunk.input_pitch;
   T* const scaled = static_cast<T*>(between.scaled_input) + token * between.scaled_pitch;
-  for_each_vector(chunk.width, [&]<int kWidth>(int64_t column) {
-    auto values = Vector<T, kWidth>::load(input + column).values();
-#pragma unroll
-    for (Real& value : values.item) value = counts ? value * factor : 0;
-    Vector<T, kWidth>::of(values).store(scaled + column);
-  });
+  counts ? write_scaled(scaled, chunk.width, factor, reader_of(input))
+         : clear_row(scaled, 0, static_cast<int>(chunk.width));
 }
 
 template <class T>
@@ -101,12 +92,7 @@ linear_loss_scaling_kernel(Slice<kThreads> slice, Scaling scaling) {
   if (factor == 1 && scaling.source == scaling.result) return;
   const Source* const source = static_cast<const Source*>(scaling.source) + row * scaling.width;
   T* const result = static_cast<T*>(scaling.result) + row * scaling.width;
-  for_each_vector(scaling.width, [&]<int kWidth>(int64_t column) {
-    auto values = Vector<Source, kWidth>::load(source + column).values();
-#pragma unroll
-    for (Real& value : values.item) value *= factor;
-    Vector<T, kWidth>::of(values).store(result + column);
-  });
+  write_scaled(result, scaling.width, factor, reader_of(source));
 }
 
 }  // namespace

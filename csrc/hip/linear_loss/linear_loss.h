@@ -70,9 +70,9 @@ struct Plan {
   bool is_large;            // whether kTiles has the large tile
   int strip;                // how many classes a strip has
   int64_t tokens, classes;  // the most that a chunk has
-  // Whether the product for the input's gradient, or in a pass without all classes that for the
-  // weight's, writes the gradient itself and not unrounded sums.
-  bool rounds_in_product = false;
+  // Whether the product for the input's gradient, and that for the weight's, writes the gradient
+  // itself and not unrounded sums.
+  bool rounds_input = false, rounds_weight = false;
 };
 
 // Whether the logits are so small, beside gradients of this size, that the forward should keep
@@ -82,6 +82,11 @@ bool keeps_logits(const Problem& problem, int64_t gradient_bytes);
 // The other rows need a pass of their own, which computes their logits again.
 int64_t early_classes(const Problem& problem, bool keeps_logits);
 Plan plan(const Problem& problem, const Pass& pass, const Limits& limits);
+
+// float16 terms are stored in a unit that brings them into their range. In the backward, a token's
+// unit is a power of two, and at least this one. Products apply this part of it before they round.
+// Each term's error from underflow is then 2^-15 of the least gradient that float16 holds.
+inline constexpr double kLeastUnit = 0x1p-14;
 
 // Rows of terms start at multiples of this many elements, so that they fill whole cache lines.
 inline constexpr int kPitchGranule = 64;
@@ -112,8 +117,8 @@ struct Chunk {
   // whole vectors, and `last_logits` has the rest.
   const void *logits, *last_logits;
   int logits_pitch;
-  // float16 terms are scaled into their range. If this is not null, all tokens' terms are in this
-  // unit, as a sum over tokens needs. Otherwise each token has its own.
+  // If not null, the unit of all tokens' float16 terms. The forward's sums over tokens need one
+  // that does not depend on the incoming gradient.
   const double* unit;
   const double* largest_class_weight;  // a magnitude; null counts as 1
 };
@@ -134,10 +139,12 @@ constexpr bool scaled_input_fits_sums(int64_t width) { return width % 4 == 0; }
 struct Between {
   const void* sums;  // terms times weight, in the arithmetic type
   void* gradient;    // the input's
-  // If not null, each row of `gradient` is divided by a power of two that brings it into its type's
-  // range, and this array receives those powers.
+  // Receives the power of two that each row of the input's gradient lacks. The rows of `gradient`
+  // are divided by one that brings them into their type's range. If a product writes that gradient,
+  // they lack the token's factor below.
   void* row_scales;
-  // Each token's factor, and its input times that factor. Both are in the operands' type.
+  // Each token's factor without Chunk::unit or kLeastUnit, and its input times that. Both are in
+  // the operands' type.
   void *factors, *scaled_input;
   int64_t scaled_pitch;
 };
@@ -155,16 +162,13 @@ struct Scaling {
 };
 
 // The forward calls launch_pick(), a strategy, and launch_join(). kRows must have its logits before
-// that. `is_shard` allows targets that
-// are none of the classes.
+// that. `is_shard` allows targets that are none of the classes.
 void launch_pick(const Chunk&, bool is_shard, const Queue&);
 // Writes the summaries, the losses, their slopes, and the tokens' state. With `has_terms`, kTiles
 // has written the terms already.
 void launch_join(const Chunk&, const Loss&, bool has_terms, const Queue&);
 // The backward instead sets the tokens' state from known summaries and slopes.
 void launch_factors(const Chunk&, const Queue&);
-// Writes a value for Chunk::unit, in which no term of the chunk's tokens is above 2^14.
-void launch_unit(const Chunk&, double* unit, const Queue&);
 
 // Writes the strips and the terms, unless they are null.
 void launch_tiles(const Chunk&, bool is_large, const Queue&);

@@ -43,19 +43,26 @@ int64_t part_size(int64_t count, int64_t most, int64_t granule) {
   return round_up(ceil_div(count, ceil_div(count, most / granule * granule)), granule);
 }
 
-// What a chunk with all classes and with terms needs for each token, beside its logits and strips.
-int64_t operand_bytes(const Problem& problem) {
-  const int64_t element = size_of(problem.dtype);
+// What a chunk with all classes needs for each token. Its logits and terms together have
+// `logit_bytes` for each class.
+int64_t bytes_of_token(const Problem& problem, int64_t logit_bytes, int strip, bool has_terms) {
+  const int64_t real = size_of(real_of(problem.dtype));
   const int64_t scaled = scaled_input_fits_sums(problem.width) ? 0 : problem.width + kVectorBytes;
-  return problem.width * size_of(real_of(problem.dtype)) + (scaled + 1) * element;
+  const int64_t operands = problem.width * real + (scaled + 1) * size_of(problem.dtype);
+  return round_up(problem.classes, kPitchGranule) * logit_bytes +
+         ceil_div(problem.classes, strip) * (2 * real + (problem.smoothed ? 8 : 0)) +
+         (has_terms ? operands : 0) + int64_t{sizeof(Token)};
 }
 
-// If a result has too few tiles to fill the card, BLAS splits its sums and may round each split.
-// float16 terms have a unit, which must be applied before the rounding.
-bool may_round_in_product(const Problem& problem, int64_t rows, const Limits& limits) {
-  constexpr int64_t kResultsPerUnit = int64_t{4} * 128 * 256;
-  return problem.dtype == DType::kBFloat16 &&
-         rows * problem.width >= kResultsPerUnit * limits.compute_units;
+// Whether a product of half types may write `rows` rows of a gradient, as sums of `length` terms.
+// It must not split those sums, which BLAS does if they are long and their tiles do not fill the
+// card several times.
+bool may_round_in_product(const Problem& problem, int64_t rows, int64_t length,
+                          const Limits& limits) {
+  constexpr int64_t kTileResults = int64_t{128} * 256, kShortSum = 4096;
+  const int64_t waves = rows * problem.width / (kTileResults * limits.compute_units);
+  return size_of(problem.dtype) == 2 && waves >= (length <= kShortSum ? 2 : 4) &&
+         length <= gemm::longest_split(gemm::Plan::Strategy::kTiles, problem.dtype, 1, limits);
 }
 
 bool tiles_can_run(const Problem& problem, const Limits& limits) {
@@ -85,9 +92,7 @@ int64_t early_classes(const Problem& problem, bool keeps_logits) {
   // sums, and more sums leave room for fewer tokens in a chunk.
   const double late = 2.1 + 260 / width;
   const int64_t row_bytes = problem.width * int64_t{sizeof(float)};
-  const int64_t token_bytes = round_up(problem.classes, kPitchGranule) * 2 +
-                              ceil_div(problem.classes, tile_strip(true, 0)) * 8 +
-                              operand_bytes(problem) + int64_t{sizeof(Token)};
+  const int64_t token_bytes = bytes_of_token(problem, 2, tile_strip(true, 0), /*has_terms=*/true);
   // A pass for the other classes costs this much however few they are, for its copy of the input.
   const double second_pass = 0.1 * static_cast<double>(problem.classes);
   int64_t best = 0;
@@ -126,18 +131,19 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
   const int64_t room =
       std::min<int64_t>(room_beside_sums(problem, pass.summed_rows) - held, tuning.chunk_bytes);
   if (pass.has_all_classes) {
-    const int64_t token_bytes =
-        round_up(problem.classes, kPitchGranule) * logit_bytes +
-        ceil_div(problem.classes, plan.strip) * (2 * real + (problem.smoothed ? 8 : 0)) +
-        (pass.has_terms ? operand_bytes(problem) : 0) + int64_t{sizeof(Token)};
+    const int64_t token_bytes = bytes_of_token(problem, logit_bytes, plan.strip, pass.has_terms);
     const int64_t most = std::min(room / token_bytes, kMostChunkTokens);
     plan.tokens =
         part_size(problem.tokens, most, most < 2 * kTokenGranule ? kTileRows : kTokenGranule);
     plan.classes = problem.classes;
-    // Kept logits give terms without a factor. An odd number of them takes two products.
-    plan.rounds_in_product =
-        pass.keeps_logits && (element > 2 || (problem.classes % 8 == 0 &&
-                                              may_round_in_product(problem, plan.tokens, limits)));
+    if (!pass.keeps_logits) return plan;
+    // Terms from kept logits have no factor but their unit. An odd number of them takes two
+    // products.
+    plan.rounds_input =
+        element > 2 || (problem.classes % 8 == 0 &&
+                        may_round_in_product(problem, plan.tokens, problem.classes, limits));
+    plan.rounds_weight = plan.tokens == problem.tokens &&
+                         may_round_in_product(problem, problem.classes, plan.tokens, limits);
     return plan;
   }
   // A sum over this many tokens hides the traffic of its result.
@@ -154,9 +160,9 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
     return part_size(round_up(problem.classes, kPitchGranule),
                      std::max<int64_t>(most, kPitchGranule), most < 256 ? kPitchGranule : 256);
   };
-  plan.rounds_in_product =
-      plan.tokens == problem.tokens && may_round_in_product(problem, classes_with(0), limits);
-  plan.classes = classes_with(element > 2 || plan.rounds_in_product ? 0 : problem.width * real);
+  plan.rounds_weight = plan.tokens == problem.tokens &&
+                       may_round_in_product(problem, classes_with(0), plan.tokens, limits);
+  plan.classes = classes_with(element > 2 || plan.rounds_weight ? 0 : problem.width * real);
   return plan;
 }
 

@@ -10,7 +10,7 @@ namespace {
 // Its error is about as large as that which the rounding of `x` has already caused.
 template <class Real>
 HIPGRAD_DEVICE Real exponential(Real x) {
-  return fast_exp2(x * static_cast<Real>(kLog2e));
+  return fast_exp2(x * static_cast<Real>(log2e));
 }
 
 // A wave's strip.
@@ -111,7 +111,7 @@ linear_loss_row_terms_kernel(Slice<kThreads> slice, Chunk chunk) {
   T* const row = static_cast<T*>(chunk.terms) + strip.token * chunk.pitch;
   // A NaN left in an ignored row would change the last bits of other rows in a float32 product.
   if (state.target == kIgnored)
-    return clear_terms(row, strip.first, std::min(strip.first + kRowStrip, chunk.classes));
+    return clear_row(row, strip.first, std::min(strip.first + kRowStrip, chunk.classes));
   const LogitsTransform<Real> transform(chunk);
   // What the shift loses in its rounding goes into the gain.
   const double lse = chunk.summary[strip.token].lse;

@@ -7,7 +7,7 @@
 namespace hipgrad::hip::linear_loss {
 
 inline constexpr int kThreads = 256;    // of the kernels in which a wave takes a token or a strip
-inline constexpr int kRowStrip = 4096;  // the classes that such a wave takes
+inline constexpr int kRowStrip = 1024;  // the classes that such a wave takes
 
 // A grid with a wave for each of `items`.
 inline Grid wave_grid(int64_t items, const Limits& limits) {

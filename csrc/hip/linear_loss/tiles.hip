@@ -248,10 +248,10 @@ void launch_size(const Chunk& chunk, const Queue& queue) {
   const int run = tiles_per_block(chunk, kIsLarge, queue.limits);
   const int64_t down = ceil_div(chunk.tokens, S::kRows);
   const int64_t across = ceil_div(chunk.classes, run * S::kColumns);
-  const double gain = chunk.scale * kLog2e * (chunk.softcap != 0 ? 2 / chunk.softcap : 1);
+  const double gain = chunk.scale * log2e * (chunk.softcap != 0 ? 2 / chunk.softcap : 1);
   const TilesArgs<S> args{
       chunk, typename S::Stages(queue.limits), {down, across},
-      run,   static_cast<float>(gain),         static_cast<float>(chunk.softcap * kLog2e)};
+      run,   static_cast<float>(gain),         static_cast<float>(chunk.softcap * log2e)};
   launch<linear_loss_tiles_kernel<T, kIsLarge>>(
       queue, {down * across, S::kAllThreads, args.stages.shared_bytes()}, args);
 }

@@ -1,12 +1,10 @@
 // The scalar work for each token: its target's logit, its summary and loss, and the factors of its
-// gradient. A wave takes a token, and its first lane does the arithmetic in float64. These kernels
-// move little data, and are bound by latency.
+// gradient. Up to a wave of lanes takes a token, and the first of them does the arithmetic in
+// float64. These kernels move little data, and are bound by latency.
 #include "hip/linear_loss/waves.h"
 
 namespace hipgrad::hip::linear_loss {
 namespace {
-
-constexpr int kUnitThreads = 1024;
 
 HIPGRAD_DEVICE int target_of(const Chunk& chunk, int64_t token) {
   const int64_t target = chunk.target[token];
@@ -14,8 +12,9 @@ HIPGRAD_DEVICE int target_of(const Chunk& chunk, int64_t token) {
   return target >= 0 && target < chunk.all_classes ? static_cast<int>(target) : kNoTarget;
 }
 
-// The unit in which a token's float16 terms are at most 2^14.
-HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, Summary slopes) {
+// The least power of two from `least` on, in units of which a token's float16 terms are below 2^15.
+HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, Summary slopes,
+                              double least) {
   // The probability of all classes but the target. The lower bound covers its rounding error.
   const float miss =
       target == kNoTarget
@@ -23,13 +22,15 @@ HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, S
           : fmax(-expm1f(static_cast<float>(summary.picked - summary.lse)), 0x1p-30F);
   const double largest = fabs(slopes.lse) * miss + fabs(slopes.lse + slopes.picked) +
                          fabs(slopes.weighted) * value_or(chunk.largest_class_weight, 0, 1.0);
-  return fmax(largest * fabs(chunk.scale) * 0x1p-14, 0x1p-120);
+  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
+  const double unit = fmax(largest * fabs(chunk.scale) * 0x1p-14, least);
+  return bit_cast<double>(bit_cast<uint64_t>(unit) & kExponent);
 }
 
 // Completes the state of a token that is not ignored. With `has_terms`, its terms exist already.
 template <class Real>
 HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summary, Summary slopes,
-                                bool has_terms) {
+                                bool has_terms, double least_unit) {
   if (state.target != kNoTarget) {
     const double miss = -expm1(summary.picked - summary.lse);
     const double spread = slopes.weighted * value_or<Real>(chunk.class_weight, state.target, 1);
@@ -43,7 +44,7 @@ HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summar
     // The target's term is divided by the factor, so a z-loss must not cancel that exactly.
     const double least = fabs(state.at_target) * 0x1p-40;
     const double factor =
-        (fabs(gain) < least ? least : gain) * exp(state.shift * kLn2 - summary.lse);
+        (fabs(gain) < least ? least : gain) * exp(state.shift * ln2 - summary.lse);
     state.factor = value_or(chunk.unit, 0, factor);
     state.gain = chunk.unit != nullptr ? factor / state.factor : 1;
     state.is_uneven |= state.gain != 1;
@@ -51,12 +52,13 @@ HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summar
   }
   double unit = 1;
   if (chunk.dtype == DType::kFloat16)
-    unit = chunk.unit != nullptr ? *chunk.unit : unit_of(chunk, state.target, summary, slopes);
+    unit = chunk.unit != nullptr ? *chunk.unit
+                                 : unit_of(chunk, state.target, summary, slopes, least_unit);
   // A term of kTiles is an exponential, so its sign must be in the factor.
   state.factor = gain < 0 && chunk.logits == nullptr ? -unit : unit;
   state.gain = gain / state.factor;
   state.floor = floor / state.factor;
-  state.shift = static_cast<float>((summary.lse - log(state.gain)) * kLog2e);
+  state.shift = static_cast<float>((summary.lse - log(state.gain)) * log2e);
 }
 
 template <class T>
@@ -75,12 +77,16 @@ linear_loss_pick_kernel(Slice<kThreads> slice, Chunk chunk, bool is_shard) {
     Real product = 0;
     if (chunk.logits != nullptr && lane() == 0)
       product = *product_at<Real>(chunk, token, state.target);
-    for_each_vector(chunk.logits != nullptr ? 0 : chunk.width, [&]<int kWidth>(int64_t column) {
+    const auto products = [&]<int kWidth>(int64_t column) {
       const auto x = Vector<T, kWidth>::load(input + column);
       const auto w = Vector<T, kWidth>::load(weight + column);
+      Real sum = 0;
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) product += x[e] * w[e];
-    });
+      for (int e = 0; e < kWidth; ++e) sum += x[e] * w[e];
+      return sum;
+    };
+    for_each_vector(chunk.logits != nullptr ? 0 : chunk.width, products,
+                    [&](int64_t /*column*/, Real sum) { product += sum; });
     Array<Real, 1> logit{reduce_lanes(product, kWave, Plus{}) +
                          value_or<Real>(chunk.bias, state.target, 0)};
     LogitsTransform<Real>(chunk).apply(logit);
@@ -88,39 +94,40 @@ linear_loss_pick_kernel(Slice<kThreads> slice, Chunk chunk, bool is_shard) {
     // bfloat16 has the range for terms that are relative to the target's. Above 2^24, the shift
     // would no longer be within 1 of that logit.
     if (std::is_same_v<T, BFloat16> && fabs(picked) < 0x1p24F)
-      state.shift = floorf(picked * static_cast<float>(kLog2e));
+      state.shift = floorf(picked * static_cast<float>(log2e));
   }
   if (lane() != 0) return;
   chunk.state[token] = state;
   chunk.summary[token] = {0, picked, 0};
 }
 
-// `log_base` is the logarithm of the base of the strips' exponentials.
+// `log_base` is the logarithm of the base of the strips' exponentials. 2^`lane_bits` lanes take a
+// token.
 template <class Real>
 HIPGRAD_KERNEL(kThreads, 1)
 linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_terms,
-                        double log_base) {
-  const int64_t token = item_of(slice.wait_for_previous_kernel());
-  if (token >= chunk.tokens) return;
-  Token state = chunk.state[token];
+                        double log_base, int lane_bits) {
+  const int64_t token = slice.wait_for_previous_kernel().thread() >> lane_bits;
+  const int lanes = 1 << lane_bits, own = threadIdx.x & (lanes - 1);
+  Token state = token < chunk.tokens ? chunk.state[token] : Token{.target = kIgnored};
   const bool counts = state.target != kIgnored;
   const auto* const strips = static_cast<const Strip<Real>*>(chunk.strips);
-  const int64_t first = token * chunk.strip_count + lane();
+  const int64_t first = token * chunk.strip_count + own;
   const int64_t end = counts ? (token + 1) * chunk.strip_count : 0;
   Real shift = -kLargest<Real>, sum = 0, gaps = 0;
 #pragma unroll 4
-  for (int64_t at = first; at < end; at += kWave) shift = fmax(shift, strips[at].shift);
-  shift = reduce_lanes(shift, kWave, Max{});
+  for (int64_t at = first; at < end; at += lanes) shift = fmax(shift, strips[at].shift);
+  shift = reduce_lanes(shift, lanes, Max{});
   double weighted = 0;
 #pragma unroll 2
-  for (int64_t at = first; at < end; at += kWave) {
+  for (int64_t at = first; at < end; at += lanes) {
     const Strip<Real> strip = strips[at];
     sum += strip.sum * exp((strip.shift - shift) * static_cast<Real>(log_base));
     gaps += shift - strip.shift;
     weighted += value_or(chunk.weighted, at, 0.0);
   }
-  const auto sums = reduce_lanes(Array<double, 3>{sum, gaps, weighted}, kWave, Plus{});
-  if (lane() != 0) return;
+  const auto sums = reduce_lanes(Array<double, 3>{sum, gaps, weighted}, lanes, Plus{});
+  if (own != 0 || token >= chunk.tokens) return;
 
   // As in torch, a mean without weight is 0 / 0, whatever the smoothing adds.
   const double total = value_or(loss.total, 0, 1.0);
@@ -145,7 +152,7 @@ linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_
               -smooth / total};
     state.shift = static_cast<float>(shift);
     state.is_uneven = sums[1] != 0;
-    set_factors<Real>(state, chunk, summary, slopes, has_terms);
+    set_factors<Real>(state, chunk, summary, slopes, has_terms, /*least_unit=*/0x1p-120);
     chunk.state[token] = state;
     chunk.summary[token] = summary;
   }
@@ -161,32 +168,11 @@ linear_loss_factors_kernel(Slice<kThreads> slice, Chunk chunk) {
   if (token >= chunk.tokens) return;
   Token state{.target = target_of(chunk, token)};
   if (state.target != kIgnored)
-    set_factors<Real>(state, chunk, chunk.summary[token], chunk.slopes[token], false);
+    set_factors<Real>(state, chunk, chunk.summary[token], chunk.slopes[token], false, kLeastUnit);
   chunk.state[token] = state;
 }
 
-// A single block takes all tokens.
-HIPGRAD_KERNEL(kUnitThreads, 1)
-linear_loss_unit_kernel(Slice<kUnitThreads> slice, Chunk chunk, double* unit) {
-  slice.wait_for_previous_kernel();
-  double largest = 0x1p-120;
-  for (int token = threadIdx.x; token < chunk.tokens; token += kUnitThreads) {
-    if (const int target = target_of(chunk, token); target != kIgnored)
-      largest = fmax(largest, unit_of(chunk, target, chunk.summary[token], chunk.slopes[token]));
-  }
-  auto& of_waves = shared<Array<double, kUnitThreads / kMinWave>>();
-  largest = reduce_lanes(largest, kWave, Max{});
-  if (lane() == 0) of_waves[threadIdx.x / kWave] = largest;
-  block_sync();
-  largest = reduce_lanes(of_waves[lane() % (kUnitThreads / kWave)], kWave, Max{});
-  if (threadIdx.x == 0) *unit = largest;
-}
-
 }  // namespace
-
-void launch_unit(const Chunk& chunk, double* unit, const Queue& queue) {
-  launch<linear_loss_unit_kernel>(queue, {1, kUnitThreads}, chunk, unit);
-}
 
 void launch_pick(const Chunk& chunk, bool is_shard, const Queue& queue) {
   with_element(chunk.dtype, [&]<class T>(Tag<T>) {
@@ -196,9 +182,13 @@ void launch_pick(const Chunk& chunk, bool is_shard, const Queue& queue) {
 }
 
 void launch_join(const Chunk& chunk, const Loss& loss, bool has_terms, const Queue& queue) {
+  constexpr int kStripsOfLane = 4;
+  const int lanes =
+      power_of_two_for(ceil_div(chunk.strip_count, kStripsOfLane), queue.limits.wave_size);
+  const Grid grid{ceil_div(int64_t{chunk.tokens} * lanes, kThreads), kThreads};
   with_real(chunk.dtype, [&]<class Real>(Tag<Real>) {
-    launch<linear_loss_join_kernel<Real>>(queue, wave_grid(chunk.tokens, queue.limits), chunk, loss,
-                                          has_terms, chunk.strip == kRowStrip ? 1 : kLn2);
+    launch<linear_loss_join_kernel<Real>>(queue, grid, chunk, loss, has_terms,
+                                          chunk.strip == kRowStrip ? 1 : ln2, log2_of(lanes));
   });
 }
 

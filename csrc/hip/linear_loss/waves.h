@@ -1,12 +1,14 @@
 // For the kernels in which a wave takes one token, or one strip of a token.
 #pragma once
 
+#include <numbers>
+
 #include "hip/common/reduce.h"
 #include "hip/linear_loss/strategies.h"
 
 namespace hipgrad::hip::linear_loss {
 
-inline constexpr double kLn2 = 0.693147180559945309, kLog2e = 1.44269504088896341;
+using std::numbers::ln2, std::numbers::log2e;
 
 HIPGRAD_DEVICE int64_t item_of(Block block) {
   return int64_t{block.index} * (kThreads / kWave) + wave_id();
@@ -14,26 +16,55 @@ HIPGRAD_DEVICE int64_t item_of(Block block) {
 
 HIPGRAD_DEVICE int lane() { return threadIdx.x % kWave; }
 
-// Calls `f.template operator()<kWidth>(column)` for this lane's vectors of a row. They have four
-// elements if that divides the row, and otherwise one.
-template <class F>
-HIPGRAD_DEVICE void for_each_vector(int64_t width, F f) {
-  if (width % 4 == 0) {
-#pragma unroll 2
-    for (int64_t column = 4 * lane(); column < width; column += 4 * kWave)
-      f.template operator()<4>(column);
-  } else {
+template <int kWidth, class Read, class Use>
+HIPGRAD_DEVICE void for_each_vector_of(int64_t width, Read read, Use use) {
+  using Values = decltype(read.template operator()<kWidth>(0));
+  constexpr int kBatch = sizeof(Values) > kVectorBytes ? 2 : 4, kApart = kWidth * kWave;
 #pragma unroll 1
-    for (int64_t column = lane(); column < width; column += kWave) f.template operator()<1>(column);
+  for (int64_t first = kWidth * lane(); first < width; first += kBatch * kApart) {
+    Array<Values, kBatch> batch;
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b)
+      batch[b] = read.template operator()<kWidth>(std::min(first + b * kApart, width - kWidth));
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * kApart < width) use(first + b * kApart, batch[b]);
+    }
   }
 }
 
-// The wave writes zeros to a token's terms, from an aligned column on.
+// Calls `use(column, read.template operator()<kWidth>(column))` for this lane's vectors of a row.
+// They have four elements if that divides the row, and otherwise one. Several are read before the
+// first is used, since a store would otherwise hold back the next load.
+template <class Read, class Use>
+HIPGRAD_DEVICE void for_each_vector(int64_t width, Read read, Use use) {
+  width % 4 == 0 ? for_each_vector_of<4>(width, read, use)
+                 : for_each_vector_of<1>(width, read, use);
+}
+
+// Writes `factor` times what `read` gives to a row.
+template <class T, class Read>
+HIPGRAD_DEVICE void write_scaled(T* row, int64_t width, RealOf<T> factor, Read read) {
+  for_each_vector(width, read, [&]<size_t kWidth>(int64_t column, Array<RealOf<T>, kWidth> values) {
+#pragma unroll
+    for (auto& value : values.item) value *= factor;
+    Vector<T, kWidth>::of(values).store(row + column);
+  });
+}
+
+// A `read` for the functions above, of a row in memory.
 template <class T>
-HIPGRAD_DEVICE void clear_terms(T* terms, int begin, int end) {
+HIPGRAD_DEVICE auto reader_of(const T* row) {
+  return
+      [row]<int kWidth>(int64_t column) { return Vector<T, kWidth>::load(row + column).values(); };
+}
+
+// The wave writes zeros to a row, in whole vectors from an aligned column on.
+template <class T>
+HIPGRAD_DEVICE void clear_row(T* row, int begin, int end) {
   for (int column = begin + kVectorWidth<T> * lane(); column < end;
        column += kVectorWidth<T> * kWave)
-    Vector<T, kVectorWidth<T>>{}.store(terms + column);
+    Vector<T, kVectorWidth<T>>{}.store(row + column);
 }
 
 // Element `index` of an array that may be null.
