@@ -137,7 +137,7 @@ def test_strategy_with_runs_of_tiles(dtype, way, width, tiny):
 
 @pairwise(
     dtype=DTYPES,
-    shape=[(150, 200, 67), (9, 40, 531), (20, 64, 3)],
+    shape=[(150, 200, 67), (9, 40, 1100), (20, 64, 3), (1030, 24, 5)],
     way=["default", "chunks"],
     options=OPTIONS,
     wanted=[None, (0,), (1, 2)],

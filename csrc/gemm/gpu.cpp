@@ -221,6 +221,22 @@ void write_sums_with_blas(Tensor sums, const Tensor& a, const Tensor& b, bool ad
   }
 }
 
+// The tensors are batches of one matrix.
+void write_sums_with_kernels(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds,
+                             double alpha) {
+  if (!adds && is_writable_as_result(sums)) return write_product(sums, {}, a, b, 0, alpha, "hip");
+  // Our kernels do not add to their result, so it is the bias of a new one, some rows at a time.
+  constexpr int64_t kPartBytes = 60 << 20;
+  const int64_t step =
+      std::max<int64_t>(kPartBytes / 128 / sums.size(2) / sums.element_size(), 1) * 128;
+  for (int64_t first = 0; first < sums.size(1); first += step) {
+    const Tensor rows = sums.slice(1, first, first + step);
+    const Tensor found =
+        product_on_gpu(rows, a.slice(1, first, first + step), b, adds ? 1 : 0, alpha, "hip");
+    if (DryRun::current() == nullptr) rows.copy_(found);
+  }
+}
+
 }  // namespace
 
 Tensor with_aligned_rows(const Tensor& matrix) {
@@ -236,41 +252,34 @@ Tensor with_aligned_rows(const Tensor& matrix) {
 
 void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds, double alpha) {
   if (sums.numel() == 0) return;
-  const auto batch = [](const Tensor& x) { return x.unsqueeze(0); };
   // BLAS is several times slower if the lines of `a` end within a vector, even if they are aligned.
   // So their ends get a product of their own.
   constexpr int64_t kGranule = 8, kShortestLine = 512;
   const int64_t along = a.stride(1) == 1 ? 1 : 0, whole = a.size(along) / kGranule * kGranule;
-  if (whole >= kShortestLine && whole < a.size(along)) {
+  const int64_t k = a.size(1);
+  const hip::Limits limits = limits_for(a.device());
+  const bool rounds_in_kernel =
+      sums.element_size() == 2 &&
+      ((along == 1 && whole < k) ||
+       !hip::gemm::blas_rounds_once(dtype_of(a), sums.numel(), k, limits));
+  if (!rounds_in_kernel && whole >= kShortestLine && whole < a.size(along)) {
     for (const auto& [begin, end] : {std::pair{int64_t{0}, whole}, {whole, a.size(along)}}) {
       write_sums(along == 0 ? sums.slice(0, begin, end) : sums, a.slice(along, begin, end),
                  along == 1 ? b.slice(0, begin, end) : b, adds || (along == 1 && begin > 0), alpha);
     }
-  } else if (a.element_size() == 2) {
+  } else if (!rounds_in_kernel && a.element_size() == 2) {
     // Matrix cores truncate their sums, so a long one is cut into parts that BLAS adds up.
-    const int64_t k = a.size(1);
-    const int64_t longest = hip::gemm::longest_split(hip::gemm::Plan::Strategy::kTiles, dtype_of(a),
-                                                     1, limits_for(a.device()));
+    const int64_t longest =
+        longest_split(hip::gemm::Plan::Strategy::kTiles, dtype_of(a), 1, limits);
     const int64_t step = a.scalar_type() == at::kHalf && k > longest ? longest / 64 * 64 : k;
     for (int64_t first = 0; first < k; first += step) {
       write_sums_with_blas(sums, a.slice(1, first, first + step), b.slice(0, first, first + step),
                            adds || first > 0, alpha);
     }
-  } else if (suits_blas(batch(a), batch(b))) {
+  } else if (!rounds_in_kernel && suits_blas(a.unsqueeze(0), b.unsqueeze(0))) {
     write_sums_with_blas(sums, a, b, adds, alpha);
-  } else if (!adds && is_writable_as_result(sums)) {
-    write_product(batch(sums), {}, batch(a), batch(b), 0, alpha, "hip");
   } else {
-    // Our kernels do not add to their result, so it is the bias of a new one, some rows at a time.
-    constexpr int64_t kPartBytes = 60 << 20;
-    const int64_t step =
-        std::max<int64_t>(kPartBytes / 128 / sums.size(1) / sums.element_size(), 1) * 128;
-    for (int64_t first = 0; first < sums.size(0); first += step) {
-      const Tensor rows = batch(sums.slice(0, first, first + step));
-      const Tensor found = product_on_gpu(rows, batch(a.slice(0, first, first + step)), batch(b),
-                                          adds ? 1 : 0, alpha, "hip");
-      if (DryRun::current() == nullptr) rows.copy_(found);
-    }
+    write_sums_with_kernels(sums.unsqueeze(0), a.unsqueeze(0), b.unsqueeze(0), adds, alpha);
   }
 }
 

@@ -17,9 +17,8 @@ void write_product(const at::Tensor& result, const Bias& input, const at::Tensor
 at::Tensor with_aligned_rows(const at::Tensor& matrix);
 
 // Writes `alpha` times the product of two matrices to `sums`, or adds it. `sums` is contiguous, and
-// has the arithmetic type, so nothing is rounded to a half type. Without `adds` it may also have
-// the operands' type, if the sums are within longest_split(), and unless `a` has contiguous rows
-// whose length is no multiple of 8.
+// has the arithmetic type. Without `adds` it may instead have the operands' half type, and each sum
+// is then rounded once.
 void write_sums(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b, bool adds,
                 double alpha = 1);
 

@@ -21,7 +21,7 @@ namespace kernels = hip::linear_loss;
 struct Targets {
   Tensor directions, row_scales;  // the input's gradient; without scales, it is complete
   // The gradients of the weight and of the bias, for the first of a chunk's classes. They are
-  // unrounded, unless the plan rounds in the product.
+  // unrounded, unless the plan rounds in the product. The terms' padding may have rows too.
   Tensor weight_sums, bias_sums;
 
   bool has_sums() const { return weight_sums.defined() || bias_sums.defined(); }
@@ -255,7 +255,8 @@ class Pass {
     provide(factors_, targets.has_sums() || is_direct, 1, dtype);
     provide(row_scales_, is_direct && is_float16(), 1, real_);
     const Tensor row_scales = is_direct ? row_scales_ : tokens.of(targets.row_scales);
-    const Tensor terms = matrix_in(terms_, tokens.count, pitch_).narrow(1, 0, chunk.classes);
+    const Tensor padded = matrix_in(terms_, tokens.count, pitch_);
+    const Tensor terms = padded.narrow(1, 0, chunk.classes);
     if (input_sums_.defined())
       gemm::write_sums(matrix_in(input_sums_, tokens.count, width_), terms, layer_.weight, false);
     launch_between(chunk,
@@ -268,12 +269,12 @@ class Pass {
     if (row_scales_.defined()) scale_rows(gpu_, directions, directions, {}, row_scales_);
     const bool adds = tokens.first > 0;
     if (const Tensor& sums = targets.weight_sums; sums.defined()) {
-      gemm::write_sums(sums, terms.narrow(1, 0, sums.size(0)).t(),
+      gemm::write_sums(sums, padded.narrow(1, 0, sums.size(0)).t(),
                        matrix_in(scaled_input_, tokens.count, scaled_pitch).narrow(1, 0, width_),
                        adds, unit);
     }
     if (const Tensor& sums = targets.bias_sums; sums.defined()) {
-      gemm::write_sums(sums.view({-1, 1}), terms.narrow(1, 0, sums.size(0)).t(),
+      gemm::write_sums(sums.view({-1, 1}), padded.narrow(1, 0, sums.size(0)).t(),
                        matrix_in(factors_, tokens.count, 1), adds, unit);
     }
   }
@@ -323,13 +324,17 @@ Targets input_gradient(const Gpu& gpu, const Layer& layer, const BackwardCall& c
       .has_all_classes = true, .has_terms = true, .keeps_logits = call.logits.defined()};
   const bool rounds = plan(problem, kind, gpu.limits()).rounds_weight;
   const int64_t rows = rounds ? problem.classes : early_classes(problem, kind.keeps_logits);
+  // BLAS is several times faster on whole vectors of terms. The spare rows get the padding's sums.
+  const int64_t spare = rounds || layer.input.element_size() > 2 ? 0 : -rows & 7;
   Targets targets{at::empty(layer.input.sizes(), layer.input.options())};
   if (rows > 0 && has(call.wanted, kWeight))
-    targets.weight_sums = at::empty({rows, problem.width}, rounds ? layer.weight.options() : real);
+    targets.weight_sums =
+        at::empty({rows + spare, problem.width}, rounds ? layer.weight.options() : real);
   if (rows > 0 && has(call.wanted, kBias)) targets.bias_sums = at::empty({rows, 1}, real);
   if (!rounds) kind.summed_rows = rows_of(targets.weight_sums);
   Pass(gpu, layer, call.summary, call.slopes, call.logits, kind)
       .backward({0, problem.classes}, targets);
+  targets.weight_sums = Range{0, rows}.of(targets.weight_sums);
   return targets;
 }
 

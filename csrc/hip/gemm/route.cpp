@@ -103,4 +103,13 @@ std::optional<Route> route_with_column_sums(const Problem& problem, const Limits
   return Route{.plan = chosen, .cycles = chosen.cycles};
 }
 
+// BLAS may split sums and round each split, unless its tiles fill the card several times.
+bool blas_rounds_once(DType dtype, int64_t results, int64_t k, const Limits& limits) {
+  constexpr int64_t kShortSum = 4096;
+  constexpr BlockTile kTile = BlockTile::of(Size::kLarge, 2);
+  const int64_t waves = results / (int64_t{kTile.rows} * kTile.columns * limits.compute_units);
+  return waves >= (k <= kShortSum ? 2 : 4) &&
+         k <= longest_split(Plan::Strategy::kTiles, dtype, 1, limits);
+}
+
 }  // namespace hipgrad::hip::gemm

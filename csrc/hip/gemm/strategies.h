@@ -137,6 +137,8 @@ inline bool has_small_vectors(const Problem& problem) {
 }
 // The most elements of K in one split, for accuracy. `lanes` lanes share a sum of kThreads.
 int64_t longest_split(Plan::Strategy strategy, DType dtype, int lanes, const Limits& limits);
+// Whether BLAS can be trusted to round each of so many sums to a half type only once.
+bool blas_rounds_once(DType dtype, int64_t results, int64_t k, const Limits& limits);
 // Divides K into at most `splits` splits, each of a whole number of steps.
 void set_splits(Plan& plan, const Problem& problem, int64_t splits, int64_t step);
 // Returns nothing if kParts cannot run the problem.

@@ -54,15 +54,16 @@ int64_t bytes_of_token(const Problem& problem, int64_t logit_bytes, int strip, b
          (has_terms ? operands : 0) + int64_t{sizeof(Token)};
 }
 
-// Whether a product of half types may write `rows` rows of a gradient, as sums of `length` terms.
-// It must not split those sums, which BLAS does if they are long and their tiles do not fill the
-// card several times.
-bool may_round_in_product(const Problem& problem, int64_t rows, int64_t length,
-                          const Limits& limits) {
-  constexpr int64_t kTileResults = int64_t{128} * 256, kShortSum = 4096;
-  const int64_t waves = rows * problem.width / (kTileResults * limits.compute_units);
-  return size_of(problem.dtype) == 2 && waves >= (length <= kShortSum ? 2 : 4) &&
-         length <= gemm::longest_split(gemm::Plan::Strategy::kTiles, problem.dtype, 1, limits);
+// Whether a product of half types should itself round `rows` rows of a gradient, which are sums of
+// `length` terms. If BLAS cannot do that, our own kernels do. They are slower, but for short sums
+// by less than a pass over unrounded sums takes.
+bool should_round(const Problem& problem, int64_t rows, int64_t length, bool suits_blas,
+                  const Limits& limits) {
+  constexpr int64_t kShortSum = 1024;
+  return size_of(problem.dtype) == 2 &&
+         (length <= kShortSum ||
+          (suits_blas &&
+           gemm::blas_rounds_once(problem.dtype, rows * problem.width, length, limits)));
 }
 
 bool tiles_can_run(const Problem& problem, const Limits& limits) {
@@ -137,13 +138,12 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
         part_size(problem.tokens, most, most < 2 * kTokenGranule ? kTileRows : kTokenGranule);
     plan.classes = problem.classes;
     if (!pass.keeps_logits) return plan;
-    // Terms from kept logits have no factor but their unit. An odd number of them takes two
-    // products.
-    plan.rounds_input =
-        element > 2 || (problem.classes % 8 == 0 &&
-                        may_round_in_product(problem, plan.tokens, problem.classes, limits));
+    // Terms from kept logits have no factor but their unit. BLAS is slow on rows of terms that end
+    // within a vector.
+    plan.rounds_input = element > 2 || should_round(problem, plan.tokens, problem.classes,
+                                                    problem.classes % 8 == 0, limits);
     plan.rounds_weight = plan.tokens == problem.tokens &&
-                         may_round_in_product(problem, problem.classes, plan.tokens, limits);
+                         should_round(problem, problem.classes, plan.tokens, true, limits);
     return plan;
   }
   // A sum over this many tokens hides the traffic of its result.
@@ -161,7 +161,7 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
                      std::max<int64_t>(most, kPitchGranule), most < 256 ? kPitchGranule : 256);
   };
   plan.rounds_weight = plan.tokens == problem.tokens &&
-                       may_round_in_product(problem, classes_with(0), plan.tokens, limits);
+                       should_round(problem, classes_with(0), plan.tokens, true, limits);
   plan.classes = classes_with(element > 2 || plan.rounds_weight ? 0 : problem.width * real);
   return plan;
 }
