@@ -330,12 +330,57 @@ def test_a_tiny_probability_has_its_tiny_gradient(dtype, loss):
     assert 0 < found[2][7].abs().max() < 1e-12
 
 
-@pairwise(way=["default", "rows"], scale=[1.0, 65536.0], loss=["mean", "early"])
-def test_float16_does_not_underflow_before_the_loss_scale(way, scale, loss):
-    inputs, target = problem(200, 16, 1000, torch.float16)
-    inputs[1] *= 1e-3
+@pairwise(
+    shape=[(200, 16, 1000), (40, 200, 500)],
+    way=["default", "rows"],
+    scale=[1.0, 65536.0],
+    loss=["mean", "early"],
+)
+def test_float16_does_not_underflow_before_the_loss_scale(shape, way, scale, loss):
+    inputs, target = problem(*shape, torch.float16)
+    inputs[1] *= 1e-4
     with tuned(WAYS[way]):
         check_as(loss, inputs, target, torch.tensor(scale))
+
+
+@pytest.mark.parametrize("width", [8, 200])
+def test_float16_sums_of_terms_that_each_underflow(width):
+    """A feature has one sign in all tokens, and a class has a probability of 4e-6."""
+    inputs, target = problem(1000, width, 24, torch.float16, biased=True)
+    inputs[0][:, 0], inputs[1][7], inputs[2][7] = 4, 0, -8
+    found = check(inputs, target.masked_fill(target == 7, 8), torch.tensor(0.3))
+    assert found[2][7, 0] > 0
+
+
+@pairwise(shape=[(150, 128, 11), (17, 128, 101), (17, 124, 101), (300, 1024, 130)], tiny=BOTH)
+def test_float16_with_a_large_scale_and_a_subnormal_weight(shape, tiny):
+    """A head that starts from zeros has such weights after its first step."""
+    (x, w), target = problem(*shape, torch.float16)
+    check([x, w * 1e-5], target, torch.tensor(2.0**28), wanted=(0,))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "scale", "options"),
+    [
+        (128, (-1, 1), 2.0**10, {"softcap": 30.0}),
+        (128, (0.023, 0), 2.0**15, {"label_smoothing": 0.1}),
+        (1, (4, 4), 2.0**13, {"z_loss": 1.0}),
+    ],
+)
+def test_float16_terms_that_are_far_below_their_bound(x, w, scale, options):
+    inputs = [torch.tensor(values, device=DEVICE).half() for values in ([x], w, (0, 0))]
+    inputs[:2] = [column[:, None] for column in inputs[:2]]
+    function = partial(ours, target=torch.tensor([0], device=DEVICE), **options)
+    found = step(function, inputs, torch.tensor(scale, device=DEVICE), wanted=(1, 2))
+    assert all(gradient.isfinite().all() for gradient in found)
+
+
+def test_float16_shares_that_cancel_do_not_overflow():
+    """As in DPO, equal tokens have opposite incoming gradients."""
+    (x, w), target = problem(8, 64, 40, torch.float16)
+    grad = torch.tensor([2.0**15, 64 - 2.0**15], device=DEVICE).repeat_interleave(8)
+    function = partial(ours, target=target.repeat(2), reduction="none")
+    assert step(function, [4 * x.repeat(2, 1), w / 8], grad)[2].isfinite().all()
 
 
 @pairwise(shape=[(520, 256, 8), (16, 256, 520), (16, 8, 520)], tiny=[True])

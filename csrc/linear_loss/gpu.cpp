@@ -17,6 +17,8 @@ namespace {
 using at::Tensor;
 namespace kernels = hip::linear_loss;
 
+constexpr double kSmallestUnit = 0x1p-120;  // Its inverse is finite in float32.
+
 // Where a pass puts its results. Each may be undefined.
 struct Targets {
   Tensor directions, row_scales;  // the input's gradient; without scales, it is complete
@@ -134,7 +136,8 @@ class Pass {
   // Computes `targets` for a range of classes and all tokens, from the summaries and the slopes.
   void backward(Range classes, const Targets& targets) {
     for_each_chunk_of_tokens(layer_.input.size(0), plan_.tokens, [&](Range tokens) {
-      const kernels::Chunk chunk = describe(tokens, classes);
+      kernels::Chunk chunk = describe(tokens, classes);
+      chunk.least_unit = least_unit(problem_of(layer_));
       launch_factors(chunk, gpu_.queue());
       if (on_tiles()) {
         launch_tiles(chunk, plan_.is_large, gpu_.queue());
@@ -142,7 +145,7 @@ class Pass {
         if (!keeps_logits_) write_logits(tokens, classes);
         launch_row_terms(chunk, gpu_.queue());
       }
-      multiply(chunk, tokens, targets, is_float16() ? kernels::kLeastUnit : 1);
+      multiply(chunk, tokens, targets, chunk.least_unit);
     });
   }
 
@@ -176,7 +179,7 @@ class Pass {
     Tensor largest =
         largest_class_weight_.defined() ? largest_class_weight_ : summary_.new_ones({});
     if (total.defined()) largest = (largest / total.abs()).nan_to_num(0, 0);
-    return (largest * (std::abs(layer_.settings.scale) * 0x1p-14)).clamp_min(0x1p-120);
+    return (largest * (std::abs(layer_.settings.scale) * 0x1p-14)).clamp_min(kSmallestUnit);
   }
 
   // A chunk's logits, as the whole vectors of each row and the rest. The rest has memory and a
@@ -216,6 +219,7 @@ class Pass {
                          .strip = plan_.strip,
                          .strip_count = static_cast<int>(hip::ceil_div(classes.count, plan_.strip)),
                          .unit = data_as<double>(unit_),
+                         .least_unit = kSmallestUnit,
                          .largest_class_weight = data_as<double>(largest_class_weight_)};
     if (on_tiles()) return chunk;
     // Either part may be empty, and then has no address of its own.
@@ -237,7 +241,7 @@ class Pass {
   }
 
   // Multiplies the chunk's terms with the weight and with the input. `unit` is the part of the
-  // terms' unit that the products apply.
+  // terms' unit that the sums over tokens apply.
   void multiply(const kernels::Chunk& chunk, Range tokens, const Targets& targets, double unit) {
     const at::ScalarType dtype = layer_.input.scalar_type();
     const auto provide = [&](Tensor& buffer, bool wanted, int64_t columns, at::ScalarType type) {
@@ -253,20 +257,20 @@ class Pass {
     if (shares && targets.weight_sums.defined()) scaled_input_ = input_sums_.view(dtype);
     provide(scaled_input_, targets.weight_sums.defined(), scaled_pitch, dtype);
     provide(factors_, targets.has_sums() || is_direct, 1, dtype);
-    provide(row_scales_, is_direct && is_float16(), 1, real_);
-    const Tensor row_scales = is_direct ? row_scales_ : tokens.of(targets.row_scales);
     const Tensor padded = matrix_in(terms_, tokens.count, pitch_);
     const Tensor terms = padded.narrow(1, 0, chunk.classes);
     if (input_sums_.defined())
       gemm::write_sums(matrix_in(input_sums_, tokens.count, width_), terms, layer_.weight, false);
     launch_between(chunk,
                    {data_or_null(input_sums_), is_direct ? nullptr : mutable_or_null(directions),
-                    mutable_or_null(row_scales), mutable_or_null(factors_),
+                    mutable_or_null(tokens.of(targets.row_scales)), mutable_or_null(factors_),
                     mutable_or_null(scaled_input_), scaled_pitch},
                    gpu_.queue());
-    if (is_direct) gemm::write_sums(directions, terms, layer_.weight, false, unit);
-    // A token's scale is 1 unless its logits have a gradient above 2, so most rows are not touched.
-    if (row_scales_.defined()) scale_rows(gpu_, directions, directions, {}, row_scales_);
+    if (is_direct && is_float16()) {
+      launch_input_product(chunk, directions.mutable_data_ptr(), gpu_.queue());
+    } else if (is_direct) {
+      gemm::write_sums(directions, terms, layer_.weight, false);
+    }
     const bool adds = tokens.first > 0;
     if (const Tensor& sums = targets.weight_sums; sums.defined()) {
       gemm::write_sums(sums, padded.narrow(1, 0, sums.size(0)).t(),
@@ -288,7 +292,7 @@ class Pass {
   kernels::Plan plan_;
   int64_t width_, pitch_;
   at::ScalarType real_;
-  Tensor state_, terms_, logits_, input_sums_, scaled_input_, factors_, row_scales_;
+  Tensor state_, terms_, logits_, input_sums_, scaled_input_, factors_;
   Tensor unit_, largest_class_weight_;
   std::deque<DryRun::Temporaries> counted_;
 };

@@ -49,15 +49,13 @@ HIPGRAD_DEVICE void write_operands(const Chunk& chunk, const Between& between, i
                                    const Token& state) {
   using Real = RealOf<T>;
   const bool counts = state.target != kIgnored;
-  const double unit = value_or(chunk.unit, 0, std::is_same_v<T, Half> ? kLeastUnit : 1);
+  const double unit = value_or(chunk.unit, 0, std::is_same_v<T, Half> ? chunk.least_unit : 1);
   const auto factor = static_cast<Real>(counts ? state.factor / unit : 0);
   T* const terms = static_cast<T*>(chunk.terms) + token * chunk.pitch;
   // kRows has cleared them already.
   if (!counts && chunk.logits == nullptr) clear_row(terms, 0, chunk.classes);
   if (lane() == 0) {
     static_cast<T*>(between.factors)[token] = narrow<T>(factor);
-    if (between.gradient == nullptr && between.row_scales != nullptr)
-      static_cast<Real*>(between.row_scales)[token] = factor;
     const int column = state.target - chunk.first_class;
     if (column >= 0 && column < chunk.classes && state.at_target != 0)
       terms[column] = narrow<T>(static_cast<Real>(state.at_target / state.factor));

@@ -82,11 +82,8 @@ bool keeps_logits(const Problem& problem, int64_t gradient_bytes);
 // The other rows need a pass of their own, which computes their logits again.
 int64_t early_classes(const Problem& problem, bool keeps_logits);
 Plan plan(const Problem& problem, const Pass& pass, const Limits& limits);
-
-// float16 terms are stored in a unit that brings them into their range. In the backward, a token's
-// unit is a power of two, and at least this one. Products apply this part of it before they round.
-// Each term's error from underflow is then 2^-15 of the least gradient that float16 holds.
-inline constexpr double kLeastUnit = 0x1p-14;
+// The backward's Chunk::least_unit.
+double least_unit(const Problem& problem);
 
 // Rows of terms start at multiples of this many elements, so that they fill whole cache lines.
 inline constexpr int kPitchGranule = 64;
@@ -117,9 +114,11 @@ struct Chunk {
   // whole vectors, and `last_logits` has the rest.
   const void *logits, *last_logits;
   int logits_pitch;
-  // If not null, the unit of all tokens' float16 terms. The forward's sums over tokens need one
-  // that does not depend on the incoming gradient.
+  // float16 terms are stored in a unit that brings them into their range. The forward's sums over
+  // tokens need one `unit` for all tokens. If that is null, each token has a power of two from
+  // `least_unit` on. The backward's sums over tokens apply that least unit before they round.
   const double* unit;
+  double least_unit;
   const double* largest_class_weight;  // a magnitude; null counts as 1
 };
 
@@ -139,12 +138,11 @@ constexpr bool scaled_input_fits_sums(int64_t width) { return width % 4 == 0; }
 struct Between {
   const void* sums;  // terms times weight, in the arithmetic type
   void* gradient;    // the input's
-  // Receives the power of two that each row of the input's gradient lacks. The rows of `gradient`
-  // are divided by one that brings them into their type's range. If a product writes that gradient,
-  // they lack the token's factor below.
+  // If not null, each row of `gradient` is divided by a power of two that brings it into its type's
+  // range, and this array receives those powers.
   void* row_scales;
-  // Each token's factor without Chunk::unit or kLeastUnit, and its input times that. Both are in
-  // the operands' type.
+  // Each token's factor without the unit that the sums over tokens apply, and its input times that.
+  // Both are in the operands' type.
   void *factors, *scaled_input;
   int64_t scaled_pitch;
 };
@@ -178,6 +176,8 @@ void launch_row_strips(const Chunk&, const Queue&);
 void launch_row_terms(const Chunk&, const Queue&);
 
 void launch_between(const Chunk&, const Between&, const Queue&);
+// For float16 with all classes, after launch_between(). The gradient's rows are aligned vectors.
+void launch_input_product(const Chunk&, void* gradient, const Queue&);
 void launch_scaling(const Scaling&, const Queue&);
 
 }  // namespace hipgrad::hip::linear_loss

@@ -138,10 +138,13 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
         part_size(problem.tokens, most, most < 2 * kTokenGranule ? kTileRows : kTokenGranule);
     plan.classes = problem.classes;
     if (!pass.keeps_logits) return plan;
-    // Terms from kept logits have no factor but their unit. BLAS is slow on rows of terms that end
-    // within a vector.
-    plan.rounds_input = element > 2 || should_round(problem, plan.tokens, problem.classes,
-                                                    problem.classes % 8 == 0, limits);
+    // Terms from kept logits have no factor but their unit, which takes a kernel of its own. BLAS
+    // is slow on rows of terms that end within a vector.
+    const bool has_unit = problem.dtype == DType::kFloat16;
+    plan.rounds_input =
+        element > 2 || ((!has_unit || problem.width % 8 == 0) &&
+                        should_round(problem, plan.tokens, problem.classes,
+                                     !has_unit && problem.classes % 8 == 0, limits));
     plan.rounds_weight = plan.tokens == problem.tokens &&
                          should_round(problem, problem.classes, plan.tokens, true, limits);
     return plan;
@@ -164,6 +167,16 @@ Plan plan(const Problem& problem, const Pass& pass, const Limits& limits) {
                        should_round(problem, classes_with(0), plan.tokens, true, limits);
   plan.classes = classes_with(element > 2 || plan.rounds_weight ? 0 : problem.width * real);
   return plan;
+}
+
+// With the inverse of a sum's length, all that its terms lose to underflow is less than the least
+// float16 number. A sum over classes counts less, since weights are small. The unit is no smaller
+// than that, because the rest of a token's unit multiplies its input, which must not overflow. At
+// 2^-14, that product is about as large as the token's share of the weight's gradient.
+double least_unit(const Problem& problem) {
+  if (problem.dtype != DType::kFloat16) return 1;
+  const int64_t length = std::max({problem.tokens, problem.classes / 64, int64_t{256}});
+  return 1.0 / power_of_two_for(length, 1 << 14);
 }
 
 // Longer runs spread a block's prologue over more tiles, but leave more of the card idle in the

@@ -12,9 +12,8 @@ HIPGRAD_DEVICE int target_of(const Chunk& chunk, int64_t token) {
   return target >= 0 && target < chunk.all_classes ? static_cast<int>(target) : kNoTarget;
 }
 
-// The least power of two from `least` on, in units of which a token's float16 terms are below 2^15.
-HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, Summary slopes,
-                              double least) {
+// The least of the allowed units in which a token's float16 terms are below 2^15.
+HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, Summary slopes) {
   // The probability of all classes but the target. The lower bound covers its rounding error.
   const float miss =
       target == kNoTarget
@@ -23,14 +22,14 @@ HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, S
   const double largest = fabs(slopes.lse) * miss + fabs(slopes.lse + slopes.picked) +
                          fabs(slopes.weighted) * value_or(chunk.largest_class_weight, 0, 1.0);
   constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
-  const double unit = fmax(largest * fabs(chunk.scale) * 0x1p-14, least);
+  const double unit = fmax(largest * fabs(chunk.scale) * 0x1p-14, chunk.least_unit);
   return bit_cast<double>(bit_cast<uint64_t>(unit) & kExponent);
 }
 
 // Completes the state of a token that is not ignored. With `has_terms`, its terms exist already.
 template <class Real>
 HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summary, Summary slopes,
-                                bool has_terms, double least_unit) {
+                                bool has_terms) {
   if (state.target != kNoTarget) {
     const double miss = -expm1(summary.picked - summary.lse);
     const double spread = slopes.weighted * value_or<Real>(chunk.class_weight, state.target, 1);
@@ -52,8 +51,7 @@ HIPGRAD_DEVICE void set_factors(Token& state, const Chunk& chunk, Summary summar
   }
   double unit = 1;
   if (chunk.dtype == DType::kFloat16)
-    unit = chunk.unit != nullptr ? *chunk.unit
-                                 : unit_of(chunk, state.target, summary, slopes, least_unit);
+    unit = chunk.unit != nullptr ? *chunk.unit : unit_of(chunk, state.target, summary, slopes);
   // A term of kTiles is an exponential, so its sign must be in the factor.
   state.factor = gain < 0 && chunk.logits == nullptr ? -unit : unit;
   state.gain = gain / state.factor;
@@ -152,7 +150,7 @@ linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_
               -smooth / total};
     state.shift = static_cast<float>(shift);
     state.is_uneven = sums[1] != 0;
-    set_factors<Real>(state, chunk, summary, slopes, has_terms, /*least_unit=*/0x1p-120);
+    set_factors<Real>(state, chunk, summary, slopes, has_terms);
     chunk.state[token] = state;
     chunk.summary[token] = summary;
   }
@@ -168,7 +166,7 @@ linear_loss_factors_kernel(Slice<kThreads> slice, Chunk chunk) {
   if (token >= chunk.tokens) return;
   Token state{.target = target_of(chunk, token)};
   if (state.target != kIgnored)
-    set_factors<Real>(state, chunk, chunk.summary[token], chunk.slopes[token], false, kLeastUnit);
+    set_factors<Real>(state, chunk, chunk.summary[token], chunk.slopes[token], false);
   chunk.state[token] = state;
 }
 
