@@ -58,7 +58,10 @@ CASES = {
         for way in linear_tests.WAYS
         for function in (linear_tests.ours, linear_tests.early)
     },
-    "linear-kept": (partial(linear_loss, linear_tests.ours), [(139, 264), (35, 264), (35,)]),
+    "linear-kept-default": (
+        partial(linear_loss, linear_tests.ours),
+        [(139, 264), (35, 264), (35,)],
+    ),
     **{f"distance-{name}": (distances, c[0]) for name, c in test_distance.STRATEGIES.items()},
     **{
         f"softmax-{name}": (partial(hipgrad.softmax, dim=dim), [shape])

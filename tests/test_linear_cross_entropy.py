@@ -352,7 +352,7 @@ def test_float16_sums_of_terms_that_each_underflow(width):
     assert found[2][7, 0] > 0
 
 
-@pairwise(shape=[(150, 128, 11), (17, 128, 101), (17, 124, 101), (300, 1024, 130)], tiny=BOTH)
+@pairwise(shape=[(150, 128, 11), (17, 128, 101), (17, 124, 101), (128, 1024, 390)], tiny=BOTH)
 def test_float16_with_a_large_scale_and_a_subnormal_weight(shape, tiny):
     """A head that starts from zeros has such weights after its first step."""
     (x, w), target = problem(*shape, torch.float16)
