@@ -15,6 +15,8 @@ linear_loss_input_product_kernel(Slice<S::kThreads> slice, gemm::TileArgs<S> arg
                                  const Token* state) {
   const gemm::OutputTile tile = tile_of(slice.wait_and_group_by_chiplet(), args);
   typename S::Product product;
+  // If ptxas may move the zeros into the loop, it waits after each WGMMA instruction.
+  product.template await<0>();
   gemm::multiply_as<true, false>(product, args, tile, 0, args.length_of(0));
   product.for_each([&](auto place, float& sum) {
     sum *= static_cast<float>(state[tile.row + std::min(place.row(), tile.rows - 1)].factor);

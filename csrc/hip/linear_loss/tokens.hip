@@ -107,8 +107,8 @@ linear_loss_join_kernel(Slice<kThreads> slice, Chunk chunk, Loss loss, bool has_
                         double log_base, int lane_bits) {
   const int64_t token = slice.wait_for_previous_kernel().thread() >> lane_bits;
   const int lanes = 1 << lane_bits, own = threadIdx.x & (lanes - 1);
-  Token state = token < chunk.tokens ? chunk.state[token] : Token{.target = kIgnored};
-  const bool counts = state.target != kIgnored;
+  Token state = chunk.state[std::min<int64_t>(token, chunk.tokens - 1)];
+  const bool counts = token < chunk.tokens && state.target != kIgnored;
   const auto* const strips = static_cast<const Strip<Real>*>(chunk.strips);
   const int64_t first = token * chunk.strip_count + own;
   const int64_t end = counts ? (token + 1) * chunk.strip_count : 0;
