@@ -58,9 +58,10 @@ CASES = {
         for way in linear_tests.WAYS
         for function in (linear_tests.ours, linear_tests.early)
     },
+    # A filtered racecheck crashes in the kernel that cuBLAS has for a multiple of 8 classes.
     "linear-kept-default": (
         partial(linear_loss, linear_tests.ours),
-        [(139, 264), (35, 264), (35,)],
+        [(139, 264), (37, 264), (37,)],
     ),
     **{f"distance-{name}": (distances, c[0]) for name, c in test_distance.STRATEGIES.items()},
     **{
