@@ -258,16 +258,21 @@ void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds,
   const int64_t along = a.stride(1) == 1 ? 1 : 0, whole = a.size(along) / kGranule * kGranule;
   const int64_t k = a.size(1);
   const hip::Limits limits = limits_for(a.device());
-  const bool rounds_in_kernel =
-      sums.element_size() == 2 &&
+  const auto with_kernels = [&] {
+    write_sums_with_kernels(sums.unsqueeze(0), a.unsqueeze(0), b.unsqueeze(0), adds, alpha);
+  };
+  // A sum that is rounded to a half type must not be rounded in parts.
+  if (sums.element_size() == 2 &&
       ((along == 1 && whole < k) ||
-       !hip::gemm::blas_rounds_once(dtype_of(a), sums.numel(), k, limits));
-  if (!rounds_in_kernel && whole >= kShortestLine && whole < a.size(along)) {
+       !hip::gemm::blas_rounds_once(dtype_of(a), sums.numel(), k, limits))) {
+    return with_kernels();
+  }
+  if (whole >= kShortestLine && whole < a.size(along)) {
     for (const auto& [begin, end] : {std::pair{int64_t{0}, whole}, {whole, a.size(along)}}) {
       write_sums(along == 0 ? sums.slice(0, begin, end) : sums, a.slice(along, begin, end),
                  along == 1 ? b.slice(0, begin, end) : b, adds || (along == 1 && begin > 0), alpha);
     }
-  } else if (!rounds_in_kernel && a.element_size() == 2) {
+  } else if (a.element_size() == 2) {
     // Matrix cores truncate their sums, so a long one is cut into parts that BLAS adds up.
     const int64_t longest =
         longest_split(hip::gemm::Plan::Strategy::kTiles, dtype_of(a), 1, limits);
@@ -276,10 +281,10 @@ void write_sums(const Tensor& sums, const Tensor& a, const Tensor& b, bool adds,
       write_sums_with_blas(sums, a.slice(1, first, first + step), b.slice(0, first, first + step),
                            adds || first > 0, alpha);
     }
-  } else if (!rounds_in_kernel && suits_blas(a.unsqueeze(0), b.unsqueeze(0))) {
+  } else if (suits_blas(a.unsqueeze(0), b.unsqueeze(0))) {
     write_sums_with_blas(sums, a, b, adds, alpha);
   } else {
-    write_sums_with_kernels(sums.unsqueeze(0), a.unsqueeze(0), b.unsqueeze(0), adds, alpha);
+    with_kernels();
   }
 }
 

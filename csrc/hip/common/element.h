@@ -36,6 +36,15 @@ HIPGRAD_DEVICE bool is_finite(Real x) {
   return fabs(x) < kInfinity<Real>;
 }
 
+// The largest power of two that is at most a positive normal number.
+HIPGRAD_DEVICE float power_of_two_below(float x) {
+  return bit_cast<float>(bit_cast<uint32_t>(x) & 0x7f800000);
+}
+
+HIPGRAD_DEVICE double power_of_two_below(double x) {
+  return bit_cast<double>(bit_cast<uint64_t>(x) & uint64_t{0x7ff} << 52);
+}
+
 // A type as a value, for generic lambdas: `[&]<class T>(Tag<T>) { ... }`.
 template <class T>
 struct Tag {};

@@ -31,9 +31,7 @@ HIPGRAD_DEVICE void write_input_gradient(const Chunk& chunk, const Between& betw
       for_each_vector(chunk.width, gradient, [&](int64_t /*column*/, auto values) {
         for (const float value : values.item) largest = fmax(largest, fabs(value));
       });
-      constexpr uint32_t kExponent = 0x7f800000;
-      largest = reduce_lanes(largest, kWave, Max{});
-      scale = bit_cast<float>(bit_cast<uint32_t>(largest) & kExponent) * 0x1p-14F;
+      scale = power_of_two_below(reduce_lanes(largest, kWave, Max{})) * 0x1p-14F;
     }
   }
   if (between.row_scales != nullptr && lane() == 0)

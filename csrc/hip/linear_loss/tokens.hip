@@ -21,9 +21,7 @@ HIPGRAD_DEVICE double unit_of(const Chunk& chunk, int target, Summary summary, S
           : fmax(-expm1f(static_cast<float>(summary.picked - summary.lse)), 0x1p-30F);
   const double largest = fabs(slopes.lse) * miss + fabs(slopes.lse + slopes.picked) +
                          fabs(slopes.weighted) * value_or(chunk.largest_class_weight, 0, 1.0);
-  constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
-  const double unit = fmax(largest * fabs(chunk.scale) * 0x1p-14, chunk.least_unit);
-  return bit_cast<double>(bit_cast<uint64_t>(unit) & kExponent);
+  return power_of_two_below(fmax(largest * fabs(chunk.scale) * 0x1p-14, chunk.least_unit));
 }
 
 // Completes the state of a token that is not ignored. With `has_terms`, its terms exist already.

@@ -195,7 +195,7 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   largest = reduce_lanes(largest, share.lanes(), Max{});
   // The factor is 0.515 and not 0.5, so that the norm stays under 2^12 after rounding to integers.
   const float bound = fmax(0.515F * norm * fast_rsqrt(norm), largest);
-  const float scale = bit_cast<float>(bit_cast<uint32_t>(bound) & 0x7f800000) * 0x1p-10F;
+  const float scale = power_of_two_below(bound) * 0x1p-10F;
   const auto inverse = bit_cast<float>(0x7f000000 - bit_cast<uint32_t>(scale));
 
   // kCarried and kCarriedLast sum the running squared norms of the first and the second part over
