@@ -54,6 +54,10 @@ def capped_loss(input, weight, bias):
     return cross_entropy(torch.nn.functional.cross_entropy, logits.mT)
 
 
+def unit_rows(x):
+    return x / x.square().sum(-1, keepdim=True).sqrt()
+
+
 def squares(a, b):
     return (a[..., None, :] - b[..., None, :, :]).square().sum(-1)
 
@@ -74,6 +78,16 @@ CALLS = {
     "knn": Call(
         lambda x1, x2: hipgrad.knn(x1, x2, 3)[0],
         lambda a, b: squares(a, b).sqrt().topk(3, largest=False).values,
+        [(2, 5, 3), (4, 3)],
+    ),
+    "knn-cosine": Call(
+        lambda x1, x2: hipgrad.knn(x1, x2, 3, metric="cosine")[0],
+        lambda a, b: 1 - (unit_rows(a) @ unit_rows(b).mT).topk(3).values,
+        [(2, 5, 3), (4, 3)],
+    ),
+    "knn-inner-product": Call(
+        lambda x1, x2: hipgrad.knn(x1, x2, 3, metric="inner_product")[0],
+        lambda a, b: -(a @ b.mT).topk(3).values,
         [(2, 5, 3), (4, 3)],
     ),
     "kernel_matmul": Call(

@@ -87,10 +87,11 @@ def check_sharded_points():
     x, length = torch.randint(3, (2, 9, 2)).bfloat16(), torch.tensor([9, 3])
     rows, whole = (distribute_tensor(x, mesh, [p]) for p in (Shard(1), Replicate()))
     lengths = distribute_tensor(length, mesh, [Replicate()])
-    expected = hipgrad.knn(x, x, 6, exclude_self=True, lengths=length)
+    knn = partial(hipgrad.knn, k=6, exclude_self=True, metric="inner_product")
+    expected = knn(x, x, lengths=length, query_lengths=length)
     for queries, gallery, exchanges in [(rows, whole, 0), (whole, rows, 2)]:
         with CommDebugMode() as communication:
-            found = hipgrad.knn(queries, gallery, 6, exclude_self=True, lengths=lengths)
+            found = knn(queries, gallery, lengths=lengths, query_lengths=lengths)
         assert communication.get_total_counts() == exchanges
         assert_close([each.full_tensor() for each in found], expected)
 

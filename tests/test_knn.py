@@ -44,6 +44,7 @@ STRATEGIES = {
     "chunks": ((3, 21, 19), (3, 301, 19), 70, "select"),
     "chunks-split": ((2, 12), (20011, 12), 9, "merge_lists"),
 }
+METRICS = ["minkowski", "cosine", "inner_product"]
 FILTERS = ["direct", "direct-one", "gram", "gram-one", "gram-spans"]
 
 
@@ -58,14 +59,34 @@ def case(strategy, dtype=torch.float32):
     return *(randn(*shape, dtype=dtype) for shape in shapes), k
 
 
-def all_distances(x1, x2, p=2.0, exclude_self=False, lengths=None):
+def angular(a, b, metric):
+    """The distances of rows that are paired by broadcasting."""
+    if metric == "inner_product":
+        return -(a * b).sum(-1)
+    squares = a.square().sum(-1) * b.square().sum(-1)
+    return 1 - (a * b).sum(-1) * squares.where(squares != 0, 1).rsqrt() * (squares != 0)
+
+
+def beyond(lengths, x):
+    return torch.arange(x.shape[-2], device=DEVICE) >= lengths[..., None]
+
+
+def all_distances(
+    x1, x2, p=2.0, exclude_self=False, lengths=None, metric="minkowski", query_lengths=None
+):
     """In float64, with NaN for a pair that is left out."""
-    exact = aten_cdist(x1.double(), x2.double(), p)
+    a, b = x1.double(), x2.double()
+    if metric == "minkowski":
+        exact = aten_cdist(a, b, p)
+    else:
+        rows = [angular(each[..., None, :], b[..., None, :, :], metric) for each in a.split(16, -2)]
+        exact = torch.cat(rows, -2)
     if exclude_self:
         exact.diagonal(0, -2, -1).fill_(math.nan)
     if lengths is not None:
-        beyond = torch.arange(x2.shape[-2], device=DEVICE) >= lengths[..., None, None]
-        exact = exact.masked_fill(beyond, math.nan)
+        exact = exact.masked_fill(beyond(lengths, x2)[..., None, :], math.nan)
+    if query_lengths is not None:
+        exact = exact.masked_fill(beyond(query_lengths, x1)[..., None], math.nan)
     return exact
 
 
@@ -78,12 +99,30 @@ def check(x1, x2, k, p=2.0, *, ties_are_exact=False, squared=False, **options):
     if ties_are_exact:
         assert torch.equal(indices, order.where(~nearest.isnan(), -1))
     found = exact.gather(-1, indices % exact.shape[-1])
-    assert_close(found, nearest, rtol=1e-5, atol=0, equal_nan=True)
     ordered = indices.sort().values
     assert not ((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any()
     assert distances.dtype == x1.dtype
-    missing = nearest.isnan() & ~x1.isnan().any(-1, True)
-    assert_accurate(distances, nearest.where(~missing, math.inf) ** (2 if squared else 1))
+    has_nan = x1.isnan().any(-1, True)
+    if options.get("query_lengths") is not None:
+        has_nan = has_nan & ~beyond(options["query_lengths"], x1)[..., None]
+    expected = nearest.where(~nearest.isnan() | has_nan, math.inf)
+    metric = options.get("metric", "minkowski")
+    if metric == "minkowski":
+        assert_close(found, nearest, rtol=1e-5, atol=0, equal_nan=True)
+        assert_accurate(distances, expected ** (2 if squared else 1))
+        return distances, indices
+    # An angular distance has an absolute error, in units of |a| |b|.
+    unit = torch.ones_like(nearest)
+    if metric == "inner_product":
+        sizes = [x.double().norm(dim=-1).nan_to_num(0, 0) for x in (x1, x2)]
+        both = torch.nn.functional.pad(sizes[0][..., None] * sizes[1][..., None, :], (0, k + 1))
+        unit = torch.maximum(*(both.gather(-1, i % both.shape[-1]) for i in (indices, order)))
+    assert not ((found - nearest).abs() > 1e-5 * unit).any()
+    rounded = found.where(indices >= 0, expected).to(x1.dtype).double()
+    info = torch.finfo(x1.dtype)
+    allowed = (1e-13 if x1.dtype == torch.float64 else 2e-6) * unit + info.eps * rounded.abs()
+    is_near = (distances - rounded).abs() <= allowed + info.eps * info.tiny
+    assert (is_near | (distances == rounded) | (distances.isnan() & rounded.isnan())).all()
     return distances, indices
 
 
@@ -134,7 +173,9 @@ def test_any_shape_and_layout(data):
     points, k, exclude_self = sides[1].shape[-2], size(40), bool(size(1))
     lengths = torch.randint(points + 1, sides[1].shape[:-2], device=DEVICE) if size(1) else None
     k = min(k, max(points - exclude_self, 0)) if lengths is None else k
-    check(*sides, k, exclude_self=exclude_self, lengths=lengths)
+    queries = torch.randint(sides[0].shape[-2] + 1, sides[0].shape[:-2], device=DEVICE)
+    options = {"metric": data.draw(st.sampled_from(METRICS)), "exclude_self": exclude_self}
+    check(*sides, k, lengths=lengths, query_lengths=queries if size(1) else None, **options)
 
 
 def clusters(x, spread):
@@ -186,10 +227,15 @@ def test_lengths_and_nan(strategy):
     assert (indices != 5).all()
 
 
-@pytest.mark.parametrize("length", [-1, 6])
-def test_a_length_out_of_range_stops_the_program(length):
-    code = f"x = torch.ones(2, 5, 3); hipgrad.knn(x, x, 2, lengths=torch.tensor([5, {length}]))"
-    assert_stops_the_program(code, "hipgrad.knn: lengths must be from 0")
+@pairwise(name=["lengths", "query_lengths"], length=[-1, 6])
+def test_a_length_out_of_range_stops_the_program(name, length):
+    code = f"x = torch.ones(2, 5, 3); hipgrad.knn(x, x, 2, {name}=torch.tensor([5, {length}]))"
+    assert_stops_the_program(code, f"hipgrad.knn: {name} must be from 0")
+
+
+def test_the_result_has_names():
+    found = hipgrad.knn(randn(4, 3), randn(5, 3), 2)
+    assert (found.distances, found.indices) == tuple(found)
 
 
 @pytest.mark.parametrize("p", [2, 3, 2.5])
@@ -323,7 +369,7 @@ def test_vmap_over_lengths_and_autocast():
 
 def test_opcheck():
     points = [randn(2, 5, 3, dtype=torch.float16).requires_grad_() for _ in range(2)]
-    torch.library.opcheck(torch.ops.hipgrad._knn, (points, None, 2, 2.0, False, 0, False))
+    torch.library.opcheck(torch.ops.hipgrad._knn, (points, None, None, 2, 0, 2.0, False, 0, False))
 
 
 @pytest.mark.large(8)
@@ -346,12 +392,14 @@ BAD_CALLS = [
     ("squared=True needs p=2", lambda x: hipgrad.knn(x, x, 1, 1, squared=True)),
     ("same number of features", lambda x: hipgrad.knn(x, x[..., :1], 1)),
     ("must broadcast", lambda x: hipgrad.knn(x, x[:2], 1)),
+    ("p and squared need metric", lambda x: hipgrad.knn(x, x, 1, 1, metric="cosine")),
+    ("query_lengths must hold", lambda x: hipgrad.knn(x, x, 1, query_lengths=x[:, 0, 0])),
     ("lengths must hold integers", lambda x: hipgrad.knn(x, x, 1, lengths=x[:, 0, 0])),
     ("lengths must broadcast", lambda x: hipgrad.knn(x, x, 1, lengths=x[0, :, 0].long())),
     (
         "indices must have",
         lambda x: torch.ops.hipgrad._knn_backward(
-            x, [x, x], x[0].long(), x, 2, False, [True, True]
+            x, [x, x], x[0].long(), x, 0, 2, False, [True, True]
         ),
     ),
 ]

@@ -105,12 +105,16 @@ def knn(rng):
     (shapes, pairs), k, p = two_sets(rng, 4096), size(rng, 1024), rng.choice([1, 2, 2, 2])
     shapes[1] = (rng.choice([shapes[1][0], 1]), *shapes[1][1:])
     k = min(k, shapes[1][1])
+    metric = rng.choice(
+        ["minkowski", "minkowski", "cosine", "inner_product"] if p == 2 else ["minkowski"]
+    )
     elements = max(pairs, math.prod(shapes[0][:2]) * k)
     return (
-        lambda a, b: hipgrad.knn(a, b, k, p)[0],
+        lambda a, b: hipgrad.knn(a, b, k, p, metric=metric)[0],
         shapes,
         elements,
-        lambda inputs, result: 64 * MIB + 8 * inputs,
+        # The cosine's backward has one more number for each neighbour.
+        lambda inputs, result: 64 * MIB + 8 * inputs + 4 * result * (metric == "cosine"),
     )
 
 
@@ -226,7 +230,7 @@ def test_kernels_are_named_with_their_template_arguments(name):
     x = torch.empty(1, 16384, 512, dtype=torch.float16)
     card = CARDS["MI300X" if FOR_AMD else "RTX4090"]
     assert {launch.kernel for launch in dry_run(partial(LARGE[name], x, x), card)[1].launches} & {
-        f"gram_filter_kernel<{32 if card.is_amd else 64}, false>",
+        f"gram_filter_kernel<{32 if card.is_amd else 64}, false, false>",
         "gram_pairs_kernel<Half, 1, 128>",
         "gemm_tiles_kernel<Half, (Size)1, true>",
     }

@@ -29,8 +29,13 @@ class Checks {
   explicit constexpr Checks(std::string_view op) : op_(op) {}
 
   template <class... Parts>
-  void that(bool condition, const Parts&... message) const {
-    TORCH_CHECK(condition, "hipgrad.", op_, ": ", message...);
+  std::string message(const Parts&... parts) const {
+    return c10::str("hipgrad.", op_, ": ", parts...);
+  }
+
+  template <class... Parts>
+  void that(bool condition, const Parts&... parts) const {
+    TORCH_CHECK(condition, "hipgrad.", op_, ": ", parts...);
   }
 
   // Checks a dimension index, which may count from the end. Raises IndexError.

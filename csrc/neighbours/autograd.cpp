@@ -8,14 +8,16 @@ namespace {
 // The base of both derivative rules. Each rule saves its inputs, which start with the two sets of
 // points, and then the indices. The forward's rule also saves the distances.
 struct Rule {
+  int64_t kind;
   Metric metric;
   SideMask mask{};  // which of x1 and x2 the backward operator returns a gradient for
   Tensor indices, distances;
 
-  auto settings() { return std::tie(metric.p, metric.squared, mask[0], mask[1]); }
+  auto settings() { return std::tie(kind, metric.p, metric.squared, mask[0], mask[1]); }
 
   Edges edges(TensorList inputs, const Tensor& found) const {
-    return {inputs.slice(0, 2), found, metric, real_type(inputs[0].scalar_type())};
+    return {inputs.slice(0, 2), found, measure_of(kind, metric.p, metric.squared),
+            real_type(inputs[0].scalar_type())};
   }
 };
 
@@ -28,7 +30,7 @@ struct Knn : Rule {
     const SideMask wanted{needs[0], needs[1]};
     const Tensor cache = saved[3].defined() ? saved[3].detach() : Tensor();
     return by_side(backward_op().call(grads[0], saved.slice(0, 2), saved[2], if_defined(cache),
-                                      metric.p, metric.squared, wanted),
+                                      kind, metric.p, metric.squared, wanted),
                    wanted, 2);
   }
 
@@ -57,52 +59,57 @@ struct KnnBackward : Rule {
   }
 };
 
-Tensors forward(TensorList points, const OptionalTensor& lengths, int64_t k, double p, bool squared,
-                std::optional<int64_t> self_offset, bool save) {
-  const Metric metric{p, squared};
-  const bool caches = !metric.is_sum() && std::ranges::any_of(points, needs_grad);
-  Tensors results = call_below_autograd(forward_op(), points, lengths, k, p, squared, self_offset,
-                                        save || caches);
+Tensors forward(TensorList points, const OptionalTensor& lengths,
+                const OptionalTensor& query_lengths, int64_t k, int64_t kind, double p,
+                bool squared, std::optional<int64_t> self_offset, bool save) {
+  const bool caches =
+      measure_of(kind, p, squared).needs_distances() && std::ranges::any_of(points, needs_grad);
+  Tensors results = call_below_autograd(forward_op(), points, lengths, query_lengths, k, kind, p,
+                                        squared, self_offset, save || caches);
   const Tensor cache = caches ? results[results.size() > 2 ? 2 : 0] : Tensor();
-  differentiate(Knn{{metric, {}, results[1], cache}}, points, results[0]);
+  differentiate(Knn{{kind, {p, squared}, {}, results[1], cache}}, points, results[0]);
   if (!save) results.resize(2);
   return results;
 }
 
 Tensors backward(const Tensor& grad, TensorList points, const Tensor& indices,
-                 const OptionalTensor& distances, double p, bool squared, SideMask mask) {
+                 const OptionalTensor& distances, int64_t kind, double p, bool squared,
+                 SideMask mask) {
   Tensors results =
-      call_below_autograd(backward_op(), grad, points, indices, distances, p, squared, mask);
-  differentiate(KnnBackward{{{p, squared}, mask, indices}}, joined({points, grad}), results);
+      call_below_autograd(backward_op(), grad, points, indices, distances, kind, p, squared, mask);
+  differentiate(KnnBackward{{kind, {p, squared}, mask, indices}}, joined({points, grad}), results);
   return results;
 }
 
 Tensors batched_forward(const Batch& batch, TensorList points, const OptionalTensor& lengths,
-                        int64_t k, double p, bool squared, std::optional<int64_t> self_offset,
-                        bool save) {
+                        const OptionalTensor& query_lengths, int64_t k, int64_t kind, double p,
+                        bool squared, std::optional<int64_t> self_offset, bool save) {
   check_points(points, {p, squared}, kChecks);
   const Tensors sides = mapped(batch, points);
-  return forward_op().call(
-      sides, lengths ? OptionalTensor(batch.first(*lengths, sides[0].dim() - 3)) : std::nullopt, k,
-      p, squared, self_offset, save);
+  const auto in_batch = [&](const OptionalTensor& counts) {
+    return counts ? OptionalTensor(batch.first(*counts, sides[0].dim() - 3)) : std::nullopt;
+  };
+  return forward_op().call(sides, in_batch(lengths), in_batch(query_lengths), k, kind, p, squared,
+                           self_offset, save);
 }
 
 Tensors batched_backward(const Batch& batch, const Tensor& grad, TensorList points,
-                         const Tensor& indices, const OptionalTensor& distances, double p,
-                         bool squared, SideMask mask) {
+                         const Tensor& indices, const OptionalTensor& distances, int64_t kind,
+                         double p, bool squared, SideMask mask) {
   return like_sides(
       batch,
       backward_op().call(batch.first(grad), mapped(batch, points), batch.first(indices),
-                         mapped(batch, distances), p, squared, mask),
+                         mapped(batch, distances), kind, p, squared, mask),
       points, mask);
 }
 
-Tensors autocast_forward(TensorList points, const OptionalTensor& lengths, int64_t k, double p,
+Tensors autocast_forward(TensorList points, const OptionalTensor& lengths,
+                         const OptionalTensor& query_lengths, int64_t k, int64_t kind, double p,
                          bool squared, std::optional<int64_t> self_offset, bool save) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensors wide;
   for (const Tensor& side : points) wide.push_back(autocast_points(side));
-  return forward_op().call(wide, lengths, k, p, squared, self_offset, save);
+  return forward_op().call(wide, lengths, query_lengths, k, kind, p, squared, self_offset, save);
 }
 
 }  // namespace

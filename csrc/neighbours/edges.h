@@ -1,5 +1,5 @@
-// Treats each (query, neighbour) pair that a search has found as a 1 x 1 cdist. The derivatives of
-// those distances give knn's tangents, its second derivatives, and its gradient on the CPU.
+// Gathers each (query, neighbour) pair that a search has found. The derivatives of the pairs'
+// distances give knn's tangents, its second derivatives, and its gradient on the CPU.
 #pragma once
 
 #include <ATen/TensorOperators.h>
@@ -8,8 +8,10 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
+#include <variant>
+
 #include "distance/derivatives.h"
-#include "neighbours/ops.h"
+#include "neighbours/angular.h"
 
 namespace hipgrad::neighbours {
 
@@ -19,10 +21,12 @@ using at::TensorList;
 // Every tensor list here has one tensor for the queries and one for the gallery. An undefined
 // tensor stands for zero.
 class Edges {
+  using Derivatives = std::variant<distance::Derivatives, AngularDerivatives>;
+
  public:
   // The arithmetic is done in `real`.
-  Edges(TensorList points, const Tensor& indices, Metric metric, at::ScalarType real)
-      : points_(points), metric_(metric), real_(real) {
+  Edges(TensorList points, const Tensor& indices, Measure measure, at::ScalarType real)
+      : points_(points), measure_(measure), real_(real) {
     // For a missing neighbour, both points of the pair index an extra row of zeros, which is
     // appended after the last row.
     for (const size_t side : {0, 1}) {
@@ -38,21 +42,30 @@ class Edges {
   }
 
   Tensor tangent(TensorList directions) const {
-    const Tensor found = derivatives().tangent(gathered(directions));
+    const Tensor found =
+        std::visit([&](const auto& of) { return of.tangent(gathered(directions)); }, derivatives());
     return found.defined() ? found.squeeze(-1).squeeze(-1).to(points_[0].scalar_type()) : found;
   }
   Tensors gradient(const Tensor& grad, SideMask mask) const {
-    return scattered(derivatives().gradient(for_pairs(grad), mask));
+    return scattered(std::visit([&](const auto& of) { return of.gradient(for_pairs(grad), mask); },
+                                derivatives()));
   }
   Tensors curvature(const Tensor& grad, TensorList directions, SideMask mask) const {
-    return scattered(derivatives().curvature(for_pairs(grad), gathered(directions), mask), mask);
+    const auto curvature_of = [&](const auto& of) {
+      return of.curvature(for_pairs(grad), gathered(directions), mask);
+    };
+    return scattered(std::visit(curvature_of, derivatives()), mask);
   }
 
  private:
   c10::SymInt row_count(size_t side) const {
     return c10::multiply_integers(points_[side].sym_sizes().slice(0, points_[side].dim() - 1));
   }
-  distance::Derivatives derivatives() const { return {metric_, pairs_}; }
+  // A Minkowski distance is that of a 1 x 1 cdist.
+  Derivatives derivatives() const {
+    if (measure_.is_angular()) return AngularDerivatives(measure_, pairs_);
+    return distance::Derivatives{measure_.metric, pairs_};
+  }
   Tensor for_pairs(const Tensor& grad) const {
     return grad.defined() ? grad.to(real_).unsqueeze(-1).unsqueeze(-1) : grad;
   }
@@ -84,7 +97,7 @@ class Edges {
   }
 
   TensorList points_;
-  Metric metric_;
+  Measure measure_;
   at::ScalarType real_;
   std::array<Tensor, 2> rows_;
   Tensors pairs_;

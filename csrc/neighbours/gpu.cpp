@@ -1,7 +1,6 @@
 // The GPU entry: describes each problem to the kernels.
 #include "points/gpu.h"
 
-#include "hip/neighbours/neighbours.h"
 #include "neighbours/ops.h"
 
 namespace hipgrad::neighbours {
@@ -9,30 +8,26 @@ namespace {
 
 using at::Tensor;
 
-// Returns the merged batch dimensions. `third(dim)` gives the third operand's stride in a batch
-// dimension, and the last batch dimension has dim = -1.
-template <class Third>
-hip::Dims<3> batch_of(const Tensor& indices, const Tensor& queries, const Tensor& gallery,
-                      Third third) {
-  hip::Dims<3> batch;
+// Returns the merged batch dimensions of the results, with the strides of `sides`.
+template <class... Sides>
+auto batch_of(const Tensor& indices, const Sides&... sides) {
+  hip::Dims<sizeof...(Sides)> batch;
   for (int64_t dim = -3; dim >= -indices.dim(); --dim)
-    batch.push_back(
-        {indices.size(dim),
-         {broadcast_stride(queries, dim), broadcast_stride(gallery, dim), third(dim + 2)}});
+    batch.push_back({indices.size(dim), {broadcast_stride(sides, dim)...}});
   return hip::merged(std::move(batch));
 }
 
 void search_on_gpu(const Search& call) {
   Gpu(call.queries.device())
       .solve(hip::neighbours::Problem{
-          .metric = call.metric,
+          .measure = call.measure,
           .dtype = dtype_of(call.queries),
           .features = call.queries.size(-1),
           .queries = points_of(call.queries),
           .gallery = points_of(call.gallery),
-          .batch = batch_of(call.indices, call.queries, call.gallery,
-                            [&](int64_t dim) { return broadcast_stride(call.lengths, dim); }),
+          .batch = batch_of(call.indices, call.queries, call.gallery),
           .lengths = static_cast<const int64_t*>(data_or_null(call.lengths)),
+          .query_lengths = static_cast<const int64_t*>(data_or_null(call.query_lengths)),
           .k = static_cast<int>(call.indices.size(-1)),
           .excludes_self = call.self_offset.has_value(),
           .self_offset = call.self_offset.value_or(0),
@@ -49,22 +44,21 @@ void gradient_on_gpu(const Gradient& call) {
   for (const size_t side : {0, 1}) {
     const Tensor& result = call.results[side];
     if (!result.defined()) continue;
-    gpu.solve(hip::neighbours::GradientProblem{
-        .metric = call.metric,
-        .dtype = dtype_of(grad),
-        .features = features,
-        .queries = points_of(call.points[0]),
-        .gallery = points_of(call.points[1]),
-        .batch =
-            batch_of(indices, call.points[0], call.points[1],
-                     [&](int64_t dim) { return broadcast_stride(result, dim - 2) / features; }),
-        .k = static_cast<int>(indices.size(-1)),
-        .grad = grad.const_data_ptr(),
-        .distances = data_or_null(distances),
-        .indices = indices.const_data_ptr<int64_t>(),
-        .of_gallery = side == 1,
-        .result = result.mutable_data_ptr(),
-        .result_rows = result.numel() / features});
+    auto batch = batch_of(indices, call.points[0], call.points[1], result);
+    for (auto& dim : batch) dim.stride[hip::neighbours::GradientProblem::kResult] /= features;
+    gpu.solve(hip::neighbours::GradientProblem{.measure = call.measure,
+                                               .dtype = dtype_of(grad),
+                                               .features = features,
+                                               .queries = points_of(call.points[0]),
+                                               .gallery = points_of(call.points[1]),
+                                               .batch = batch,
+                                               .k = static_cast<int>(indices.size(-1)),
+                                               .grad = grad.const_data_ptr(),
+                                               .distances = data_or_null(distances),
+                                               .indices = indices.const_data_ptr<int64_t>(),
+                                               .of_gallery = side == 1,
+                                               .result = result.mutable_data_ptr(),
+                                               .result_rows = result.numel() / features});
   }
 }
 

@@ -1,12 +1,10 @@
 // Schemas, argument checks, shapes and the public operator.
 #include "neighbours/ops.h"
 
-#include <ATen/ops/_assert_async.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
-
-#include "common/layout.h"
-#include "hip/neighbours/neighbours.h"
 
 namespace hipgrad::neighbours {
 namespace {
@@ -31,26 +29,18 @@ c10::SymDimVector checked_shape(TensorList points, Metric metric, const c10::Sym
   return shape;
 }
 
-void check_lengths(const Tensor& lengths, const Tensor& x2, c10::SymIntArrayRef shape) {
-  kChecks.strided({"lengths", lengths});
-  kChecks.same_device({"lengths", lengths}, {"x2", x2});
-  kChecks.that(at::isIntegralType(lengths.scalar_type(), /*includeBool=*/false),
-               "lengths must hold integers, but has dtype ", lengths.scalar_type());
-  const auto batch = shape.slice(0, shape.size() - 2);
-  kChecks.that(expands_to(lengths.sym_sizes(), batch), "lengths must broadcast to the batch shape ",
-               batch, ", but has shape ", lengths.sym_sizes());
-}
-
 void solve(Search search, const Solver& solver) {
-  if (search.lengths.defined()) {
-    search.lengths = search.lengths.to(at::kLong);
-    at::_assert_async(search.lengths.clamp(0, search.gallery.size(-2)).eq(search.lengths).all(),
-                      "hipgrad.knn: lengths must be from 0 to the number of points in x2");
-  }
+  const auto batch = search.indices.sizes().slice(0, search.indices.dim() - 2);
+  const auto prepare = [&](const char* name, Tensor& lengths, Argument points) {
+    if (!lengths.defined()) return;
+    lengths = lengths_in_range({name, lengths}, points, kChecks).expand(batch).contiguous();
+  };
+  prepare("lengths", search.lengths, {"x2", search.gallery});
+  prepare("query_lengths", search.query_lengths, {"x1", search.queries});
   if (search.indices.numel() == 0) return;
   if (search.gallery.size(-2) == 0) {
     search.indices.fill_(-1);
-    search.distances.copy_(missing_distances(search.queries));
+    search.distances.copy_(missing_distances(search));
     if (search.unrounded.defined()) search.unrounded.copy_(search.distances);
     return;
   }
@@ -64,7 +54,8 @@ void solve(Search search, const Solver& solver) {
 }
 
 std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, double p,
-                               bool squared, bool exclude_self, const OptionalTensor& lengths) {
+                               bool squared, bool exclude_self, const OptionalTensor& lengths,
+                               std::string_view metric, const OptionalTensor& query_lengths) {
   kChecks.strided({"x1", x1});
   kChecks.strided({"x2", x2});
   if (!lengths && k > 0 && k <= kMostNeighbours && x2.dim() >= 2) {
@@ -73,50 +64,73 @@ std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, do
                  k, ", but x2 has only ", points, " points",
                  exclude_self ? ", and exclude_self leaves one out" : "");
   }
+  const auto kind = static_cast<int64_t>(
+      kChecks.one_of("metric", metric, {"minkowski", "cosine", "inner_product"}));
   const Tensors found =
-      forward_op().call({x1, x2}, lengths, k, p, squared,
+      forward_op().call({x1, x2}, lengths, query_lengths, k, kind, p, squared,
                         exclude_self ? std::optional<int64_t>(0) : std::nullopt, /*save=*/false);
   return {found[0], found[1]};
 }
 
 }  // namespace
 
-Tensor missing_distances(const Tensor& queries) {
-  return at::where(queries.isnan().any(-1, /*keepdim=*/true), NAN, INFINITY);
+Measure measure_of(int64_t kind, double p, bool squared) {
+  kChecks.that(kind >= 0 && kind <= Measure::kInnerProduct, "no metric has the number ", kind);
+  kChecks.that(kind == Measure::kMinkowski || (p == 2 && !squared),
+               "p and squared need metric='minkowski', but are ", p, " and ",
+               squared ? "True" : "False", " with another metric");
+  return {static_cast<Measure::Kind>(kind), {p, squared}};
+}
+
+Tensor padded_queries(const Search& call) {
+  const Tensor rows = at::arange(call.queries.size(-2), call.indices.options()).unsqueeze(-1);
+  return call.query_lengths.defined() ? rows >= call.query_lengths.unsqueeze(-1).unsqueeze(-1)
+                                      : rows < 0;
+}
+
+Tensor missing_distances(const Search& call) {
+  return at::where(call.queries.isnan().any(-1, /*keepdim=*/true) & ~padded_queries(call), NAN,
+                   INFINITY);
 }
 
 void register_entry(torch::Library& library, c10::DispatchKey key, std::optional<Solver> solver) {
   add_entry(library, "_knn", key,
-            [solver](TensorList points, const OptionalTensor& lengths, int64_t k, double p,
+            [solver](TensorList points, const OptionalTensor& lengths,
+                     const OptionalTensor& query_lengths, int64_t k, int64_t kind, double p,
                      bool squared, std::optional<int64_t> self_offset, bool save) {
-              const Metric metric{p, squared};
-              const c10::SymDimVector shape = checked_shape(points, metric, k);
-              if (lengths) check_lengths(*lengths, points[1], shape);
+              const Measure measure = measure_of(kind, p, squared);
+              const c10::SymDimVector shape = checked_shape(points, measure.metric, k);
+              const auto batch = c10::SymIntArrayRef(shape).slice(0, shape.size() - 2);
+              if (lengths) check_lengths({"lengths", *lengths}, {"x2", points[1]}, batch, kChecks);
+              if (query_lengths)
+                check_lengths({"query_lengths", *query_lengths}, {"x1", points[0]}, batch, kChecks);
               const auto empty = [&](at::ScalarType dtype) {
                 return at::empty_symint(shape, points[0].options().dtype(dtype));
               };
               const at::ScalarType dtype = points[0].scalar_type();
               Tensors results{empty(dtype), empty(at::kLong)};
-              if (save && !metric.is_sum() && dtype != real_type(dtype))
+              if (save && measure.needs_distances() && dtype != real_type(dtype))
                 results.push_back(empty(real_type(dtype)));
               if (solver) {
-                solve({points[0], points[1], lengths.value_or(Tensor()), metric, self_offset,
-                       results[0], results[1], results.size() > 2 ? results[2] : Tensor()},
+                solve({points[0], points[1], lengths.value_or(Tensor()),
+                       query_lengths.value_or(Tensor()), measure, self_offset, results[0],
+                       results[1], results.size() > 2 ? results[2] : Tensor()},
                       *solver);
               }
               return results;
             });
   add_entry(library, "_knn_backward", key,
             [solver](const Tensor& grad, TensorList points, const Tensor& indices,
-                     const OptionalTensor& distances, double p, bool squared, SideMask mask) {
-              Gradient call{points, {p, squared}, grad, indices};
+                     const OptionalTensor& distances, int64_t kind, double p, bool squared,
+                     SideMask mask) {
+              Gradient call{points, measure_of(kind, p, squared), grad, indices};
               kChecks.strided({"indices", indices});
-              const c10::SymDimVector shape =
-                  checked_shape(points, call.metric, indices.dim() > 0 ? indices.sym_size(-1) : 0);
+              const c10::SymDimVector shape = checked_shape(
+                  points, call.measure.metric, indices.dim() > 0 ? indices.sym_size(-1) : 0);
               const Argument x1{"x1", points[0]};
               kChecks.matches({"indices", indices}, x1, shape, at::kLong);
               kChecks.matches({"grad", grad}, x1, shape, x1.tensor.scalar_type());
-              if (!call.metric.is_sum()) {
+              if (call.measure.needs_distances()) {
                 call.distances = distances.value_or(Tensor());
                 kChecks.matches({"distances", call.distances}, x1, shape,
                                 real_type(grad.scalar_type()));
@@ -140,14 +154,15 @@ void register_entry(torch::Library& library, c10::DispatchKey key, std::optional
 TORCH_LIBRARY_FRAGMENT(hipgrad, m) {
   define_composite(m,
                    "knn(Tensor x1, Tensor x2, int k, float p=2.0, *, bool squared=False, "
-                   "bool exclude_self=False, Tensor? lengths=None) -> (Tensor, Tensor)",
+                   "bool exclude_self=False, Tensor? lengths=None, str metric=\"minkowski\", "
+                   "Tensor? query_lengths=None) -> (Tensor, Tensor)",
                    TORCH_FN(knn));
   define(m,
-         "_knn(Tensor[] points, Tensor? lengths, int k, float p, bool squared, int? self_offset, "
-         "bool save) -> Tensor[]");
+         "_knn(Tensor[] points, Tensor? lengths, Tensor? query_lengths, int k, int kind, float p, "
+         "bool squared, int? self_offset, bool save) -> Tensor[]");
   define(m,
-         "_knn_backward(Tensor grad, Tensor[] points, Tensor indices, Tensor? distances, float p, "
-         "bool squared, bool[2] mask) -> Tensor[]");
+         "_knn_backward(Tensor grad, Tensor[] points, Tensor indices, Tensor? distances, int kind, "
+         "float p, bool squared, bool[2] mask) -> Tensor[]");
   register_entry(m, c10::DispatchKey::Meta, std::nullopt);
 }
 

@@ -1,6 +1,7 @@
 #include "points/sides.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_assert_async.h>
 
 #include "common/layout.h"
 
@@ -35,6 +36,25 @@ void check_points(at::TensorList points, Metric metric, const Checks& checks) {
   checks.that(points[0].sym_size(-1) == points[1].sym_size(-1),
               "x1 and x2 must have the same number of features, but have shapes ",
               points[0].sym_sizes(), " and ", points[1].sym_sizes());
+}
+
+void check_lengths(Argument lengths, Argument points, c10::SymIntArrayRef batch,
+                   const Checks& checks) {
+  checks.strided(lengths);
+  checks.same_device(lengths, points);
+  checks.that(at::isIntegralType(lengths.tensor.scalar_type(), /*includeBool=*/false), lengths.name,
+              " must hold integers, but has dtype ", lengths.tensor.scalar_type());
+  checks.that(expands_to(lengths.tensor.sym_sizes(), batch), lengths.name,
+              " must broadcast to the batch shape ", batch, ", but has shape ",
+              lengths.tensor.sym_sizes());
+}
+
+at::Tensor lengths_in_range(Argument lengths, Argument points, const Checks& checks) {
+  at::Tensor wide = lengths.tensor.to(at::kLong);
+  at::_assert_async(
+      wide.clamp(0, at::Scalar(points.tensor.sym_size(-2))).eq(wide).all(),
+      checks.message(lengths.name, " must be from 0 to the number of points in ", points.name));
+  return wide;
 }
 
 }  // namespace hipgrad

@@ -20,6 +20,12 @@ void check_points(at::TensorList points, Metric metric, const Checks& checks);
 // The shape to which the batch dimensions of checked points broadcast.
 c10::SymDimVector batch_shape(at::TensorList points, const Checks& checks);
 
+// Checks the type and the shape of `lengths`, the number of real points in each padded set.
+void check_lengths(Argument lengths, Argument points, c10::SymIntArrayRef batch,
+                   const Checks& checks);
+// Returns checked lengths as int64. A length that is out of range stops the program.
+at::Tensor lengths_in_range(Argument lengths, Argument points, const Checks& checks);
+
 // Expands a list that has a tensor for each side in `mask` to a list with an element for every
 // side. The added elements are undefined.
 inline Tensors by_side(at::TensorList tensors, SideMask mask, size_t sides) {

@@ -11,8 +11,8 @@ from hipgrad._operator import Operator
 from hipgrad._sharding import Shards, Split, point_set_splits
 
 
-def _splits(log: bool, x1: Tensor, x2: Tensor, weights: Tensor | None, *_: object) -> list[Split]:
-    found = [*point_set_splits([x1, x2], 2, weights, 1 if log else 2), Split(-2, {0: -2})]
+def _splits(log: bool, *args: Any) -> list[Split]:
+    found = [*point_set_splits(args, {0: 2, 1: 2, 2: 1 if log else 2}), Split(-2, {0: -2})]
     if log:  # The result has no columns.
         return [Split(split.result + 1, split.arguments) for split in found]
     return [*found, Split(-1, {2: -1})]

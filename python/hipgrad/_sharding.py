@@ -30,26 +30,20 @@ def broadcast_splits(args: Sequence[Any], skipped: int = 0) -> list[Split]:
     ]
 
 
-def point_set_splits(
-    points: Sequence[Any], place: int, extra: Tensor | None, own_dims: int
-) -> list[Split]:
-    """A split for each batch dimension of two sets of points and of the argument `extra`.
+def point_set_splits(args: Sequence[Any], own_dims: dict[int, int]) -> list[Split]:
+    """A split for each batch dimension, for a result that has two dimensions after those.
 
-    `extra` is at position `place` among the arguments, and has `own_dims` dimensions after its
-    batch dimensions. The result has two dimensions after its batch dimensions.
+    `own_dims` maps an argument's position to how many dimensions it has after its batch dimensions.
     """
-    padded = (
-        None if extra is None else torch.empty(*extra.shape, *[1] * (2 - own_dims), device="meta")
-    )
+    padded = [
+        torch.empty(*arg.shape, *[1] * (2 - own_dims[place]), device="meta")
+        if place in own_dims and isinstance(arg, Tensor)
+        else None
+        for place, arg in enumerate(args)
+    ]
     return [
-        Split(
-            s.result,
-            {
-                (place if i == 2 else i): d + (2 - own_dims) * (i == 2)
-                for i, d in s.arguments.items()
-            },
-        )
-        for s in broadcast_splits([*points, padded], 2)
+        Split(split.result, {i: dim + 2 - own_dims[i] for i, dim in split.arguments.items()})
+        for split in broadcast_splits(padded, 2)
     ]
 
 

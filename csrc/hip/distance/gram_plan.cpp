@@ -243,7 +243,8 @@ void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink
   const int64_t cells = cell_count(problem, plan.splits);
   const Marks marks{static_cast<uint8_t*>(workspace) + plan.workspace_bytes - cells, cells};
   void* parts = marks.data - layout.end;
-  launch_parts_for_distances(layout, plan.features_per_split, allowed_error(problem), parts, queue);
+  launch_parts_for_distances(layout, {plan.features_per_split, allowed_error(problem)}, parts,
+                             queue);
   launch_gram_pairs(problem, plan, layout, sink, marks, parts, queue);
   launch_marked_pair_tiles(problem, plan, sink, marks, queue);
 }

@@ -8,7 +8,7 @@
 #include "hip/distance/marks.h"
 #include "hip/distance/pair_ops.h"
 #include "hip/distance/pair_patch.h"
-#include "hip/distance/staged_points.h"
+#include "hip/points/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {
@@ -37,7 +37,7 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
   constexpr int kRowStride = PairTile::kRowThreads, kColumnStride = PairTile::kColumnThreads;
   constexpr int kRows = kSide / kRowStride, kColumns = kSide / kColumnStride;
   constexpr int kPairs = kRows * kColumns;
-  using Staged = StagedPoints<Real, kSide, kStep>;
+  using Staged = StagedPoints<Real, kSide, kStep, kThreads>;
   struct Shared {
     Staged rows[Op::kPlanes], columns[Op::kPlanes];
   };

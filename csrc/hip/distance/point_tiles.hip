@@ -7,7 +7,7 @@
 // no atomics. Wide tiles are bound by arithmetic, and narrow tiles by reading the pair arrays.
 #include "hip/distance/marks.h"
 #include "hip/distance/pair_walk.h"
-#include "hip/distance/staged_points.h"
+#include "hip/points/staged_points.h"
 
 namespace hipgrad::hip::distance {
 namespace {
@@ -114,8 +114,8 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PointArgs&
   constexpr int kAcross = kTile.features / kWidth;
   constexpr int kLast = Op::kPlanes - 1;
   constexpr int kUnroll = Op::kCostly ? 1 : kWideUnroll;
-  using OwnPoints = StagedPoints<Real, kOwnRows, kTile.features>;
-  using OtherPoints = StagedPoints<Real, kStep, kTile.features>;
+  using OwnPoints = StagedPoints<Real, kOwnRows, kTile.features, kThreads>;
+  using OtherPoints = StagedPoints<Real, kStep, kTile.features, kThreads>;
   using PairWeights = StagedWeights<Op, kTile.rows, kStep, kRows>;
   using Features = typename OwnPoints::Features;
   union Shared {

@@ -34,7 +34,7 @@ struct ChunkSizes {
         rows < n || columns < points ? 1 : evenly(count_of(problem.batch), pairs / (n * points), 1);
     const int card = tuning.select_threads_per_unit * limits.compute_units;
     splits = static_cast<int>(std::max<int64_t>(
-        std::min(card / kMostSelectThreads / (entries * rows),
+        std::min(card / kBlock / (entries * rows),
                  columns / (tuning.split_points + tuning.split_points_per_neighbour * problem.k)),
         1));
     distance_bytes = round_up(entries * rows * columns * real_bytes, kAlignment);
@@ -47,9 +47,9 @@ struct ChunkSizes {
 template <class Visit>
 void for_each_problem(const Problem& problem, const ChunkSizes& most, const Visit& visit) {
   // For p=2 the chunks hold squared distances, and only the selected ones have their root taken.
-  const Metric metric{problem.metric.p, problem.metric.p == 2};
+  const Metric metric{problem.measure.metric.p, problem.measure.metric.p == 2};
   const auto visit_chunk = [&](const PairChunk& chunk) {
-    Dims<2> batch = strides_of<2>(problem.batch, {Problem::kQueries, Problem::kGallery});
+    Dims<2> batch = problem.batch;
     const auto part = [&](const Points& all, int side, Range range) {
       int64_t offset = range.begin * all.row_stride;
       for (size_t dim = 0; dim < batch.size(); ++dim)

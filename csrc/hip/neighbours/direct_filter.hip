@@ -1,33 +1,33 @@
 // The filter that computes its bounds from coordinate differences, on the FMA units. It suits
-// points with few features. It is also the fallback for tiles whose bounds from the matrix cores
-// are too loose.
+// points with few features.
 //
 // A block handles 64 queries and 32 groups. A thread handles 8 queries and one group, and processes
 // one span of that group's members at a time. The kernel is bound by instruction throughput: it
 // takes two instructions for each pair and feature, and one more for each pair.
 #include "hip/common/constants.h"
-#include "hip/neighbours/search.h"
+#include "hip/neighbours/filter.h"
 #include "hip/points/point_loader.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
 
 constexpr int kGroups = 32, kOwn = 8;  // a block's groups, and a thread's queries
-constexpr int kBlock = kGroups * kSpan, kQueries = kBlock / kGroups * kOwn;
-constexpr int kDepth = 8;  // features in a stage
+static_assert(kBlock == kGroups * kSpan);
+constexpr int kQueries = kBlock / kGroups * kOwn;
+constexpr int kStaged = 8;  // features in a stage
 
 using Quad = Vector<float, 4>;
 
-struct Stage {
-  Quad gallery[kDepth][kSpan / 4][kGroups];
-  Quad queries[kDepth][kQueries / 4];
+struct Staged {
+  Quad gallery[kStaged][kSpan / 4][kGroups];
+  Quad queries[kStaged][kQueries / 4];
 };
 
 // A thread's share of a stage: one gallery point, and a few coordinates of one query.
 struct StageLoader {
-  static constexpr int kOfQuery = kDepth * kQueries / kBlock;
+  static constexpr int kOfQuery = kStaged * kQueries / kBlock;
 
-  PointLoader<float, kDepth> gallery;
+  PointLoader<float, kStaged> gallery;
   bool exists;
   Array<float, kOfQuery> query;
 
@@ -50,13 +50,13 @@ struct StageLoader {
     }
   }
 
-  HIPGRAD_DEVICE void commit(Stage& stage, DType dtype, int depth, bool with_queries) const {
+  HIPGRAD_DEVICE void commit(Staged& stage, DType dtype, int depth, bool with_queries) const {
     const int thread = threadIdx.x, member = thread / kGroups;
     // A point past the end of the gallery gets a NaN coordinate, so that it is never the nearest.
     auto point = gallery.point(dtype);
     if (!exists) point[0] = std::numeric_limits<float>::quiet_NaN();
 #pragma unroll
-    for (int f = 0; f < kDepth; ++f) {
+    for (int f = 0; f < kStaged; ++f) {
       if (f < depth) stage.gallery[f][member / 4][thread % kGroups].word[member % 4] = point[f];
     }
 #pragma unroll
@@ -71,7 +71,7 @@ struct StageLoader {
 using Sums = Array<Array<float, kSpan>, kOwn>;
 
 template <bool kFirst>
-HIPGRAD_DEVICE void add_feature(Sums& sums, const Stage& stage, int f) {
+HIPGRAD_DEVICE void add_feature(Sums& sums, const Staged& stage, int f) {
   const int group = threadIdx.x % kGroups, set = threadIdx.x / kGroups;
   const Quad members[] = {stage.gallery[f][0][group], stage.gallery[f][1][group]};
 #pragma unroll
@@ -92,42 +92,41 @@ HIPGRAD_DEVICE void add_feature(Sums& sums, const Stage& stage, int f) {
 template <int kFeatures>
 HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t member_mask,
                               const QueryTile& tile, int first_row, int first_group) {
-  auto& stages = shared<Array<Stage, 2>>();
+  auto& stages = shared<Array<Staged, 2>>();
   const int thread = threadIdx.x, group = first_group + thread % kGroups;
   const int own_row = first_row + thread / kGroups * kOwn;
   const int64_t query_offset =
-      tile.first.offset +
-      std::min(first_row + thread % kQueries, tile.rows - 1) * search.queries.row_stride;
-  const int members = ceil_div(tile.first.points, chunk.groups);
+      tile.query_offset +
+      (tile.first_row + std::min(first_row + thread % kQueries, tile.rows - 1)) *
+          search.queries.row_stride;
+  const int members = ceil_div(tile.points, chunk.groups);
   const int features = kFeatures > 0 ? kFeatures : search.features;
-  const bool one_stage = features <= kDepth;
+  const bool one_stage = features <= kStaged;
 
   StageLoader loader{};
-  int next_point =
-      group < chunk.groups ? group + thread / kGroups * chunk.groups : tile.first.points;
+  int next_point = group < chunk.groups ? group + thread / kGroups * chunk.groups : tile.points;
   const auto load = [&](int feature, bool with_queries) {
     loader.load_point(search, features,
-                      tile.first.gallery_offset + next_point * search.gallery.row_stride, feature,
-                      next_point < tile.first.points);
+                      tile.gallery_offset + next_point * search.gallery.row_stride, feature,
+                      next_point < tile.points);
     if (with_queries) loader.load_query(search, query_offset, feature);
   };
   load(0, true);
 
   Array<TwoLeast<uint32_t>, kOwn> least;
   int slot = 0;
-  block_sync();
 #pragma unroll 1
   for (int member = 0; member < members; member += kSpan) {
     Sums sums;
     int feature = 0;
 #pragma unroll 1
     do {
-      const int depth = std::min(features - feature, +kDepth);
-      const bool is_last = feature + kDepth >= features;
+      const int depth = std::min(features - feature, +kStaged);
+      const bool is_last = feature + kStaged >= features;
       loader.commit(stages[slot], search.dtype, depth, !one_stage || member < 2 * kSpan);
       block_sync();
       if (is_last) next_point += kSpan * chunk.groups;
-      load(is_last ? 0 : feature + kDepth, !one_stage);
+      load(is_last ? 0 : feature + kStaged, !one_stage);
       if (own_row < tile.rows) {
         if (feature == 0) add_feature<true>(sums, stages[slot], 0);
 #pragma unroll
@@ -137,7 +136,7 @@ HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t
           add_feature<false>(sums, stages[slot], f);
       }
       slot ^= 1;
-      feature += kDepth;
+      feature += kStaged;
     } while (feature < features);
     if (own_row >= tile.rows) continue;
 #pragma unroll
@@ -152,42 +151,29 @@ HIPGRAD_DEVICE void summarise(const Search& search, const Chunk& chunk, uint32_t
 #pragma unroll
   for (int q = 0; q < kOwn; ++q) {
     if (own_row + q < tile.rows && group < chunk.groups)
-      tile.summaries[(own_row + q) * chunk.groups + group] = {least[q].first, least[q].second};
+      tile.summaries<Summary>(chunk)[(own_row + q) * chunk.groups + group] = {least[q].first,
+                                                                              least[q].second};
   }
 }
 
 template <int kFeatures>
 HIPGRAD_KERNEL(kBlock, 2)
-direct_filter_kernel(Slice<kBlock> slice, int items, int blocks, bool only_marked,
-                     uint32_t member_mask, Chunk chunk, Search search) {
-  const Block block = slice.wait_for_previous_kernel();
-  if (only_marked && *chunk.fallback.count == 0) return;
-  if (!only_marked && block.thread() == 0) *chunk.needs_refinement.count = 0;
-#pragma unroll 1
-  for (int item = block.index; item < items; item += blocks) {
-    const Chunk& fresh = args_in_loop(chunk);
-    Digits digits{static_cast<uint32_t>(item)};
-    const int first_row = digits.take(kTile / kQueries) * kQueries,
-              number = digits.take(fresh.tiles);
-    if (only_marked && uniform(fresh.marks[number]) == 0) continue;
-    const QueryTile tile(args_in_loop(search), fresh, number);
-    if (first_row < tile.rows)
-      summarise<kFeatures>(search, chunk, member_mask, tile, first_row, digits.rest * kGroups);
-  }
+direct_filter_kernel(Slice<kBlock> slice, uint32_t member_mask, Chunk chunk, Search search) {
+  Digits digits{slice.wait_for_previous_kernel().index};
+  const int first_row = digits.take(kTile / kQueries) * kQueries;
+  const QueryTile tile(search, chunk, digits.take(chunk.tiles));
+  if (first_row == 0 && digits.rest == 0) tile.reset_lists(chunk);
+  if (first_row < tile.rows)
+    summarise<kFeatures>(search, chunk, member_mask, tile, first_row, digits.rest * kGroups);
 }
 
 }  // namespace
 
-void launch_direct_filter(const Problem& problem, const Chunk& chunk, bool only_marked,
-                          const Queue& queue) {
-  const int items = chunk.tiles * (kTile / kQueries) * ceil_div(chunk.groups, kGroups);
-  // Usually no tile is marked, so the fallback launches only one wave of blocks, which loop over
-  // the items. The number of blocks is odd, so that one tile's items are spread over all blocks.
-  const int blocks = only_marked ? std::min(items, 2 * queue.limits.compute_units - 1) : items;
+void launch_direct_filter(const Problem& problem, const Chunk& chunk, const Queue& queue) {
+  const int blocks = chunk.tiles * (kTile / kQueries) * ceil_div(chunk.groups, kGroups);
   const bool fixed = problem.features == 2 || problem.features == 3;
   with_constant<0, 2, 3>(fixed ? static_cast<int>(problem.features) : 0, [&]<int kFeatures>() {
-    launch<direct_filter_kernel<kFeatures>>(queue, {blocks, kBlock}, items, blocks, only_marked,
-                                            chunk.member_mask(), chunk,
+    launch<direct_filter_kernel<kFeatures>>(queue, {blocks, kBlock}, chunk.member_mask(), chunk,
                                             Search(problem, queue.limits));
   });
 }

@@ -4,18 +4,21 @@
 // bound by the gather of the neighbours' rows. For the queries' gradient, each thread sums its own
 // terms.
 //
+// For the cosine, a first kernel finds the inverse norm of each query and of each of its
+// neighbours.
+//
 // The gallery's gradient is a scatter-add, as is the gradient of broadcast queries. It is summed in
 // fixed point, because integer atomics give the same bits in any order. A first pass counts each
 // row's terms and finds their largest exponent, and these two numbers set the scale of the row's
 // 64-bit sums. A term that is not finite is not added, but sets flags for its element.
+#include <utility>
+
 #include "hip/common/indexer.h"
 #include "hip/neighbours/strategies.h"
 #include "hip/points/norms.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
-
-constexpr int kBlock = 256;
 
 using Sum = unsigned long long;  // the type that atomicAdd() takes
 
@@ -33,6 +36,7 @@ struct Args {
   RowScale* scales;
   Sum* sums;
   int* flags;
+  void* inverse_norms;  // [query][k + 1], where the last is that of the query itself
   Divider by_features, by_queries;
   Indexer<3> batch;
 };
@@ -63,11 +67,86 @@ HIPGRAD_DEVICE int flags_at(int64_t element) {
   return static_cast<int>(element % kFlagsPerWord) * 2;
 }
 
+// One feature of one query and one of its neighbours.
+template <class Real>
+struct Edge {
+  int64_t query, number;
+  Real of_query, of_point, grad, distance;
+};
+
+// A slope's term() is an edge's share of the gradient that is wanted.
 template <class Norm>
-HIPGRAD_KERNEL(kBlock, 4)
-neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) {
-  const int64_t index = slice.wait_for_previous_kernel().thread();
+struct MinkowskiSlope {
   using Real = typename Norm::Real;
+
+  Norm norm;
+
+  HIPGRAD_DEVICE Real term(const Args& args, const Edge<Real>& edge) const {
+    const auto slope = in_wide_range(norm);
+    const Real term =
+        slope.add_gradient(0, slope.weigh(edge.grad, edge.distance), edge.of_query - edge.of_point);
+    return args.of_gallery ? -term : term;
+  }
+};
+
+template <class RealType>
+struct AngularSlope {
+  using Real = RealType;
+
+  HIPGRAD_DEVICE Real term(const Args& args, const Edge<Real>& edge) const {
+    Real own = edge.of_query, other = edge.of_point, own_inverse = 1, other_inverse = 1;
+    if (const auto* inverses = static_cast<const Real*>(args.inverse_norms)) {
+      own_inverse = inverses[edge.query * (args.k + 1) + args.k];
+      other_inverse = inverses[edge.number + edge.query];
+    }
+    if (args.of_gallery) {
+      own = std::exchange(other, own);
+      own_inverse = std::exchange(other_inverse, own_inverse);
+    }
+    if (args.inverse_norms == nullptr) return -edge.grad * other;
+    const Real cosine = 1 - edge.distance;
+    return edge.grad * (fma(cosine, own * own_inverse, -(other * other_inverse)) * own_inverse);
+  }
+};
+
+// A team of lanes takes a row. The inverse norm of a zero row is 0, so its pairs have no gradient.
+template <class Real>
+HIPGRAD_KERNEL(kBlock, 4)
+inverse_norms_kernel(Slice<kBlock> slice, int64_t count, int lanes_log2, Divider by_rows,
+                     Args args) {
+  const int64_t thread = slice.wait_for_previous_kernel().thread();
+  const int64_t item = std::min(thread >> lanes_log2, count - 1);
+  const int lanes = 1 << lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const auto [query, rank] = by_rows(item);
+  const auto [entry, own_row] = args.by_queries(query);
+  const bool is_query = rank == args.k;
+  const Points points = is_query ? args.queries : args.gallery;
+  const int64_t row = is_query ? own_row : args.indices[item - query];
+  const auto base = args.batch(entry);
+  const int64_t first = (is_query ? base[0] : base[1]) + row * points.row_stride;
+  const int64_t features = row >= 0 && row < points.count ? args.by_features.divisor() : 0;
+  const auto at = [&](int64_t f) {
+    return load_as<Real>(points.data, args.dtype, first + f * points.feature_stride);
+  };
+  Real largest = kSmallest<Real>, total = 0, recent = 0;
+  for (int64_t f = lane; f < features; f += lanes) largest = fmax(largest, fabs(at(f)));
+  const Real scale =
+      1 / power_of_two_below(fmin(reduce_lanes(largest, lanes, Max{}), kLargest<Real> / 4));
+  for (int64_t f = lane; f < features; f += lanes) {
+    const Real scaled = at(f) * scale;
+    recent = fma(scaled, scaled, recent);
+    fold(total, recent);
+  }
+  const Real square = reduce_lanes(total + recent, lanes, Plus{});
+  if (lane == 0 && thread >> lanes_log2 < count)
+    static_cast<Real*>(args.inverse_norms)[item] = square == 0 ? 0 : scale / sqrt(square);
+}
+
+template <class Slope>
+HIPGRAD_KERNEL(kBlock, 4)
+neighbour_gradient_kernel(Slice<kBlock> slice, Slope slope, Pass pass, Args args) {
+  const int64_t index = slice.wait_for_previous_kernel().thread();
+  using Real = typename Slope::Real;
   if (index >= args.coordinates) return;
   const auto [query, feature] = args.by_features(index);
   const auto [entry, row] = args.by_queries(query);
@@ -76,19 +155,18 @@ neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) 
       args.queries.data, args.dtype,
       base[0] + row * args.queries.row_stride + feature * args.queries.feature_stride);
   const int64_t others = base[1] + feature * args.gallery.feature_stride;
-  const auto slope = in_wide_range(norm);
 
   Real total = 0, recent = 0;
 #pragma unroll 1
   for (int64_t edge = query * args.k; edge < (query + 1) * args.k; ++edge) {
     const int64_t point = args.indices[edge];
     if (point < 0 || point >= args.gallery.count) continue;
-    const Real delta = own - load_as<Real>(args.gallery.data, args.dtype,
-                                           others + point * args.gallery.row_stride);
+    const Real other =
+        load_as<Real>(args.gallery.data, args.dtype, others + point * args.gallery.row_stride);
     const Real distance =
         args.distances != nullptr ? static_cast<const Real*>(args.distances)[edge] : 0;
-    const Real term = slope.add_gradient(
-        0, slope.weigh(load_as<Real>(args.grad, args.dtype, edge), distance), delta);
+    const Real term = slope.term(
+        args, {query, edge, own, other, load_as<Real>(args.grad, args.dtype, edge), distance});
     if (pass == Pass::kSum) {
       recent += term;
       fold(total, recent);
@@ -103,13 +181,11 @@ neighbour_gradient_kernel(Slice<kBlock> slice, Norm norm, Pass pass, Args args) 
       continue;
     }
     const int64_t element = target * args.by_features.divisor() + feature;
-    const Real signed_term = args.of_gallery ? -term : term;
     if (is_finite(term)) {
       atomicAdd(args.sums + element,
-                static_cast<Sum>(llrint(ldexp(signed_term, FixedPoint<Real>::shift(scale)))));
+                static_cast<Sum>(llrint(ldexp(term, FixedPoint<Real>::shift(scale)))));
     } else {
-      const int flags =
-          (signed_term < 0 ? 0 : kPlusInfinity) | (signed_term > 0 ? 0 : kMinusInfinity);
+      const int flags = (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity);
       atomicOr(args.flags + element / kFlagsPerWord, flags << flags_at(element));
     }
   }
@@ -143,6 +219,7 @@ void run(const GradientProblem& problem, const GradientPlan& plan, void* workspa
   const int64_t coordinates = problem.query_count() * problem.features;
   const int64_t results = problem.result_rows * problem.features;
   auto* const words = static_cast<Sum*>(workspace);
+  const bool is_cosine = problem.measure.kind == Measure::kCosine;
   const Args args{
       problem.dtype,
       problem.k,
@@ -157,22 +234,35 @@ void run(const GradientProblem& problem, const GradientPlan& plan, void* workspa
       static_cast<RowScale*>(workspace),
       plan.scatters ? words + problem.result_rows : nullptr,
       plan.scatters ? reinterpret_cast<int*>(words + problem.result_rows + results) : nullptr,
+      is_cosine ? static_cast<char*>(workspace) + plan.scatter_bytes : nullptr,
       Divider(problem.features, std::max(coordinates, results), queue.limits),
       Divider(problem.queries.count, problem.query_count(), queue.limits),
       Indexer<3>(problem.batch, queue.limits)};
   const auto grid = [](int64_t threads) { return Grid{ceil_div(threads, kBlock), kBlock}; };
-  with_norm(problem.metric, problem.dtype, [&]<class Norm>(Norm norm) {
-    if constexpr (Norm::kSloped) {
-      const auto walk = [&](Pass pass) {
-        launch<neighbour_gradient_kernel<Norm>>(queue, grid(coordinates), norm, pass, args);
-      };
-      if (!plan.scatters) return walk(Pass::kSum);
-      const int64_t count = plan.workspace_bytes / int{sizeof(Sum)};
-      launch<clear_sums_kernel>(queue, grid(count), words, count);
-      walk(Pass::kMeasure);
-      walk(Pass::kScatter);
-      launch<unscale_sums_kernel<typename Norm::Real>>(queue, grid(results), results, args);
+  const auto start = [&]<class Slope>(Slope slope) {
+    const auto walk = [&](Pass pass) {
+      launch<neighbour_gradient_kernel<Slope>>(queue, grid(coordinates), slope, pass, args);
+    };
+    if (!plan.scatters) return walk(Pass::kSum);
+    const int64_t count = plan.scatter_bytes / int{sizeof(Sum)};
+    launch<clear_sums_kernel>(queue, grid(count), words, count);
+    walk(Pass::kMeasure);
+    walk(Pass::kScatter);
+    launch<unscale_sums_kernel<typename Slope::Real>>(queue, grid(results), results, args);
+  };
+  if (!problem.measure.is_angular()) {
+    return with_norm(problem.measure.metric, problem.dtype, [&]<class Norm>(Norm norm) {
+      if constexpr (Norm::kSloped) start(MinkowskiSlope<Norm>{norm});
+    });
+  }
+  with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
+    if (is_cosine) {
+      const int64_t rows = problem.query_count() * (problem.k + 1);
+      const int lanes = power_of_two_for(problem.features / 4, kMinWave);
+      launch<inverse_norms_kernel<Real>>(queue, grid(rows * lanes), rows, log2_of(lanes),
+                                         Divider(problem.k + 1, rows, queue.limits), args);
     }
+    start(AngularSlope<Real>{});
   });
 }
 

@@ -11,16 +11,28 @@ inline constexpr int kMostNeighbours = 1024;
 // The limit on the number of points in a gallery, and also on the number of features.
 inline constexpr int64_t kMostPoints = 1 << 30;
 
-struct Problem {
-  enum Operand : uint8_t { kQueries, kGallery, kLengths };
+// What a search ranks by. The angular distances, 1 - cos and -<a, b>, come from inner products.
+struct Measure {
+  enum Kind : uint8_t { kMinkowski, kCosine, kInnerProduct };
 
-  Metric metric;
+  Kind kind;
+  Metric metric;  // p=2 for an angular distance
+
+  bool is_angular() const { return kind != kMinkowski; }
+  // Whether the gradient reads the distances.
+  bool needs_distances() const { return kind != kInnerProduct && !metric.is_sum(); }
+};
+
+struct Problem {
+  enum Operand : uint8_t { kQueries, kGallery };
+
+  Measure measure;
   DType dtype;
   int64_t features;
   Points queries, gallery;
-  Dims<3> batch;
-  // If not null, this holds the number of valid points in each batch entry's gallery.
-  const int64_t* lengths;
+  Dims<2> batch;
+  // If not null, these hold the number of real gallery points and queries of each batch entry.
+  const int64_t *lengths, *query_lengths;
   int k;
   bool excludes_self;  // If set, query i skips gallery point i + self_offset.
   int64_t self_offset;
@@ -33,9 +45,17 @@ struct Problem {
 };
 
 struct Plan {
-  // The two filters rule out most points without storing their distances. The third strategy stores
-  // every distance, one chunk of the distance matrix at a time.
-  enum class Strategy : uint8_t { kDirectFilter, kGramFilter, kChunks } strategy;
+  // The filters rule out most points without storing their distances. kChunks stores every
+  // distance, one chunk of the distance matrix at a time.
+  enum class Strategy : uint8_t {
+    kDirectFilter,
+    kGramFilter,
+    kChunks,
+    kInPlaceFilter,
+    kDirectKeys
+  } strategy;
+  // Whether the queries that a filter cannot decide go to matrix cores before the direct keys.
+  bool has_gram_keys = false;
   int groups = 0;           // for a filter, the number of groups that the gallery is divided into
   int64_t chunk_tiles = 0;  // for a filter, the number of query tiles that are searched at once
   int64_t workspace_bytes = 0;
@@ -48,7 +68,7 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
 struct GradientProblem {
   enum Operand : uint8_t { kQueries, kGallery, kResult };
 
-  Metric metric;
+  Measure measure;
   DType dtype;
   int64_t features;
   Points queries, gallery;
@@ -56,8 +76,8 @@ struct GradientProblem {
   // operand was broadcast.
   Dims<3> batch;
   int k;
-  // These three inputs are contiguous. `distances` is in real_of(dtype), and is null if the metric
-  // is a plain sum without a root.
+  // These three inputs are contiguous. `distances` is in real_of(dtype), and is null unless the
+  // measure needs it.
   const void *grad, *distances;
   const int64_t* indices;
   bool of_gallery;
@@ -69,7 +89,7 @@ struct GradientProblem {
 
 struct GradientPlan {
   bool scatters;  // whether several queries may add to one row of the result
-  int64_t workspace_bytes;
+  int64_t scatter_bytes, workspace_bytes;
 };
 
 GradientPlan plan(const GradientProblem& problem, const Limits& limits);

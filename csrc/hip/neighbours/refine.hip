@@ -1,115 +1,34 @@
 // The refinement, which turns a filter's summaries into the exact neighbours.
 //
 // A block takes one query. It first computes the exact distances of the spans with the k least
-// bounds, which gives an upper limit on the k-th distance. It then computes the distances in every
-// span and every whole group whose bound is not above that limit. A few lanes cooperate on each
+// values, which gives an upper limit on the k-th distance. It then computes the distances in every
+// span and every whole group that the limit does not rule out. A few lanes cooperate on each
 // distance. The kernel is bound by the latency of the L2 cache.
 //
 // For k=1, the span with the least bound nearly always proves to hold the nearest point. A fast
 // path checks this with only a few lanes for each query.
-#include "hip/neighbours/search.h"
+#include "hip/neighbours/exact_key.h"
+#include "hip/neighbours/summaries.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
 
-using Neighbour = Key<uint32_t>;
-constexpr int kBlock = kMostSelectThreads;
-
-struct Refinement {
-  Chunk chunk;
-  SummaryLayout layout;
-  int lanes_log2;
-  uint32_t member_mask;
-  // Bounds are multiplied by this factor, which is below 1, to allow for the rounding errors of the
-  // filter's sum and of the refinement's sum.
-  float slack;
-
-  Refinement(const Problem& problem, const Chunk& tiles, SummaryLayout summaries)
-      : chunk(tiles),
-        layout(summaries),
-        lanes_log2(log2_of(refining_lanes(problem))),
-        member_mask(chunk.member_mask()),
-        slack(std::max(1 - static_cast<float>(problem.features + 8) * 0x1p-23F, 0x1p-20F)) {}
-
-  // Returns the least key value that a point covered by this bound can have. If the bound covers no
-  // point, the result is the value of Neighbour::none().
-  HIPGRAD_DEVICE uint32_t least_value(uint32_t bound) const {
-    bound &= ~member_mask;
-    return bound > kInfinityBits ? UINT32_MAX : bit_cast<uint32_t>(bit_cast<float>(bound) * slack);
-  }
-  HIPGRAD_DEVICE bool may_beat(uint32_t bound, Neighbour limit) const {
-    const uint32_t value = least_value(bound);
-    return value <= limit.value && value != UINT32_MAX;
-  }
-  HIPGRAD_DEVICE int64_t point_at(int position, int member) const {
-    return layout.group_at(position) + int64_t{member} * chunk.groups;
-  }
-};
-
-// Computes a gallery point's key from coordinate differences. All lanes of the wave must call this
-// function, and each of the `lanes` lanes that cooperate on a point receives the key.
-HIPGRAD_DEVICE Neighbour exact_key(const Search& search, const Query& query, int64_t point,
-                                   int lanes) {
-  const bool taken = query.takes(point);
-  const int lane = threadIdx.x & (lanes - 1);
-  float sum = 0;
-  with_stored<float>(search.dtype, [&]<class T>(Tag<T>) {
-    if (!taken) return;
-    constexpr int kWidth = kVectorWidth<T>;
-    const T* a = static_cast<const T*>(search.queries.data) + query.offset;
-    const T* b = static_cast<const T*>(search.gallery.data) + query.gallery_offset +
-                 point * search.gallery.row_stride;
-    // The vectorized loop and the scalar loop add the same terms in the same order, so the result
-    // does not depend on the layout.
-    const int whole = search.vectorized ? search.features / kWidth * kWidth : 0;
-    int first = lane * kWidth;
-#pragma unroll 4
-    for (; first < whole; first += lanes * kWidth) {
-      const auto left = Vector<T, kWidth>::load(a + first),
-                 right = Vector<T, kWidth>::load(b + first);
-      float part = 0;
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e) part = fma(left[e] - right[e], left[e] - right[e], part);
-      sum += part;
-    }
-#pragma unroll 1
-    for (; first < search.features; first += lanes * kWidth) {
-      float part = 0;
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e) {
-        const int f = std::min(first + e, search.features - 1);
-        const float delta = widen(a[f * search.queries.feature_stride]) -
-                            widen(b[f * search.gallery.feature_stride]);
-        if (f == first + e) part = fma(delta, delta, part);
-      }
-      sum += part;
-    }
-  });
-  sum = reduce_lanes(sum, lanes, Plus{});
-  if (!taken || sum != sum) return Neighbour::none();
-  const auto index = static_cast<int>(point);
-  return {static_cast<uint32_t>(index), is_finite(sum)
-                                            ? bit_cast<uint32_t>(sum)
-                                            : overflowed_value<uint32_t>(search, query, index)};
-}
-
-HIPGRAD_DEVICE void append(QueryList list, int query) {
-  list.queries[atomicAdd(list.count, 1)] = query;
-}
-
 HIPGRAD_KERNEL(kBlock, 4)
 refine_nearest_kernel(Slice<kBlock> slice, int team_log2, Refinement work, Search search) {
   const int64_t thread = slice.wait_for_previous_kernel().thread();
+  using Neighbour = Key<uint32_t>;
   const int team = 1 << team_log2, lane = threadIdx.x & (team - 1);
   const bool exists = thread >> team_log2 < work.chunk.queries;
   const int local = exists ? static_cast<int>(thread >> team_log2) : 0;
-  const Query query(search, work.chunk.first_query + local);
-  const Summary* summaries = work.chunk.summaries + int64_t{local} * work.chunk.groups;
+  const Query query = Query::numbered(search, work.chunk.first_query + local);
+  const int groups = query.is_padding ? 0 : work.chunk.groups;
+  const Summary* summaries =
+      static_cast<const Summary*>(work.chunk.summaries) + int64_t{local} * groups;
 
   TwoLeast<uint32_t> bounds;
   Neighbour least = Neighbour::none();
 #pragma unroll 4
-  for (int position = lane; position < work.chunk.groups; position += team) {
+  for (int position = lane; position < groups; position += team) {
     const Summary summary = summaries[position];
     bounds.add(summary.first);
     bounds.second = std::min(bounds.second, summary.second);
@@ -122,13 +41,16 @@ refine_nearest_kernel(Slice<kBlock> slice, int team_log2, Refinement work, Searc
 
   const int member =
       (least.value & work.member_mask) + (lane >> work.lanes_log2) % work.layout.span;
+  const int64_t point = work.point_at(groups > 0 ? static_cast<int>(least.index) : 0, member);
   const Neighbour nearest =
-      reduce_lanes(exact_key(search, query, work.point_at(static_cast<int>(least.index), member),
-                             1 << work.lanes_log2),
-                   team, Least{});
+      reduce_lanes(exact_key<float>(search, query, point, 1 << work.lanes_log2), team, Least{});
   if (!exists || lane > 0) return;
-  if (work.may_beat(others, nearest)) return append(work.chunk.needs_refinement, local);
-  store_neighbour(search, query, 0, nearest, nearest);
+  if (BoundReader(work, search, 0, local).may_beat({0, others}, nearest)) {
+    const QueryList list = work.chunk.needs_refinement;
+    list.queries[atomicAdd(list.count, 1)] = local;
+  } else {
+    store_neighbour(search, query, 0, nearest, nearest);
+  }
 }
 
 // Two work lists with the positions of summaries whose points still need exact distances. They are
@@ -157,118 +79,152 @@ struct Pending {
   }
 };
 
-// Computes the exact keys of the points that the first `count` entries of one work list cover, and
-// offers them to the shortlist.
-HIPGRAD_DEVICE void look_into(Shortlist<uint32_t>& shortlist, const Pending& pending, int kind,
-                              int count, const Summary* summaries, const Refinement& work,
-                              const Search& search, const Query& query) {
-  const int lanes = 1 << work.lanes_log2;
-  const int each = kind == Pending::kSpans ? work.layout.span : work.chunk.members;
+// The search of one query's summaries by a whole block.
+template <class Reader>
+struct QuerySearch {
+  using Real = typename Reader::Real;
+  using Bits = BitsOfReal<Real>;
+  using Item = Key<Bits>;
+  using Stored = typename Reader::Stored;
+
+  Shortlist<Bits>& shortlist;
+  const Pending& pending;
+  const Refinement& work;
+  const Search& search;
+  const Query& query;
+  const Stored* summaries;
+  Reader reader;
+
+  // Leaves the query's neighbours in the shortlist and returns true. Returns false instead if the
+  // query would have to search more than `most_searched` whole groups.
+  HIPGRAD_DEVICE bool run(int most_searched) {
+    const int thread = threadIdx.x, groups = work.chunk.groups;
+    shortlist.reset(search.k + (search.excludes_self ? 1 : 0));
+    shortlist.scan(groups,
+                   [&](int position) { return reader.rank(work, position, summaries[position]); });
+    const Item last_taken = shortlist.limit();
+    reader.set_last_taken(last_taken);
+    for (int rank = thread; rank < shortlist.size(); rank += blockDim.x)
+      pending.at(Pending::kSpans, rank) = reader.position_of(work, shortlist[rank]);
+    int spans = shortlist.size(), searched = 0;
+    shortlist.reset(search.k);
+
 #pragma unroll 1
-  for (int first = 0; first < count * each; first += blockDim.x >> work.lanes_log2) {
-    const int item = first + (threadIdx.x >> work.lanes_log2), slot = item / each;
-    int64_t point = INT32_MAX;
-    if (slot < count) {
-      const int position = pending.at(kind, slot), step = item - slot * each;
-      const Summary summary = summaries[position];
-      const int nearest = summary.first & work.member_mask;
-      point = work.point_at(position, kind == Pending::kSpans ? nearest + step : step);
-      // The best possible key includes the point's index. Among duplicate points, whose bounds tie
-      // with the limit, that index alone rules out most candidates.
-      const Neighbour best{
-          static_cast<uint32_t>(point),
-          work.least_value(kind == Pending::kSpans ? summary.first : summary.second)};
-      const bool in_span = step >= nearest && step < nearest + work.layout.span;
-      if (!(best < shortlist.limit()) || (kind == Pending::kGroups && in_span)) point = INT32_MAX;
+    for (int first = 0;;) {
+      most_searched -= searched;
+      if (most_searched < 0 && !reader.is_final()) return false;
+      if (thread < 2) pending.count(thread) = 0;
+#pragma unroll 1
+      for (int kind = 0; kind < 2; ++kind)
+        look_into(kind, kind == Pending::kSpans ? spans : searched);
+      shortlist.trim();
+      if (first >= groups) return true;
+
+      bool crowded = false;
+#pragma unroll 1
+      do {
+        const int at = first + Pending::kBatch * thread;
+        first += Pending::kBatch * blockDim.x;
+        if (at < groups) crowded |= list_candidates(at, last_taken);
+      } while (!block_sync_any(crowded) && first < groups);
+      spans = pending.count(Pending::kSpans);
+      searched = pending.count(Pending::kGroups);
+      block_sync();
     }
-    const Neighbour key = exact_key(args_in_loop(search), query, point, lanes);
-    shortlist.offer<1>({(threadIdx.x & (lanes - 1)) == 0 ? key : Neighbour::none()});
   }
-}
 
-// Leaves the query's neighbours in the shortlist and returns true. Returns false instead if the
-// query would have to search more than `most_searched` whole groups.
-HIPGRAD_DEVICE bool search_summaries(Shortlist<uint32_t>& shortlist, const Pending& pending,
-                                     const Summary* summaries, int most_searched,
-                                     const Refinement& work, const Search& search,
-                                     const Query& query) {
-  const int thread = threadIdx.x, threads = blockDim.x, groups = work.chunk.groups;
-  const auto bound_key = [&](int position, uint32_t bound) {
-    return (bound & ~work.member_mask) > kInfinityBits
-               ? Neighbour::none()
-               : Neighbour{static_cast<uint32_t>(position), bound};
-  };
-  shortlist.reset(search.k + (search.excludes_self ? 1 : 0));
-  shortlist.scan(groups,
-                 [&](int position) { return bound_key(position, summaries[position].first); });
-  const Neighbour last_taken = shortlist.limit();
-  for (int rank = thread; rank < shortlist.size(); rank += threads)
-    pending.at(Pending::kSpans, rank) = static_cast<int>(shortlist[rank].index);
-  int spans = shortlist.size(), searched = 0;
-  shortlist.reset(search.k);
-
-#pragma unroll 1
-  for (int first = 0;;) {
-    most_searched -= searched;
-    if (most_searched < 0) return false;
-    if (thread < 2) pending.count(thread) = 0;
-#pragma unroll 1
-    for (int kind = 0; kind < 2; ++kind)
-      look_into(shortlist, pending, kind, kind == Pending::kSpans ? spans : searched, summaries,
-                work, search, query);
-    shortlist.trim();
-    if (first >= groups) return true;
-
+ private:
+  // Lists what the summaries from position `at` on cannot rule out, and returns whether a work list
+  // is nearly full.
+  HIPGRAD_DEVICE bool list_candidates(int at, Item last_taken) const {
+    struct alignas(kVectorBytes) Batch {
+      Stored item[Pending::kBatch];
+    };
+    const Batch batch = *reinterpret_cast<const Batch*>(summaries + at);
     bool crowded = false;
-#pragma unroll 1
-    do {
-      const int at = first + Pending::kBatch * thread;
-      first += Pending::kBatch * threads;
-      if (at >= groups) continue;
-      const auto words =
-          Vector<float, 2 * Pending::kBatch>::load(reinterpret_cast<const float*>(summaries + at));
 #pragma unroll
-      for (int b = 0; b < Pending::kBatch; ++b) {
-        const Summary summary{bit_cast<uint32_t>(words[2 * b]),
-                              bit_cast<uint32_t>(words[2 * b + 1])};
-        if (!work.may_beat(summary.first, shortlist.limit())) continue;
-        if (last_taken < bound_key(at + b, summary.first))
-          crowded |= pending.push(Pending::kSpans, at + b);
-        if (work.may_beat(summary.second, shortlist.limit()))
-          crowded |= pending.push(Pending::kGroups, at + b);
-      }
-    } while (!block_sync_any(crowded) && first < groups);
-    spans = pending.count(Pending::kSpans);
-    searched = pending.count(Pending::kGroups);
-    block_sync();
+    for (int b = 0; b < Pending::kBatch; ++b) {
+      const Stored summary = batch.item[b];
+      const auto may_beat = [&](int64_t point, Bits value) {
+        return reader.may_beat({static_cast<Bits>(point), value}, shortlist.limit());
+      };
+      if (!may_beat(0, reader.first(summary))) continue;
+      const Item rank = reader.rank(work, at + b, summary);
+      if ((last_taken < rank || !rank.exists()) &&
+          may_beat(work.point_at(at + b, reader.member(summary)), reader.first(summary)))
+        crowded |= pending.push(Pending::kSpans, at + b);
+      if (may_beat(reader.lowest_of_second(summary, work, at + b), reader.second(summary)))
+        crowded |= pending.push(Pending::kGroups, at + b);
+    }
+    return crowded;
   }
-}
 
-HIPGRAD_KERNEL(kBlock, 4)
+  // Computes the exact keys of the points that the first `count` entries of one work list cover,
+  // and offers them to the shortlist.
+  HIPGRAD_DEVICE void look_into(int kind, int count) {
+    const int lanes = 1 << work.lanes_log2;
+    const int each = kind == Pending::kSpans ? work.layout.span : work.chunk.members;
+#pragma unroll 1
+    for (int first = 0; first < count * each; first += blockDim.x >> work.lanes_log2) {
+      const int item = first + (threadIdx.x >> work.lanes_log2), slot = item / each;
+      int64_t point = INT32_MAX;
+      if (slot < count) {
+        const int position = pending.at(kind, slot), step = item - slot * each;
+        const Stored summary = summaries[position];
+        const int nearest = reader.member(summary);
+        point = work.point_at(position, kind == Pending::kSpans ? nearest + step : step);
+        const Item stored{static_cast<Bits>(point),
+                          kind == Pending::kSpans ? reader.first(summary) : reader.second(summary)};
+        const bool in_span = step >= nearest && step < nearest + work.layout.span;
+        if (!reader.may_beat(stored, shortlist.limit()) || (kind == Pending::kGroups && in_span))
+          point = INT32_MAX;
+      }
+      const Item key = exact_key<Real>(args_in_loop(search), query, point, lanes);
+      shortlist.template offer<1>({(threadIdx.x & (lanes - 1)) == 0 ? key : Item::none()});
+    }
+  }
+};
+
+template <class Reader>
+HIPGRAD_KERNEL(kBlock, sizeof(typename Reader::Real) == 4 ? 4 : 2)
 refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most_searched,
               Refinement work, Search search) {
   const Block block = slice.wait_for_previous_kernel();
-  const Chunk& chunk = work.chunk;
-  Shortlist<uint32_t> shortlist(selection.capacity);
+  using Bits = BitsOfReal<typename Reader::Real>;
+  if (work.chunk.source != kNoList && work.chunk.is_used[work.chunk.source] == 0) return;
+  Shortlist<Bits> shortlist(selection.capacity);
   const Pending pending{
-      reinterpret_cast<int*>(dynamic_shared() + Shortlist<uint32_t>::bytes(selection.capacity)),
+      reinterpret_cast<int*>(dynamic_shared() + Shortlist<Bits>::bytes(selection.capacity)),
       Pending::capacity_for(selection)};
-  int items = chunk.queries;
+  int items = work.chunk.queries;
   if (list.count != nullptr) items = std::min(items, +*list.count);
 #pragma unroll 1
   for (int item = block.index; item < items; item += selection.blocks) {
+    const Chunk& chunk = args_in_loop(work).chunk;
     const int local = list.count != nullptr ? list.queries[item] : item;
-    const Query query(args_in_loop(search), chunk.first_query + local);
-    if (search_summaries(shortlist, pending, chunk.summaries + int64_t{local} * chunk.groups,
-                         most_searched, work, search, query)) {
+    const Divider::Result place = args_in_loop(search).by_queries(chunk.first_query + local);
+    const int64_t entry = place.quotient;
+    int64_t row = place.remainder;
+    if (chunk.source != kNoList) {
+      if (row >= chunk.records[entry].listed[chunk.source]) continue;
+      row = chunk.list(chunk.source)[chunk.first_query + local];
+    }
+    const Query query(args_in_loop(search), entry, row);
+    const auto* summaries = static_cast<const typename Reader::Stored*>(chunk.summaries) +
+                            int64_t{local} * chunk.groups;
+    if (query.is_padding) shortlist.reset(search.k);
+    if (query.is_padding || QuerySearch<Reader>{shortlist, pending, work, search, query, summaries,
+                                                Reader(work, search, entry, local)}
+                                .run(most_searched)) {
       for (int rank = threadIdx.x; rank < search.k; rank += blockDim.x)
         store_neighbour(args_in_loop(search), query, rank, shortlist[rank], shortlist[0]);
     } else if (threadIdx.x == 0) {
       const Chunk& fresh = args_in_loop(work).chunk;
-      const Divider::Result place = args_in_loop(search).by_queries(query.number);
-      fresh.marks[place.quotient * fresh.tiles_per_entry + place.remainder / kTile -
-                  fresh.first_tile] = 1;
-      append(fresh.fallback, local);
+      const Divider::Result own = args_in_loop(search).by_queries(query.number);
+      const int slot = atomicAdd(&fresh.records[own.quotient].listed[fresh.target], 1);
+      fresh.list(fresh.target)[query.number - own.remainder + slot] =
+          static_cast<int>(own.remainder);
+      if (slot == 0) atomicOr(&fresh.is_used[fresh.target], 1);
     }
   }
 }
@@ -281,23 +237,31 @@ void launch_refine_nearest(const Problem& problem, const Chunk& chunk, SummaryLa
   // many summaries to scan.
   const int team = power_of_two_for(
       std::max(refining_lanes(problem) * layout.span, chunk.groups / 8), kMostTeamLanes);
-  launch<refine_nearest_kernel>(queue, {ceil_div(int64_t{chunk.queries} * team, kBlock), kBlock},
-                                log2_of(team), Refinement(problem, chunk, layout),
-                                Search(problem, queue.limits));
+  launch<refine_nearest_kernel>(
+      queue, {ceil_div(int64_t{chunk.queries} * team, kBlock), kBlock}, log2_of(team),
+      Refinement(problem, chunk, Summaries::kBounds, layout), Search(problem, queue.limits));
 }
 
-void launch_refine(const Problem& problem, const Chunk& chunk, SummaryLayout layout, QueryList list,
-                   int most_searched, const Queue& queue) {
+void launch_refine(const Problem& problem, const Chunk& chunk, Summaries summaries,
+                   SummaryLayout layout, QueryList list, int most_searched, const Queue& queue) {
   const int64_t loads = std::max(chunk.groups, 4 * problem.k * refining_lanes(problem));
   auto selection = Selection::of(chunk.queries, loads, problem.k + 1, queue.limits);
-  if (list.count != nullptr)
-    selection.blocks = ceil_div(selection.blocks, 4);  // A list usually holds few queries.
-  launch<refine_kernel>(
-      queue,
-      {selection.blocks, selection.threads,
-       Shortlist<uint32_t>::bytes(selection.capacity) + Pending::bytes(selection)},
-      selection, list, most_searched, Refinement(problem, chunk, layout),
-      Search(problem, queue.limits));
+  // A list usually holds few queries.
+  if (list.count != nullptr || chunk.source != kNoList)
+    selection.blocks = std::min(
+        selection.blocks, std::max(ceil_div(selection.blocks, 4), queue.limits.compute_units));
+  const auto start = [&]<class Reader>() {
+    using Bits = BitsOfReal<typename Reader::Real>;
+    launch<refine_kernel<Reader>>(
+        queue,
+        {selection.blocks, selection.threads,
+         Shortlist<Bits>::bytes(selection.capacity) + Pending::bytes(selection)},
+        selection, list, most_searched, Refinement(problem, chunk, summaries, layout),
+        Search(problem, queue.limits));
+  };
+  if (summaries == Summaries::kBounds) return start.operator()<BoundReader>();
+  problem.dtype == DType::kFloat64 ? start.operator()<KeyReader<double>>()
+                                   : start.operator()<KeyReader<float>>();
 }
 
 }  // namespace hipgrad::hip::neighbours

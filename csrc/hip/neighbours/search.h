@@ -12,11 +12,32 @@ namespace hipgrad::hip::neighbours {
 template <class Bits>
 using RealOfBits = std::conditional_t<sizeof(Bits) == 4, float, double>;
 
+template <class Real>
+using BitsOfReal = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+
 template <class Bits>
 inline constexpr Bits kInfinityBitsOf = std::bit_cast<Bits>(kInfinity<RealOfBits<Bits>>);
 inline constexpr uint32_t kInfinityBits = kInfinityBitsOf<uint32_t>;
 
+template <class Bits>
+inline constexpr Bits kSignBit = ~(~Bits{0} >> 1);
+
+// Maps a float of either sign to bits that have its order.
+template <class Real>
+HIPGRAD_DEVICE BitsOfReal<Real> ordered(Real x) {
+  using Bits = BitsOfReal<Real>;
+  const auto bits = bit_cast<Bits>(x);
+  return bits ^ ((bits & kSignBit<Bits>) != 0 ? ~Bits{0} : kSignBit<Bits>);
+}
+
+template <class Bits>
+HIPGRAD_DEVICE RealOfBits<Bits> from_ordered(Bits bits) {
+  return bit_cast<RealOfBits<Bits>>(bits ^
+                                    ((bits & kSignBit<Bits>) != 0 ? kSignBit<Bits> : ~Bits{0}));
+}
+
 struct Search {
+  Measure::Kind kind;
   DType dtype;
   int features, k;
   Points queries, gallery;
@@ -26,49 +47,64 @@ struct Search {
   bool vectorized;  // whether query and gallery rows allow aligned vector loads
   bool excludes_self;
   int64_t self_offset;
-  const int64_t* lengths;
+  const int64_t *lengths, *query_lengths;
   void *distances, *unrounded;
   int64_t* indices;
   Divider by_queries;
-  Indexer<3> batch;
+  Indexer<2> batch;
 
   Search(const Problem& problem, const Limits& limits)
-      : dtype(problem.dtype),
+      : kind(problem.measure.kind),
+        dtype(problem.dtype),
         features(static_cast<int>(problem.features)),
         k(problem.k),
         queries(problem.queries),
         gallery(problem.gallery),
-        keys_are_squares(problem.metric.p == 2),
-        takes_root(keys_are_squares && !problem.metric.squared),
+        keys_are_squares(kind == Measure::kMinkowski && problem.measure.metric.p == 2),
+        takes_root(keys_are_squares && !problem.measure.metric.squared),
         vectorized(
             is_vectorized(queries, 0, kVectorBytes / size_of(dtype), dtype, 0, problem.batch) &&
             is_vectorized(gallery, 0, kVectorBytes / size_of(dtype), dtype, 1, problem.batch)),
         excludes_self(problem.excludes_self),
         self_offset(problem.self_offset),
         lengths(problem.lengths),
+        query_lengths(problem.query_lengths),
         distances(problem.distances),
         unrounded(problem.unrounded),
         indices(problem.indices),
         by_queries(queries.count, problem.query_count(), limits),
         batch(problem.batch, limits) {}
+
+  HIPGRAD_DEVICE int points_of(int64_t entry) const {
+    const auto all = static_cast<int>(gallery.count);
+    return lengths != nullptr ? count_below(0, lengths[entry], all) : all;
+  }
+  HIPGRAD_DEVICE int64_t queries_of(int64_t entry) const {
+    return query_lengths != nullptr ? std::min(query_lengths[entry], +queries.count)
+                                    : queries.count;
+  }
 };
 
 // One query. Its number counts the queries of all batch entries.
 struct Query {
   int64_t number, offset, gallery_offset;
-  int points;  // the number of valid points in this query's gallery
+  bool is_padding;
+  int points;  // the number of valid points in this query's gallery, which is 0 for padding
   int self;    // the point to leave out, or -1
 
-  HIPGRAD_DEVICE Query(const Search& search, int64_t query) : number(query) {
-    const Divider::Result place = search.by_queries(query);
-    const auto base = search.batch(place.quotient);
-    offset = base[Problem::kQueries] + place.remainder * search.queries.row_stride;
+  HIPGRAD_DEVICE Query(const Search& search, int64_t entry, int64_t row)
+      : number(entry * search.queries.count + row), is_padding(row >= search.queries_of(entry)) {
+    const auto base = search.batch(entry);
+    offset = base[Problem::kQueries] + row * search.queries.row_stride;
     gallery_offset = base[Problem::kGallery];
-    points = static_cast<int>(search.gallery.count);
-    if (search.lengths != nullptr)
-      points = count_below(0, search.lengths[base[Problem::kLengths]], points);
-    const int64_t own = place.remainder + search.self_offset;
+    points = is_padding ? 0 : search.points_of(entry);
+    const int64_t own = row + search.self_offset;
     self = search.excludes_self && own >= 0 && own < points ? static_cast<int>(own) : -1;
+  }
+
+  static HIPGRAD_DEVICE Query numbered(const Search& search, int64_t number) {
+    const Divider::Result place = search.by_queries(number);
+    return {search, place.quotient, place.remainder};
   }
 
   HIPGRAD_DEVICE bool takes(int64_t point) const { return point < points && point != self; }
@@ -124,43 +160,13 @@ HIPGRAD_DEVICE void store_neighbour(const Search& search, const Query& query, in
     distance = sqrt(bit_cast<Real>(key.value - (overflowed ? kInfinityBitsOf<Bits> : 0))) *
                (overflowed ? 1 / kOverflowScale<Real> : 1);
   }
-  if (!nearest.exists() && has_nan<Real>(search, query))
+  if (search.kind == Measure::kInnerProduct && key.exists()) distance = from_ordered(key.value);
+  if (!nearest.exists() && !query.is_padding && has_nan<Real>(search, query))
     distance = std::numeric_limits<Real>::quiet_NaN();
   const int64_t at = query.number * search.k + rank;
   store_as(search.distances, search.dtype, at, distance);
   if (search.unrounded != nullptr) static_cast<Real*>(search.unrounded)[at] = distance;
   search.indices[at] = key.exists() ? static_cast<int64_t>(key.index) : -1;
 }
-
-// Tracks the two smallest of the integers that are added.
-template <class Integer>
-struct TwoLeast {
-  Integer first = std::numeric_limits<Integer>::max(), second = first;
-
-  HIPGRAD_DEVICE void add(Integer x) {
-    second = std::min(second, std::max(first, x));
-    first = std::min(first, x);
-  }
-  // `low` must not be above `high`.
-  HIPGRAD_DEVICE void add(Integer low, Integer high) {
-    second = std::min(std::min(second, high), std::max(first, low));
-    first = std::min(first, low);
-  }
-};
-
-// The position of one tile of a chunk's queries, and the place where a filter writes its summaries.
-struct QueryTile {
-  int64_t entry, first_row;
-  int rows;
-  Query first;
-  Summary* summaries;
-
-  HIPGRAD_DEVICE QueryTile(const Search& search, const Chunk& chunk, int tile)
-      : entry((chunk.first_tile + tile) / chunk.tiles_per_entry),
-        first_row((chunk.first_tile + tile - entry * chunk.tiles_per_entry) * kTile),
-        rows(count_below(first_row, search.queries.count, kTile)),
-        first(search, entry * search.queries.count + first_row),
-        summaries(chunk.summaries + (first.number - chunk.first_query) * chunk.groups) {}
-};
 
 }  // namespace hipgrad::hip::neighbours

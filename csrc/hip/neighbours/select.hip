@@ -8,8 +8,6 @@
 namespace hipgrad::hip::neighbours {
 namespace {
 
-constexpr int kBlock = kMostSelectThreads;
-
 HIPGRAD_DEVICE int64_t query_of(const Search& search, const DistanceChunk& chunk, int row) {
   return (chunk.first_entry + row / chunk.rows) * search.queries.count + chunk.first_row +
          row % chunk.rows;
@@ -38,7 +36,7 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk, Sea
   for (int item = block.index; item < chunk.entries * chunk.rows * chunk.splits;
        item += selection.blocks) {
     const int row = item / chunk.splits, begin = item % chunk.splits * each;
-    const Query query(args_in_loop(search), query_of(search, chunk, row));
+    const Query query = Query::numbered(args_in_loop(search), query_of(search, chunk, row));
     const int first = static_cast<int>(chunk.first_column) + begin;
     const int count = count_below(first, query.points, count_below(begin, chunk.columns, each));
     const Real* distances =
@@ -80,7 +78,7 @@ merge_lists_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk
     shortlist.reset(search.k);
     shortlist.scan((chunk.splits + (chunk.first_column > 0 ? 1 : 0)) * search.k,
                    [&](int at) { return lists[at]; });
-    hand_over(shortlist, search, Query(search, query_of(search, chunk, row)),
+    hand_over(shortlist, search, Query::numbered(search, query_of(search, chunk, row)),
               is_last ? nullptr : lists + chunk.splits * search.k);
   }
 }
@@ -91,7 +89,7 @@ void launch_select(const Problem& problem, const DistanceChunk& chunk, const Que
   const Search search(problem, queue.limits);
   const int rows = chunk.entries * chunk.rows;
   with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
-    using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+    using Bits = BitsOfReal<Real>;
     const auto start = [&]<auto kKernel>(int items, int keys) {
       const auto selection = Selection::of(items, keys, problem.k, queue.limits);
       launch<kKernel>(

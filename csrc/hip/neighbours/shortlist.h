@@ -11,7 +11,7 @@
 namespace hipgrad::hip::neighbours {
 
 // A sort key. `value` holds the bits of a non-negative float, which have the same order as the
-// float itself, and `index` breaks ties.
+// float itself, or those of ordered(). `index` breaks ties.
 template <class Bits>
 struct alignas(2 * sizeof(Bits)) Key {
   Bits index, value;

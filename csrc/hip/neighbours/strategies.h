@@ -2,8 +2,12 @@
 //
 // A filter divides the gallery into groups round-robin, so that points which are adjacent in memory
 // fall into different groups: point j is member j / groups of group j % groups. For each query and
-// group, the filter writes a Summary with two lower bounds. The refinement then computes, from
-// differences, every distance that those bounds cannot rule out.
+// group, the filter writes a summary of the two least values. The refinement then computes every
+// distance that the summaries cannot rule out.
+//
+// A search has up to three stages, each with a filter and a refinement. A query for which a stage
+// would have to search too many groups is listed for the next one. The first filter finds cheap
+// lower bounds. The later ones find keys, which are accurate enough to rank points and break ties.
 #pragma once
 
 #include "hip/neighbours/neighbours.h"
@@ -12,6 +16,7 @@
 
 namespace hipgrad::hip::neighbours {
 
+inline constexpr int kBlock = 256;  // the threads of a block, or for a selection the most threads
 // The number of queries in a tile. The filter on matrix cores also tiles the gallery by this size.
 inline constexpr int kTile = 128;
 // A gallery tile covers kTileGroups groups, with kSpan consecutive members of each. Such a run of
@@ -21,9 +26,36 @@ inline constexpr int kTileGroups = 16, kSpan = kTile / kTileGroups;
 // Two lower bounds on a query's squared distances to the members of one group, stored as float
 // bits. `first` is the bound of the group's nearest span, and its low bits are replaced by the
 // index of that span's first member. `second` is the bound of all other members. A bound is NaN if
-// it covers no point.
+// it covers no point. For an angular distance, the bounds are on the values of its Keys.
 struct alignas(8) Summary {
   uint32_t first, second;
+};
+
+// The two least keys of one group. `rest` has the member with the first key in its low half, and
+// in its high half the second key's distance from the first, as a bfloat16 that was rounded down.
+// That distance is 0 only if the keys are equal, and has all bits set if there is no second key.
+template <class Bits>
+struct alignas(2 * sizeof(Bits)) KeySummary {
+  Bits first;
+  uint32_t rest;
+};
+
+// The relative error from which the gram keys' thresholds are derived (t in docs/error-bounds.md).
+inline constexpr float kKeyTolerance = 2e-6F;
+// This is added to a squared norm before a threshold is divided by it.
+inline constexpr float kTinySquare = 1e-20F;
+
+// What the stages record about one batch entry. The first filter resets it.
+struct EntryRecord {
+  Array<int, 2> listed;  // how many queries each list has
+  // For the gram keys, as float bits: the largest threshold in the gallery, and the largest ratio
+  // of a threshold to its point's squared norm.
+  int threshold, threshold_share;
+};
+
+// The threshold and the norm of a query, which the gram keys pass to their refinement.
+struct alignas(8) QueryError {
+  float threshold, norm;
 };
 
 // An unordered list of some of a chunk's queries.
@@ -32,20 +64,28 @@ struct QueryList {
   int* queries;
 };
 
-// A chunk of query tiles that are searched together, and the workspace arrays that they use.
+inline constexpr int kNoList = -1;
+
+// A chunk of query tiles that are searched together, and the workspace arrays that they use. After
+// the first stage, the rows of a tile are slots of its batch entry's list.
 struct Chunk {
   int64_t first_tile, first_query, tiles_per_entry;
   int tiles, queries;
   int groups, members;
-  Summary* summaries;  // [query][group]
-  // The first list holds the queries for which the k=1 fast path could not prove its candidate to
-  // be the nearest. The second holds the queries whose bounds from the matrix cores were too loose,
-  // and which fall back to the direct filter. The chunk's first filter kernel resets whichever of
-  // these lists and marks the strategy uses.
-  QueryList needs_refinement, fallback;
-  uint8_t* marks;  // a byte for each tile, set if any of its queries falls back
+  void* summaries;     // [query][group]
+  QueryError* errors;  // [query]
+  // The queries for which the k=1 fast path could not prove its candidate to be the nearest. The
+  // filter resets this list.
+  QueryList needs_refinement;
+  // The list from which this stage takes its queries, and the list for those that it gives up on.
+  int source, target;
+  Array<int*, 2> lists;  // each as [entry][slot], in any order
+  EntryRecord* records;  // [entry]
+  int* is_used;          // for each list, whether any entry has a query in it
 
   constexpr uint32_t member_mask() const { return power_of_two_for(members, 1 << 30) - 1; }
+  constexpr int* list(int which) const { return which == 0 ? lists[0] : lists[1]; }
+  constexpr int segments() const { return groups / kTileGroups; }
 };
 
 // How a filter has laid out its summaries.
@@ -56,12 +96,15 @@ struct SummaryLayout {
   int segments;
 
   static constexpr SummaryLayout direct() { return {kSpan, 0}; }
-  static constexpr SummaryLayout gram(int groups, bool spans) {
+  static constexpr SummaryLayout segmented(int groups, bool spans) {
     return {spans ? kSpan : 1, groups / kTileGroups};
   }
 
   constexpr int group_at(int position) const {
     return segments == 0 ? position : position / kTileGroups + position % kTileGroups * segments;
+  }
+  constexpr int position_of(int group) const {
+    return segments == 0 ? group : group % segments * kTileGroups + group / segments;
   }
 };
 
@@ -74,24 +117,37 @@ struct Selection {
   static Selection of(int64_t items, int64_t keys, int k, const Limits& limits);
 };
 
-inline constexpr int kMostSelectThreads = 256;
 // The largest number of lanes that can reduce by shuffles on every card.
 inline constexpr int kMostTeamLanes = 32;
 
 // Returns how many lanes cooperate on one distance in the refinement.
 int refining_lanes(const Problem& problem);
 
-// With `only_marked`, the filter processes only the tiles in which a query has fallen back.
-void launch_direct_filter(const Problem&, const Chunk&, bool only_marked, const Queue&);
-void launch_gram_filter(const Problem&, const Chunk&, const PartsLayout&, const void* parts,
-                        int segments_per_block, SummaryLayout, const Queue&);
-// The k=1 fast path. It finds the nearest point of each query for which one pass over the summaries
-// is enough, and lists the remaining queries for the general refinement.
+// The parts of both sides in the workspace.
+struct StoredParts {
+  const PartsLayout* layout;
+  const void* workspace;
+};
+
+// The filters that find bounds.
+void launch_direct_filter(const Problem&, const Chunk&, const Queue&);
+void launch_gram_filter(const Problem&, const Chunk&, StoredParts, int segments_per_block,
+                        SummaryLayout, const Queue&);
+void launch_in_place_filter(const Problem&, const Chunk&, int segments_per_block, const Queue&);
+// The filters that find keys. Their summaries are segmented, without spans.
+void launch_gram_keys(const Problem&, const Chunk&, StoredParts, const Queue&);
+void launch_direct_keys(const Problem&, const Chunk&, const Queue&);
+
+// The k=1 fast path after a filter that finds bounds. It finds the nearest point of each query for
+// which one pass over the summaries is enough, and lists the others for the general refinement.
 void launch_refine_nearest(const Problem&, const Chunk&, SummaryLayout, const Queue&);
+
+enum class Summaries : uint8_t { kBounds, kGramKeys, kDirectKeys };
+
 // Refines the queries in `list`, or all of the chunk's queries if the list is null. A query that
-// would have to search more than `most_searched` whole groups is instead listed for the fallback.
-void launch_refine(const Problem&, const Chunk&, SummaryLayout, QueryList list, int most_searched,
-                   const Queue&);
+// would have to search more than `most_searched` whole groups goes to the chunk's target instead.
+void launch_refine(const Problem&, const Chunk&, Summaries, SummaryLayout, QueryList list,
+                   int most_searched, const Queue&);
 
 // A chunk of the distance matrix. `distances` holds the whole chunk, as [entry][row][column].
 struct DistanceChunk {

@@ -114,9 +114,14 @@ struct NeighbourTuning {
   // In that count, a pair has at most `filter_most_terms` terms, plus `filter_pair_terms`.
   int filter_most_terms = 256, filter_pair_terms = 32;
   int direct_features = 8;  // With more features, the filter runs on matrix cores.
-  // Up to this many queries, cdist's kernels read the gallery only once, so the filter on matrix
-  // cores is not used.
-  int skinny_queries = 20;
+  // A few queries do not pay for a copy of the gallery. Up to `in_place_queries`, matrix cores read
+  // a half type in place. Up to `skinny_queries`, the FMA units take any other points.
+  int in_place_queries = 128, skinny_queries = 20;
+  // The direct keys cost less than the gram keys, unless a problem has this many features, queries,
+  // and terms for each compute unit.
+  int gram_keys_features = 32, gram_keys_queries = 65, gram_keys_terms_per_unit = 8'000'000;
+  // A query goes on to the next filter if it would have to search one of so many groups whole.
+  int groups_per_searched = 32;
   // The cost model, in bytes read: the cost of one group's summary, and the overhead of refining
   // one point on top of reading its features.
   float summary_bytes = 48, refined_bytes = 32;

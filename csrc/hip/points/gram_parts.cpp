@@ -27,6 +27,10 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
     for (const int side : {0, 1}) entries[side] *= dim.stride[side] == 0 ? 1 : dim.size;
     broadcasts |= (dim.stride[0] == 0) != (dim.stride[1] == 0);
   }
+  // The two points of a pair must have the same centre. So if one side is broadcast against the
+  // other, the whole batch shares one centre.
+  centres = broadcasts ? 1 : entries[0];
+  reserve(centres * pitch * real_bytes);
   for (const int side : {0, 1}) {
     const int64_t count = entries[side] * points[side].count;
     const bool repeats = same && side == 1;
@@ -34,10 +38,6 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
         repeats ? parts_at[0] : reserve(count * format.count * pitch * size_of(format.part));
     norms_at[side] = repeats ? norms_at[0] : reserve(count * norms_per_point * 4 * real_bytes);
   }
-  // The two points of a pair must have the same centre. So if one side is broadcast against the
-  // other, the whole batch shares one centre.
-  centres = broadcasts ? 1 : entries[0];
-  centres_at = reserve(centres * pitch * real_bytes);
 }
 
 // With one part, the running sum of a b is at most the mean of the two running squared norms.

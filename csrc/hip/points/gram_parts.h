@@ -37,14 +37,20 @@ struct SumLoss {
   static SumLoss of(PartFormat format, int64_t features, const Limits& limits);
 };
 
-// What a kernel needs to know of a point, over one split of its features.
+// For squared norms outside this range, a product of two scales would underflow, or a sum of two
+// squared norms would overflow.
+inline constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F;
+
+// What a kernel needs to know of a point, over one split of its features. A point that is too large
+// for float16 parts has parts of 0 and an infinite threshold, and its `high` is NaN if it has a
+// NaN.
 template <class Real>
 struct alignas(kVectorBytes) PointNorm {
   Real high;  // the squared norm of the first part
   // With two parts, the rest of the squared norm. With one part, the representation error: how far
   // the part is from the centred point.
   Real low;
-  Real scale;  // the factor that takes the parts back to the point's units
+  Real scale;  // the factor that takes the parts back to the point's units; 0 if they are 0
   // The point's threshold. A squared distance passes the error bound only if it is above the sum of
   // its two points' thresholds.
   Real least;
@@ -61,7 +67,7 @@ struct PartsLayout {
   Dims<2> batch;
   bool same;  // whether both sides are the same points
   std::array<int64_t, 2> entries, parts_at, norms_at;
-  int64_t centres, centres_at, end;
+  int64_t centres, end;  // The centres are at the start of the workspace.
 
   PartsLayout(DType dtype, PartFormat format, int64_t features, std::array<Points, 2> points,
               Dims<2> batch, bool same, int64_t norms_per_point);
@@ -70,9 +76,19 @@ struct PartsLayout {
   Dims<2> point_strides() const;
 };
 
-// `allowed` is the relative error that a distance may have, which determines PointNorm::least.
-void launch_parts_for_distances(const PartsLayout& layout, int64_t features_per_split,
-                                float allowed, void* workspace, const Queue& queue);
+struct PartsRequest {
+  int64_t features_per_split;
+  float allowed;  // the relative error that a distance may have, which determines PointNorm::least
+  // kKeep takes the centres that an earlier launch for the same points left in the workspace.
+  enum class Centres : uint8_t { kFind, kKeep, kNone } centres = Centres::kFind;
+  // If not null, these hold each side's number of real points in each batch entry. The centres are
+  // then not sampled from padding.
+  std::array<const int64_t*, 2> lengths{};
+  const int* only_if = nullptr;  // If this points to a 0 on the device, no parts are written.
+};
+
+void launch_parts_for_distances(const PartsLayout& layout, const PartsRequest& request,
+                                void* workspace, const Queue& queue);
 void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue);
 
 }  // namespace hipgrad::hip

@@ -11,6 +11,8 @@
 namespace hipgrad::hip {
 namespace {
 
+using Centres = PartsRequest::Centres;
+
 constexpr int kBlock = 256;
 
 // The number of adjacent features that a lane takes at a time.
@@ -35,6 +37,7 @@ struct Args {
   Array<Source, 2> sides;
   const void* centres;  // null if the points are not centred
   int64_t centre_stride;
+  const int* only_if;
 };
 
 template <class Real>
@@ -51,19 +54,21 @@ HIPGRAD_DEVICE Real median(Real a, Real b, Real c) {
 template <class Real>
 HIPGRAD_KERNEL(kBlock, 1)
 gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int features, Divider by_pitch,
-                   int64_t count, bool only_exact, Real* centres) {
+                   int64_t count, bool only_exact, const int64_t* lengths, Real* centres) {
   const int64_t index = slice.wait_for_previous_kernel().thread();
   if (index >= count) return;
   const auto [entry, feature] = by_pitch(index);
   const Points& points = sampled.points;
   const int64_t first =
       sampled.batch(entry)[0] + (feature < features ? feature : 0) * points.feature_stride;
+  const int64_t last =
+      lengths != nullptr ? count_below(1, lengths[entry], INT32_MAX) : points.count - 1;
   Real nine[9];
   with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
 #pragma unroll
     for (int n = 0; n < 9; ++n)
       nine[n] = widen(static_cast<const T*>(
-          points.data)[first + n * (points.count - 1) / 8 * points.row_stride]);
+          points.data)[first + n * std::min(last, points.count - 1) / 8 * points.row_stride]);
   });
   const auto of_three = [&](int n) { return median(nine[n], nine[n + 3], nine[n + 6]); };
   const Real centre = median(of_three(0), of_three(1), of_three(2));
@@ -156,7 +161,7 @@ HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args a
 
 HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
   const LaneShare<double> share(args, slice.wait_for_previous_kernel());
-  constexpr double kLeastSquare = 1e-280, kMostSquare = 1e300;
+  constexpr double kLeast = 1e-280, kMost = 1e300;  // as kLeastSquare and kMostSquare
   double norm = 0;
   share.for_each([&](int first, const auto& values) {
     share.store(0, first, Vector<double, kWidthOf<double>>::of(values));
@@ -168,8 +173,7 @@ HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args ar
   // float64 sums round to nearest, so their error grows as the square root of their length.
   const double least_share =
       (8 + sqrtf(static_cast<float>(args.features_per_split))) * 0x1p-53 / 1e-12;
-  share.store(
-      {norm, 0, 1, norm < kMostSquare ? least_share * norm + kLeastSquare : kInfinity<double>});
+  share.store({norm, 0, 1, norm < kMost ? least_share * norm + kLeast : kInfinity<double>});
 }
 
 // Each point is scaled by a power of two, to a norm between about 2^11 and 2^12. With two parts,
@@ -177,11 +181,10 @@ HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args ar
 template <int kParts>
 HIPGRAD_KERNEL(kBlock, 5)
 gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss loss) {
-  const LaneShare<float> share(args, slice.wait_for_previous_kernel());
+  const Block block = slice.wait_for_previous_kernel();
+  if (args.only_if != nullptr && *args.only_if == 0) return;
+  const LaneShare<float> share(args, block);
   constexpr int kWidth = kWidthOf<float>;
-  // For squared norms outside this range, a product of two scales would underflow, or a sum of two
-  // squared norms would overflow.
-  constexpr float kLeastSquare = 1e-24F, kMostSquare = 1e36F;
   constexpr float kRoundoff = 0x1p-24F;
   float norm = kLeastSquare, largest = 0;
   share.for_each([&](int /*first*/, const auto& values) {
@@ -193,6 +196,7 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   });
   norm = reduce_lanes(norm, share.lanes(), Plus{});
   largest = reduce_lanes(largest, share.lanes(), Max{});
+  const bool fits = norm < kMostSquare;
   // The factor is 0.515 and not 0.5, so that the norm stays under 2^12 after rounding to integers.
   const float bound = fmax(0.515F * norm * fast_rsqrt(norm), largest);
   const float scale = power_of_two_below(bound) * 0x1p-10F;
@@ -211,7 +215,7 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   Array<float, 5> sums{};
   share.for_each([&](int first, auto rest) {
 #pragma unroll
-    for (float& value : rest.item) value *= inverse;
+    for (float& value : rest.item) value = fits ? value * inverse : 0;
     const auto whole = kParts == 2 ? take_integers(rest) : Array<float, kWidth>{};
     const auto last = take_rounded<Half>(rest);
     if (kParts == 2) share.store(0, first, Vector<Half, kWidth>::of(whole));
@@ -238,16 +242,18 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   const float reach = representation_error / allowed;
   const float truncated = loss.of_first * sums[kCarried] + loss.of_second * sums[kCarriedLast];
   const float least = (2 * reach * reach + truncated / allowed) * scale * scale + kLeastSquare;
-  share.store({sums[kHigh] * scale * scale,
-               (kParts == 2 ? sums[kLow] * scale : representation_error) * scale, scale,
-               norm < kMostSquare ? least : kInfinity<float>});
+  const float low = (kParts == 2 ? sums[kLow] * scale : representation_error) * scale;
+  share.store(
+      fits ? PointNorm<float>{sums[kHigh] * scale * scale, low, largest > 0 ? scale : 0, least}
+           : PointNorm<float>{norm, 0, 0, kInfinity<float>});
 }
 
-// Launches the centres' kernel if `centred`, and returns the arguments and the grid for the parts.
-std::pair<Args, Grid> begin_parts(const PartsLayout& layout, int64_t features_per_split,
-                                  bool centred, bool only_exact, void* workspace,
-                                  const Queue& queue) {
+// Launches the centres' kernel if they are to be found, and returns the arguments and the grid for
+// the parts.
+std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest& request,
+                                  bool only_exact, void* workspace, const Queue& queue) {
   char* const base = static_cast<char*>(workspace);
+  const int64_t features_per_split = request.features_per_split;
   const int64_t splits = ceil_div(layout.features, features_per_split);
   const int width = 2 * kVectorBytes / size_of(real_of(layout.dtype));
   const int lanes =
@@ -268,43 +274,44 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, int64_t features_pe
   };
   const Array<Source, 2> sides{source(0), source(1)};
   const auto blocks = [&](int side) { return ceil_div(sides[side].items * lanes, kBlock); };
-  if (centred) {
+  if (request.centres == Centres::kFind) {
+    const int sampled = layout.points[0].count > layout.points[1].count ? 0 : 1;
     with_real(layout.dtype, [&]<class Real>(Tag<Real>) {
       const int64_t count = layout.centres * layout.pitch;
       launch<gram_centre_kernel<Real>>(
-          queue, {ceil_div(count, kBlock), kBlock},
-          sides[layout.points[0].count > layout.points[1].count ? 0 : 1], layout.dtype,
+          queue, {ceil_div(count, kBlock), kBlock}, sides[sampled], layout.dtype,
           static_cast<int>(layout.features), Divider(layout.pitch, count, queue.limits), count,
-          only_exact, reinterpret_cast<Real*>(base + layout.centres_at));
+          only_exact, request.lengths[sampled], static_cast<Real*>(workspace));
     });
   }
   return {Args{layout.dtype, static_cast<int>(layout.features), static_cast<int>(layout.pitch),
                layout.format.count, static_cast<int>(features_per_split), log2_of(lanes),
                Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
                static_cast<uint32_t>(blocks(0)), sides,
-               centred ? base + layout.centres_at : nullptr, layout.centres > 1 ? layout.pitch : 0},
+               request.centres != Centres::kNone ? base : nullptr,
+               layout.centres > 1 ? layout.pitch : 0, request.only_if},
           Grid{blocks(0) + blocks(1), kBlock}};
 }
 
 }  // namespace
 
-void launch_parts_for_distances(const PartsLayout& layout, int64_t features_per_split,
-                                float allowed, void* workspace, const Queue& queue) {
+void launch_parts_for_distances(const PartsLayout& layout, const PartsRequest& request,
+                                void* workspace, const Queue& queue) {
   const bool only_exact = size_of(layout.dtype) == 2 && layout.format.count == 1;
-  const auto [args, grid] =
-      begin_parts(layout, features_per_split, true, only_exact, workspace, queue);
+  const auto [args, grid] = begin_parts(layout, request, only_exact, workspace, queue);
   if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
-  const auto loss =
-      SumLoss::of(layout.format, std::min(features_per_split, layout.features), queue.limits);
-  layout.format.count == 2 ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, allowed, loss)
-                           : launch<gram_float16_parts_kernel<1>>(queue, grid, args, allowed, loss);
+  const auto loss = SumLoss::of(
+      layout.format, std::min(request.features_per_split, layout.features), queue.limits);
+  layout.format.count == 2
+      ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, request.allowed, loss)
+      : launch<gram_float16_parts_kernel<1>>(queue, grid, args, request.allowed, loss);
 }
 
 // bfloat16 points are not centred, because their single part is exact and their tolerance is wide.
 void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue) {
   constexpr int kFeaturesPerSplit = 256;  // one round of a group's loads, or two of float64
-  auto [args, grid] = begin_parts(layout, kFeaturesPerSplit, layout.dtype != DType::kBFloat16,
-                                  false, workspace, queue);
+  const Centres centres = layout.dtype == DType::kBFloat16 ? Centres::kNone : Centres::kFind;
+  auto [args, grid] = begin_parts(layout, {kFeaturesPerSplit, 0, centres}, false, workspace, queue);
   for (Source& side : args.sides.item) side.norms = nullptr;
   layout.dtype == DType::kFloat64 ? launch<gram_float64_parts_kernel>(queue, grid, args)
                                   : launch<gram_bfloat16_parts_kernel>(queue, grid, args);

@@ -3,9 +3,9 @@
 
 #include "hip/common/element.h"
 #include "hip/common/tile_loader.h"
-#include "hip/distance/strategies.h"
+#include "hip/points/points.h"
 
-namespace hipgrad::hip::distance {
+namespace hipgrad::hip {
 
 // The part of a Points that a tile covers.
 struct Patch {
@@ -15,7 +15,7 @@ struct Patch {
 };
 
 // Each row is padded by one vector, so that adjacent rows start in different banks.
-template <class Real, int kRows, int kFeatures>
+template <class Real, int kRows, int kFeatures, int kThreads>
 struct alignas(kVectorBytes) StagedPoints {
   static constexpr int kWidth = kVectorWidth<Real>;
   static constexpr int kPitch = kFeatures + kWidth;
@@ -63,4 +63,4 @@ struct alignas(kVectorBytes) StagedPoints {
   };
 };
 
-}  // namespace hipgrad::hip::distance
+}  // namespace hipgrad::hip

@@ -1,0 +1,241 @@
+// The last filter, which computes keys on the FMA units: from differences, or from products for an
+// angular distance. Its keys are accurate on any data, so no query goes on from here. It is also
+// the only filter for the angular distances that matrix cores do not suit.
+//
+// An item is 64 queries and one segment of the gallery, whose tiles pass through shared memory one
+// step of features at a time. A thread has 4 queries, and the 8 members of one group in each tile.
+// The kernel is bound by arithmetic, or with few queries by memory.
+#include "hip/common/constants.h"
+#include "hip/neighbours/filter.h"
+#include "hip/points/staged_points.h"
+
+namespace hipgrad::hip::neighbours {
+namespace {
+
+constexpr int kBlocks = 2, kOwn = 4, kQueries = kBlock / kTileGroups * kOwn;
+
+template <class Real>
+struct Shared {
+  static constexpr int kStep = (kSharedMemoryIsScarce ? 64 : 128) / sizeof(Real);
+  using Gallery = StagedPoints<Real, kTile, kStep, kBlock>;
+  using Queries = StagedPoints<Real, kQueries, kStep, kBlock>;
+
+  Gallery gallery[2];
+  Queries queries[2];
+  int64_t query_offsets[kQueries];
+  // For the cosine: the inverse norm, which is 0 for a zero row, and NaN if it is out of range.
+  Real of_point[kTile], of_query[kTile];
+};
+
+template <class Real>
+HIPGRAD_DEVICE Real inverse_norm(RowSize<Real> size) {
+  constexpr Real kLeast = sizeof(Real) == 4 ? 1e-30 : 1e-290, kMost = 1 / kLeast;
+  if (size.square > kLeast && size.square < kMost) return 1 / sqrt(size.square);
+  // A row with a NaN needs no mark, since its sums are NaN.
+  return size.largest == 0 || size.square != size.square ? 0 : NAN;
+}
+
+template <class Real, bool kAngular>
+class Item {
+  using Bits = BitsOfReal<Real>;
+  using Memory = Shared<Real>;
+  static constexpr int kStep = Memory::kStep, kWidth = kVectorWidth<Real>;
+  static constexpr int kOfQueries = kQueries * kStep / kBlock;  // coordinates that a thread loads
+  using Sums = Array<Array<Real, kSpan>, kOwn>;
+
+ public:
+  HIPGRAD_DEVICE Item(const Search& search, const Chunk& chunk, const QueryTile& tile,
+                      int first_row, int segment, bool vectorized)
+      : search_(search),
+        segments_(tile.points, chunk.segments()),
+        gallery_offset_(tile.gallery_offset),
+        rows_(count_below(first_row, tile.rows, kQueries)),
+        segment_(segment),
+        vectorized_(vectorized) {
+    block_sync();
+    if (const int row = threadIdx.x; row < rows_) {
+      memory().query_offsets[row] =
+          tile.query_offset + tile.query_at(first_row + row) * search.queries.row_stride;
+    }
+    block_sync();
+  }
+
+  HIPGRAD_DEVICE void summarise(KeySummary<Bits>* summaries, int groups) {
+    const int features = search_.features;
+    const bool is_cosine = kAngular && search_.kind == Measure::kCosine;
+    Array<LeastKeys<Bits>, kOwn> least;
+    store_queries(0, load(0, 0, 0, true));
+#pragma unroll 1
+    for (int number = 0, slot = 0; number < segments_.tiles(); ++number) {
+      Sums total{}, recent{};
+      RowSize<Real> of_point, of_query;
+#pragma unroll 1
+      for (int first = 0; first < features; first += kStep, slot ^= 1) {
+        await_copies();
+        block_sync();
+        // If the queries take a single step, both slots keep them.
+        const bool is_last = first + kStep >= features, again = features > kStep || number == 0;
+        const bool has_next = !is_last || number + 1 < segments_.tiles();
+        Array<Real, kOfQueries> next{};
+        if (has_next) next = load(slot ^ 1, number + is_last, is_last ? 0 : first + kStep, again);
+        const int depth = std::min(features - first, +kStep);
+        if (own_row() < rows_) multiply(recent, slot, depth);
+        if (is_cosine) measure(of_point, memory().gallery[slot], kTile, depth);
+        if (is_cosine && number == 0) measure(of_query, memory().queries[slot], kQueries, depth);
+        if (has_next && again) store_queries(slot ^ 1, next);
+        // With this many terms between the steps of compensated summation, a key is within 4.5e-6.
+        constexpr int kFoldTerms = 64;
+        if (sizeof(Real) == 4 && (first + kStep) % kFoldTerms == 0 && own_row() < rows_) {
+#pragma unroll
+          for (int pair = 0; pair < kOwn * kSpan; ++pair)
+            fold(total[pair / kSpan][pair % kSpan], recent[pair / kSpan][pair % kSpan]);
+        }
+      }
+      if (is_cosine) {
+        const Real point = inverse_norm(of_point.take()), query = inverse_norm(of_query.take());
+        if (threadIdx.x % 2 == 0) memory().of_point[threadIdx.x / 2] = point;
+        if (threadIdx.x % 2 == 0 && number == 0) memory().of_query[threadIdx.x / 2] = query;
+        block_sync();
+      }
+      if (own_row() >= rows_) continue;
+      const int points = segments_.tile(segment_, number).points;
+#pragma unroll
+      for (int pair = 0; pair < kOwn * kSpan; ++pair) {
+        const int q = pair % kOwn, member = pair / kOwn, column = column_of(member);
+        const Bits key =
+            key_of(total[q][member] + recent[q][member], is_cosine, own_row() + q, column);
+        least[q].add(column < points ? key : ~Bits{0}, number * kSpan + member);
+      }
+    }
+#pragma unroll
+    for (int q = 0; q < kOwn; ++q) {
+      if (own_row() + q < rows_)
+        summaries[(own_row() + q) * groups + column_of(0)] = least[q].summary(~Bits{0});
+    }
+  }
+
+ private:
+  static HIPGRAD_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(dynamic_shared()); }
+  static HIPGRAD_DEVICE int own_row() { return threadIdx.x / kTileGroups * kOwn; }
+  static HIPGRAD_DEVICE int column_of(int member) {
+    return member * kTileGroups + threadIdx.x % kTileGroups;
+  }
+
+  // Starts to stage one step of a gallery tile, and returns this thread's share of the queries.
+  HIPGRAD_DEVICE Array<Real, kOfQueries> load(int slot, int number, int first, bool with_queries) {
+    const Search& search = args_in_loop(search_);
+    const Segments::Tile tile = segments_.tile(segment_, number);
+    Points points = search.gallery;
+    points.row_stride *= segments_.count();
+    memory().gallery[slot].stage(
+        points.data, search.dtype, points,
+        {gallery_offset_ + tile.first_point * search.gallery.row_stride +
+             first * points.feature_stride,
+         std::max(tile.points, 1), std::min(search.features - first, +kStep), vectorized_});
+    Array<Real, kOfQueries> loaded{};
+    const int feature = first + thread_in_loop() % kStep;
+    if (!with_queries || feature >= search.features) return loaded;
+    with_stored<Real>(search.dtype, [&]<class T>(Tag<T>) {
+      const T* column =
+          static_cast<const T*>(search.queries.data) + feature * search.queries.feature_stride;
+#pragma unroll
+      for (int n = 0; n < kOfQueries; ++n) {
+        if (query_row(n) < rows_) loaded[n] = widen(column[memory().query_offsets[query_row(n)]]);
+      }
+    });
+    return loaded;
+  }
+
+  static HIPGRAD_DEVICE int query_row(int n) { return (threadIdx.x + n * kBlock) / kStep; }
+
+  static HIPGRAD_DEVICE void store_queries(int slot, const Array<Real, kOfQueries>& loaded) {
+#pragma unroll
+    for (int n = 0; n < kOfQueries; ++n)
+      memory().queries[slot].cell[query_row(n) * Memory::Queries::kPitch + threadIdx.x % kStep] =
+          loaded[n];
+  }
+
+  static HIPGRAD_DEVICE void multiply(Sums& sums, int slot, int depth) {
+#pragma unroll 1
+    for (int feature = 0; feature < depth; feature += kWidth) {
+      Array<Vector<Real, kWidth>, kOwn> queries;
+#pragma unroll
+      for (int q = 0; q < kOwn; ++q)
+        queries[q] = memory().queries[slot].vector(own_row() + q, feature);
+#pragma unroll
+      for (int member = 0; member < kSpan; ++member) {
+        const auto point = memory().gallery[slot].vector(column_of(member), feature);
+#pragma unroll
+        for (int term = 0; term < kWidth * kOwn; ++term) {
+          const Real a = queries[term % kOwn][term / kOwn], b = point[term / kOwn];
+          Real& sum = sums[term % kOwn][member];
+          sum = kAngular ? fma(a, b, sum) : fma(a - b, a - b, sum);
+        }
+      }
+    }
+  }
+
+  template <class Staged>
+  static HIPGRAD_DEVICE void measure(RowSize<Real>& size, const Staged& staged, int rows,
+                                     int depth) {
+    const int thread = threadIdx.x;
+    size.template add<kStep / kWidth / 2>([&](int index) {
+      const int feature = thread % 2 * kStep / 2 + index * kWidth;
+      return thread / 2 < rows && feature < depth ? staged.vector(thread / 2, feature)
+                                                  : Vector<Real, kWidth>{};
+    });
+  }
+
+  static HIPGRAD_DEVICE Bits key_of(Real sum, bool is_cosine, int row, int column) {
+    const Real factor = is_cosine ? memory().of_point[column] : 1;
+    if (is_cosine && !is_finite(factor + memory().of_query[row])) return kUnknownKey<Bits>;
+    if (sum != sum) return ~Bits{0};
+    // The sum with 0 gives both zeros one sign.
+    return kAngular ? ordered(fma(-sum, factor, Real{0})) : bit_cast<Bits>(sum);
+  }
+
+  const Search& search_;  // NOLINT(*-ref-data-members): It lives for one item.
+  Segments segments_;
+  int64_t gallery_offset_;
+  int rows_, segment_;
+  bool vectorized_;
+};
+
+template <class Real, bool kAngular>
+HIPGRAD_KERNEL(kBlock, sizeof(Real) == 4 ? kBlocks : 1)
+direct_keys_kernel(Slice<kBlock> slice, int items, int blocks, bool vectorized, Chunk chunk,
+                   Search search) {
+  const Block block = slice.wait_for_previous_kernel();
+  if (chunk.source != kNoList && chunk.is_used[chunk.source] == 0) return;
+#pragma unroll 1
+  for (int item = block.index; item < items; item += blocks) {
+    const Chunk& fresh = args_in_loop(chunk);
+    Digits digits{static_cast<uint32_t>(item)};
+    const int first_row = search.queries.count > kQueries ? digits.take(2) * kQueries : 0;
+    const QueryTile tile(args_in_loop(search), fresh, digits.take(fresh.tiles));
+    if (static_cast<int>(uniform(tile.rows)) <= first_row) continue;
+    auto* const summaries = tile.summaries<KeySummary<BitsOfReal<Real>>>(fresh) +
+                            first_row * fresh.groups + digits.rest * kTileGroups;
+    Item<Real, kAngular>(search, fresh, tile, first_row, digits.rest, vectorized)
+        .summarise(summaries, chunk.groups);
+  }
+}
+
+}  // namespace
+
+void launch_direct_keys(const Problem& problem, const Chunk& chunk, const Queue& queue) {
+  static_assert(kTile == 2 * kQueries);
+  const int items = (problem.queries.count > kQueries ? 2 : 1) * chunk.tiles * chunk.segments();
+  const int blocks = blocks_for_listed(chunk, items, kBlocks, queue.limits);
+  const auto start = [&]<class Real, bool kAngular>() {
+    const bool vectorized = is_vectorized(problem.gallery, problem.features, kVectorWidth<Real>,
+                                          problem.dtype, Problem::kGallery, problem.batch);
+    launch<direct_keys_kernel<Real, kAngular>>(queue, {blocks, kBlock, sizeof(Shared<Real>)}, items,
+                                               blocks, vectorized, chunk,
+                                               Search(problem, queue.limits));
+  };
+  if (problem.dtype == DType::kFloat64) return start.operator()<double, true>();
+  problem.measure.is_angular() ? start.operator()<float, true>() : start.operator()<float, false>();
+}
+
+}  // namespace hipgrad::hip::neighbours

@@ -1,0 +1,162 @@
+// How the refinement reads a query's summaries. docs/error-bounds.md has the reasons. A reader has:
+//
+//   first(summary), second(summary)   the two stored values
+//   member(summary)                   the first member that the first value covers
+//   lowest_of_second(summary, ...)    a lower bound on the indices that the second value covers
+//   rank(position, summary)           the key by which the first k summaries are chosen, or none
+//   position_of(rank)
+//   set_last_taken(rank)              takes the k-th of those keys
+//   is_final()                        says whether the groups that it cannot rule out are few
+//   may_beat(stored, limit)           says whether a point with this index and stored value, or
+//   with
+//                                     larger ones, may be a neighbour beside the k-th exact key
+#pragma once
+
+#include "hip/neighbours/filter.h"
+
+namespace hipgrad::hip::neighbours {
+
+struct Refinement {
+  Chunk chunk;
+  SummaryLayout layout;
+  Summaries kind;
+  int lanes_log2;
+  uint32_t member_mask;
+  // Squared distances are multiplied by this factor, which is below 1, to allow for the rounding
+  // errors of the filter's sum and of the refinement's sum.
+  float slack;
+
+  Refinement(const Problem& problem, const Chunk& tiles, Summaries summaries, SummaryLayout order)
+      : chunk(tiles),
+        layout(order),
+        kind(summaries),
+        lanes_log2(log2_of(refining_lanes(problem))),
+        member_mask(chunk.member_mask()),
+        slack(std::max(1 - static_cast<float>(problem.features + 8) * 0x1p-23F, 0x1p-20F)) {}
+
+  HIPGRAD_DEVICE int64_t point_at(int position, int member) const {
+    return layout.group_at(position) + int64_t{member} * chunk.groups;
+  }
+};
+
+// Reads lower bounds.
+class BoundReader {
+ public:
+  using Real = float;
+  using Stored = Summary;
+  using Item = Key<uint32_t>;
+
+  HIPGRAD_DEVICE BoundReader(const Refinement& work, const Search& search, int64_t /*entry*/,
+                             int /*local*/)
+      : mask_(work.member_mask), slack_(work.slack), are_squares_(search.keys_are_squares) {}
+
+  HIPGRAD_DEVICE uint32_t first(Summary summary) const { return summary.first; }
+  HIPGRAD_DEVICE uint32_t second(Summary summary) const { return summary.second; }
+  HIPGRAD_DEVICE int member(Summary summary) const { return summary.first & mask_; }
+  HIPGRAD_DEVICE int64_t lowest_of_second(Summary /*summary*/, const Refinement& work,
+                                          int position) const {
+    return work.point_at(position, 0);
+  }
+
+  HIPGRAD_DEVICE Item rank(const Refinement& /*work*/, int position, Summary summary) const {
+    return is_none(summary.first) ? Item::none()
+                                  : Item{static_cast<uint32_t>(position), summary.first};
+  }
+  HIPGRAD_DEVICE int position_of(const Refinement& /*work*/, Item rank) const { return rank.index; }
+  HIPGRAD_DEVICE void set_last_taken(Item /*rank*/) {}
+  HIPGRAD_DEVICE bool is_final() const { return false; }
+
+  HIPGRAD_DEVICE bool may_beat(Item stored, Item limit) const {
+    const uint32_t bound = stored.value & ~mask_;
+    const uint32_t least =
+        are_squares_ ? bit_cast<uint32_t>(bit_cast<float>(bound) * slack_) : bound;
+    return !is_none(stored.value) && Item{stored.index, least} < limit;
+  }
+
+ private:
+  // The direct filter's bound is NaN if it covers no point, and the others have all bits set.
+  HIPGRAD_DEVICE bool is_none(uint32_t bound) const {
+    return are_squares_ ? (bound & ~mask_) > kInfinityBits : bound == UINT32_MAX;
+  }
+
+  uint32_t mask_;
+  float slack_;
+  bool are_squares_;
+};
+
+// Reads keys. If their errors are within the tolerance for ties, a point is ruled out by any k
+// points that come before it in the order of the keys and the indices.
+template <class RealType>
+class KeyReader {
+ public:
+  using Real = RealType;
+  using Bits = BitsOfReal<Real>;
+  using Stored = KeySummary<Bits>;
+  using Item = Key<Bits>;
+
+  HIPGRAD_DEVICE KeyReader(const Refinement& work, const Search& search, int64_t entry, int local)
+      : slack_(work.slack), are_squares_(sizeof(Real) == 4 && search.keys_are_squares) {
+    if (work.kind != Summaries::kGramKeys) return;
+    const EntryRecord& record = work.chunk.records[entry];
+    query_ = work.chunk.errors[local];
+    largest_ = bit_cast<float>(record.threshold);
+    share_ = bit_cast<float>(record.threshold_share);
+  }
+
+  HIPGRAD_DEVICE Bits first(Stored summary) const { return summary.first; }
+  HIPGRAD_DEVICE Bits second(Stored summary) const { return LeastKeys<Bits>::second_of(summary); }
+  HIPGRAD_DEVICE int member(Stored summary) const { return LeastKeys<Bits>::member_of(summary); }
+  HIPGRAD_DEVICE int64_t lowest_of_second(Stored summary, const Refinement& work,
+                                          int position) const {
+    return work.point_at(position, second(summary) == summary.first ? member(summary) + 1 : 0);
+  }
+
+  // An unknown key cannot rule out another point.
+  HIPGRAD_DEVICE Item rank(const Refinement& work, int position, Stored summary) const {
+    if (summary.first == ~Bits{0} || (!are_squares_ && summary.first <= kUnknownKey<Bits>))
+      return Item::none();
+    return {static_cast<Bits>(work.point_at(position, member(summary))), summary.first};
+  }
+  HIPGRAD_DEVICE int position_of(const Refinement& work, Item rank) const {
+    return work.layout.position_of(static_cast<int>(rank.index) % work.chunk.groups);
+  }
+
+  HIPGRAD_DEVICE void set_last_taken(Item rank) {
+    constexpr float kMostOfSquare = 3.5F, kMostAngularShare = 1.4F;
+    const auto square = static_cast<float>(bit_cast<Real>(rank.value));
+    const bool is_accurate =
+        are_squares_
+            ? square < kMostSquare / 8 && thresholds_at(square) <= kMostOfSquare * square
+            : fmax(share_, query_.threshold / fma(query_.norm, query_.norm, kTinySquare)) <=
+                  kMostAngularShare;
+    last_ = is_accurate ? rank : Item::none();
+  }
+  HIPGRAD_DEVICE bool is_final() const { return last_.exists(); }
+
+  HIPGRAD_DEVICE bool may_beat(Item stored, Item limit) const {
+    if (!stored.exists() || last_ < stored) return false;
+    if constexpr (sizeof(Real) == 4) {
+      if (!are_squares_) return true;
+      constexpr float kError = 1.25F * kKeyTolerance;
+      const float square = fmin(bit_cast<float>(stored.value), kLargest<float>);
+      const float least = fmax(fma(-kError, square + thresholds_at(square), square), 0.0F);
+      return Item{stored.index, bit_cast<Bits>(least * slack_)} < limit;
+    }
+    return true;
+  }
+
+ private:
+  // Bounds the sum of the thresholds of the query and of a point within this squared distance.
+  HIPGRAD_DEVICE float thresholds_at(float square) const {
+    const float norm = kRoundedUp * (query_.norm + sqrt(square));
+    return query_.threshold + fmin(largest_, share_ * fma(norm, norm, kTinySquare));
+  }
+
+  float slack_;
+  bool are_squares_;
+  QueryError query_{};
+  float largest_ = 0, share_ = 0;
+  Item last_ = Item::none();
+};
+
+}  // namespace hipgrad::hip::neighbours
