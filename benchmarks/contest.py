@@ -92,7 +92,7 @@ def contest(workload: Workload, peers: set[str], *, brief: bool = False) -> Row:
             torch.compiler.reset()
             function = torch.compile(function, dynamic=False)
         try:
-            checked = not (brief and name in PEERS)
+            checked = name not in PEERS or (workload.peers_are_right and not brief)
             found = workload.sample(run(function)) if checked else []
             what = f"{name} on {workload.name}"
             error = checked_error(what, found, expected, workload.element_slack) if checked else 0

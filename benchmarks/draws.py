@@ -18,6 +18,8 @@ _BYTES_A_MICROSECOND, _INSTRUCTIONS_A_MICROSECOND = 3e6, 33.5e6
 class Draws(random.Random):
     """The random choices that the families share."""
 
+    data: str | None = None  # the kind of all points, unless that is drawn too
+
     def chance(self, probability: float) -> bool:
         """True with that probability."""
         return self.random() < probability
@@ -55,7 +57,11 @@ def takes_enough(workload: Workload, most: float = 1500) -> bool:
 
 
 def problems(
-    name: str, seed: int, draw: Callable[[Draws], Workload | None], count: int = 60
+    name: str,
+    seed: int,
+    draw: Callable[[Draws], Workload | None],
+    count: int = 60,
+    data: str | None = None,
 ) -> list[Callable[[], Workload]]:
     """The first `count` that `draw` does not drop. Each family has a sequence of its own.
 
@@ -65,6 +71,7 @@ def problems(
     def redraw(state: tuple[Any, ...]) -> Workload:
         again = Draws()
         again.setstate(state)
+        again.data = data
         return cast("Workload", draw(again))
 
     draws = Draws(f"{name} {seed}")

@@ -16,6 +16,7 @@ import hipgrad
 import report
 from contest import call_cost, contest
 from draws import problems
+from point_data import KINDS
 from timing import cool_down, copy_rate
 from workload import FAMILIES, PEERS, Family
 
@@ -27,6 +28,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--match", default="", help="only the rows whose name has this text")
     parser.add_argument("--sweep", action="store_true", help="the family's sweep, not its rows")
     parser.add_argument("--random", type=int, metavar="SEED", help="random problems, not the rows")
+    parser.add_argument("--data", choices=KINDS, help="the kind of all random problems' points")
     parser.add_argument("--worst", type=int, default=3, help="how many random problems to explain")
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="also write JSON; only JSON if no FILE"
@@ -54,7 +56,7 @@ def _main() -> None:
         groups = {family_name: family.sweep if arguments.sweep else family.workloads}
         if seed is not None:
             groups = {
-                name: [make() for make in problems(name, seed, draw)]
+                name: [make() for make in problems(name, seed, draw, data=arguments.data)]
                 for name, draw in family.random.items()
             }
         while groups:

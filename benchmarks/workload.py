@@ -19,6 +19,7 @@ FAMILIES = [
     "baddbmm",
     "float_products",
     "neighbours",
+    "retrieval",
     "kernel_sums",
 ]
 # These libraries are timed if they are installed. Some wait for the host, which a graph cannot
@@ -66,6 +67,8 @@ class Workload:
     sample: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
     # How many times the usual error docs/accuracy.md allows an element, though not the norm.
     element_slack: float = 1
+    # The Gram formula is far off for close points, so on such data the peers are not checked.
+    peers_are_right: bool = True
     in_mean: bool = True
     twin_of: str | None = None
     # Whether `ours` is torch's own call, to be run under enable(). The tuner then counts the host's

@@ -1,6 +1,7 @@
 """Euclidean distances on matrix cores, on data that breaks the Gram formula."""
 
 import math
+import re
 from contextlib import nullcontext
 from functools import partial
 
@@ -10,7 +11,9 @@ import torch
 import hipgrad
 import test_distance
 from hipgrad._measure import step
+from hipgrad._tuning import tuned
 from support import (
+    BOTH,
     DEVICE,
     DTYPES,
     HALVES,
@@ -21,6 +24,7 @@ from support import (
     assert_same_bits,
     emulating,
     kernels_of,
+    pairwise,
     randn,
     routing,
     tf32,
@@ -64,6 +68,8 @@ DATA = {
     "loose-clusters": lambda: clusters(2, 50, shuffled=True),
     "mixture": lambda: clusters(10, 20, shuffled=True) / 20,
     "tight-mixture": lambda: clusters(10, 3, shuffled=True) / 3,
+    "padded": lambda: DATA["mixture"]() * (torch.rand(ROWS, 1, device=DEVICE) < 0.6),
+    "nested": lambda: clusters(2, 0, shuffled=True) + clusters(7, 0.03, shuffled=True) / 100,
     "shifted": lambda: 30 + randn(ROWS, FEATURES),
     "decaying": lambda: DATA["mixture"]() * torch.logspace(0, -3, FEATURES, device=DEVICE),
     "outlying-feature": lambda: randn(ROWS, FEATURES) + 300 * torch.eye(FEATURES, device=DEVICE)[5],
@@ -118,6 +124,48 @@ def test_hard_data(name):
     x = DATA[name]()
     check(x)
     check(x, x[3:].flip(0))
+
+
+@pairwise(
+    name=["clusters", "shuffled-clusters", "tight-mixture", "padded", "nested", "outlier"],
+    dtype=DTYPES,
+    sides=["pdist", "twice", "two", "batch"],
+    squared=BOTH,
+)
+def test_clusters_take_a_second_product(name, dtype, sides, squared):
+    x = (DATA[name]() / (1e9 if name == "outlier" else 1)).to(dtype)
+    if name == "outlier":
+        x[1], x[2, 3], x[50:] = math.inf, math.nan, x[3]
+    other = x[3:].flip(0)
+    points = {
+        "pdist": [x],
+        "twice": [x, x],
+        "two": [x, other],
+        "batch": [torch.stack([x, x.flip(0)]), torch.stack([other, other.flip(0)])],
+    }[sides]
+    function = partial(test_distance.ours, "squared" if squared else 2)
+    with tuned({"distance.cluster_launches": 0}):
+        assert "gram_clusters" in kernels_of(lambda: function(*points))
+        found = function(*points)
+        assert_same_bits(found, function(*points))
+    exact = aten(*(side.double() for side in points)) ** (2 if squared else 1)
+    assert_accurate(found, exact)
+    if dtype == torch.float32:
+        torch.testing.assert_close(
+            found.double(), exact, rtol=2e-5 if squared else 1e-5, atol=0, equal_nan=True
+        )
+    if sides == "twice":
+        assert_same_bits(found.nan_to_num(), found.T.nan_to_num())
+
+
+def test_clusters_in_one_split_of_the_features():
+    x = randn(*((193, 12001) if ON_GPU else (64, 1051)))
+    x[10:60, :700] = x[:2, :700].repeat(25, 1) + 1e-3 * x[10:60, :700]
+    with tuned({"distance.cluster_launches": 0}):
+        assert {"gram_clusters", "join_norms"} <= set(
+            re.findall(r"(\w+)_kernel", kernels_of_step(x))
+        )
+        check(x)
 
 
 @pytest.mark.parametrize("apart", [8, 12, 16, 22, 30, 45])

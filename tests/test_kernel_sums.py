@@ -22,6 +22,7 @@ from support import (
     any_layout,
     assert_accurate,
     assert_step_accurate,
+    assert_stops_the_program,
     kernels_of,
     pairwise,
     randn,
@@ -326,6 +327,46 @@ def test_a_nan_query_does_not_reach_a_hidden_point(strategy):
     assert not of_bias[2].any()
 
 
+@pairwise(strategy=STRATEGIES, kernel=["gaussian", "distance"], value=[math.nan, 1e30])
+def test_lengths_hide_padding(strategy, kernel, value):
+    (x1, x2, weights), lengthscale = case(strategy)
+    options = {"log": weights.dim() == 1, "kernel": kernel, "lengthscale": lengthscale}
+    counts = [len(x2), 9, 0]
+    padded = [torch.stack([x] * 3) for x in (x1, x2, weights)]
+    for entry, count in enumerate(counts):
+        padded[1][entry, count:] = padded[2][entry, count:] = value
+    function = partial(ours, lengths=torch.tensor(counts, device=DEVICE), **options)
+    grad = torch.randn_like(function(*padded))
+    result, of_x1, *of_points = (x.unbind() for x in step(function, padded, grad))
+    for entry, count in enumerate(counts):
+        real = [x.double() for x in (x1, x2[:count], weights[:count])]
+        found = [result[entry], of_x1[entry], *(x[entry][:count] for x in of_points)]
+        for pair in zip(found, step(partial(formula, **options), real, grad[entry]), strict=True):
+            assert_accurate(*pair)
+        assert not any(x[entry][count:].any() for x in of_points)
+
+
+def test_a_length_out_of_range_stops_the_program():
+    code = "x = torch.ones(5, 3); hipgrad.kernel_matmul(x, x, x, lengths=torch.tensor(6))"
+    assert_stops_the_program(code, "hipgrad.kernel_matmul: lengths must be from 0")
+
+
+@pairwise(features=[3, 40], each=BOTH, batch=[(), (2,), (3, 1)], log=BOTH)
+def test_the_shapes_of_gpytorch(features, each, batch, log):
+    """A lengthscale is a row with its own batch, and the values are a vector."""
+    scales = features**0.5 * (1 + randn(*batch, 1, features if each else 1).abs())
+    inputs = [randn(2, 7, features), randn(9, features), randn(9).abs(), scales]
+
+    def expected(x1, x2, weights, scales):
+        if log:
+            return formula(x1, x2, weights, log, lengthscale=scales[..., None, :])
+        return formula(x1, x2, weights[:, None], log, lengthscale=scales[..., None, :])[..., 0]
+
+    assert_step_accurate(
+        lambda *xs: ours(*xs[:3], log, lengthscale=xs[3]), expected, inputs, torch.abs
+    )
+
+
 def test_a_hidden_bias_passes_on_nothing_that_it_receives():
     x1, x2, bias = randn(2, 1), randn(3, 1), tensor([0, 0, -math.inf])
 
@@ -476,7 +517,17 @@ BAD_CALLS = [
         "one for each of 2 features",
         lambda x: hipgrad.kernel_logsumexp(x, x, lengthscale=x[0, :, 0]),
     ),
-    (RuntimeError, "values must have the shape", lambda x: hipgrad.kernel_matmul(x, x, x[0, :, 0])),
+    (RuntimeError, "values must have the shape", lambda x: hipgrad.kernel_matmul(x, x, x[:, 0, 0])),
+    (
+        RuntimeError,
+        "with the batch",
+        lambda x: hipgrad.kernel_logsumexp(x, x, lengthscale=x[:2, :1]),
+    ),
+    (
+        RuntimeError,
+        "lengths must hold",
+        lambda x: hipgrad.kernel_logsumexp(x, x, lengths=x[:, 0, 0]),
+    ),
     (RuntimeError, "values must have the shape", lambda x: hipgrad.kernel_matmul(x, x, x[:2])),
     (RuntimeError, "values must have dtype", lambda x: hipgrad.kernel_matmul(x, x, x.double())),
     (RuntimeError, "bias must have the shape", lambda x: hipgrad.kernel_logsumexp(x, x, x)),

@@ -41,7 +41,8 @@ STRATEGIES = {
     "gram-one": ((2, MANY, 13), (611, 13), 1, "gram_filter"),
     "gram-spans": ((MANY // 2, 9), (5003, 9), 2, "gram_filter"),
     "gram-deep": ((MANY // 4, 203), (1301, 203), 3, "gram_filter"),
-    "chunks": ((3, 21, 19), (3, 301, 19), 70, "select"),
+    "chunks": ((3, 21, 19), (3, 301, 19), 270, "select_kernel"),
+    "chunks-short": ((3, 21, 19), (3, 101, 19), 20, "select_short"),
     "chunks-split": ((2, 12), (20011, 12), 9, "merge_lists"),
 }
 METRICS = ["minkowski", "cosine", "inner_product"]
@@ -139,6 +140,12 @@ def test_strategy(strategy, dtype, squared, exclude_self):
     x1, x2, k = case(strategy, dtype)
     x2[..., -1, :], x2[..., 0, :] = x1.flatten(0, -2)[0], x1.flatten(0, -2)[-1]
     check(x1, x2, k, squared=squared, exclude_self=exclude_self)
+
+
+@pairwise(rows=[3, 700], points=[7, 33, 300], k=[1, 7, 9, 33, 200], dtype=DTYPES[2:])
+def test_short_rows(rows, points, k, dtype):
+    x1, x2 = (randn(count, 4, dtype=dtype).random_(5) for count in (rows, points))
+    check(x1, x2, min(k, points), 1, ties_are_exact=True)
 
 
 @pairwise(p=[0, 0.5, 1, 1.5, 3, 7, math.inf], dtype=DTYPES)
@@ -267,7 +274,7 @@ def test_a_gallery_of_the_largest_size():
 
 
 @pytest.mark.parametrize("squared", BOTH)
-@pytest.mark.parametrize("strategy", ["direct", "gram-one", "chunks"])
+@pytest.mark.parametrize("strategy", ["direct", "gram-one", "chunks", "chunks-short"])
 def test_squares_that_overflow(strategy, squared):
     x1, x2, k = case(strategy)
     distances = check(1e21 * x1, 1e21 * x2, k, squared=squared)[0]

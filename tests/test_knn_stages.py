@@ -150,6 +150,13 @@ def test_layout_changes_no_bit(route, metric, layout):
             assert_same_bits(*pair)
 
 
+@pairwise(queries=[1, 5, 9, 17, 33], metric=METRICS)
+def test_direct_keys_of_a_few_queries(queries, metric):
+    x1, x2 = points_for("keys", "distinct")
+    with taking("keys"):
+        check(x1[:queries], x2, 3, metric=metric, ties_are_exact=True)
+
+
 @pairwise(metric=ANGULAR, dtype=DTYPES, sizes=[(1, 1), (40, 40), (300, 100), (1500, 1024)])
 def test_a_large_share_of_the_gallery(metric, dtype, sizes):
     points, k = sizes

@@ -11,6 +11,7 @@ from torch import Tensor
 import hipgrad
 from draws import Draws, takes_enough
 from hipgrad._measure import Function, step
+from point_data import on_drawn_data, twin_on_data
 from workload import FEW_FEATURES, Family, Work, Workload, on_matrix_cores, randn, some, type_name
 
 
@@ -111,7 +112,7 @@ def _draw_pdist(draws: Draws) -> Workload | None:
         reference=lambda inputs, grad, _: _exact(inputs[0][some(n)], inputs[0], rows_of(grad), p),
         sample=lambda found: [rows_of(found[0]), found[1][some(n)]],
     )
-    return sampled if takes_enough(workload) else None
+    return on_drawn_data(sampled, draws.data, 1) if takes_enough(workload) else None
 
 
 def _by_product(p: float, n: int, k: int) -> bool:
@@ -169,10 +170,10 @@ def _draw_cdist(draws: Draws) -> Workload | None:
     if not (sizes := draw_cdist_sizes(draws)):
         return None
     batch, n, k, m, p, dtype = sizes
-    return cdist_row(n, k, m, dtype, batch=batch, p=p)
+    return on_drawn_data(cdist_row(n, k, m, dtype, batch=batch, p=p), draws.data)
 
 
-def in_clusters(inputs: Sequence[Tensor], apart: float) -> list[Tensor]:
+def _in_clusters(inputs: Sequence[Tensor], apart: float) -> list[Tensor]:
     """Ten shuffled clusters, whose centres are spread `apart` times as widely as their points."""
     centres = apart * randn((10, inputs[0].shape[-1]), inputs[0].dtype)
     return [x + centres[torch.randint(10, x.shape[-2:-1], device=x.device)] for x in inputs]
@@ -182,7 +183,7 @@ def _mixture(n: int, m: int, dtype: torch.dtype, apart: float) -> Workload:
     plain = cdist_row(n, n, m, dtype)
     name = f"{plain.name} mixture, {apart} apart"
     return replace(
-        plain, name=name, inputs=lambda: in_clusters(plain.inputs(), apart), in_mean=False
+        plain, name=name, inputs=lambda: _in_clusters(plain.inputs(), apart), in_mean=False
     )
 
 
@@ -243,6 +244,11 @@ FAMILY = Family(
         _mixture(4096, 128, torch.float32, 10),
         _mixture(4096, 512, torch.float32, 10),
         _mixture(4096, 512, torch.bfloat16, 10),
+        *(
+            twin_on_data(cdist_row(8192, 8192, 768, dtype), kind)
+            for dtype in (torch.bfloat16, torch.float32)
+            for kind in ("half-zeros", "distinct", "few-clusters", "many-clusters")
+        ),
     ],
     random={"pdist": _draw_pdist, "cdist": _draw_cdist},
     calls={

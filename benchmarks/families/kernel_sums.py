@@ -13,6 +13,7 @@ from torch import Tensor
 import hipgrad
 from draws import Draws, takes_enough
 from hipgrad._measure import Function, step
+from point_data import on_drawn_data
 from workload import FEW_FEATURES, Family, Work, Workload, on_matrix_cores, randn, some
 
 _MOST_PAIRS = 2**31  # ATen holds several matrices of this size.
@@ -93,7 +94,7 @@ def _sums(n: int, m: int, columns: int | None, *, backward: bool = True) -> Work
 def _draw(draws: Draws) -> Workload | None:
     n, m = draws.size(512, 2**16), draws.size(1, 512)
     workload = _sums(n, m, None if draws.chance(0.3) else draws.size(1, 256))
-    return workload if takes_enough(workload, most=500) else None
+    return on_drawn_data(workload, draws.data) if takes_enough(workload, most=500) else None
 
 
 FAMILY = Family(

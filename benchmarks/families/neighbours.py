@@ -10,12 +10,13 @@ from torch import Tensor
 
 import hipgrad
 from draws import Draws
-from families.distance import aten_cdist, aten_chunk, draw_cdist_sizes, in_clusters
+from families.distance import aten_cdist, aten_chunk, draw_cdist_sizes
 from hipgrad._measure import Function
+from point_data import KINDS, on_drawn_data, twin_on_data
 from workload import FEW_FEATURES, Family, Work, Workload, randn, some, type_name
 
-_CHUNK_PAIRS = 2**30  # of ATen's distance matrix
-_TIE = 1e-5  # Neighbours whose distances are this close may change places.
+CHUNK_PAIRS = 2**30  # of ATen's distance matrix
+TIE = 1e-5  # Neighbours whose distances are this close may change places.
 
 
 def _keops(a: Tensor, b: Tensor, k: int) -> Tensor:
@@ -24,7 +25,15 @@ def _keops(a: Tensor, b: Tensor, k: int) -> Tensor:
     return (squares.min_argmin(dim=2) if k == 1 else squares.Kmin_argKmin(k, dim=2))[0].sqrt()
 
 
-def _search(
+def check_neighbours(
+    name: str, exact: Tensor, nearest: Tensor, indices: Tensor, relative: float, absolute: float
+) -> None:
+    repeats = (indices.sort().values.diff() == 0).any()
+    if repeats or not torch.allclose(exact.gather(1, indices), nearest, relative, absolute):
+        raise SystemExit(f"{name}: wrong neighbours")
+
+
+def search(
     batch: int,
     n: int,
     points: int,
@@ -34,7 +43,7 @@ def _search(
     p: float = 2,
 ) -> Workload:
     def aten(a: Tensor, b: Tensor) -> Tensor:
-        pairs = aten_chunk(p, points, _CHUNK_PAIRS)
+        pairs = aten_chunk(p, points, CHUNK_PAIRS)
         chunks = a.split(max(pairs // (batch * points), 1), 1)
         found = [aten_cdist(chunk, b, p).topk(k, largest=False).values for chunk in chunks]
         return torch.cat(found, 1) if len(found) > 1 else found[0]
@@ -45,9 +54,7 @@ def _search(
         exact = torch.stack([torch.linalg.vector_norm(gallery - q, p, -1) for q in queries])
         nearest = exact.topk(k, largest=False).values
         indices = hipgrad.knn(inputs[0], inputs[1], k, p)[1][-1, some(n)]
-        repeats = (indices.sort().values.diff() == 0).any()
-        if repeats or not torch.allclose(exact.gather(1, indices), nearest, _TIE, 0):
-            raise SystemExit(f"{name}: wrong neighbours")
+        check_neighbours(name, exact, nearest, indices, TIE, 0)
         return [nearest]
 
     peers: dict[str, Function] = {"aten": aten}
@@ -72,40 +79,33 @@ def _search(
     )
 
 
-def _clustered(plain: Workload, apart: float) -> Workload:
-    return replace(
-        plain,
-        name=f"{plain.name} mixture-{apart}",
-        inputs=lambda: in_clusters(plain.inputs(), apart),
-        peers={},
-        in_mean=False,
-        twin_of=plain.name,
-    )
-
-
 def _draw(draws: Draws) -> Workload | None:
     if not (sizes := draw_cdist_sizes(draws)):
         return None
     batch, n, points, m, p, dtype = sizes
-    workload = _search(batch, n, points, m, min(draws.size(1, 128), points), dtype, p)
-    return replace(workload, peers={"aten": workload.peers["aten"]})
+    workload = search(batch, n, points, m, min(draws.size(1, 128), points), dtype, p)
+    return on_drawn_data(replace(workload, peers={"aten": workload.peers["aten"]}), draws.data)
 
 
-_CLOUD, _DESCRIPTORS = _search(1, 100000, 100000, 3, 16), _search(1, 50000, 50000, 128, 10)
-_RETRIEVAL = _search(1, 10000, 200000, 768, 10, torch.bfloat16)
+_CLOUD, _DESCRIPTORS = search(1, 100000, 100000, 3, 16), search(1, 50000, 50000, 128, 10)
+_GALLERY = search(1, 10000, 200000, 128, 10)
+_EMBEDDINGS = search(1, 10000, 200000, 768, 10, torch.bfloat16)
 FAMILY = Family(
     [
         _CLOUD,
-        _search(32, 4096, 4096, 3, 1),
-        _search(32, 2048, 2048, 64, 20),
+        search(32, 4096, 4096, 3, 1),
+        search(32, 2048, 2048, 64, 20),
         _DESCRIPTORS,
-        _RETRIEVAL,
-        _search(1, 1000000, 1024, 128, 1),
-        _search(1, 65536, 8192, 32, 1),
-        _search(1, 16, 1000000, 384, 100, torch.float16),
-        _clustered(_CLOUD, 100),
-        *(_clustered(_DESCRIPTORS, apart) for apart in (10, 30, 100, 1000)),
-        _clustered(_RETRIEVAL, 10),
+        _EMBEDDINGS,
+        search(1, 1000000, 1024, 128, 1),
+        search(1, 65536, 8192, 32, 1),
+        search(1, 16, 1000000, 384, 100, torch.float16),
+        replace(_GALLERY, in_mean=False),
+        *(twin_on_data(_GALLERY, kind) for kind in [*KINDS][1:]),
+        *(twin_on_data(_CLOUD, kind) for kind in ("half-zeros", "few-clusters")),
+        *(twin_on_data(_EMBEDDINGS, kind) for kind in ("few-zeros", "few-clusters")),
+        twin_on_data(search(1, 16384, 16384, 256, 1), "codebook"),
+        twin_on_data(search(1, 4096, 100000, 2048, 10, torch.float16), "near-copies"),
     ],
     random={"knn": _draw},
     calls={
@@ -115,5 +115,5 @@ FAMILY = Family(
             [(8, 4)] * 2,
         )
     },
-    sweep=[replace(_search(1, 10**6, 10**6, m, 10), peers={}) for m in (3, 128)],
+    sweep=[replace(search(1, 10**6, 10**6, m, 10), peers={}) for m in (3, 128)],
 )

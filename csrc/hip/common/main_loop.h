@@ -137,9 +137,24 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
   // and only load.
   Walk loading = walk, multiplying = walk;
   multiplying.k -= stages.ahead() * A::kDepth;
+  int slot = 0;
+  // If two sets of sums are cleared in the loop and their products are conditional, nvcc waits
+  // after each WGMMA instruction. Such a loop has a prologue of its own, and no idle waves.
+  constexpr bool kPeels =
+      kWgmma && Walk::kHasSeveralTiles && sizeof(Sums) > sizeof(typename Sums::Product);
+  if constexpr (kPeels) {
+    block_sync();
 #pragma unroll 1
-  for (int slot = 0; multiplying.exists(); multiplying.advance(), slot = stages.next(slot)) {
-    const bool is_full = multiplying.k >= 0;
+    for (; multiplying.k < 0; multiplying.advance(), slot = stages.next(slot)) {
+      await_copies<1>();
+      typename Loader::Copies copies;
+      loader.issue(copies, loading, engine::stage_of<A, B>(stages, loading, slot));
+      loading.advance();
+    }
+  }
+#pragma unroll 1
+  for (; multiplying.exists(); multiplying.advance(), slot = stages.next(slot)) {
+    const bool is_full = kPeels || multiplying.k >= 0;
     // Within one tile, a single counter serves both positions, which saves a register.
     if (!Walk::kHasSeveralTiles) loading.k = multiplying.k + stages.ahead() * A::kDepth;
     const auto full = engine::stage_of<A, B>(stages, multiplying, stages.behind(slot));
@@ -154,7 +169,8 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     block_sync();
 
     const auto multiply = [&]<int kSlice>(Index<kSlice> /*slice*/) {
-      if (is_full && !idle) products.template start<kSlice, kSlices>(multiplying.depth());
+      if (kPeels || (is_full && !idle))
+        products.template start<kSlice, kSlices>(multiplying.depth());
     };
     const auto compute = [&]([[maybe_unused]] auto between) {
       if constexpr (kComputes) {

@@ -74,6 +74,7 @@ struct PairPlan {
   int gram_side = 0;        // for kGram, the side of a tile
   int tiles_per_block = 1;  // for kSkinny
   PairStrips strips{};
+  bool finds_clusters = false;  // for kGram, whether a second product takes the close pairs
 };
 
 PairPlan plan(const PairProblem& problem, const Limits& limits);

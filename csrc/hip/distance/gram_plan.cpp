@@ -2,6 +2,7 @@
 #include "hip/distance/gram_plan.h"
 
 #include <cmath>
+#include <utility>
 
 #include "hip/common/sum_partials.h"
 #include "hip/platform/tuning.h"
@@ -61,6 +62,50 @@ int64_t longest_split(const PairProblem& problem, PartFormat format, float share
 int64_t cell_count(const PairProblem& problem, int64_t splits) {
   return count_of(problem.batch) * splits * ceil_div(problem.rows.count, kGramCell) *
          ceil_div(problem.columns.count, kGramCell);
+}
+
+// A second product costs two launches, even if there are no clusters. A point can have only one
+// leader, so neither side may be broadcast.
+bool suits_clusters(const PairProblem& problem, const PartsLayout& layout, const Limits& limits) {
+  const auto& tuning = limits.tuning->distance;
+  const double terms = product(problem.result_count(), problem.features);
+  return std::ranges::all_of(std::array{0, 1},
+                             [&](int side) {
+                               return layout.entries[side] == count_of(problem.batch) &&
+                                      layout.points[side].count < INT32_MAX;
+                             }) &&
+         direct_cycles(terms * tuning.tile_term, problem.dtype, limits) >=
+             product(tuning.cluster_launches, limits.launch_cycles);
+}
+
+// Lays out the workspace from offset `end` on, and moves `end` past it.
+GramWorkspace workspace_of(const PairProblem& problem, const PairPlan& plan,
+                           const PartsLayout& layout, char* start, int64_t& end) {
+  const auto reserve = [&]<class T>(T*& array, int64_t bytes) {
+    const int64_t at = std::exchange(end, end + round_up(bytes, kAlignment));
+    array = start != nullptr ? static_cast<T*>(static_cast<void*>(start + at)) : nullptr;
+  };
+  const int64_t cells = cell_count(problem, plan.splits);
+  GramWorkspace stored{&layout, nullptr, {nullptr, cells}, {nullptr, cells}};
+  reserve(stored.parts, layout.end);
+  reserve(stored.marks.data, cells);
+  if (!plan.finds_clusters) return stored;
+  reserve(stored.later_marks.data, cells);
+  reserve(stored.clusters.is_used, sizeof(int));
+  for (auto* arrays : {&stored.clusters.partners, &stored.clusters.leaders}) {
+    const auto bytes = [&](int side) {
+      return layout.entries[side] * layout.points[side].count * int{sizeof(int)};
+    };
+    reserve((*arrays)[0], bytes(0));
+    (*arrays)[1] = (*arrays)[0];
+    if (!layout.same) reserve((*arrays)[1], bytes(1));
+  }
+  return stored;
+}
+
+int64_t partial_bytes(const PairProblem& problem, int64_t splits) {
+  const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
+  return splits > 1 ? round_up(splits * bytes, kAlignment) : 0;
 }
 
 PartsLayout layout_of(const GradientProblem& problem) {
@@ -227,26 +272,37 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, const Limits& limi
       std::min(most, std::max(splits_for(tuning.gram_closer_percent), std::min(filling, useful)));
   const int64_t each = round_up(ceil_div(problem.features, wanted), kFoldTerms);
   const int64_t splits = ceil_div(problem.features, each);
-  const int64_t partial_bytes = splits > 1 ? round_up(splits * bytes, kAlignment) : 0;
-  return PairPlan{.strategy = PairPlan::Strategy::kGram,
-                  .splits = splits,
-                  .features_per_split = each,
-                  .workspace_bytes =
-                      partial_bytes + layout_of(problem, splits).end + cell_count(problem, splits),
-                  .gram_side = (large ? 2 : 1) * kGramCell};
+  const PartsLayout layout = layout_of(problem, splits);
+  PairPlan plan{.strategy = PairPlan::Strategy::kGram,
+                .splits = splits,
+                .features_per_split = each,
+                .workspace_bytes = partial_bytes(problem, splits),
+                .gram_side = (large ? 2 : 1) * kGramCell,
+                .finds_clusters = suits_clusters(problem, layout, limits)};
+  workspace_of(problem, plan, layout, nullptr, plan.workspace_bytes);
+  return plan;
 }
 
-// The workspace holds any partial distances, then the parts, and then the marks.
+// The workspace starts with any partial distances.
 void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink, void* workspace,
               const Queue& queue) {
   const PartsLayout layout = layout_of(problem, plan.splits);
-  const int64_t cells = cell_count(problem, plan.splits);
-  const Marks marks{static_cast<uint8_t*>(workspace) + plan.workspace_bytes - cells, cells};
-  void* parts = marks.data - layout.end;
-  launch_parts_for_distances(layout, {plan.features_per_split, allowed_error(problem)}, parts,
-                             queue);
-  launch_gram_pairs(problem, plan, layout, sink, marks, parts, queue);
-  launch_marked_pair_tiles(problem, plan, sink, marks, queue);
+  int64_t end = partial_bytes(problem, plan.splits);
+  const GramWorkspace stored =
+      workspace_of(problem, plan, layout, static_cast<char*>(workspace), end);
+  PartsRequest request{.features_per_split = plan.features_per_split,
+                       .allowed = allowed_error(problem),
+                       .clusters = stored.clusters};
+  launch_parts_for_distances(layout, request, stored.parts, queue);
+  launch_gram_pairs(problem, plan, stored, sink, queue);
+  if (plan.finds_clusters) {
+    request.centres = PartsRequest::Centres::kLeaders;
+    request.only_if = stored.clusters.is_used;
+    launch_parts_for_distances(layout, request, stored.parts, queue);
+    launch_gram_clusters(problem, plan, stored, sink, queue);
+  }
+  launch_marked_pair_tiles(problem, plan, sink,
+                           plan.finds_clusters ? stored.later_marks : stored.marks, queue);
 }
 
 std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const Limits& limits) {

@@ -21,8 +21,19 @@ struct Marks {
 // The distances' marks are for square cells of pairs: [entry][split][row][column].
 inline constexpr int kGramCell = PairTile::of(4, false).side;
 
-void launch_gram_pairs(const PairProblem&, const PairPlan&, const PartsLayout&, const Sink&,
-                       const Marks&, void* workspace, const Queue&);
+// What the distances keep in their workspace. If the clusters have a pass, that takes `marks`, and
+// the direct kernel takes `later_marks`.
+struct GramWorkspace {
+  const PartsLayout* layout;
+  void* parts;
+  Marks marks, later_marks;
+  Clusters clusters;
+};
+
+void launch_gram_pairs(const PairProblem&, const PairPlan&, const GramWorkspace&, const Sink&,
+                       const Queue&);
+void launch_gram_clusters(const PairProblem&, const PairPlan&, const GramWorkspace&, const Sink&,
+                          const Queue&);
 void launch_marked_pair_tiles(const PairProblem&, const PairPlan&, const Sink&, const Marks&,
                               const Queue&);
 

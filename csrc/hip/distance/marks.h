@@ -32,7 +32,12 @@ struct MarkedItems {
          item += int64_t{kThreads} * blocks) {
       any |= marks[item >> per_mark_log2];
     }
-    if (!block_sync_any(any)) return;
+    if (block_sync_any(any)) for_each_marked(block, f);
+  }
+
+  // The same, for a kernel that already knows that there are marks.
+  template <class F>
+  HIPGRAD_DEVICE void for_each_marked(Block block, F f) const {
 #pragma unroll 1
     for (int64_t item = block.index; item < count; item += blocks) {
       if (uniform(marks[item >> per_mark_log2]) == 0) continue;

@@ -1,6 +1,8 @@
 // The search that works for any metric. The distance kernels compute one chunk of the distance
-// matrix at a time, and select.hip keeps the k least distances of each row.
+// matrix at a time, and select.hip or select_short.hip keeps the k least distances of each row.
 #include "hip/points/chunks.h"
+
+#include <optional>
 
 #include "hip/distance/distance.h"
 #include "hip/neighbours/strategies.h"
@@ -76,6 +78,25 @@ void for_each_problem(const Problem& problem, const ChunkSizes& most, const Visi
                  {most.entries, most.rows, most.columns}, visit_chunk);
 }
 
+// Returns nothing if the chunk's rows are better selected from by whole blocks.
+std::optional<ShortSelection> short_selection(const Problem& problem, const DistanceChunk& chunk,
+                                              const Limits& limits) {
+  const auto& tuning = limits.tuning->neighbours;
+  constexpr int kKeys = ShortSelection::kLaneKeys;
+  // Keys of float64 take twice the instructions to sort.
+  const int longest =
+      (tuning.short_row_points + tuning.short_row_points_per_neighbour * problem.k) /
+      (problem.dtype == DType::kFloat64 ? 2 : 1);
+  if (chunk.lists != nullptr || chunk.columns > longest || problem.k > kKeys * kMostTeamLanes) {
+    return std::nullopt;
+  }
+  const int lanes = power_of_two_for(ceil_div(problem.k, kKeys), kMostTeamLanes);
+  const int filling =
+      tuning.select_threads_per_unit * limits.compute_units / (chunk.entries * chunk.rows);
+  const int team = power_of_two_for(std::min(filling, chunk.columns / (2 * kKeys)), kMostTeamLanes);
+  return ShortSelection{lanes, log2_of(std::max(lanes, team))};
+}
+
 }  // namespace
 
 int64_t chunk_workspace_bytes(const Problem& problem, const Limits& limits) {
@@ -95,7 +116,9 @@ void run_chunks(const Problem& problem, void* workspace, const Queue& queue) {
     chunk.distances = pairs.result = workspace;
     chunk.lists = most.list_bytes > 0 ? lists : nullptr;
     run(pairs, plan(pairs, queue.limits), lists + most.list_bytes, queue);
-    launch_select(problem, chunk, queue);
+    const auto shape = short_selection(problem, chunk, queue.limits);
+    shape ? launch_select_short(problem, chunk, *shape, queue)
+          : launch_select(problem, chunk, queue);
   });
 }
 

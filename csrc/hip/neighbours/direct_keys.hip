@@ -4,6 +4,7 @@
 //
 // An item is 64 queries and one segment of the gallery, whose tiles pass through shared memory one
 // step of features at a time. A thread has 4 queries, and the 8 members of one group in each tile.
+// With fewer queries, several threads divide those members among them.
 // The kernel is bound by arithmetic, or with few queries by memory.
 #include "hip/common/constants.h"
 #include "hip/neighbours/filter.h"
@@ -51,6 +52,10 @@ class Item {
         gallery_offset_(tile.gallery_offset),
         rows_(count_below(first_row, tile.rows, kQueries)),
         segment_(segment),
+        slices_log2_(rows_ > 8 * kOwn   ? 0
+                     : rows_ > 4 * kOwn ? 1
+                     : rows_ > 2 * kOwn ? 2
+                                        : 3),
         vectorized_(vectorized) {
     block_sync();
     if (const int row = threadIdx.x; row < rows_) {
@@ -87,8 +92,11 @@ class Item {
         constexpr int kFoldTerms = 64;
         if (sizeof(Real) == 4 && (first + kStep) % kFoldTerms == 0 && own_row() < rows_) {
 #pragma unroll
-          for (int pair = 0; pair < kOwn * kSpan; ++pair)
-            fold(total[pair / kSpan][pair % kSpan], recent[pair / kSpan][pair % kSpan]);
+          for (int member = 0; member < kSpan; ++member) {
+            if (member == members()) break;
+#pragma unroll
+            for (int q = 0; q < kOwn; ++q) fold(total[q][member], recent[q][member]);
+          }
         }
       }
       if (is_cosine) {
@@ -102,23 +110,42 @@ class Item {
 #pragma unroll
       for (int pair = 0; pair < kOwn * kSpan; ++pair) {
         const int q = pair % kOwn, member = pair / kOwn, column = column_of(member);
+        if (member == members()) break;
         const Bits key =
             key_of(total[q][member] + recent[q][member], is_cosine, own_row() + q, column);
-        least[q].add(column < points ? key : ~Bits{0}, number * kSpan + member);
+        least[q].add(column < points ? key : ~Bits{0}, number * kSpan + first_member() + member);
       }
     }
-#pragma unroll
-    for (int q = 0; q < kOwn; ++q) {
-      if (own_row() + q < rows_)
-        summaries[(own_row() + q) * groups + column_of(0)] = least[q].summary(~Bits{0});
-    }
+    store(least, summaries, groups);
   }
 
  private:
   static HIPGRAD_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(dynamic_shared()); }
-  static HIPGRAD_DEVICE int own_row() { return threadIdx.x / kTileGroups * kOwn; }
-  static HIPGRAD_DEVICE int column_of(int member) {
-    return member * kTileGroups + threadIdx.x % kTileGroups;
+  HIPGRAD_DEVICE int own_row() const { return (threadIdx.x / kTileGroups >> slices_log2_) * kOwn; }
+  HIPGRAD_DEVICE int slice() const { return threadIdx.x / kTileGroups & ((1 << slices_log2_) - 1); }
+  // This thread's members of a tile are the `members()` from `first_member()` on.
+  HIPGRAD_DEVICE int members() const { return kSpan >> slices_log2_; }
+  HIPGRAD_DEVICE int first_member() const { return slice() * members(); }
+  HIPGRAD_DEVICE int column_of(int member) const {
+    return (first_member() + member) * kTileGroups + threadIdx.x % kTileGroups;
+  }
+
+  // Joins the slices of each group, and writes its summary.
+  HIPGRAD_DEVICE void store(const Array<LeastKeys<Bits>, kOwn>& least, KeySummary<Bits>* summaries,
+                            int groups) const {
+    auto* const of_threads = reinterpret_cast<Array<LeastKeys<Bits>, kOwn>*>(memory().gallery);
+    static_assert(kBlock * sizeof(least) <= sizeof(Memory));
+    block_sync();
+    of_threads[threadIdx.x] = least;
+    block_sync();
+#pragma unroll 1
+    for (int q = 0; q < kOwn && own_row() + q < rows_ && slice() == 0; ++q) {
+      LeastKeys<Bits> whole;
+#pragma unroll 1
+      for (int other = 0; other < 1 << slices_log2_; ++other)
+        whole.join(of_threads[threadIdx.x + other * kTileGroups][q]);
+      summaries[(own_row() + q) * groups + column_of(0)] = whole.summary(~Bits{0});
+    }
   }
 
   // Starts to stage one step of a gallery tile, and returns this thread's share of the queries.
@@ -155,7 +182,15 @@ class Item {
           loaded[n];
   }
 
-  static HIPGRAD_DEVICE void multiply(Sums& sums, int slot, int depth) {
+  HIPGRAD_DEVICE void multiply(Sums& sums, int slot, int depth) const {
+    if (slices_log2_ == 0) return multiply<kSpan>(sums, slot, depth);
+    if (slices_log2_ == 1) return multiply<kSpan / 2>(sums, slot, depth);
+    slices_log2_ == 2 ? multiply<kSpan / 4>(sums, slot, depth)
+                      : multiply<kSpan / 8>(sums, slot, depth);
+  }
+
+  template <int kMembers>
+  HIPGRAD_DEVICE void multiply(Sums& sums, int slot, int depth) const {
 #pragma unroll 1
     for (int feature = 0; feature < depth; feature += kWidth) {
       Array<Vector<Real, kWidth>, kOwn> queries;
@@ -163,7 +198,7 @@ class Item {
       for (int q = 0; q < kOwn; ++q)
         queries[q] = memory().queries[slot].vector(own_row() + q, feature);
 #pragma unroll
-      for (int member = 0; member < kSpan; ++member) {
+      for (int member = 0; member < kMembers; ++member) {
         const auto point = memory().gallery[slot].vector(column_of(member), feature);
 #pragma unroll
         for (int term = 0; term < kWidth * kOwn; ++term) {
@@ -198,6 +233,7 @@ class Item {
   Segments segments_;
   int64_t gallery_offset_;
   int rows_, segment_;
+  int slices_log2_;  // of the threads that share the members of a group
   bool vectorized_;
 };
 

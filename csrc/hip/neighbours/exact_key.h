@@ -3,50 +3,20 @@
 #pragma once
 
 #include "hip/neighbours/search.h"
+#include "hip/points/pair_sums.h"
 
 namespace hipgrad::hip::neighbours {
 
-// Sums over the features, where `add(sums, a, b)` adds the terms of one feature. Every lane of the
-// team gets the sums, which are 0 unless `wanted`.
-template <class Real, size_t kSums, class Add>
-HIPGRAD_DEVICE Array<Real, kSums> sums_of_pair(const Search& search, const Query& query,
-                                               int64_t point, bool wanted, int lanes, Add add) {
-  using Sums = Array<Real, kSums>;
-  const int lane = threadIdx.x & (lanes - 1);
-  Sums sums{};
-  with_stored<Real>(search.dtype, [&]<class T>(Tag<T>) {
-    if (!wanted) return;
-    constexpr int kWidth = kVectorWidth<T>;
-    const T* a = static_cast<const T*>(search.queries.data) + query.offset;
-    const T* b = static_cast<const T*>(search.gallery.data) + query.gallery_offset +
-                 point * search.gallery.row_stride;
-    // The vectorized loop and the scalar loop add the same terms in the same order, so the result
-    // does not depend on the layout.
-    const int whole = search.vectorized ? search.features / kWidth * kWidth : 0;
-    int first = lane * kWidth;
-#pragma unroll 4
-    for (; first < whole; first += lanes * kWidth) {
-      const auto left = Vector<T, kWidth>::load(a + first),
-                 right = Vector<T, kWidth>::load(b + first);
-      Sums part{};
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e) add(part, left[e], right[e]);
-      sums = Plus{}(sums, part);
-    }
-#pragma unroll 1
-    for (; first < search.features; first += lanes * kWidth) {
-      Sums part{};
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e) {
-        const int f = std::min(first + e, search.features - 1);
-        const Real x = widen(a[f * search.queries.feature_stride]),
-                   y = widen(b[f * search.gallery.feature_stride]);
-        if (f == first + e) add(part, x, y);
-      }
-      sums = Plus{}(sums, part);
-    }
-  });
-  return reduce_lanes(sums, lanes, Plus{});
+HIPGRAD_DEVICE PairOfRows pair_of(const Search& search, const Query& query, int64_t point) {
+  return {search.dtype,
+          search.queries.data,
+          search.gallery.data,
+          query.offset,
+          query.gallery_offset + point * search.gallery.row_stride,
+          search.queries.feature_stride,
+          search.gallery.feature_stride,
+          search.features,
+          search.vectorized};
 }
 
 // The inner product of two rows, and their squared norms.
@@ -95,22 +65,19 @@ HIPGRAD_DEVICE Real cosine_distance(const Search& search, const Query& query, in
   return distance < 0 ? 0 : distance > 2 ? 2 : distance;
 }
 
-// float64 has filters only for the angular distances.
-template <class Real, class Bits = BitsOfReal<Real>>
+template <class Real, bool kAngular, class Bits = BitsOfReal<Real>>
 HIPGRAD_DEVICE Key<Bits> exact_key(const Search& search, const Query& query, int64_t point,
                                    int lanes) {
   const bool taken = query.takes(point);
   const auto index = static_cast<Bits>(point);
-  if (sizeof(Real) == 4 && search.kind == Measure::kMinkowski) {
-    const Real sum = sums_of_pair<Real, 1>(
-        search, query, point, taken, lanes,
-        [](auto& sums, Real a, Real b) { sums[0] = fma(a - b, a - b, sums[0]); })[0];
+  if (!kAngular) {
+    const Real sum = squared_distance<Real>(pair_of(search, query, point), taken, lanes);
     if (!taken || sum != sum) return Key<Bits>::none();
     return {index, is_finite(sum) ? bit_cast<Bits>(sum)
                                   : overflowed_value<Bits>(search, query, static_cast<int>(point))};
   }
   const auto sums =
-      sums_of_pair<Real, 3>(search, query, point, taken, lanes,
+      sums_of_pair<Real, 3>(pair_of(search, query, point), taken, lanes,
                             [](auto& all, Real a, Real b) { add_products(all, a, b); });
   if (!taken) return Key<Bits>::none();
   const bool is_cosine = search.kind == Measure::kCosine;

@@ -7,12 +7,13 @@ namespace hipgrad::hip::neighbours {
 
 inline constexpr float kRoundedUp = 1.01F;  // a margin for the rounding of an error itself
 
-// Returns the grid of a filter whose blocks loop over `items`. Usually its list is empty, so it
-// then has only one wave of blocks. Their number is odd, which spreads one tile's items over all of
-// them.
+// Returns the grid of a filter whose blocks loop over `items`. Usually its list is empty, so many
+// items get only one wave of blocks. Their number is odd, which spreads one tile's items over all
+// of them.
 inline int blocks_for_listed(const Chunk& chunk, int items, int per_unit, const Limits& limits) {
-  return chunk.source == kNoList ? items
-                                 : std::min(items, (per_unit * limits.compute_units - 1) | 1);
+  constexpr int kFewWaves = 4;
+  const int wave = per_unit * limits.compute_units;
+  return chunk.source == kNoList || items <= kFewWaves * wave ? items : (wave - 1) | 1;
 }
 
 // One tile of a chunk's queries.
@@ -120,6 +121,13 @@ struct LeastKeys {
   HIPGRAD_DEVICE void add(Bits key, int of_member) {
     member = key < keys.first ? of_member : member;
     keys.add(key);
+  }
+
+  // Adds the keys of other members of the group.
+  HIPGRAD_DEVICE void join(const LeastKeys& other) {
+    if (other.keys.first < keys.first || (other.keys.first == keys.first && other.member < member))
+      member = other.member;
+    keys.add(other.keys.first, other.keys.second);
   }
 
   // Keys from `end` on stand for no point.

@@ -90,7 +90,7 @@ struct BoundModel {
   };
 
   HIPGRAD_DEVICE float lowered_square(const PointNorm<float>& norm) const {
-    return fma(norm.high, kept, -norm.least);
+    return fma(norm.high, kept, -fmax(norm.least, kLeastSquare));
   }
 };
 

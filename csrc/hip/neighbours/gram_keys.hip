@@ -68,9 +68,9 @@ class QueryCopies {
   }
 
   HIPGRAD_DEVICE void commit() const {
-    if (kCopiesAsync || !wanted_) return;
+    if (!wanted_) return;
 #pragma unroll
-    for (int n = 0; n < 2 * kRows; ++n) loaded_[n].store(target(n));
+    for (int n = 0; n < (kCopiesAsync ? 0 : 2 * kRows); ++n) loaded_[n].store(target(n));
   }
 
  private:
@@ -146,12 +146,11 @@ class Loader {
 
 struct Epilogue {
   const Sums* sums;
-  bool is_angular, idle;
+  bool is_angular;
   int held = 0;
   Array<Array<LeastKeys<uint32_t>, kLaneSums>, Product::kDown> least{};
 
   HIPGRAD_DEVICE void after_tile(const Walk& step) {
-    if (idle) return;
     if (is_angular) {
       keep_least(step.tile, [](const Term& a, const Term& b, float high, float low) {
         // An absent point must win over an unknown one, and their sum is NaN.
@@ -218,7 +217,7 @@ gram_keys_kernel(Slice<kBlock> slice, Stages stages, int blocks, PartsArgs args,
     Loader loader(args, search.kind, fresh, tile, args_in_loop(args).points(tile.entry), segment);
     Sums sums;
     const bool idle = uniform(Product::lies_past(tile.rows, kTile)) != 0;
-    Epilogue epilogue{&sums, search.kind != Measure::kMinkowski, idle};
+    Epilogue epilogue{&sums, search.kind != Measure::kMinkowski};
     main_loop(stages, Walk{Segments(tile.points, fresh.segments()).tiles(), args.pitch}, loader,
               sums, epilogue, idle);
     epilogue.store(tile.summaries<KeySummary<uint32_t>>(chunk) + segment * kTileGroups, tile.rows,

@@ -14,6 +14,7 @@ using Strategy = Plan::Strategy;
 constexpr int kMostGroups = 32768;  // The summaries of one tile of queries then take 32 MiB.
 // With more members in a group, a member's index would take too many of a bound's low bits.
 constexpr int kMostMembers = 2048;
+constexpr int kMostDirectKeyFeatures = 32;      // They take a single step of the gram keys.
 constexpr int kDirectGroups = 2 * kTileGroups;  // groups in one block of the direct filter
 
 PartsLayout parts_of(const Problem& problem, int parts = 1) {
@@ -52,13 +53,18 @@ int groups_for(const Problem& problem, Strategy strategy, const Limits& limits) 
       2 * collisions(problem, tuning) * point_cost(problem, tuning) / tuning.summary_bytes));
   const int64_t filling =
       unit * ceil_div(tuning.least_blocks_per_unit * limits.compute_units, tiles);
-  const int64_t groups = round_up(
-      std::max({balanced, filling, points / kMostMembers, int64_t{2} * wanted(problem)}), unit);
+  const int64_t needed = std::max({balanced, points / kMostMembers, int64_t{2} * wanted(problem)});
+  const int64_t groups = round_up(std::max(needed, filling), unit);
   // Adjust the number of groups so that each group consists of whole spans. An angular distance has
   // no other strategy for a small gallery, so there a group may have less than a span.
-  const int64_t spans = std::max<int64_t>(points / (groups * kSpan), 1);
-  const int64_t least =
-      problem.measure.is_angular() ? std::min<int64_t>(2 * wanted(problem), points) : 1;
+  // Where the groups only have to fill the card, a few more would add a nearly empty wave of
+  // blocks.
+  const bool is_streamed =
+      strategy == Strategy::kInPlaceFilter || strategy == Strategy::kDirectKeys;
+  const int64_t spans = is_streamed && filling >= 2 * needed
+                            ? ceil_div(points, groups * kSpan)
+                            : std::max<int64_t>(points / (groups * kSpan), 1);
+  const int64_t least = problem.measure.is_angular() ? std::min(needed, points) : 1;
   return static_cast<int>(std::min<int64_t>(
       round_up(std::max(ceil_div(points, spans * kSpan), least), unit), kMostGroups));
 }
@@ -133,11 +139,13 @@ Strategy fastest(const Problem& problem, const Limits& limits) {
 // The gram keys cost three launches even if no query needs them, and a copy of the gallery.
 bool suits_gram_keys(const Problem& problem, Strategy strategy, const Limits& limits) {
   const auto& tuning = limits.tuning->neighbours;
+  const double terms = product(problem.query_count(), problem.gallery.count, problem.features);
+  const double least = problem.features >= tuning.gram_keys_features
+                           ? tuning.gram_keys_terms_per_unit
+                           : tuning.short_gram_keys_terms_per_unit;
   return (strategy == Strategy::kGramFilter || strategy == Strategy::kInPlaceFilter) &&
-         problem.features >= tuning.gram_keys_features &&
-         problem.queries.count >= tuning.gram_keys_queries &&
-         product(problem.query_count(), problem.gallery.count, problem.features) >=
-             product(tuning.gram_keys_terms_per_unit, limits.compute_units);
+         problem.features > kMostDirectKeyFeatures &&
+         problem.queries.count >= tuning.gram_keys_queries && terms >= least * limits.compute_units;
 }
 
 // Where the parts end in the workspace. Those of the gram keys overwrite those of the first filter.
@@ -268,9 +276,10 @@ class Stages {
   // the groups, plus a few. Even with tight bounds, a group is searched whole if it holds two of a
   // query's neighbours, so the threshold also allows for these collisions.
   int most_searched() const {
-    constexpr int kSpareGroups = 5;
-    return plan_.groups / queue_.limits.tuning->neighbours.groups_per_searched + kSpareGroups +
-           2 * problem_.k * problem_.k / plan_.groups;
+    constexpr double kSpareGroups = 2, kDeviations = 4;
+    const double collided = product(2, problem_.k, problem_.k) / plan_.groups;
+    return plan_.groups / queue_.limits.tuning->neighbours.groups_per_searched +
+           static_cast<int>(kSpareGroups + collided + kDeviations * std::sqrt(collided));
   }
 
   // Runs one stage, which takes its queries from the list of the stage before.

@@ -7,12 +7,14 @@
 //
 // For k=1, the span with the least bound nearly always proves to hold the nearest point. A fast
 // path checks this with only a few lanes for each query.
+#include "hip/common/constants.h"
 #include "hip/neighbours/exact_key.h"
 #include "hip/neighbours/summaries.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
 
+template <bool kAngular>
 HIPGRAD_KERNEL(kBlock, 4)
 refine_nearest_kernel(Slice<kBlock> slice, int team_log2, Refinement work, Search search) {
   const int64_t thread = slice.wait_for_previous_kernel().thread();
@@ -42,14 +44,14 @@ refine_nearest_kernel(Slice<kBlock> slice, int team_log2, Refinement work, Searc
   const int member =
       (least.value & work.member_mask) + (lane >> work.lanes_log2) % work.layout.span;
   const int64_t point = work.point_at(groups > 0 ? static_cast<int>(least.index) : 0, member);
-  const Neighbour nearest =
-      reduce_lanes(exact_key<float>(search, query, point, 1 << work.lanes_log2), team, Least{});
+  const Neighbour nearest = reduce_lanes(
+      exact_key<float, kAngular>(search, query, point, 1 << work.lanes_log2), team, Least{});
   if (!exists || lane > 0) return;
-  if (BoundReader(work, search, 0, local).may_beat({0, others}, nearest)) {
+  if (BoundReader<kAngular>(work, 0, local).may_beat({0, others}, nearest)) {
     const QueryList list = work.chunk.needs_refinement;
     list.queries[atomicAdd(list.count, 1)] = local;
   } else {
-    store_neighbour(search, query, 0, nearest, nearest);
+    store_neighbour(search, query.number, 0, nearest, nearest);
   }
 }
 
@@ -179,14 +181,14 @@ struct QuerySearch {
         if (!reader.may_beat(stored, shortlist.limit()) || (kind == Pending::kGroups && in_span))
           point = INT32_MAX;
       }
-      const Item key = exact_key<Real>(args_in_loop(search), query, point, lanes);
+      const Item key = exact_key<Real, Reader::kAngular>(args_in_loop(search), query, point, lanes);
       shortlist.template offer<1>({(threadIdx.x & (lanes - 1)) == 0 ? key : Item::none()});
     }
   }
 };
 
 template <class Reader>
-HIPGRAD_KERNEL(kBlock, sizeof(typename Reader::Real) == 4 ? 4 : 2)
+HIPGRAD_KERNEL(kBlock, Reader::kAngular ? 3 : 4)
 refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most_searched,
               Refinement work, Search search) {
   const Block block = slice.wait_for_previous_kernel();
@@ -214,10 +216,10 @@ refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most
                             int64_t{local} * chunk.groups;
     if (query.is_padding) shortlist.reset(search.k);
     if (query.is_padding || QuerySearch<Reader>{shortlist, pending, work, search, query, summaries,
-                                                Reader(work, search, entry, local)}
+                                                Reader(work, entry, local)}
                                 .run(most_searched)) {
       for (int rank = threadIdx.x; rank < search.k; rank += blockDim.x)
-        store_neighbour(args_in_loop(search), query, rank, shortlist[rank], shortlist[0]);
+        store_neighbour(args_in_loop(search), query.number, rank, shortlist[rank], shortlist[0]);
     } else if (threadIdx.x == 0) {
       const Chunk& fresh = args_in_loop(work).chunk;
       const Divider::Result own = args_in_loop(search).by_queries(query.number);
@@ -237,19 +239,22 @@ void launch_refine_nearest(const Problem& problem, const Chunk& chunk, SummaryLa
   // many summaries to scan.
   const int team = power_of_two_for(
       std::max(refining_lanes(problem) * layout.span, chunk.groups / 8), kMostTeamLanes);
-  launch<refine_nearest_kernel>(
-      queue, {ceil_div(int64_t{chunk.queries} * team, kBlock), kBlock}, log2_of(team),
-      Refinement(problem, chunk, Summaries::kBounds, layout), Search(problem, queue.limits));
+  with_flag(problem.measure.is_angular(), [&](auto angular) {
+    launch<refine_nearest_kernel<angular>>(
+        queue, {ceil_div(int64_t{chunk.queries} * team, kBlock), kBlock}, log2_of(team),
+        Refinement(problem, chunk, Summaries::kBounds, layout), Search(problem, queue.limits));
+  });
 }
 
 void launch_refine(const Problem& problem, const Chunk& chunk, Summaries summaries,
                    SummaryLayout layout, QueryList list, int most_searched, const Queue& queue) {
   const int64_t loads = std::max(chunk.groups, 4 * problem.k * refining_lanes(problem));
-  auto selection = Selection::of(chunk.queries, loads, problem.k + 1, queue.limits);
-  // A list usually holds few queries.
-  if (list.count != nullptr || chunk.source != kNoList)
-    selection.blocks = std::min(
-        selection.blocks, std::max(ceil_div(selection.blocks, 4), queue.limits.compute_units));
+  // A list usually holds few queries, or none.
+  constexpr int kListedPerUnit = 8;
+  const bool is_listed = list.count != nullptr || chunk.source != kNoList;
+  const int expected = is_listed ? kListedPerUnit * queue.limits.compute_units : INT32_MAX;
+  const auto selection =
+      Selection::of(std::min(chunk.queries, expected), loads, problem.k + 1, queue.limits);
   const auto start = [&]<class Reader>() {
     using Bits = BitsOfReal<typename Reader::Real>;
     launch<refine_kernel<Reader>>(
@@ -259,9 +264,11 @@ void launch_refine(const Problem& problem, const Chunk& chunk, Summaries summari
         selection, list, most_searched, Refinement(problem, chunk, summaries, layout),
         Search(problem, queue.limits));
   };
-  if (summaries == Summaries::kBounds) return start.operator()<BoundReader>();
-  problem.dtype == DType::kFloat64 ? start.operator()<KeyReader<double>>()
-                                   : start.operator()<KeyReader<float>>();
+  if (problem.dtype == DType::kFloat64) return start.operator()<KeyReader<double, true>>();
+  with_flag(problem.measure.is_angular(), [&](auto angular) {
+    summaries == Summaries::kBounds ? start.template operator()<BoundReader<angular>>()
+                                    : start.template operator()<KeyReader<float, angular>>();
+  });
 }
 
 }  // namespace hipgrad::hip::neighbours

@@ -140,7 +140,7 @@ template <class Real>
 HIPGRAD_DEVICE bool has_nan(const Search& search, const Query& query) {
   bool found = false;
 #pragma unroll 1
-  for (int f = 0; f < search.features && !found; ++f) {
+  for (int f = 0; f < search.features && !found && !query.is_padding; ++f) {
     const Real x = coordinate<Real>(search, search.queries, query.offset, f);
     found = x != x;  // NOLINT(misc-redundant-expression)
   }
@@ -151,8 +151,8 @@ HIPGRAD_DEVICE bool has_nan(const Search& search, const Query& query) {
 // NaN if the query has a NaN coordinate. A query with a NaN has no neighbours at all, so the
 // coordinates are checked only if `nearest` is missing too.
 template <class Bits>
-HIPGRAD_DEVICE void store_neighbour(const Search& search, const Query& query, int rank,
-                                    Key<Bits> key, Key<Bits> nearest) {
+HIPGRAD_DEVICE void store_neighbour(const Search& search, int64_t query, int rank, Key<Bits> key,
+                                    Key<Bits> nearest) {
   using Real = RealOfBits<Bits>;
   const bool overflowed = key.value >= kInfinityBitsOf<Bits>;
   Real distance = overflowed ? kInfinity<Real> : bit_cast<Real>(key.value);
@@ -161,9 +161,9 @@ HIPGRAD_DEVICE void store_neighbour(const Search& search, const Query& query, in
                (overflowed ? 1 / kOverflowScale<Real> : 1);
   }
   if (search.kind == Measure::kInnerProduct && key.exists()) distance = from_ordered(key.value);
-  if (!nearest.exists() && !query.is_padding && has_nan<Real>(search, query))
+  if (!nearest.exists() && has_nan<Real>(search, Query::numbered(search, query)))
     distance = std::numeric_limits<Real>::quiet_NaN();
-  const int64_t at = query.number * search.k + rank;
+  const int64_t at = query * search.k + rank;
   store_as(search.distances, search.dtype, at, distance);
   if (search.unrounded != nullptr) static_cast<Real*>(search.unrounded)[at] = distance;
   search.indices[at] = key.exists() ? static_cast<int64_t>(key.index) : -1;

@@ -15,8 +15,8 @@ HIPGRAD_DEVICE int64_t query_of(const Search& search, const DistanceChunk& chunk
 
 // Writes the shortlist to `list`, or to the final results if `list` is null.
 template <class Bits>
-HIPGRAD_DEVICE void hand_over(const Shortlist<Bits>& shortlist, const Search& search,
-                              const Query& query, Key<Bits>* list) {
+HIPGRAD_DEVICE void hand_over(const Shortlist<Bits>& shortlist, const Search& search, int64_t query,
+                              Key<Bits>* list) {
   for (int rank = threadIdx.x; rank < search.k; rank += blockDim.x) {
     if (list != nullptr) {
       list[rank] = shortlist[rank];
@@ -60,7 +60,7 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk, Sea
       });
     }
     auto* lists = static_cast<Key<Bits>*>(chunk.lists);
-    hand_over(shortlist, args_in_loop(search), query,
+    hand_over(shortlist, args_in_loop(search), query.number,
               lists != nullptr ? lists + int64_t{item + row} * search.k : nullptr);
   }
 }
@@ -78,7 +78,7 @@ merge_lists_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk
     shortlist.reset(search.k);
     shortlist.scan((chunk.splits + (chunk.first_column > 0 ? 1 : 0)) * search.k,
                    [&](int at) { return lists[at]; });
-    hand_over(shortlist, search, Query::numbered(search, query_of(search, chunk, row)),
+    hand_over(shortlist, search, query_of(search, chunk, row),
               is_last ? nullptr : lists + chunk.splits * search.k);
   }
 }

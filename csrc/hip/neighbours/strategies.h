@@ -161,6 +161,15 @@ struct DistanceChunk {
   void* lists;
 };
 
+// How lanes share the rows of a chunk that has whole rows, if those are sorted in registers.
+struct ShortSelection {
+  static constexpr int kLaneKeys = 8;
+
+  int list_lanes;  // enough for k keys
+  int team_log2;   // of the lanes that share a row
+};
+
+void launch_select_short(const Problem&, const DistanceChunk&, ShortSelection, const Queue&);
 void launch_select(const Problem&, const DistanceChunk&, const Queue&);
 
 int64_t chunk_workspace_bytes(const Problem&, const Limits&);

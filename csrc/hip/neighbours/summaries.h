@@ -40,15 +40,16 @@ struct Refinement {
 };
 
 // Reads lower bounds.
+template <bool kIsAngular>
 class BoundReader {
  public:
+  static constexpr bool kAngular = kIsAngular;
   using Real = float;
   using Stored = Summary;
   using Item = Key<uint32_t>;
 
-  HIPGRAD_DEVICE BoundReader(const Refinement& work, const Search& search, int64_t /*entry*/,
-                             int /*local*/)
-      : mask_(work.member_mask), slack_(work.slack), are_squares_(search.keys_are_squares) {}
+  HIPGRAD_DEVICE BoundReader(const Refinement& work, int64_t /*entry*/, int /*local*/)
+      : mask_(work.member_mask), slack_(work.slack) {}
 
   HIPGRAD_DEVICE uint32_t first(Summary summary) const { return summary.first; }
   HIPGRAD_DEVICE uint32_t second(Summary summary) const { return summary.second; }
@@ -68,34 +69,32 @@ class BoundReader {
 
   HIPGRAD_DEVICE bool may_beat(Item stored, Item limit) const {
     const uint32_t bound = stored.value & ~mask_;
-    const uint32_t least =
-        are_squares_ ? bit_cast<uint32_t>(bit_cast<float>(bound) * slack_) : bound;
+    const uint32_t least = !kAngular ? bit_cast<uint32_t>(bit_cast<float>(bound) * slack_) : bound;
     return !is_none(stored.value) && Item{stored.index, least} < limit;
   }
 
  private:
   // The direct filter's bound is NaN if it covers no point, and the others have all bits set.
   HIPGRAD_DEVICE bool is_none(uint32_t bound) const {
-    return are_squares_ ? (bound & ~mask_) > kInfinityBits : bound == UINT32_MAX;
+    return !kAngular ? (bound & ~mask_) > kInfinityBits : bound == UINT32_MAX;
   }
 
   uint32_t mask_;
   float slack_;
-  bool are_squares_;
 };
 
 // Reads keys. If their errors are within the tolerance for ties, a point is ruled out by any k
 // points that come before it in the order of the keys and the indices.
-template <class RealType>
+template <class RealType, bool kIsAngular>
 class KeyReader {
  public:
+  static constexpr bool kAngular = kIsAngular;
   using Real = RealType;
   using Bits = BitsOfReal<Real>;
   using Stored = KeySummary<Bits>;
   using Item = Key<Bits>;
 
-  HIPGRAD_DEVICE KeyReader(const Refinement& work, const Search& search, int64_t entry, int local)
-      : slack_(work.slack), are_squares_(sizeof(Real) == 4 && search.keys_are_squares) {
+  HIPGRAD_DEVICE KeyReader(const Refinement& work, int64_t entry, int local) : slack_(work.slack) {
     if (work.kind != Summaries::kGramKeys) return;
     const EntryRecord& record = work.chunk.records[entry];
     query_ = work.chunk.errors[local];
@@ -113,7 +112,7 @@ class KeyReader {
 
   // An unknown key cannot rule out another point.
   HIPGRAD_DEVICE Item rank(const Refinement& work, int position, Stored summary) const {
-    if (summary.first == ~Bits{0} || (!are_squares_ && summary.first <= kUnknownKey<Bits>))
+    if (summary.first == ~Bits{0} || (kAngular && summary.first <= kUnknownKey<Bits>))
       return Item::none();
     return {static_cast<Bits>(work.point_at(position, member(summary))), summary.first};
   }
@@ -125,18 +124,16 @@ class KeyReader {
     constexpr float kMostOfSquare = 3.5F, kMostAngularShare = 1.4F;
     const auto square = static_cast<float>(bit_cast<Real>(rank.value));
     const bool is_accurate =
-        are_squares_
-            ? square < kMostSquare / 8 && thresholds_at(square) <= kMostOfSquare * square
-            : fmax(share_, query_.threshold / fma(query_.norm, query_.norm, kTinySquare)) <=
-                  kMostAngularShare;
+        !kAngular ? square < kMostSquare / 8 && thresholds_at(square) <= kMostOfSquare * square
+                  : fmax(share_, query_.threshold / fma(query_.norm, query_.norm, kTinySquare)) <=
+                        kMostAngularShare;
     last_ = is_accurate ? rank : Item::none();
   }
   HIPGRAD_DEVICE bool is_final() const { return last_.exists(); }
 
   HIPGRAD_DEVICE bool may_beat(Item stored, Item limit) const {
     if (!stored.exists() || last_ < stored) return false;
-    if constexpr (sizeof(Real) == 4) {
-      if (!are_squares_) return true;
+    if constexpr (!kAngular) {
       constexpr float kError = 1.25F * kKeyTolerance;
       const float square = fmin(bit_cast<float>(stored.value), kLargest<float>);
       const float least = fmax(fma(-kError, square + thresholds_at(square), square), 0.0F);
@@ -153,7 +150,6 @@ class KeyReader {
   }
 
   float slack_;
-  bool are_squares_;
   QueryError query_{};
   float largest_ = 0, share_ = 0;
   Item last_ = Item::none();

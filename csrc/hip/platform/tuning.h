@@ -86,6 +86,7 @@ struct DistanceTuning {
   // Distances use matrix cores only if the direct kernels, which work from differences, would take
   // at least this many times Limits::launch_cycles.
   float gram_launches = 4;
+  float cluster_launches = 60;  // Likewise, for a second product on the pairs within clusters.
   // Large tiles are used only if each compute unit gets `gram_large_tiles_per_unit` of them. If
   // points are stored as two parts, only one such block fits on a compute unit, so large tiles then
   // also need more than `gram_small_tile_features` features to amortize their epilogue.
@@ -117,11 +118,14 @@ struct NeighbourTuning {
   // A few queries do not pay for a copy of the gallery. Up to `in_place_queries`, matrix cores read
   // a half type in place. Up to `skinny_queries`, the FMA units take any other points.
   int in_place_queries = 128, skinny_queries = 20;
-  // The direct keys cost less than the gram keys, unless a problem has this many features, queries,
-  // and terms for each compute unit.
-  int gram_keys_features = 32, gram_keys_queries = 65, gram_keys_terms_per_unit = 8'000'000;
+  // The gram keys come before the direct keys if a problem has this many queries, and enough terms
+  // for each compute unit. With few features the direct keys are no cliff, so it needs more terms.
+  int gram_keys_queries = 65, gram_keys_features = 160;
+  int gram_keys_terms_per_unit = 16'000'000, short_gram_keys_terms_per_unit = 200'000'000;
   // A query goes on to the next filter if it would have to search one of so many groups whole.
-  int groups_per_searched = 32;
+  int groups_per_searched = 160;
+  // Up to this length, plus so much for each neighbour, a row of distances is sorted in registers.
+  int short_row_points = 128, short_row_points_per_neighbour = 8;
   // The cost model, in bytes read: the cost of one group's summary, and the overhead of refining
   // one point on top of reading its features.
   float summary_bytes = 48, refined_bytes = 32;

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "hip/platform/array.h"
 #include "hip/platform/runtime.h"
 #include "hip/points/points.h"
 
@@ -52,7 +53,7 @@ struct alignas(kVectorBytes) PointNorm {
   Real low;
   Real scale;  // the factor that takes the parts back to the point's units; 0 if they are 0
   // The point's threshold. A squared distance passes the error bound only if it is above the sum of
-  // its two points' thresholds.
+  // its two points' thresholds. It is just below 0 for a point that is exactly at its centre.
   Real least;
 };
 
@@ -76,15 +77,31 @@ struct PartsLayout {
   Dims<2> point_strides() const;
 };
 
+// Groups of points that are too close together for a common centre. A first product notes for each
+// point its first "partner" on the other side with which it failed the error bound. Going from
+// partner to partner then leads all points of a cluster to the same row point, their "leader". The
+// arrays have an element for each point in the workspace, and are null if there is no search for
+// clusters.
+struct Clusters {
+  Array<int*, 2> partners, leaders;
+  int* is_used;  // whether any point has a partner
+
+  // A partner is stored as a code, which is larger for a lower index, and 0 for none. The code of a
+  // code is the index again.
+  static constexpr int code_of(int index) { return INT32_MAX - index; }
+};
+
 struct PartsRequest {
   int64_t features_per_split;
   float allowed;  // the relative error that a distance may have, which determines PointNorm::least
   // kKeep takes the centres that an earlier launch for the same points left in the workspace.
-  enum class Centres : uint8_t { kFind, kKeep, kNone } centres = Centres::kFind;
+  // kLeaders centres each point on its leader. Any other choice resets the clusters.
+  enum class Centres : uint8_t { kFind, kKeep, kNone, kLeaders } centres = Centres::kFind;
   // If not null, these hold each side's number of real points in each batch entry. The centres are
   // then not sampled from padding.
   std::array<const int64_t*, 2> lengths{};
   const int* only_if = nullptr;  // If this points to a 0 on the device, no parts are written.
+  Clusters clusters{};
 };
 
 void launch_parts_for_distances(const PartsLayout& layout, const PartsRequest& request,

@@ -3,6 +3,7 @@
 // and its threshold for the error check (see docs/error-bounds.md).
 //
 // A group of lanes takes one split of one point's features. The kernels are bound by memory.
+#include "hip/common/constants.h"
 #include "hip/common/indexer.h"
 #include "hip/common/parts.h"
 #include "hip/common/reduce.h"
@@ -38,6 +39,7 @@ struct Args {
   const void* centres;  // null if the points are not centred
   int64_t centre_stride;
   const int* only_if;
+  Clusters clusters;
 };
 
 template <class Real>
@@ -79,15 +81,36 @@ gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int feature
   centres[index] = usable ? centre : 0;
 }
 
-// A lane's share of one split of one point.
-template <class Real>
+// Returns the row point that leads the cluster of a point. Both sides' first points of the batch
+// entry are given. With the same points on both sides, a partner is never a later point.
+HIPGRAD_DEVICE int leader_of(const Clusters& clusters, Array<int64_t, 2> first, int point,
+                             bool is_row) {
+  constexpr int kMostHops = 8;
+  const auto partner = [&](int side, int of, int otherwise) {
+    const int code = clusters.partners[side][first[side] + of];
+    return code > 0 ? Clusters::code_of(code) : otherwise;
+  };
+  const bool same = clusters.partners[0] == clusters.partners[1];
+  int row = is_row ? point : partner(1, point, 0);
+#pragma unroll 1
+  for (int hop = 0; hop < kMostHops; ++hop) {
+    const int column = same ? row : partner(0, row, -1);
+    const int next = column >= 0 ? partner(1, column, row) : row;
+    if (next == row) break;
+    row = next;
+  }
+  return row;
+}
+
+// A lane's share of one split of one point. With kOnLeader, its centre is its cluster's leader.
+template <class Real, bool kOnLeader = false>
 struct LaneShare {
   static constexpr int kWidth = kWidthOf<Real>;
   using Values = Array<Real, kWidth>;
 
   const Args& args;
   const Source& side;
-  int64_t item, point, offset;
+  int64_t item, point, offset, leader_offset = 0;
   const Real* centre;
   int begin, end;
 
@@ -95,7 +118,8 @@ struct LaneShare {
   // shuffles.
   HIPGRAD_DEVICE LaneShare(const Args& all, Block block)
       : args(all), side(all.sides[block.index < all.first_blocks ? 0 : 1]) {
-    if (block.index >= args.first_blocks) block.index -= args.first_blocks;
+    const bool is_row = block.index < args.first_blocks;
+    if (!is_row) block.index -= args.first_blocks;
     item = std::min(block.thread() >> args.lanes_log2, side.items - 1);
     const Divider::Result of_split = args.by_splits(item),
                           of_point = side.by_points(of_split.quotient);
@@ -105,6 +129,20 @@ struct LaneShare {
     begin = static_cast<int>(of_split.remainder) * args.features_per_split;
     end = std::min(begin + args.features_per_split, args.pitch);
     begin += (threadIdx.x & (lanes() - 1)) * kWidth;
+
+    const Clusters& clusters = args.clusters;
+    if constexpr (kOnLeader) {
+      const Source& rows = args.sides[0];
+      const int64_t entry = of_point.quotient;
+      const int leader =
+          leader_of(clusters, {entry * rows.points.count, entry * args.sides[1].points.count},
+                    static_cast<int>(of_point.remainder), is_row);
+      leader_offset = rows.batch(entry)[0] + leader * rows.points.row_stride;
+      if (begin == 0) (is_row ? clusters.leaders[0] : clusters.leaders[1])[point] = leader;
+    } else if (clusters.is_used != nullptr && begin == 0) {
+      (is_row ? clusters.partners[0] : clusters.partners[1])[point] = 0;
+      if (is_row && point == 0) *clusters.is_used = 0;
+    }
   }
 
   HIPGRAD_DEVICE int lanes() const { return 1 << args.lanes_log2; }
@@ -114,29 +152,39 @@ struct LaneShare {
   template <class F>
   HIPGRAD_DEVICE void for_each(F f) const {
     with_stored<Real>(args.dtype, [&]<class T>(Tag<T>) {
-      const T* source = static_cast<const T*>(side.points.data) + offset;
 #pragma unroll 1
       for (int first = begin; first < end; first += kWidth << args.lanes_log2) {
-        Vector<Real, kWidth> shift{};
-        if (args.centres != nullptr) shift = Vector<Real, kWidth>::load(centre + first);
-        const int present = args.features - first;
-        Values values{};
-        if (side.vectorized && present >= kWidth) {
-          values = Vector<T, kWidth>::load(source + first).values();
-        } else if (present > 0) {
-          // Past the end, the last coordinate is read again, so that no branch separates the loads.
-          const T* next = source + first * side.points.feature_stride;
-#pragma unroll
-          for (int e = 0; e < kWidth; ++e) {
-            values[e] = widen(*next);
-            if (e + 1 < present) next += side.points.feature_stride;
-          }
+        Values shift{};
+        if constexpr (kOnLeader) {
+          shift = load<T>(args.sides[0], leader_offset, first);
+        } else if (args.centres != nullptr) {
+          shift = Vector<Real, kWidth>::load(centre + first).values();
         }
+        Values values = load<T>(side, offset, first);
+        const int present = args.features - first;
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) values[e] = e < present ? values[e] - shift[e] : 0;
         f(first, values);
       }
     });
+  }
+
+  template <class T>
+  HIPGRAD_DEVICE Values load(const Source& from, int64_t row, int first) const {
+    const T* source = static_cast<const T*>(from.points.data) + row;
+    const int present = args.features - first;
+    if (from.vectorized && present >= kWidth)
+      return Vector<T, kWidth>::load(source + first).values();
+    Values values{};
+    if (present <= 0) return values;
+    // Past the end, the last coordinate is read again, so that no branch separates the loads.
+    const T* next = source + first * from.points.feature_stride;
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) {
+      values[e] = widen(*next);
+      if (e + 1 < present) next += from.points.feature_stride;
+    }
+    return values;
   }
 
   template <class Part>
@@ -159,31 +207,40 @@ HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args a
   });
 }
 
-HIPGRAD_KERNEL(kBlock, 4) gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
-  const LaneShare<double> share(args, slice.wait_for_previous_kernel());
+template <bool kOnLeader>
+HIPGRAD_KERNEL(kBlock, 4)
+gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
+  const Block block = slice.wait_for_previous_kernel();
+  if (args.only_if != nullptr && *args.only_if == 0) return;
+  const LaneShare<double, kOnLeader> share(args, block);
   constexpr double kLeast = 1e-280, kMost = 1e300;  // as kLeastSquare and kMostSquare
-  double norm = 0;
+  double norm = 0, largest = 0;
   share.for_each([&](int first, const auto& values) {
     share.store(0, first, Vector<double, kWidthOf<double>>::of(values));
 #pragma unroll
-    for (const double value : values.item) norm += value * value;
+    for (const double value : values.item) {
+      norm += value * value;
+      largest = fmax(largest, fabs(value));
+    }
   });
   if (share.side.norms == nullptr) return;
   norm = reduce_lanes(norm, share.lanes(), Plus{});
+  largest = reduce_lanes(largest, share.lanes(), Max{});
   // float64 sums round to nearest, so their error grows as the square root of their length.
   const double least_share =
       (8 + sqrtf(static_cast<float>(args.features_per_split))) * 0x1p-53 / 1e-12;
-  share.store({norm, 0, 1, norm < kMost ? least_share * norm + kLeast : kInfinity<double>});
+  const double least = largest > 0 ? least_share * norm + kLeast : -kSmallest<double>;
+  share.store({norm, 0, 1, norm < kMost ? least : kInfinity<double>});
 }
 
 // Each point is scaled by a power of two, to a norm between about 2^11 and 2^12. With two parts,
 // the first is the scaled point rounded to integers, whose products the matrix cores sum exactly.
-template <int kParts>
-HIPGRAD_KERNEL(kBlock, 5)
+template <int kParts, bool kOnLeader>
+HIPGRAD_KERNEL(kBlock, kOnLeader ? 4 : 5)
 gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss loss) {
   const Block block = slice.wait_for_previous_kernel();
   if (args.only_if != nullptr && *args.only_if == 0) return;
-  const LaneShare<float> share(args, block);
+  const LaneShare<float, kOnLeader> share(args, block);
   constexpr int kWidth = kWidthOf<float>;
   constexpr float kRoundoff = 0x1p-24F;
   float norm = kLeastSquare, largest = 0;
@@ -243,9 +300,9 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   const float truncated = loss.of_first * sums[kCarried] + loss.of_second * sums[kCarriedLast];
   const float least = (2 * reach * reach + truncated / allowed) * scale * scale + kLeastSquare;
   const float low = (kParts == 2 ? sums[kLow] * scale : representation_error) * scale;
-  share.store(
-      fits ? PointNorm<float>{sums[kHigh] * scale * scale, low, largest > 0 ? scale : 0, least}
-           : PointNorm<float>{norm, 0, 0, kInfinity<float>});
+  if (!fits) return share.store({norm, 0, 0, kInfinity<float>});
+  if (largest == 0) return share.store({0, 0, 0, -kSmallest<float>});
+  share.store({sums[kHigh] * scale * scale, low, scale, least});
 }
 
 // Launches the centres' kernel if they are to be found, and returns the arguments and the grid for
@@ -289,7 +346,7 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest&
                Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
                static_cast<uint32_t>(blocks(0)), sides,
                request.centres != Centres::kNone ? base : nullptr,
-               layout.centres > 1 ? layout.pitch : 0, request.only_if},
+               layout.centres > 1 ? layout.pitch : 0, request.only_if, request.clusters},
           Grid{blocks(0) + blocks(1), kBlock}};
 }
 
@@ -299,12 +356,16 @@ void launch_parts_for_distances(const PartsLayout& layout, const PartsRequest& r
                                 void* workspace, const Queue& queue) {
   const bool only_exact = size_of(layout.dtype) == 2 && layout.format.count == 1;
   const auto [args, grid] = begin_parts(layout, request, only_exact, workspace, queue);
-  if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
   const auto loss = SumLoss::of(
       layout.format, std::min(request.features_per_split, layout.features), queue.limits);
-  layout.format.count == 2
-      ? launch<gram_float16_parts_kernel<2>>(queue, grid, args, request.allowed, loss)
-      : launch<gram_float16_parts_kernel<1>>(queue, grid, args, request.allowed, loss);
+  with_flag(request.centres == Centres::kLeaders, [&, args = args, grid = grid](auto on_leader) {
+    if (layout.dtype == DType::kFloat64)
+      return launch<gram_float64_parts_kernel<on_leader>>(queue, grid, args);
+    with_constant<1, 2>(layout.format.count, [&]<int kParts>() {
+      launch<gram_float16_parts_kernel<kParts, decltype(on_leader)::value>>(queue, grid, args,
+                                                                            request.allowed, loss);
+    });
+  });
 }
 
 // bfloat16 points are not centred, because their single part is exact and their tolerance is wide.
@@ -313,7 +374,7 @@ void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const
   const Centres centres = layout.dtype == DType::kBFloat16 ? Centres::kNone : Centres::kFind;
   auto [args, grid] = begin_parts(layout, {kFeaturesPerSplit, 0, centres}, false, workspace, queue);
   for (Source& side : args.sides.item) side.norms = nullptr;
-  layout.dtype == DType::kFloat64 ? launch<gram_float64_parts_kernel>(queue, grid, args)
+  layout.dtype == DType::kFloat64 ? launch<gram_float64_parts_kernel<false>>(queue, grid, args)
                                   : launch<gram_bfloat16_parts_kernel>(queue, grid, args);
 }
 

@@ -1,0 +1,260 @@
+// One tile of Euclidean distances on matrix cores, as gram_pairs.hip and gram_clusters.hip share
+// it: the product, its error check, and what becomes of the pairs that fail.
+#pragma once
+
+#include "hip/common/main_loop.h"
+#include "hip/common/sums.h"
+#include "hip/distance/gram_plan.h"
+#include "hip/distance/pair_ops.h"
+#include "hip/points/pair_sums.h"
+
+namespace hipgrad::hip::distance {
+
+// A block recomputes up to this many pairs of a cell. That is enough for the cell's diagonal, whose
+// distances are 0 in cdist(x, x).
+inline constexpr int kMostRecomputed = kGramCell;
+
+template <class PartType, int kPartCount, int kTileSide>
+struct PairShape {
+  using Part = PartType;
+  using Real = RealOf<Part>;
+  static constexpr int kParts = kPartCount, kSide = kTileSide, kDepth = 128 / sizeof(Part) / kParts;
+  // Shared memory limits a compute unit to a few blocks. With only 64 KiB, each block needs twice
+  // the threads to keep occupancy up.
+  static constexpr int kThreads = (kSharedMemoryIsScarce ? 4 : 2) * kSide;
+  // With two parts and a large tile, the two sets of accumulators leave registers for only one
+  // block on a compute unit.
+  static constexpr int kBlocks = kParts == 2 && kSide > kGramCell ? 1
+                                 : sizeof(Part) == 8              ? 384 / kThreads
+                                                                  : 512 / kThreads;
+  using Operand = Parts<OperandTile<Part, kSide, kDepth, true>, kParts>;
+  using Product =
+      BlockProduct<Part, kSide, kSide, kThreads, sizeof(Part) == 2, TileOfNormals<Part>>;
+  using Sums = HighAndLowSums<Product, kParts>;
+  using Stages = Pipeline<2 * Operand::kBytes, kBlocks>;
+
+  // The shared memory of the epilogue, which reuses the space of the pipeline's stages.
+  struct Buffer {
+    static constexpr int kPitch = kSide + 8, kCells = kSide / kGramCell;
+    // If shared memory has room for the whole tile of squared distances, the accumulators'
+    // registers are free during the stores.
+    static constexpr int kRows = kSharedMemoryIsScarce ? kGramCell : kSide;
+
+    Real squares[kRows * kPitch];
+    PointNorm<Real> norms[2][kSide];
+    int close_count[kCells];
+    int close[kCells][kMostRecomputed];  // the pairs that failed the bound, as row * kSide + column
+
+    // Lists a pair that failed, and returns whether its cell still has room.
+    HIPGRAD_DEVICE bool list(int row, int column) {
+      const int cell = column / kGramCell, slot = atomicAdd(&close_count[cell], 1);
+      if (slot < kMostRecomputed) close[cell][slot] = row * kSide + column;
+      return slot < kMostRecomputed;
+    }
+  };
+
+  static int shared_bytes(const Stages& stages, const PartsLayout& layout) {
+    return stages.shared_bytes(sizeof(Buffer), ceil_div(layout.pitch, kDepth));
+  }
+};
+
+struct GramArgs {
+  uint32_t splits, cells_down, cells_across;
+  int pitch;
+  bool triangular;  // whether only the upper triangle is computed
+  bool mirrored;    // whether the lower triangle gets a copy of it
+  bool vectorized;  // whether the points allow aligned vector loads
+  int lanes_log2;   // of the lanes that recompute a pair
+  Array<const void*, 2> parts, norms;
+  Indexer<2> points;  // maps a batch entry to each side's first point in the workspace
+
+  GramArgs(const PairProblem& problem, const PairPlan& plan, const PartsLayout& layout,
+           const void* workspace, const Limits& limits)
+      : splits(static_cast<uint32_t>(plan.splits)),
+        cells_down(static_cast<uint32_t>(ceil_div(problem.rows.count, kGramCell))),
+        cells_across(static_cast<uint32_t>(ceil_div(problem.columns.count, kGramCell))),
+        pitch(static_cast<int>(layout.pitch)),
+        triangular(layout.same),
+        mirrored(layout.same && !problem.condensed),
+        vectorized(true),
+        points(layout.point_strides(), limits) {
+    const int size = size_of(problem.dtype);
+    const int64_t bytes = std::min(plan.features_per_split, problem.features) * size;
+    lanes_log2 = log2_of(power_of_two_for(ceil_div(bytes, 4 * kVectorBytes), kMinWave));
+    for (const int side : {0, 1}) {
+      parts[side] = static_cast<const char*>(workspace) + layout.parts_at[side];
+      norms[side] = static_cast<const char*>(workspace) + layout.norms_at[side];
+      vectorized &= is_vectorized(layout.points[side], 0, kVectorBytes / size, problem.dtype, side,
+                                  problem.batch);
+    }
+  }
+};
+
+// A block's tile. `layer` counts the splits of all batch entries.
+template <class S>
+struct GramTile {
+  using Real = typename S::Real;
+  using Buffer = typename S::Buffer;
+  static constexpr int kSide = S::kSide;
+
+  uint32_t layer, split, entry;
+  int64_t first_row, first_column, first_feature, first_pair;
+  int rows, columns;
+  int diagonal;  // Pair (r, c) of the tile is computed if r + diagonal < c.
+  bool on_diagonal;
+  Array<int64_t, 2> first_points;  // of the entry, in the workspace
+
+  HIPGRAD_DEVICE GramTile(const GramArgs& gram, const PairArgs& args, uint32_t of_layer,
+                          Position corner)
+      : layer(of_layer),
+        split(layer % gram.splits),
+        entry(layer / gram.splits),
+        first_row(corner.row * kSide),
+        first_column(corner.column * kSide),
+        first_feature(split * args.features_per_split),
+        first_pair(split * args.sink.split_stride + entry * args.pairs),
+        rows(count_below(first_row, args.rows.count, kSide)),
+        columns(count_below(first_column, args.columns.count, kSide)),
+        on_diagonal(gram.triangular && corner.row == corner.column),
+        first_points(gram.points(entry)) {
+    diagonal = !on_diagonal ? -kSide : gram.mirrored ? -1 : 0;
+  }
+
+  static HIPGRAD_DEVICE Buffer& buffer() { return *S::Stages::template buffer<Buffer>(); }
+
+  HIPGRAD_DEVICE int64_t index_of(const PairArgs& args, int r, int c) const {
+    return first_pair + args.layout(first_row + r, first_column + c);
+  }
+  HIPGRAD_DEVICE int64_t mirror_of(const PairArgs& args, int r, int c) const {
+    return first_pair + (first_column + c) * args.layout.row_stride + first_row + r;
+  }
+  // How many rows of the cell that starts at row `first` have a pair in column `c`.
+  HIPGRAD_DEVICE int rows_of_column(int first, int c) const {
+    return c < columns ? count_below(first, rows, count_below(first + diagonal, c, kGramCell)) : 0;
+  }
+
+  // Leaves the squared distances in `sums.high`, and the points' norms in the buffer. A pair that
+  // fails the error bound, or whose result is NaN, gets -1.
+  HIPGRAD_DEVICE void find_squares(typename S::Stages stages, const GramArgs& gram,
+                                   const PairArgs& args, typename S::Sums& sums) const {
+    using Part = typename S::Part;
+    const int thread = threadIdx.x;
+    const int64_t row_point = first_points[0] + first_row,
+                  column_point = first_points[1] + first_column;
+    const bool of_column = thread / kSide == 1;
+    const int my_point = std::min(thread % kSide, (of_column ? columns : rows) - 1);
+    const auto* norms = static_cast<const Real*>(of_column ? gram.norms[1] : gram.norms[0]);
+    const int64_t my_item =
+        ((of_column ? column_point : row_point) + my_point) * gram.splits + split;
+    const auto mine = Vector<Real, 4>::load(norms + 4 * my_item).values();
+    const auto view = [&](int side, int64_t point, int count) {
+      const int64_t stride = S::kParts * gram.pitch;
+      return TileView<Part>{
+          static_cast<const Part*>(gram.parts[side]) + point * stride + first_feature, stride,
+          count};
+    };
+    Loader loader{{view(0, row_point, rows), view(1, column_point, columns)}, gram.pitch};
+    const int length =
+        count_below(first_feature, gram.pitch, static_cast<int>(args.features_per_split));
+    main_loop(stages, OneTile<S::kDepth>{length}, loader, sums);
+
+    block_sync();
+    if (thread < 2 * kSide)
+      buffer().norms[thread / kSide][thread % kSide] = {mine[0], mine[1], mine[2], mine[3]};
+    block_sync();
+    check(sums);
+  }
+
+  // Sets the mark of the cell in row `first` and in cell column `c` of the tile.
+  HIPGRAD_DEVICE void mark(const GramArgs& gram, uint8_t* marks, int first, int c,
+                           bool value) const {
+    const int64_t down = (first_row + first) / kGramCell, across = first_column / kGramCell + c;
+    marks += int64_t{layer} * gram.cells_down * gram.cells_across;
+    if (gram.triangular) marks[across * gram.cells_across + down] = gram.mirrored && value;
+    marks[down * gram.cells_across + across] = value;
+  }
+
+  // Recomputes the listed pairs of cell column `c` from differences.
+  HIPGRAD_DEVICE void recompute(const Euclidean<Real>& norm, const GramArgs& gram,
+                                const PairArgs& pairs, int c) const {
+    const int count = buffer().close_count[c], lanes = 1 << gram.lanes_log2;
+#pragma unroll 1
+    for (int first = wave_id() * kWave >> gram.lanes_log2; first < count;
+         first += S::kThreads >> gram.lanes_log2) {
+      const int next = first + (lane_id() >> gram.lanes_log2);
+      const int listed = buffer().close[c][std::min(next, count - 1)];
+      const int r = listed / kSide, at = listed % kSide;
+      const PairArgs& args = args_in_loop(pairs);
+      const auto base = args.batch(entry);
+      const int64_t row = base[0] + (first_row + r) * args.rows.row_stride;
+      const int64_t column = base[1] + (first_column + at) * args.columns.row_stride;
+      const int64_t end = args.split_end(first_feature);
+      const Real sum = squared_distance<Real>(
+          {args.dtype, args.rows.data, args.columns.data,
+           row + first_feature * args.rows.feature_stride,
+           column + first_feature * args.columns.feature_stride, args.rows.feature_stride,
+           args.columns.feature_stride, static_cast<int>(end - first_feature), gram.vectorized},
+          next < count, lanes);
+      if (next >= count || (threadIdx.x & (lanes - 1)) > 0) continue;
+      const Real distance = norm.is_in_range(sum, {})
+                                ? norm.finish(sum, {})
+                                : args.recompute(row, column, first_feature, end, norm.p);
+      store(args.sink, index_of(args, r, at), distance);
+      if (gram.mirrored) store(args.sink, mirror_of(args, r, at), distance);
+    }
+  }
+
+ private:
+  // Copies the parts of the tile's row points and column points.
+  struct Loader {
+    using A = typename S::Operand;
+    using B = A;
+    using Copies = BothCopies<PartsLoader<A, S::kThreads>, PartsLoader<B, S::kThreads>>;
+
+    Array<TileView<typename S::Part>, 2> sides;
+    int pitch;
+
+    HIPGRAD_DEVICE void issue(Copies& copies, const OneTile<S::kDepth>& step,
+                              const Stage<A, B>& stage) {
+      sides[0].length = sides[1].length = step.depth();
+      copies.a.issue(stage.a, sides[0], pitch, stage.wants_a);
+      copies.b.issue(stage.b, sides[1], pitch, stage.wants_b);
+      for (auto& side : sides.item) side.first += S::kDepth;
+    }
+  };
+
+  static HIPGRAD_DEVICE void check(typename S::Sums& sums) {
+    using Product = typename S::Product;
+    const auto& norms = buffer().norms;
+#pragma unroll
+    for (int j = 0; j < Product::kAcross; ++j) {
+#pragma unroll
+      for (int i = 0; i < Product::kDown; ++i) {
+        limit_scheduling();
+#pragma unroll
+        for (int e = 0; e < kLaneSums; ++e) {
+          const typename Product::Place place{i, j, e};
+          const PointNorm<Real> a = norms[0][place.row()], b = norms[1][place.column()];
+          Real& value = sums.high.at(place);
+          const Real scale = -a.scale * b.scale;
+          // The cancellation in |a|^2 - ab and in |b|^2 - ab happens inside an FMA, so only the
+          // small result of each is rounded.
+          Real square = fma(scale, value, a.high) + fma(scale, value, b.high);
+          if (S::kParts == 2) square += fma(2 * scale, sums.low.at(place), a.low + b.low);
+          value = square > a.least + b.least ? square : -1;
+        }
+      }
+    }
+  }
+};
+
+// On the host: calls `f` with the shape for a format of parts, and tiles of kSide.
+template <int kSide, class F>
+void with_pair_shape(PartFormat format, F f) {
+  if constexpr (kSide == kGramCell) {
+    if (format.part == DType::kFloat64) return f(PairShape<double, 1, kSide>{});
+  }
+  format.count == 2 ? f(PairShape<Half, 2, kSide>{}) : f(PairShape<Half, 1, kSide>{});
+}
+
+}  // namespace hipgrad::hip::distance

@@ -1,0 +1,67 @@
+// Sums over the features of one pair of points, straight from global memory.
+#pragma once
+
+#include "hip/common/reduce.h"
+#include "hip/points/points.h"
+
+namespace hipgrad::hip {
+
+// Where the two points are, and how many features they have from there on.
+struct PairOfRows {
+  DType dtype;
+  const void *a, *b;
+  int64_t a_offset, b_offset, a_stride, b_stride;
+  int features;
+  bool vectorized;  // whether both allow aligned vector loads
+};
+
+// `add(sums, a, b)` adds the terms of one feature. A team of `lanes` adjacent lanes shares the
+// work, and each of them gets the sums, which are 0 unless `wanted`. All lanes of a wave must call
+// this.
+template <class Real, size_t kSums, class Add>
+HIPGRAD_DEVICE Array<Real, kSums> sums_of_pair(const PairOfRows& pair, bool wanted, int lanes,
+                                               Add add) {
+  using Sums = Array<Real, kSums>;
+  const int lane = threadIdx.x & (lanes - 1);
+  Sums sums{};
+  with_stored<Real>(pair.dtype, [&]<class T>(Tag<T>) {
+    if (!wanted) return;
+    constexpr int kWidth = kVectorWidth<T>;
+    const T* a = static_cast<const T*>(pair.a) + pair.a_offset;
+    const T* b = static_cast<const T*>(pair.b) + pair.b_offset;
+    // The vectorized loop and the scalar loop add the same terms in the same order, so the result
+    // does not depend on the layout.
+    const int whole = pair.vectorized ? pair.features / kWidth * kWidth : 0;
+    int first = lane * kWidth;
+#pragma unroll 4
+    for (; first < whole; first += lanes * kWidth) {
+      const auto left = Vector<T, kWidth>::load(a + first),
+                 right = Vector<T, kWidth>::load(b + first);
+      Sums part{};
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) add(part, left[e], right[e]);
+      sums = Plus{}(sums, part);
+    }
+#pragma unroll 1
+    for (; first < pair.features; first += lanes * kWidth) {
+      Sums part{};
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        const int f = std::min(first + e, pair.features - 1);
+        const Real x = widen(a[f * pair.a_stride]), y = widen(b[f * pair.b_stride]);
+        if (f == first + e) add(part, x, y);
+      }
+      sums = Plus{}(sums, part);
+    }
+  });
+  return reduce_lanes(sums, lanes, Plus{});
+}
+
+template <class Real>
+HIPGRAD_DEVICE Real squared_distance(const PairOfRows& pair, bool wanted, int lanes) {
+  return sums_of_pair<Real, 1>(pair, wanted, lanes, [](auto& sums, Real a, Real b) {
+    sums[0] = fma(a - b, a - b, sums[0]);
+  })[0];
+}
+
+}  // namespace hipgrad::hip
