@@ -70,6 +70,7 @@ DATA = {
     "tight-mixture": lambda: clusters(10, 3, shuffled=True) / 3,
     "padded": lambda: DATA["mixture"]() * (torch.rand(ROWS, 1, device=DEVICE) < 0.6),
     "nested": lambda: clusters(2, 0, shuffled=True) + clusters(7, 0.03, shuffled=True) / 100,
+    "near-copies": lambda: clusters(ROWS // 10, 0.1, shuffled=True),
     "shifted": lambda: 30 + randn(ROWS, FEATURES),
     "decaying": lambda: DATA["mixture"]() * torch.logspace(0, -3, FEATURES, device=DEVICE),
     "outlying-feature": lambda: randn(ROWS, FEATURES) + 300 * torch.eye(FEATURES, device=DEVICE)[5],
@@ -144,7 +145,7 @@ def test_clusters_take_a_second_product(name, dtype, sides, squared):
         "batch": [torch.stack([x, x.flip(0)]), torch.stack([other, other.flip(0)])],
     }[sides]
     function = partial(test_distance.ours, "squared" if squared else 2)
-    with tuned({"distance.cluster_launches": 0}):
+    with tuned({"distance.second_product_launches": 0}):
         assert "gram_clusters" in kernels_of(lambda: function(*points))
         found = function(*points)
         assert_same_bits(found, function(*points))
@@ -158,10 +159,20 @@ def test_clusters_take_a_second_product(name, dtype, sides, squared):
         assert_same_bits(found.nan_to_num(), found.T.nan_to_num())
 
 
+@pairwise(name=["tight-mixture", "near-copies", "shifted", "huge"], features=[68, 264], alone=BOTH)
+def test_a_bfloat16_gradient_takes_a_second_product(name, features, alone):
+    x = DATA[name]()[: ROWS // (1 if ON_GPU else 2)].repeat(1, 4)[:, :features].bfloat16()
+    points = [x] if alone else [x, x[3:].flip(0)]
+    forced = {"distance.second_product_launches": 0, "distance.gradient_strategy": "gram"}
+    with emulating(tiny=True, adds_as="hopper"), tuned(forced):
+        assert "gram_points_again" in kernels_of_step(*points)
+        check(*points)
+
+
 def test_clusters_in_one_split_of_the_features():
     x = randn(*((193, 12001) if ON_GPU else (64, 1051)))
     x[10:60, :700] = x[:2, :700].repeat(25, 1) + 1e-3 * x[10:60, :700]
-    with tuned({"distance.cluster_launches": 0}):
+    with tuned({"distance.second_product_launches": 0}):
         assert {"gram_clusters", "join_norms"} <= set(
             re.findall(r"(\w+)_kernel", kernels_of_step(x))
         )

@@ -16,6 +16,7 @@ import test_elementwise
 import test_gemm
 import test_kernel_sums
 import test_knn
+import test_knn_stages
 import test_linear_cross_entropy as linear_tests
 import test_matmul
 import test_reorder
@@ -29,6 +30,18 @@ distances = partial(test_distance.ours, 2)
 
 def product(b, m, n, k):
     return partial(hipgrad.baddbmm, algo="hip"), [(m, n), (b, m, k), (b, k, n)]
+
+
+def nearest_by(route, metric, x1, x2):
+    """Half of the points are zero, which takes queries to the later filters."""
+    with test_knn_stages.taking(route):
+        return hipgrad.knn(x1, x2 * (x2[..., :1] > 0), 3, metric=metric)[0]
+
+
+def in_clusters(*points):
+    """In a half type it is bfloat16, whose gradient has a second product too."""
+    dtype = torch.bfloat16 if points[0].dtype == torch.float16 else points[0].dtype
+    return hipgrad.cdist(*((x / 100 + x[:, :1].sign()).to(dtype) for x in points))
 
 
 def nearest(k, x1, x2):
@@ -123,6 +136,16 @@ FILLING = {
         lambda a, b: nearest(3, a + 99 * a[:, :1].sign(), b + 99 * b[:, :1].sign()),
         test_knn.STRATEGIES["gram"][:2],
     ),
+    **{
+        f"knn-{metric}-{route}": (partial(nearest_by, route, metric), shapes)
+        for metric, route, shapes in [
+            ("minkowski", "gram", [(131, 40), (1103, 40)]),
+            ("inner_product", "gram", [(131, 72), (1103, 72)]),
+            ("cosine", "in-place", [(21, 72), (1103, 72)]),
+            ("cosine", "keys", [(2, 5, 37), (2, 301, 37)]),
+        ]
+    },
+    "distance-clusters": (in_clusters, [(197, 68), (150, 68)]),
     "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
     "gemm-parts": product(150 if ON_GPU else 3, 67, 131, 37),
@@ -172,6 +195,9 @@ def results_of_step(function, shapes, dtype):
 def test_finite_and_repeatable(name, dtype, pytestconfig):
     results = partial(results_of_step, *(CASES | FILLING)[name], dtype)
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
+    if name == "distance-clusters":
+        tuning = {f"distance.{kind}strategy": "gram" for kind in ("", "gradient_")}
+        tuning["distance.second_product_launches"] = 0
     if name.startswith("gemm-fused"):
         tuning = {"gemm.gradient_strategy": "tiles"}
     if name.startswith("linear-"):

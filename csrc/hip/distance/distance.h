@@ -150,6 +150,7 @@ struct PointPlan {
 struct GradientPlan {
   std::array<PointPlan, 2> sides;
   int64_t workspace_bytes;
+  bool has_second_product = false;  // for kGram, whether a precise product redoes what fails
 };
 
 GradientPlan plan(const GradientProblem& problem, const Limits& limits);

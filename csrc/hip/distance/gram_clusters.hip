@@ -33,7 +33,7 @@ HIPGRAD_DEVICE void replace_failed(const GramTile<S>& tile, const Euclidean<type
   const int leader = clusters.leaders[1][tile.first_points[1] + tile.first_column + column];
 #pragma unroll 1
   for (; failed != 0; failed &= failed - 1) {
-    const int r = start + __popc(~failed & (failed - 1)) * kRowStride;
+    const int r = start + first_bit(failed) * kRowStride;
     const Real square = buffer.squares[r * S::Buffer::kPitch + column];
     if (square < 0 || of_rows[r] != leader) {
       if (!buffer.list(r, column)) return;
@@ -64,12 +64,10 @@ gram_clusters_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm,
     tile.find_squares(stages, fresh, args_in_loop(args), sums);
     auto& buffer = tile.buffer();
     sums.high.template store_to_shared<kGramCell, S::Buffer::kPitch>(buffer.squares, 0);
-    if (threadIdx.x == 0) buffer.close_count[0] = 0;
     block_sync();
     replace_failed(tile, norm, args_in_loop(gram), args_in_loop(args), args_in_loop(clusters));
     block_sync();
-    if (buffer.close_count[0] <= kMostRecomputed)
-      return tile.recompute(norm, args_in_loop(gram), args, 0);
+    if (!buffer.is_crowded(0)) return tile.recompute(norm, args_in_loop(gram), args);
     if (threadIdx.x == 0) tile.mark(args_in_loop(gram), later_marks, 0, 0, true);
   });
 }

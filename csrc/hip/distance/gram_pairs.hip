@@ -32,19 +32,33 @@ HIPGRAD_DEVICE void note_partners(const GramTile<S>& tile, const Clusters& clust
   const bool of_row = thread >= kGramCell;
   if (thread == 0) atomicOr(clusters.is_used, 1);
   if (thread >= (triangular ? 1 : 2) * kGramCell) return;
+  const auto pair_with = [&](int other) {
+    return Array<int, 2>{{of_row ? own : other, cell * kGramCell + (of_row ? other : own)}};
+  };
 #pragma unroll 1
-  for (int other = 0; other < kGramCell; ++other) {
-    const int r = of_row ? own : other, c = cell * kGramCell + (of_row ? other : own);
-    if (r >= tile.rows_of_column(first, c) || squares[r * S::Buffer::kPitch + c] >= 0 ||
-        !is_finite(norms[0][first + r].least + norms[1][c].least)) {
-      continue;
+  for (int half = 0; half < kGramCell; half += 32) {
+    // Each thread starts at another place, which avoids bank conflicts.
+    uint32_t failed = 0;
+#pragma unroll 8
+    for (int n = 0; n < 32; ++n) {
+      const int other = (n + (of_row ? own : 0)) % 32;
+      const auto at = pair_with(half + other);
+      failed |= (squares[at[0] * S::Buffer::kPitch + at[1]] < 0 ? 1U : 0U) << other;
     }
-    const int64_t row = tile.first_row + first + r, column = tile.first_column + c;
-    int* const partner = of_row ? clusters.partners[0] + tile.first_points[0] + row
-                                : clusters.partners[1] + tile.first_points[1] + column;
-    const int code = Clusters::code_of(static_cast<int>(of_row ? column : row));
-    if (code > *partner) atomicMax(partner, code);
-    return;
+#pragma unroll 1
+    for (; failed != 0; failed &= failed - 1) {
+      const auto at = pair_with(half + first_bit(failed));
+      const int r = at[0], c = at[1];
+      if (r >= tile.rows_of_column(first, c) ||
+          !is_finite(norms[0][first + r].least + norms[1][c].least)) {
+        continue;
+      }
+      const int64_t row = tile.first_row + first + r, column = tile.first_column + c;
+      int* const partner = of_row ? clusters.partners[0] + tile.first_points[0] + row
+                                  : clusters.partners[1] + tile.first_points[1] + column;
+      atomicMax(partner, Clusters::code_of(static_cast<int>(of_row ? column : row)));
+      return;
+    }
   }
 }
 
@@ -60,21 +74,23 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
   const int thread = threadIdx.x, column = thread % kSide;
   const uint32_t number = digits.take(tiling.tiles);
   const auto banded = tiling.order(number);
-  const GramTile<S> tile(
-      gram, args, digits.rest,
-      gram.triangular ? triangle_position(number, tiling.across) : Position{banded[0], banded[1]});
+  const Position corner =
+      gram.triangular ? triangle_position(number, tiling.across) : Position{banded[0], banded[1]};
   typename S::Sums sums;
-  tile.find_squares(stages, gram, args, sums);
+  GramTile<S>(gram, args, digits.rest, corner).find_squares(stages, gram, args, sums);
+  // The tile is described again, so that it takes no registers during the product.
+  const auto again = [](int64_t index) { return uniform(opaque(static_cast<int>(index))); };
+  const GramTile<S> tile(gram, args, again(digits.rest), {again(corner.row), again(corner.column)});
   Buffer& buffer = tile.buffer();
   sums.high.template store_to_shared<Buffer::kRows, Buffer::kPitch>(buffer.squares, 0);
 
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += kCell) {
-    if (first > 0) block_sync();
-    if (Buffer::kRows < kSide && first > 0)
+    if (Buffer::kRows < kSide && first > 0) {
+      block_sync();
       sums.high.template store_to_shared<Buffer::kRows, Buffer::kPitch>(buffer.squares, first);
-    if (thread < Buffer::kCells) buffer.close_count[thread] = 0;
-    block_sync();
+    }
+    if (Buffer::kRows < kSide || first == 0) block_sync();
     Real* const squares = buffer.squares + first % Buffer::kRows * Buffer::kPitch;
 
     // A thread walks down its column, kRowStride rows at a time.
@@ -101,9 +117,13 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
       }
       store_column.template operator()<T, false>();
     });
-#pragma unroll 1
-    for (int r = start; least < 0 && r < end; r += kRowStride) {
-      if (squares[r * Buffer::kPitch + column] < 0 && !buffer.list(first + r, column)) break;
+    if (least < 0) {
+      uint32_t failed = 0;  // a bit for each of this thread's rows
+#pragma unroll 8
+      for (int r = start; r < end; r += kRowStride)
+        failed |= (squares[r * Buffer::kPitch + column] < 0 ? 1U : 0U) << r / kRowStride;
+      while (failed != 0 && buffer.list(first + start + first_bit(failed) * kRowStride, column))
+        failed &= failed - 1;
     }
 
     // Eight adjacent threads write consecutive elements of one mirrored row, which fill a 32-byte
@@ -122,17 +142,14 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
 #pragma unroll 1
     for (int c = tile.on_diagonal ? first / kCell : 0; c * kCell < tile.columns; ++c) {
       const PairTiling& fresh = args_in_loop(tiling);
-      const bool is_crowded = buffer.close_count[c] > kMostRecomputed;
+      const bool is_crowded = buffer.is_crowded(Buffer::cell_of(first, c * kCell));
       if (thread == 0) tile.mark(args_in_loop(gram), fresh.marks, first, c, is_crowded);
-      if (thread == 0 && fresh.later_marks != nullptr)
-        tile.mark(args_in_loop(gram), fresh.later_marks, first, c, false);
-      if (!is_crowded) {
-        tile.recompute(norm, args_in_loop(gram), args, c);
-      } else if (fresh.later_marks != nullptr) {
-        note_partners(tile, fresh.clusters, gram.triangular, squares, first, c);
-      }
+      if (fresh.later_marks == nullptr) continue;
+      if (thread == 0) tile.mark(args_in_loop(gram), fresh.later_marks, first, c, false);
+      if (is_crowded) note_partners(tile, fresh.clusters, gram.triangular, squares, first, c);
     }
   }
+  tile.recompute(norm, args_in_loop(gram), args);
 }
 
 }  // namespace

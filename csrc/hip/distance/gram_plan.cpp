@@ -64,18 +64,22 @@ int64_t cell_count(const PairProblem& problem, int64_t splits) {
          ceil_div(problem.columns.count, kGramCell);
 }
 
-// A second product costs two launches, even if there are no clusters. A point can have only one
-// leader, so neither side may be broadcast.
-bool suits_clusters(const PairProblem& problem, const PartsLayout& layout, const Limits& limits) {
+// A second product costs two launches, even if nothing fails the first one.
+bool suits_second_product(double terms, DType dtype, const Limits& limits) {
   const auto& tuning = limits.tuning->distance;
-  const double terms = product(problem.result_count(), problem.features);
+  return direct_cycles(terms * tuning.tile_term, dtype, limits) >=
+         product(tuning.second_product_launches, limits.launch_cycles);
+}
+
+// A point can have only one leader, so neither side may be broadcast.
+bool suits_clusters(const PairProblem& problem, const PartsLayout& layout, const Limits& limits) {
   return std::ranges::all_of(std::array{0, 1},
                              [&](int side) {
                                return layout.entries[side] == count_of(problem.batch) &&
                                       layout.points[side].count < INT32_MAX;
                              }) &&
-         direct_cycles(terms * tuning.tile_term, problem.dtype, limits) >=
-             product(tuning.cluster_launches, limits.launch_cycles);
+         suits_second_product(product(problem.result_count(), problem.features), problem.dtype,
+                              limits);
 }
 
 // Lays out the workspace from offset `end` on, and moves `end` past it.
@@ -165,6 +169,12 @@ GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
       .sinks = {{{problem.result, problem.result_dtype, nullptr, 0},
                  {nullptr, real_of(problem.dtype), nullptr, problem.result_count() - first_split}}},
       .marks = {nullptr, (whole + split * plan.splits) * across * GramTiling::kStrips}};
+}
+
+// The same for the precise kernel.
+GramTiling precise_tiling_of(const PointProblem& problem, PointPlan plan) {
+  plan.gram_features = GramTiling::kPreciseFeatures;
+  return tiling_of(problem, plan);
 }
 
 // The most steps that one split may have. Matrix cores truncate, so a sum in their accumulators
@@ -323,16 +333,23 @@ std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const
                       : 2.0 * limits.launch_cycles +
                             static_cast<double>(parts_bytes + coordinate_bytes(layout)) /
                                 (tuning.bytes_per_cycle * limits.compute_units);
-  GradientPlan chosen{.workspace_bytes = parts_bytes};
+  // Only a bfloat16 point is exact in the parts that the first product has.
+  const double terms = product(count_of(problem.batch), problem.points[0].count,
+                               problem.points[1].count, problem.features);
+  GradientPlan chosen{.workspace_bytes = parts_bytes,
+                      .has_second_product = problem.dtype == DType::kBFloat16 &&
+                                            suits_second_product(terms, problem.dtype, limits)};
   for (int index = 0; index < problem.sides(); ++index) {
     const PointProblem side(problem, index);
     const TimedPlan timed = plan_side(side, layout, limits);
     if (!std::isfinite(timed.cycles)) return std::nullopt;
     chosen.sides[index] = timed.plan;
     cycles += timed.cycles + limits.launch_cycles;
+    const int64_t marks =
+        tiling_of(side, timed.plan).marks.count +
+        (chosen.has_second_product ? precise_tiling_of(side, timed.plan).marks.count : 0);
     chosen.workspace_bytes =
-        std::max(chosen.workspace_bytes,
-                 parts_bytes + timed.plan.partial_bytes + tiling_of(side, timed.plan).marks.count);
+        std::max(chosen.workspace_bytes, parts_bytes + timed.plan.partial_bytes + marks);
   }
   return TimedGradientPlan{chosen, cycles};
 }
@@ -352,6 +369,13 @@ void run_gram(const GradientProblem& problem, const GradientPlan& plan, void* wo
     tiling.sinks[1].data = rest;
     tiling.marks.data = rest + plan.sides[index].partial_bytes;
     launch_gram_points(PointProblem(parts, index), layout.format, tiling, queue);
+    if (plan.has_second_product) {
+      GramTiling precise = precise_tiling_of(side, plan.sides[index]);
+      precise.sinks = tiling.sinks;
+      precise.marks.data = tiling.marks.data + tiling.marks.count;
+      launch_gram_points_again(PointProblem(parts, index), tiling, precise, queue);
+      tiling = precise;
+    }
     launch_marked_point_tiles(side, tiling, queue);
     if (tiling.split_tiles == 0) continue;
     sum_partials({rest, plan.sides[index].splits, tiling.sinks[1].split_stride,

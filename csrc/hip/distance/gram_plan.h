@@ -41,7 +41,8 @@ void launch_marked_pair_tiles(const PairProblem&, const PairPlan&, const Sink&, 
 // mostly empty are split over the other points, as in split-K, and write partial sums. The
 // remaining tiles write the result directly.
 struct GramTiling {
-  static constexpr int kOwn = 128;  // own points of a tile
+  static constexpr int kOwn = 128;              // own points of a tile
+  static constexpr int kPreciseFeatures = 128;  // of a tile that is redone
   // Each block has a mark for every kStrip of its own points.
   static constexpr int kStrip = PointTile::of(Width::kWide, 4, false).rows, kStrips = kOwn / kStrip;
   // These limits let the kernel use 32-bit arithmetic. kMostStride limits the pair arrays' strides.
@@ -83,6 +84,9 @@ struct GramTiling {
 // The points of `parts` are stored in `format`, and its pair arrays are stored in `parts.dtype`.
 void launch_gram_points(const PointProblem& parts, PartFormat format, const GramTiling&,
                         const Queue&);
+// Redoes the marked tiles of a bfloat16 gradient, and marks in `precise` what still fails.
+void launch_gram_points_again(const PointProblem& parts, const GramTiling& coarse,
+                              const GramTiling& precise, const Queue&);
 void launch_marked_point_tiles(const PointProblem&, const GramTiling&, const Queue&);
 
 struct TimedGradientPlan {

@@ -7,8 +7,10 @@
 //
 // The epilogue compares each point's result with an estimate of its error. If cancellation between
 // the two terms has made the error too large, the block marks that point's strip of 32 points, and
-// point_tiles.hip then recomputes the strip from differences. The kernel is bound by reading the
-// pair arrays, or from a few hundred features on by the matrix cores and shared memory.
+// point_tiles.hip then recomputes the strip from differences. For bfloat16, a precise variant of
+// this kernel can first redo the marked tiles, with exact weights and short sums. The kernel is
+// bound by reading the pair arrays, or from a few hundred features on by the matrix cores and
+// shared memory.
 #include "hip/common/main_loop.h"
 #include "hip/common/sums.h"
 #include "hip/distance/gram_weights.h"
@@ -25,7 +27,7 @@ struct Notes {
   int marked[GramTiling::kStrips];
 };
 
-template <class T, int kPointParts, int kTileFeatures>
+template <class T, int kPointParts, int kTileFeatures, bool kPrecise = kPointParts == 3>
 struct Shape {
   using Grad = T;
   using Real = RealOf<T>;
@@ -33,12 +35,12 @@ struct Shape {
   static constexpr int kFeatures = kTileFeatures, kDepth = GramTiling::step(sizeof(Real));
   // A weight has at least two bfloat16 parts. With one part, the error would be within the
   // tolerance on average, but not for every element.
-  static constexpr int kWeightParts = sizeof(T) == 8 ? 1 : std::max(kPointParts, 2);
+  static constexpr int kWeightParts = sizeof(T) == 8 ? 1 : kPrecise ? 3 : 2;
   using Weights = Parts<OperandTile<Part, kOwn, kDepth, true>, kWeightParts>;
   using Others = Parts<OperandTile<Part, kFeatures, kDepth, false>, kPointParts>;
   using Product = BlockProduct<Part, kOwn, kFeatures, kBlock, sizeof(Part) == 2>;
-  // With three parts, float32's accuracy needs the sums to restart after each step.
-  static constexpr bool kRestarts = kPointParts == 3;
+  // float32's accuracy needs three parts of a weight, and sums that restart after each step.
+  static constexpr bool kRestarts = kPrecise;
   using Sums = std::conditional_t<kRestarts, RestartedSums<Product>, Product>;
   using Stages = Pipeline<Weights::kBytes + Others::kBytes, 1, Notes<Real>, 2>;
   using Walk = OneTile<kDepth, true>;  // K counts the other points.
@@ -246,14 +248,14 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
                                             : write(static_cast<T*>(sink));
 }
 
-template <class T, int kPointParts, int kFeatures, class S = Shape<T, kPointParts, kFeatures>>
-HIPGRAD_KERNEL(kBlock, 1)
-gram_points_kernel(Slice<kBlock> slice, typename S::Stages stages, Args gram, PointArgs args) {
-  const Block block = slice.wait_and_group_by_chiplet();
-  require_matrix_cores();
+// Computes tile number `index` of the tiling, and writes its marks.
+template <class S>
+HIPGRAD_DEVICE void do_gram_tile(typename S::Stages stages, const Args& gram, const PointArgs& args,
+                                 uint32_t index) {
+  constexpr int kFeatures = S::kFeatures;
   auto& notes = S::Stages::kept();
   const int thread = threadIdx.x;
-  const GramTiling::Share share = gram.tiling.share(block.index);
+  const GramTiling::Share share = gram.tiling.share(index);
   // The last tile of features is shifted back to overlap the previous tile, so that it has the full
   // width. Over only a few features, a result could be small by chance and fail the error check.
   const int first_feature = std::max(std::min(share.first_feature, gram.readable - kFeatures), 0);
@@ -294,12 +296,53 @@ gram_points_kernel(Slice<kBlock> slice, typename S::Stages stages, Args gram, Po
     write_rows<S>(sums, args_in_loop(gram), args_in_loop(args), share, tile, own_offset, first);
   block_sync();
   if (thread < GramTiling::kStrips)
-    gram.tiling.marks.data[int64_t{block.index} * GramTiling::kStrips + thread] =
-        notes.marked[thread];
+    gram.tiling.marks.data[int64_t{index} * GramTiling::kStrips + thread] = notes.marked[thread];
+}
+
+template <class T, int kPointParts, int kFeatures, class S = Shape<T, kPointParts, kFeatures>>
+HIPGRAD_KERNEL(kBlock, 1)
+gram_points_kernel(Slice<kBlock> slice, typename S::Stages stages, Args gram, PointArgs args) {
+  const Block block = slice.wait_and_group_by_chiplet();
+  require_matrix_cores();
+  do_gram_tile<S>(stages, gram, args, block.index);
+}
+
+using Precise = Shape<BFloat16, 1, GramTiling::kPreciseFeatures, true>;
+
+// Redoes the tiles in which `coarse` has a mark. Usually there are none, so the grid has one wave
+// of blocks, which first look at all their tiles at once.
+HIPGRAD_KERNEL(kBlock, 1)
+gram_points_again_kernel(Slice<kBlock> slice, Precise::Stages stages, int blocks, GramTiling coarse,
+                         Args gram, PointArgs args) {
+  const Block block = slice.wait_for_previous_kernel();
+  require_matrix_cores();
+  static_assert(GramTiling::kStrips == sizeof(uint32_t));
+  const auto is_marked = [&](uint32_t index) {
+    const GramTiling& first = args_in_loop(coarse);
+    Digits digits{index};
+    const uint32_t along = digits.take(args_in_loop(gram).tiling.across) * Precise::kFeatures;
+    return reinterpret_cast<const uint32_t*>(
+               first.marks.data)[digits.rest * first.across + along / first.features] != 0;
+  };
+  const int64_t tiles = gram.tiling.marks.count / GramTiling::kStrips;
+  bool any = false;
+  for (int64_t index = block.index + threadIdx.x * blocks; index < tiles;
+       index += kBlock * blocks) {
+    any |= is_marked(index);
+    reinterpret_cast<uint32_t*>(gram.tiling.marks.data)[index] = 0;
+  }
+  if (!block_sync_any(any)) return;
+#pragma unroll 1
+  for (uint32_t index = block.index; index < tiles; index += blocks) {
+    if (uniform(is_marked(index)) == 0) continue;
+    block_sync();
+    do_gram_tile<Precise>(stages, args_in_loop(gram), args_in_loop(args), index);
+  }
 }
 
 // "The check of a gradient" in docs/error-bounds.md explains this estimate.
-ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps, const Limits& limits) {
+ErrorEstimate error_estimate(DType dtype, int parts, bool precise, int steps,
+                             const Limits& limits) {
   constexpr float kTermsMargin = 10;
   const auto length = static_cast<float>(steps);
   const auto relative = [&](float tolerance, float of_term, float of_sum) {
@@ -307,28 +350,42 @@ ErrorEstimate error_estimate(DType dtype, PartFormat format, int steps, const Li
   };
   if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 1e-15F * std::sqrt(length));
   // A sum that grows evenly has half of its final size on average, so an instruction counts as half
-  // of the loss. A step has two instructions for each product of parts. With three parts, each step
-  // starts a new sum, whose only large terms come in its last two instructions. The sum has half
-  // and then all of its final size there, which counts as three average instructions.
+  // of the loss. A step has two instructions for each product of parts. In a precise kernel, each
+  // step starts a new sum, whose only large terms come in its last two instructions. The sum has
+  // half and then all of its final size there, which counts as three average instructions.
   const float of_instruction = limits.matrix_sum_loss / 2;
-  if (format.count == 3) return relative(2e-5F, 5e-8F, 3 * of_instruction);
-  return format.count == 2 ? relative(1e-3F, 7e-6F, 6 * of_instruction * length)
-                           : relative(8e-3F, 1.5e-5F, 4 * of_instruction * length);
+  if (precise) return relative(parts == 3 ? 2e-5F : 8e-3F, 5e-8F, 3 * of_instruction);
+  return parts == 2 ? relative(1e-3F, 7e-6F, 6 * of_instruction * length)
+                    : relative(8e-3F, 1.5e-5F, 4 * of_instruction * length);
+}
+
+template <class S>
+Args args_of(const PointProblem& parts, const GramTiling& tiling, const Limits& limits) {
+  return {tiling, static_cast<int>(ceil_div(parts.other.count, S::kDepth)),
+          static_cast<int>(round_up(parts.features, kVectorWidth<typename S::Part>)),
+          static_cast<int>(parts.other.row_stride / S::Others::kCount),
+          error_estimate(parts.dtype, S::Others::kCount, S::kRestarts,
+                         tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split, limits)};
 }
 
 }  // namespace
+
+void launch_gram_points_again(const PointProblem& parts, const GramTiling& coarse,
+                              const GramTiling& precise, const Queue& queue) {
+  const Precise::Stages stages(queue.limits);
+  const auto blocks = static_cast<int>(
+      std::min<int64_t>(precise.marks.count / GramTiling::kStrips, queue.limits.compute_units));
+  launch<gram_points_again_kernel>(
+      queue, {blocks, kBlock, stages.shared_bytes(Precise::kBufferBytes)}, stages, blocks, coarse,
+      args_of<Precise>(parts, precise, queue.limits), PointArgs::of(parts, {}, queue.limits));
+}
 
 void launch_gram_points(const PointProblem& parts, PartFormat format, const GramTiling& tiling,
                         const Queue& queue) {
   const auto launch_shape = [&]<class T, int kPointParts, int kFeatures>() {
     using S = Shape<T, kPointParts, kFeatures>;
     const typename S::Stages stages(queue.limits);
-    const Args gram{tiling, static_cast<int>(ceil_div(parts.other.count, S::kDepth)),
-                    static_cast<int>(round_up(parts.features, kVectorWidth<typename S::Part>)),
-                    static_cast<int>(parts.other.row_stride / kPointParts),
-                    error_estimate(parts.dtype, format,
-                                   tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split,
-                                   queue.limits)};
+    const Args gram = args_of<S>(parts, tiling, queue.limits);
     const Grid grid{tiling.marks.count / GramTiling::kStrips, kBlock,
                     stages.shared_bytes(S::kBufferBytes)};
     launch<gram_points_kernel<T, kPointParts, kFeatures>>(queue, grid, stages, gram,

@@ -42,13 +42,20 @@ struct PairShape {
 
     Real squares[kRows * kPitch];
     PointNorm<Real> norms[2][kSide];
-    int close_count[kCells];
-    int close[kCells][kMostRecomputed];  // the pairs that failed the bound, as row * kSide + column
+    // For each cell, row by row: how many pairs failed the bound, and the first of those as
+    // row * kSide + column.
+    int close_count[kCells * kCells];
+    uint16_t close[kCells * kCells][kMostRecomputed];
+
+    static HIPGRAD_DEVICE int cell_of(int row, int column) {
+      return row / kGramCell * kCells + column / kGramCell;
+    }
+    HIPGRAD_DEVICE bool is_crowded(int cell) const { return close_count[cell] > kMostRecomputed; }
 
     // Lists a pair that failed, and returns whether its cell still has room.
     HIPGRAD_DEVICE bool list(int row, int column) {
-      const int cell = column / kGramCell, slot = atomicAdd(&close_count[cell], 1);
-      if (slot < kMostRecomputed) close[cell][slot] = row * kSide + column;
+      const int cell = cell_of(row, column), slot = atomicAdd(&close_count[cell], 1);
+      if (slot < kMostRecomputed) close[cell][slot] = static_cast<uint16_t>(row * kSide + column);
       return slot < kMostRecomputed;
     }
   };
@@ -89,6 +96,9 @@ struct GramArgs {
     }
   }
 };
+
+// The index of the lowest bit that is set.
+HIPGRAD_DEVICE int first_bit(uint32_t bits) { return __popc(~bits & (bits - 1)); }
 
 // A block's tile. `layer` counts the splits of all batch entries.
 template <class S>
@@ -161,6 +171,7 @@ struct GramTile {
     block_sync();
     if (thread < 2 * kSide)
       buffer().norms[thread / kSide][thread % kSide] = {mine[0], mine[1], mine[2], mine[3]};
+    if (thread < Buffer::kCells * Buffer::kCells) buffer().close_count[thread] = 0;
     block_sync();
     check(sums);
   }
@@ -174,15 +185,24 @@ struct GramTile {
     marks[down * gram.cells_across + across] = value;
   }
 
-  // Recomputes the listed pairs of cell column `c` from differences.
+  // Recomputes the listed pairs of all cells that are not crowded, from differences.
   HIPGRAD_DEVICE void recompute(const Euclidean<Real>& norm, const GramArgs& gram,
-                                const PairArgs& pairs, int c) const {
-    const int count = buffer().close_count[c], lanes = 1 << gram.lanes_log2;
+                                const PairArgs& pairs) const {
+    constexpr int kAll = Buffer::kCells * Buffer::kCells;
+    const auto count_in = [](int cell) {
+      return buffer().is_crowded(cell) ? 0 : buffer().close_count[cell];
+    };
+    int count = 0;
+#pragma unroll
+    for (int cell = 0; cell < kAll; ++cell) count += count_in(cell);
+    const int lanes = 1 << gram.lanes_log2;
 #pragma unroll 1
     for (int first = wave_id() * kWave >> gram.lanes_log2; first < count;
          first += S::kThreads >> gram.lanes_log2) {
       const int next = first + (lane_id() >> gram.lanes_log2);
-      const int listed = buffer().close[c][std::min(next, count - 1)];
+      int cell = 0, slot = std::min(next, count - 1);
+      while (slot >= count_in(cell)) slot -= count_in(cell++);
+      const int listed = buffer().close[cell][slot];
       const int r = listed / kSide, at = listed % kSide;
       const PairArgs& args = args_in_loop(pairs);
       const auto base = args.batch(entry);

@@ -330,7 +330,7 @@ Selection Selection::of(int64_t items, int64_t keys, int k, const Limits& limits
   const int64_t useful = std::max<int64_t>(std::min(card / items, keys / tuning.select_thread_keys),
                                            std::min<int64_t>(k, keys) / 2);
   const int threads = std::max(power_of_two_for(useful, kBlock), limits.wave_size);
-  return {threads, std::max(power_of_two_for(2 * k, 4 * kMostNeighbours), 2 * threads),
+  return {threads, std::max(power_of_two_for(2 * k, 2 * kMostNeighbours), 2 * threads),
           static_cast<int>(std::min<int64_t>(items, tuning.select_rounds * card / threads))};
 }
 

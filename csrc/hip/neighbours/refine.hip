@@ -65,7 +65,7 @@ struct Pending {
   int capacity;
 
   static constexpr int capacity_for(const Selection& selection) {
-    return std::max(2 * kBatch * selection.threads, selection.capacity / 2);
+    return std::max(2 * kBatch * selection.threads, selection.capacity / 2 + 1);
   }
   static constexpr int bytes(const Selection& selection) {
     return 2 * (capacity_for(selection) + 1) * sizeof(int);

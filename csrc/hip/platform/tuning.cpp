@@ -114,7 +114,7 @@ constexpr std::array kFields{
     FIELD(kInteger, distance.half_skinny_points, 0, 32),
     FIELD(kInteger, distance.skinny_points_per_feature, 1, 32),
     FIELD(kReal, distance.gram_launches, 0, 64),
-    FIELD(kReal, distance.cluster_launches, 0, 1000),
+    FIELD(kReal, distance.second_product_launches, 0, 1000),
     FIELD(kInteger, distance.gram_large_tiles_per_unit, 0, 16),
     FIELD(kInteger, distance.gram_small_tile_features, 0, 4096),
     FIELD(kInteger, distance.gram_least_filled_percent, 25, 100),

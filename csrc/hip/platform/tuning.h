@@ -86,7 +86,7 @@ struct DistanceTuning {
   // Distances use matrix cores only if the direct kernels, which work from differences, would take
   // at least this many times Limits::launch_cycles.
   float gram_launches = 4;
-  float cluster_launches = 60;  // Likewise, for a second product on the pairs within clusters.
+  float second_product_launches = 60;  // Likewise, for a second product on what fails the first.
   // Large tiles are used only if each compute unit gets `gram_large_tiles_per_unit` of them. If
   // points are stored as two parts, only one such block fits on a compute unit, so large tiles then
   // also need more than `gram_small_tile_features` features to amortize their epilogue.

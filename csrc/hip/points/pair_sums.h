@@ -22,7 +22,8 @@ template <class Real, size_t kSums, class Add>
 HIPGRAD_DEVICE Array<Real, kSums> sums_of_pair(const PairOfRows& pair, bool wanted, int lanes,
                                                Add add) {
   using Sums = Array<Real, kSums>;
-  const int lane = threadIdx.x & (lanes - 1);
+  // A caller's loop would otherwise keep the addresses for all three types in registers.
+  const int team = opaque(lanes), lane = opaque(threadIdx.x) & (team - 1);
   Sums sums{};
   with_stored<Real>(pair.dtype, [&]<class T>(Tag<T>) {
     if (!wanted) return;
@@ -34,7 +35,7 @@ HIPGRAD_DEVICE Array<Real, kSums> sums_of_pair(const PairOfRows& pair, bool want
     const int whole = pair.vectorized ? pair.features / kWidth * kWidth : 0;
     int first = lane * kWidth;
 #pragma unroll 4
-    for (; first < whole; first += lanes * kWidth) {
+    for (; first < whole; first += team * kWidth) {
       const auto left = Vector<T, kWidth>::load(a + first),
                  right = Vector<T, kWidth>::load(b + first);
       Sums part{};
@@ -43,7 +44,7 @@ HIPGRAD_DEVICE Array<Real, kSums> sums_of_pair(const PairOfRows& pair, bool want
       sums = Plus{}(sums, part);
     }
 #pragma unroll 1
-    for (; first < pair.features; first += lanes * kWidth) {
+    for (; first < pair.features; first += team * kWidth) {
       Sums part{};
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) {
