@@ -346,6 +346,15 @@ def test_lengths_hide_padding(strategy, kernel, value):
         assert not any(x[entry][count:].any() for x in of_points)
 
 
+@pytest.mark.parametrize("log", BOTH)
+def test_lengths_round_the_gradient_of_shared_values_once(log):
+    inputs = [randn(*shape, dtype=torch.bfloat16) for shape in [(16, 20, 3), (16, 150, 3), (150,)]]
+    function = partial(ours, log=log)
+    lengths, grad = torch.full((16,), 150, device=DEVICE), torch.randn_like(function(*inputs))
+    found = step(partial(function, lengths=lengths), inputs, grad)
+    assert torch.equal(found[3], step(function, inputs, grad)[3])
+
+
 def test_a_length_out_of_range_stops_the_program():
     code = "x = torch.ones(5, 3); hipgrad.kernel_matmul(x, x, x, lengths=torch.tensor(6))"
     assert_stops_the_program(code, "hipgrad.kernel_matmul: lengths must be from 0")

@@ -399,7 +399,7 @@ BAD_CALLS = [
     ("squared=True needs p=2", lambda x: hipgrad.knn(x, x, 1, 1, squared=True)),
     ("same number of features", lambda x: hipgrad.knn(x, x[..., :1], 1)),
     ("must broadcast", lambda x: hipgrad.knn(x, x[:2], 1)),
-    ("p and squared need metric", lambda x: hipgrad.knn(x, x, 1, 1, metric="cosine")),
+    ("metric='cosine' takes no p", lambda x: hipgrad.knn(x, x, 1, 1, metric="cosine")),
     ("query_lengths must hold", lambda x: hipgrad.knn(x, x, 1, query_lengths=x[:, 0, 0])),
     ("lengths must hold integers", lambda x: hipgrad.knn(x, x, 1, lengths=x[:, 0, 0])),
     ("lengths must broadcast", lambda x: hipgrad.knn(x, x, 1, lengths=x[0, :, 0].long())),

@@ -23,6 +23,7 @@ from support import (
     kernels_of,
     pairwise,
     randn,
+    tensor,
 )
 from test_data import KINDS, points_of
 from test_knn import METRICS, angular, check
@@ -92,6 +93,19 @@ def test_data(route, kind, metric, k):
     has_ties = kind == "distinct" or (kind == "binary" and metric != "cosine")
     with taking(route):
         check(*points_for(route, kind), k, metric=metric, ties_are_exact=has_ties)
+
+
+@pairwise(route=["gram", "gram-half", "keys", "direct"], metric=METRICS, k=[5, 30])
+def test_no_point_comes_without_its_earlier_copies(route, metric, k):
+    """All distances are within the tolerance of each other, and the keys round them differently."""
+    x1, x2 = points_for(route)
+    rows = (1 + (3e-7 if x2.dtype == torch.float32 else 2e-3) * x2[:150]) * x2[-1]
+    which = torch.randint(len(rows), (len(x2),), device=DEVICE)
+    with taking(route):
+        indices = check(x1[:20], rows[which], k, metric=metric)[1]
+    taken = torch.zeros(20, len(x2), device=DEVICE).scatter(1, indices, 1)
+    earlier = (which[:, None] == which).triu(1).float()
+    assert not (taken * ((1 - taken) @ earlier)).any()
 
 
 @pytest.mark.matrix_cores
@@ -200,6 +214,14 @@ def test_the_gradient_of_the_cosine_has_the_inverse_scale(scale):
     near = lambda a, b: hipgrad.knn(a, b, 3, metric="cosine")[0]  # noqa: E731
     plain, scaled = step(near, points, grad), step(near, [scale * x for x in points], grad)
     assert_close([scaled[0], *(scale * each for each in scaled[1:])], list(plain))
+
+
+def test_a_subnormal_row_leaves_the_gradient_of_its_query_finite():
+    points = [tensor([[1.0, 2.0]]), tensor([[1e-39, 0.0], [0.0, 1.0]])]
+    found = step(
+        lambda a, b: hipgrad.knn(a, b, 2, metric="cosine")[0], points, tensor([[1.0, 1.0]])
+    )
+    assert_close(found[1], tensor([[-0.4, 0.2]]) / 5**0.5)
 
 
 @pytest.mark.large(4)

@@ -113,8 +113,8 @@ def knn(rng):
         lambda a, b: hipgrad.knn(a, b, k, p, metric=metric)[0],
         shapes,
         elements,
-        # The cosine's backward has one more number for each neighbour.
-        lambda inputs, result: 64 * MIB + 8 * inputs + 4 * result * (metric == "cosine"),
+        # The cosine's backward has two more numbers for each neighbour.
+        lambda inputs, result: 64 * MIB + 8 * inputs + 8 * result * (metric == "cosine"),
     )
 
 

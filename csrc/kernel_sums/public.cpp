@@ -102,6 +102,7 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
       x1.is_cpu() && !target().is_emulated() ? at::kDouble : real_type(x1.scalar_type());
   const Tensor x = x1.to(real);
   Tensor y = x2.to(real);
+  values = values.to(real);
   if (lengths) {
     check_lengths({"lengths", *lengths}, {"x2", x2}, shape, checks);
     hide_padding(y, values, lengths_in_range({"lengths", *lengths}, {"x2", x2}, checks), log);
@@ -114,7 +115,7 @@ Tensor sum_over_pairs(const Tensor& first, const Tensor& second, const OptionalT
         {entries, side.sym_size(-2), side.sym_size(-1)});
   };
   const Tensor found =
-      product_op().call(in_one_batch(x), in_one_batch(y), in_one_batch(values.to(real)),
+      product_op().call(in_one_batch(x), in_one_batch(y), in_one_batch(values),
                         in_one_batch(as_rows(lengthscales, x)), log, profile, lengthscale,
                         self_offset.has_value(), self_offset.value_or(0))[0];
   shape.push_back(x1.sym_size(-2));

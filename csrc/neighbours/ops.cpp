@@ -14,6 +14,8 @@ using at::TensorList;
 using hip::neighbours::kMostNeighbours;
 using hip::neighbours::kMostPoints;
 
+const std::initializer_list<std::string_view> kMetrics{"minkowski", "cosine", "inner_product"};
+
 // Checks the points, and returns the shape of the results.
 c10::SymDimVector checked_shape(TensorList points, Metric metric, const c10::SymInt& k) {
   kChecks.that(points.size() == 2, "points must hold two tensors, but holds ", points.size());
@@ -64,8 +66,7 @@ std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, do
                  k, ", but x2 has only ", points, " points",
                  exclude_self ? ", and exclude_self leaves one out" : "");
   }
-  const auto kind = static_cast<int64_t>(
-      kChecks.one_of("metric", metric, {"minkowski", "cosine", "inner_product"}));
+  const auto kind = static_cast<int64_t>(kChecks.one_of("metric", metric, kMetrics));
   const Tensors found =
       forward_op().call({x1, x2}, lengths, query_lengths, k, kind, p, squared,
                         exclude_self ? std::optional<int64_t>(0) : std::nullopt, /*save=*/false);
@@ -76,9 +77,9 @@ std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, int64_t k, do
 
 Measure measure_of(int64_t kind, double p, bool squared) {
   kChecks.that(kind >= 0 && kind <= Measure::kInnerProduct, "no metric has the number ", kind);
-  kChecks.that(kind == Measure::kMinkowski || (p == 2 && !squared),
-               "p and squared need metric='minkowski', but are ", p, " and ",
-               squared ? "True" : "False", " with another metric");
+  kChecks.that(kind == Measure::kMinkowski || (p == 2 && !squared), "metric='",
+               kMetrics.begin()[kind], "' takes no p and no squared, but got p=", p,
+               " and squared=", squared ? "True" : "False");
   return {static_cast<Measure::Kind>(kind), {p, squared}};
 }
 

@@ -10,6 +10,10 @@
 namespace hipgrad::hip::distance {
 namespace {
 
+// Whether a stored result stands for a pair that failed. It is Euclidean::finish() of -1.
+HIPGRAD_DEVICE bool has_failed(float stored) { return stored < 0; }
+HIPGRAD_DEVICE bool has_failed(double stored) { return !(stored >= 0); }
+
 template <class S>
 HIPGRAD_DEVICE void replace_failed(const GramTile<S>& tile, const Euclidean<typename S::Real>& norm,
                                    const GramArgs& gram, const PairArgs& args,
@@ -27,7 +31,7 @@ HIPGRAD_DEVICE void replace_failed(const GramTile<S>& tile, const Euclidean<type
     const T* stored = static_cast<const T*>(args.sink.data) + tile.index_of(args, start, column);
 #pragma unroll 16
     for (int r = start; r < end; r += kRowStride, walk.advance())
-      failed |= (widen(stored[walk.offset]) >= 0 ? 0U : 1U) << r / kRowStride;
+      failed |= (has_failed(widen(stored[walk.offset])) ? 1U : 0U) << r / kRowStride;
   });
   const int* of_rows = clusters.leaders[0] + tile.first_points[0] + tile.first_row;
   const int leader = clusters.leaders[1][tile.first_points[1] + tile.first_column + column];

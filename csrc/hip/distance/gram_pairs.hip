@@ -105,7 +105,7 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
       for (int r = start; r < end; r += kRowStride, walk.advance()) {
         const Real square = squares[r * Buffer::kPitch + column];
         least = fmin(least, square);
-        // The -1 of a pair that failed becomes a negative number or NaN.
+        // gram_clusters.hip recognizes a pair that failed by what its -1 becomes here.
         const Real distance = norm.finish(square, {});
         target[walk.offset] = narrow<T>(distance);
         if (kUnrounded) unrounded[walk.offset] = distance;

@@ -144,7 +144,7 @@ struct GramTile {
   }
 
   // Leaves the squared distances in `sums.high`, and the points' norms in the buffer. A pair that
-  // fails the error bound, or whose result is NaN, gets -1.
+  // fails the error bound gets -1.
   HIPGRAD_DEVICE void find_squares(typename S::Stages stages, const GramArgs& gram,
                                    const PairArgs& args, typename S::Sums& sums) const {
     using Part = typename S::Part;
@@ -261,7 +261,9 @@ struct GramTile {
           // small result of each is rounded.
           Real square = fma(scale, value, a.high) + fma(scale, value, b.high);
           if (S::kParts == 2) square += fma(2 * scale, sums.low.at(place), a.low + b.low);
-          value = square > a.least + b.least ? square : -1;
+          // With float16 parts, only a point with a NaN gives NaN, which is then the right result.
+          const Real least = a.least + b.least;
+          value = (sizeof(Real) == 4 ? !(square <= least) : square > least) ? square : -1;
         }
       }
     }

@@ -7,6 +7,7 @@
 // With fewer queries, several threads divide those members among them.
 // The kernel is bound by arithmetic, or with few queries by memory.
 #include "hip/common/constants.h"
+#include "hip/neighbours/direct_key.h"
 #include "hip/neighbours/filter.h"
 #include "hip/points/staged_points.h"
 
@@ -24,33 +25,25 @@ struct Shared {
   Gallery gallery[2];
   Queries queries[2];
   int64_t query_offsets[kQueries];
-  // For the cosine: the inverse norm, which is 0 for a zero row, and NaN if it is out of range.
-  Real of_point[kTile], of_query[kTile];
+  Real inverse_norms[kTile + kQueries];  // for the cosine: of the points, and then of the queries
 };
-
-template <class Real>
-HIPGRAD_DEVICE Real inverse_norm(RowSize<Real> size) {
-  constexpr Real kLeast = sizeof(Real) == 4 ? 1e-30 : 1e-290, kMost = 1 / kLeast;
-  if (size.square > kLeast && size.square < kMost) return 1 / sqrt(size.square);
-  // A row with a NaN needs no mark, since its sums are NaN.
-  return size.largest == 0 || size.square != size.square ? 0 : NAN;
-}
 
 template <class Real, bool kAngular>
 class Item {
   using Bits = BitsOfReal<Real>;
+  using Arithmetic = DirectKey<Real, kAngular>;
   using Memory = Shared<Real>;
   static constexpr int kStep = Memory::kStep, kWidth = kVectorWidth<Real>;
   static constexpr int kOfQueries = kQueries * kStep / kBlock;  // coordinates that a thread loads
   using Sums = Array<Array<Real, kSpan>, kOwn>;
 
  public:
-  HIPGRAD_DEVICE Item(const Search& search, const Chunk& chunk, const QueryTile& tile,
-                      int first_row, int segment, bool vectorized)
+  HIPGRAD_DEVICE Item(const Search& search, const Chunk& chunk, const QueryTile& tile, int segment,
+                      bool vectorized)
       : search_(search),
         segments_(tile.points, chunk.segments()),
         gallery_offset_(tile.gallery_offset),
-        rows_(count_below(first_row, tile.rows, kQueries)),
+        rows_(tile.rows),
         segment_(segment),
         slices_log2_(rows_ > 8 * kOwn   ? 0
                      : rows_ > 4 * kOwn ? 1
@@ -60,7 +53,7 @@ class Item {
     block_sync();
     if (const int row = threadIdx.x; row < rows_) {
       memory().query_offsets[row] =
-          tile.query_offset + tile.query_at(first_row + row) * search.queries.row_stride;
+          tile.query_offset + tile.query_at(row) * search.queries.row_stride;
     }
     block_sync();
   }
@@ -73,7 +66,8 @@ class Item {
 #pragma unroll 1
     for (int number = 0, slot = 0; number < segments_.tiles(); ++number) {
       Sums total{}, recent{};
-      RowSize<Real> of_point, of_query;
+      typename Arithmetic::Size size;
+      const bool measures = is_cosine && line() < (number == 0 ? kTile + kQueries : kTile);
 #pragma unroll 1
       for (int first = 0; first < features; first += kStep, slot ^= 1) {
         await_copies();
@@ -85,12 +79,11 @@ class Item {
         if (has_next) next = load(slot ^ 1, number + is_last, is_last ? 0 : first + kStep, again);
         const int depth = std::min(features - first, +kStep);
         if (own_row() < rows_) multiply(recent, slot, depth);
-        if (is_cosine) measure(of_point, memory().gallery[slot], kTile, depth);
-        if (is_cosine && number == 0) measure(of_query, memory().queries[slot], kQueries, depth);
+        if (measures) measure(size, slot, depth);
         if (has_next && again) store_queries(slot ^ 1, next);
-        // With this many terms between the steps of compensated summation, a key is within 4.5e-6.
-        constexpr int kFoldTerms = 64;
-        if (sizeof(Real) == 4 && (first + kStep) % kFoldTerms == 0 && own_row() < rows_) {
+        if (Arithmetic::folds(first + kStep, features)) {
+          if (kAngular) fold(size.total, size.recent);
+          if (own_row() >= rows_) continue;
 #pragma unroll
           for (int member = 0; member < kSpan; ++member) {
             if (member == members()) break;
@@ -99,20 +92,19 @@ class Item {
           }
         }
       }
-      if (is_cosine) {
-        const Real point = inverse_norm(of_point.take()), query = inverse_norm(of_query.take());
-        if (threadIdx.x % 2 == 0) memory().of_point[threadIdx.x / 2] = point;
-        if (threadIdx.x % 2 == 0 && number == 0) memory().of_query[threadIdx.x / 2] = query;
-        block_sync();
-      }
+      if (measures) memory().inverse_norms[line()] = size.inverse_norm();
+      if (is_cosine) block_sync();
       if (own_row() >= rows_) continue;
       const int points = segments_.tile(segment_, number).points;
 #pragma unroll
       for (int pair = 0; pair < kOwn * kSpan; ++pair) {
         const int q = pair % kOwn, member = pair / kOwn, column = column_of(member);
         if (member == members()) break;
-        const Bits key =
-            key_of(total[q][member] + recent[q][member], is_cosine, own_row() + q, column);
+        // A query whose norm is out of range makes the factor NaN too.
+        const Real* inverses = memory().inverse_norms;
+        const Real factor =
+            is_cosine ? fma(inverses[kTile + own_row() + q], Real{0}, inverses[column]) : 1;
+        const Bits key = Arithmetic::of(total[q][member] + recent[q][member], factor);
         least[q].add(column < points ? key : ~Bits{0}, number * kSpan + first_member() + member);
       }
     }
@@ -199,34 +191,29 @@ class Item {
         queries[q] = memory().queries[slot].vector(own_row() + q, feature);
 #pragma unroll
       for (int member = 0; member < kMembers; ++member) {
+        if (member % kWidth == 0) limit_scheduling();
         const auto point = memory().gallery[slot].vector(column_of(member), feature);
 #pragma unroll
         for (int term = 0; term < kWidth * kOwn; ++term) {
           const Real a = queries[term % kOwn][term / kOwn], b = point[term / kOwn];
           Real& sum = sums[term % kOwn][member];
-          sum = kAngular ? fma(a, b, sum) : fma(a - b, a - b, sum);
+          sum = Arithmetic::add(sum, a, b);
         }
       }
     }
   }
 
-  template <class Staged>
-  static HIPGRAD_DEVICE void measure(RowSize<Real>& size, const Staged& staged, int rows,
-                                     int depth) {
-    const int thread = threadIdx.x;
-    size.template add<kStep / kWidth / 2>([&](int index) {
-      const int feature = thread % 2 * kStep / 2 + index * kWidth;
-      return thread / 2 < rows && feature < depth ? staged.vector(thread / 2, feature)
-                                                  : Vector<Real, kWidth>{};
-    });
-  }
+  // The row whose norm this thread sums. With few queries, the last threads have no products.
+  static HIPGRAD_DEVICE int line() { return kBlock - 1 - threadIdx.x; }
 
-  static HIPGRAD_DEVICE Bits key_of(Real sum, bool is_cosine, int row, int column) {
-    const Real factor = is_cosine ? memory().of_point[column] : 1;
-    if (is_cosine && !is_finite(factor + memory().of_query[row])) return kUnknownKey<Bits>;
-    if (sum != sum) return ~Bits{0};
-    // The sum with 0 gives both zeros one sign.
-    return kAngular ? ordered(fma(-sum, factor, Real{0})) : bit_cast<Bits>(sum);
+  static HIPGRAD_DEVICE void measure(typename Arithmetic::Size& size, int slot, int depth) {
+#pragma unroll 2
+    for (int feature = 0; feature < depth; feature += kWidth) {
+      const auto vector = line() < kTile ? memory().gallery[slot].vector(line(), feature)
+                                         : memory().queries[slot].vector(line() - kTile, feature);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) size.add(vector[e]);
+    }
   }
 
   const Search& search_;  // NOLINT(*-ref-data-members): It lives for one item.
@@ -248,12 +235,12 @@ direct_keys_kernel(Slice<kBlock> slice, int items, int blocks, bool vectorized, 
     const Chunk& fresh = args_in_loop(chunk);
     Digits digits{static_cast<uint32_t>(item)};
     const int first_row = search.queries.count > kQueries ? digits.take(2) * kQueries : 0;
-    const QueryTile tile(args_in_loop(search), fresh, digits.take(fresh.tiles));
-    if (static_cast<int>(uniform(tile.rows)) <= first_row) continue;
-    auto* const summaries = tile.summaries<KeySummary<BitsOfReal<Real>>>(fresh) +
-                            first_row * fresh.groups + digits.rest * kTileGroups;
-    Item<Real, kAngular>(search, fresh, tile, first_row, digits.rest, vectorized)
-        .summarise(summaries, chunk.groups);
+    QueryTile tile(args_in_loop(search), fresh, digits.take(fresh.tiles));
+    tile.narrow(first_row, kQueries);
+    if (uniform(tile.rows) == 0) continue;
+    Item<Real, kAngular>(search, fresh, tile, digits.rest, vectorized)
+        .summarise(tile.summaries<KeySummary<BitsOfReal<Real>>>(fresh) + digits.rest * kTileGroups,
+                   chunk.groups);
   }
 }
 

@@ -30,15 +30,23 @@ struct QueryTile {
         first_row((chunk.first_tile + tile - entry * chunk.tiles_per_entry) * kTile),
         points(search.points_of(entry)) {
     const bool has_list = chunk.source != kNoList;
-    rows = count_below(
-        first_row, has_list ? chunk.records[entry].listed[chunk.source] : search.queries_of(entry),
-        kTile);
+    int64_t count = search.queries_of(entry);
+    if (has_list) count = chunk.records[entry].listed[chunk.source];
+    rows = count_below(first_row, count, kTile);
     const auto base = search.batch(entry);
     query_offset = base[Problem::kQueries];
     gallery_offset = base[Problem::kGallery];
     const int64_t first = entry * search.queries.count + first_row;
     first_local = first - chunk.first_query;
     listed = has_list ? chunk.list(chunk.source) + first : nullptr;
+  }
+
+  // Leaves only `count` rows, from row `first` on.
+  HIPGRAD_DEVICE void narrow(int first, int count) {
+    rows = count_below(first, rows, count);
+    first_row += first;
+    first_local += first;
+    if (listed != nullptr) listed += first;
   }
 
   // The row of the entry's queries that row `row` of the tile stands for.
@@ -104,11 +112,6 @@ struct TwoLeast {
   }
 };
 
-// The key of a pair whose angular distance a filter cannot compute, because a norm is out of range.
-// It is ordered(-infinity), so such a point is never ruled out.
-template <class Bits>
-inline constexpr Bits kUnknownKey = ~(kInfinityBitsOf<Bits> | kSignBit<Bits>);
-
 // Tracks the two least keys of a group, whose members must come in order.
 template <class Bits>
 struct LeastKeys {
@@ -143,35 +146,6 @@ struct LeastKeys {
   static HIPGRAD_DEVICE Bits second_of(KeySummary<Bits> summary) {
     const uint32_t high = summary.rest & ~kHalf;
     return high == ~kHalf ? kNone : summary.first + static_cast<Bits>(bit_cast<float>(high));
-  }
-};
-
-// The squared norm and the largest magnitude of a row, of which two adjacent threads each take
-// half.
-template <class Real>
-struct RowSize {
-  Real square = 0, largest = 0;
-
-  // `vector(index)` gives one of this thread's kCount vectors of a step.
-  template <int kCount, class VectorAt>
-  HIPGRAD_DEVICE void add(VectorAt vector) {
-    Real part = 0;
-#pragma unroll
-    for (int index = 0; index < kCount; ++index) {
-#pragma unroll
-      for (const Real x : vector(index).values().item) {
-        part = fma(x, x, part);
-        largest = fmax(largest, fabs(x));
-      }
-    }
-    square += part;
-  }
-
-  // Returns the size of the whole row, and starts another row. All lanes must call it.
-  HIPGRAD_DEVICE RowSize take() {
-    const RowSize whole{reduce_lanes(square, 2, Plus{}), reduce_lanes(largest, 2, Max{})};
-    *this = {};
-    return whole;
   }
 };
 

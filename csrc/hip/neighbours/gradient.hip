@@ -11,8 +11,6 @@
 // fixed point, because integer atomics give the same bits in any order. A first pass counts each
 // row's terms and finds their largest exponent, and these two numbers set the scale of the row's
 // 64-bit sums. A term that is not finite is not added, but sets flags for its element.
-#include <utility>
-
 #include "hip/common/indexer.h"
 #include "hip/neighbours/strategies.h"
 #include "hip/points/norms.h"
@@ -67,6 +65,14 @@ HIPGRAD_DEVICE int flags_at(int64_t element) {
   return static_cast<int>(element % kFlagsPerWord) * 2;
 }
 
+// The inverse of a norm, as two factors that are both in range.
+template <class Real>
+struct alignas(2 * sizeof(Real)) InverseNorm {
+  Real power_of_two, rest;
+
+  HIPGRAD_DEVICE Real times(Real x) const { return x * power_of_two * rest; }
+};
+
 // One feature of one query and one of its neighbours.
 template <class Real>
 struct Edge {
@@ -94,18 +100,16 @@ struct AngularSlope {
   using Real = RealType;
 
   HIPGRAD_DEVICE Real term(const Args& args, const Edge<Real>& edge) const {
-    Real own = edge.of_query, other = edge.of_point, own_inverse = 1, other_inverse = 1;
-    if (const auto* inverses = static_cast<const Real*>(args.inverse_norms)) {
-      own_inverse = inverses[edge.query * (args.k + 1) + args.k];
-      other_inverse = inverses[edge.number + edge.query];
-    }
-    if (args.of_gallery) {
-      own = std::exchange(other, own);
-      own_inverse = std::exchange(other_inverse, own_inverse);
-    }
-    if (args.inverse_norms == nullptr) return -edge.grad * other;
-    const Real cosine = 1 - edge.distance;
-    return edge.grad * (fma(cosine, own * own_inverse, -(other * other_inverse)) * own_inverse);
+    const Real own = args.of_gallery ? edge.of_point : edge.of_query;
+    const Real other = args.of_gallery ? edge.of_query : edge.of_point;
+    const auto* inverses = static_cast<const InverseNorm<Real>*>(args.inverse_norms);
+    if (inverses == nullptr) return -edge.grad * other;
+    const int64_t of_query = edge.query * (args.k + 1) + args.k,
+                  of_point = edge.number + edge.query;
+    const auto of_own = inverses[args.of_gallery ? of_point : of_query];
+    const auto of_other = inverses[args.of_gallery ? of_query : of_point];
+    const Real across = fma(1 - edge.distance, of_own.times(own), -of_other.times(other));
+    return edge.grad * across * of_own.rest * of_own.power_of_two;
   }
 };
 
@@ -139,7 +143,8 @@ inverse_norms_kernel(Slice<kBlock> slice, int64_t count, int lanes_log2, Divider
   }
   const Real square = reduce_lanes(total + recent, lanes, Plus{});
   if (lane == 0 && thread >> lanes_log2 < count)
-    static_cast<Real*>(args.inverse_norms)[item] = square == 0 ? 0 : scale / sqrt(square);
+    static_cast<InverseNorm<Real>*>(args.inverse_norms)[item] = {
+        scale, square == 0 ? 0 : 1 / sqrt(square)};
 }
 
 template <class Slope>

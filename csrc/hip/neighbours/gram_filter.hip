@@ -33,8 +33,8 @@ class Loader {
  public:
   using A = OperandOf<kDepth>;
   using B = A;
-  using Copies =
-      BothCopies<TileLoader<typename A::PartTile, kBlock>, typename GalleryParts<B>::Copies>;
+  using Copies = BothCopies<TileLoader<typename A::PartTile, kBlock>,
+                            typename GalleryParts<B, kBlock>::Copies>;
 
   // `first_points` are the first query of the block and the first gallery point of its entry.
   HIPGRAD_DEVICE Loader(const Args& args, int rows, Array<int64_t, 2> first_points,
@@ -65,7 +65,7 @@ class Loader {
   const Args& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   const Half* queries_;
   int rows_;
-  GalleryParts<B> gallery_;
+  GalleryParts<B, kBlock> gallery_;
   float largest_error_ = 0;
 };
 

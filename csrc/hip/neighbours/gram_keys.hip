@@ -11,10 +11,13 @@
 namespace hipgrad::hip::neighbours {
 namespace {
 
-constexpr int kDepth = 32;
+constexpr int kDepth = 32, kBlocks = kTile / kLeanRows;
 
-using Operand = Parts<OperandTile<Half, kTile, kDepth, true>, 2>;
-using Product = BlockProduct<Half, kTile, kTile, kBlock, true, TileOfNormals<Half>, true>;
+template <int kRows>
+using OperandOf = Parts<OperandTile<Half, kRows, kDepth, true>, 2>;
+using Queries = OperandOf<kLeanRows>;
+using Gallery = OperandOf<kTile>;
+using Product = BlockProduct<Half, kLeanRows, kTile, kLeanThreads, true, TileOfNormals<Half>, true>;
 using Unit = Product::Unit;
 using Sums = HighAndLowSums<Product, 2>;
 using Walk = RowOfTiles<kDepth>;
@@ -26,10 +29,10 @@ struct alignas(kVectorBytes) Term {
 };
 
 struct Terms {
-  Term queries[kTile], gallery[kHeldTiles][kTile];
+  Term queries[kLeanRows], gallery[kHeldTiles][kTile];
 };
 
-using Stages = Pipeline<2 * Operand::kBytes, 1, Terms>;
+using Stages = Pipeline<Queries::kBytes + Gallery::kBytes, kBlocks, Terms>;
 
 HIPGRAD_DEVICE Term term_of(Measure::Kind kind, const PointNorm<float>& norm) {
   if (is_absent(norm)) return {kInfinity<float>, 0, 0};
@@ -44,13 +47,13 @@ HIPGRAD_DEVICE Term term_of(Measure::Kind kind, const PointNorm<float>& norm) {
 class QueryCopies {
  public:
   static constexpr int kWidth = kVectorWidth<Half>, kAcross = kDepth / kWidth;
-  static constexpr int kDown = kBlock / kAcross, kRows = kTile / kDown;
+  static constexpr int kDown = kLeanThreads / kAcross, kRows = kLeanRows / kDown;
   using Rows = Array<const Half*, kRows>;  // where this thread's vectors of the first step are
 
   static HIPGRAD_DEVICE int line() { return threadIdx.x / kAcross; }
   static HIPGRAD_DEVICE int along() { return threadIdx.x % kAcross * kWidth; }
 
-  HIPGRAD_DEVICE void issue(Operand operand, const Rows& rows, int pitch, const Walk& step,
+  HIPGRAD_DEVICE void issue(Queries operand, const Rows& rows, int pitch, const Walk& step,
                             bool wanted) {
     operand_ = operand;
     wanted_ = wanted;
@@ -80,7 +83,7 @@ class QueryCopies {
     return operand_[n % 2].below(line(), along(), n / 2 * kDown);
   }
 
-  Operand operand_;
+  Queries operand_;
   bool wanted_;
   Array<Loaded, 2 * kRows> loaded_;
 };
@@ -88,9 +91,9 @@ class QueryCopies {
 // Copies the parts of the queries and of each gallery tile in turn, and writes their terms.
 class Loader {
  public:
-  using A = Operand;
-  using B = Operand;
-  using Copies = BothCopies<QueryCopies, GalleryParts<B>::Copies>;
+  using A = Queries;
+  using B = Gallery;
+  using Copies = BothCopies<QueryCopies, GalleryParts<B, kLeanThreads>::Copies>;
 
   HIPGRAD_DEVICE Loader(const PartsArgs& args, Measure::Kind kind, const Chunk& chunk,
                         const QueryTile& tile, Array<int64_t, 2> first_points, int segment)
@@ -106,7 +109,7 @@ class Loader {
                  query_at(QueryCopies::line() + n * QueryCopies::kDown) * 2 * pitch_;
     }
     const int thread = threadIdx.x;
-    if (thread >= kTile) return;
+    if (thread >= kLeanRows) return;
     const PointNorm<float> norm = args.norms[0][query_at(thread)];
     Stages::kept().queries[thread] = term_of(kind, norm);
     if (segment > 0 || thread >= tile.rows) return;
@@ -121,18 +124,19 @@ class Loader {
                    [&](const GalleryTile& tile, const PointNorm<float>& norm) {
                      Stages::kept().gallery[tile.held][threadIdx.x] = term_of(kind_, norm);
                      if (!has_parts(norm)) return;
-                     threshold_ = fmax(threshold_, norm.least);
+                     largest_ =
+                         fmax(largest_, kind_ == Measure::kMinkowski ? norm.least : norm.high);
                      share_ = fmax(share_, norm.least * fast_inverse(norm.high + kTinySquare));
                    });
     copies.a.issue(stage.a, rows_, pitch_, step, stage.wants_a);
   }
 
-  // Records the largest thresholds among the points that this block has seen.
+  // Records the extremes among the points that this block has seen.
   HIPGRAD_DEVICE void record(EntryRecord& entry) const {
-    const int threshold = bit_cast<int>(reduce_lanes(threshold_, kWave, Max{}));
+    const int largest = bit_cast<int>(reduce_lanes(largest_, kWave, Max{}));
     const int share = bit_cast<int>(reduce_lanes(share_, kWave, Max{}));
     if (lane_id() > 0 || threadIdx.x >= kTile) return;
-    atomicMax(&entry.threshold, threshold);
+    atomicMax(&entry.largest, largest);
     atomicMax(&entry.threshold_share, share);
   }
 
@@ -140,8 +144,8 @@ class Loader {
   Measure::Kind kind_;
   int pitch_;
   QueryCopies::Rows rows_;
-  GalleryParts<B> gallery_;
-  float threshold_ = 0, share_ = 0;
+  GalleryParts<B, kLeanThreads> gallery_;
+  float largest_ = 0, share_ = 0;
 };
 
 struct Epilogue {
@@ -200,17 +204,19 @@ struct Epilogue {
   }
 };
 
-HIPGRAD_KERNEL(kBlock, 1)
-gram_keys_kernel(Slice<kBlock> slice, Stages stages, int blocks, PartsArgs args, Chunk chunk,
-                 Search search) {
+HIPGRAD_KERNEL(kBlock, kBlocks)
+gram_keys_kernel(Slice<kBlock> slice, Stages stages, int items, int blocks, PartsArgs args,
+                 Chunk chunk, Search search) {
   const Block block = slice.wait_for_previous_kernel();
   require_matrix_cores();
   if (chunk.is_used[chunk.source] == 0) return;
 #pragma unroll 1
-  for (int item = block.index; item < chunk.tiles * chunk.segments(); item += blocks) {
+  for (int item = block.index; item < items; item += blocks) {
     const Chunk& fresh = args_in_loop(chunk);
     Digits digits{static_cast<uint32_t>(item)};
-    const QueryTile tile(args_in_loop(search), fresh, digits.take(fresh.tiles));
+    const int first_row = digits.take(kTile / kLeanRows) * kLeanRows;
+    QueryTile tile(args_in_loop(search), fresh, digits.take(fresh.tiles));
+    tile.narrow(first_row, kLeanRows);
     if (uniform(tile.rows) == 0) continue;
     block_sync();
     const int segment = digits.rest;
@@ -231,9 +237,11 @@ gram_keys_kernel(Slice<kBlock> slice, Stages stages, int blocks, PartsArgs args,
 void launch_gram_keys(const Problem& problem, const Chunk& chunk, StoredParts parts,
                       const Queue& queue) {
   const Stages stages(queue.limits);
-  const int blocks = blocks_for_listed(chunk, chunk.tiles * chunk.segments(), 1, queue.limits);
-  launch<gram_keys_kernel>(queue, {blocks, kBlock, stages.shared_bytes()}, stages, blocks,
-                           PartsArgs(parts, queue.limits), chunk, Search(problem, queue.limits));
+  const int items = kTile / kLeanRows * chunk.tiles * chunk.segments();
+  const int blocks = blocks_for_listed(chunk, items, kBlocks, queue.limits);
+  launch<gram_keys_kernel>(queue, {blocks, lean_threads(queue.limits), stages.shared_bytes()},
+                           stages, items, blocks, PartsArgs(parts, queue.limits), chunk,
+                           Search(problem, queue.limits));
 }
 
 }  // namespace hipgrad::hip::neighbours

@@ -13,6 +13,12 @@ namespace hipgrad::hip::neighbours {
 // The number of gallery tiles whose terms are in shared memory at once.
 inline constexpr int kHeldTiles = kMostStepsAhead + 1;
 
+// In the filters with large stages, a block takes this many queries, so that two blocks fit in 64
+// KiB. Each wave has 16 of them.
+inline constexpr int kLeanRows = kSharedMemoryIsScarce ? kTile / 2 : kTile;
+inline constexpr int kLeanThreads = kLeanRows / kTileSide * kWave;
+inline int lean_threads(const Limits& limits) { return kLeanRows / kTileSide * limits.wave_size; }
+
 // A gallery point that is too large for its parts is at least this far from every query up to
 // kMostQuerySquare, in squared distance and after the query's squared norm is added.
 inline constexpr float kHugeSquare = kMostSquare / 4, kMostQuerySquare = kMostSquare / 100;
@@ -61,10 +67,10 @@ struct PartsArgs {
 
 // Copies the parts of each gallery tile in turn. A point's norm is loaded one tile ahead, which
 // hides the latency of that load.
-template <class Operand>
+template <class Operand, int kThreads>
 class GalleryParts {
  public:
-  using Copies = PartsLoader<Operand, kBlock>;
+  using Copies = PartsLoader<Operand, kThreads>;
 
   HIPGRAD_DEVICE GalleryParts(const PartsArgs& args, int64_t first_point, Segments segments,
                               int first_segment)

@@ -11,15 +11,16 @@ namespace {
 
 constexpr int kBlocks = 2, kDepth = 64;
 
+template <class T, int kRows>
+using Operand = Parts<OperandTile<T, kRows, kDepth, true>>;
 template <class T>
-using Operand = Parts<OperandTile<T, kTile, kDepth, true>>;
-template <class T>
-using Product = BlockProduct<T, kTile, kTile, kBlock, true, Tile<T>, true>;
-using Stages = Pipeline<2 * Operand<Half>::kBytes, kBlocks, HeldBoundTerms>;
+using Product = BlockProduct<T, kLeanRows, kTile, kLeanThreads, true, Tile<T>, true>;
+using Stages = Pipeline<Operand<Half, kLeanRows>::kBytes + Operand<Half, kTile>::kBytes, kBlocks,
+                        HeldBoundTerms>;
 using Walk = RowOfTiles<kDepth>;
 
 struct Args {
-  int segments_per_block;
+  int blocks_per_tile, segments_per_block;
   uint32_t member_mask;
   BoundModel model;
   float truncation;  // a point's truncation error, over its squared norm
@@ -27,10 +28,10 @@ struct Args {
 
 template <class T>
 struct Loader {
-  using A = Operand<T>;
-  using B = A;
-  using Copy = TileLoader<typename A::PartTile, kBlock>;
-  using Copies = BothCopies<Copy, Copy>;
+  using A = Operand<T, kLeanRows>;
+  using B = Operand<T, kTile>;
+  using Copies = BothCopies<TileLoader<typename A::PartTile, kLeanThreads>,
+                            TileLoader<typename B::PartTile, kLeanThreads>>;
 
   TileView<T> queries;
   const T* gallery;
@@ -51,6 +52,32 @@ struct Loader {
   }
 };
 
+// The squared norm and the largest magnitude of a row, which one thread sums.
+struct RowSize {
+  float square = 0, largest = 0;
+
+  template <class Rows>
+  HIPGRAD_DEVICE void add(Rows rows, int row) {
+    constexpr int kWidth = kVectorWidth<Half>;
+    Array<float, 2> parts{};
+#pragma unroll
+    for (int k = 0; k < kDepth; k += kWidth) {
+      const auto vector = rows[0].template along_k<kWidth>(row, k);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        parts[e % 2] = fma(vector[e], vector[e], parts[e % 2]);
+        largest = fmax(largest, fabs(vector[e]));
+      }
+    }
+    square += parts[0] + parts[1];
+  }
+
+  HIPGRAD_DEVICE PointNorm<float> norm(float truncation) const {
+    if (!(square < kMostSquare)) return {square, 0, 0, kInfinity<float>};
+    return {square, 0, largest > 0 ? 1.0F : 0.0F, fma(square, truncation, kLeastSquare)};
+  }
+};
+
 template <class T, bool kSigned>
 struct Epilogue {
   const Args* args;
@@ -58,27 +85,29 @@ struct Epilogue {
   Segments segments;
   bool idle;
   BoundsEpilogue<Product<T>, false, kSigned> bounds;
-  RowSize<float> of_query{}, of_point{};
+  RowSize of_query{}, of_point{};
 
-  HIPGRAD_DEVICE void on_operands(const Walk& step, Operand<T> queries, Operand<T> gallery) {
-    if (step.tile == 0) measure(of_query, queries);
-    measure(of_point, gallery);
+  // The last threads take the gallery's points, since with few queries they have no products.
+  static HIPGRAD_DEVICE int line() { return kLeanThreads - 1 - thread_in_loop(); }
+
+  HIPGRAD_DEVICE void on_operands(const Walk& step, Operand<T, kLeanRows> queries,
+                                  Operand<T, kTile> gallery) {
+    if (step.tile == 0 && threadIdx.x < kLeanRows) of_query.add(queries, thread_in_loop());
+    if (line() < kTile) of_point.add(gallery, line());
   }
 
   HIPGRAD_DEVICE void after_tile(const Walk& step) {
     HeldBoundTerms& terms = Stages::kept();
     const GalleryTile& tile = bounds.tile();
-    const int line = threadIdx.x / 2;
-    const bool writes = threadIdx.x % 2 == 0;
-    if (step.tile == 0) {
-      const PointNorm<float> query = norm_of(of_query.take());
-      if (writes) args->model.set_query(terms, line, query);
+    if (step.tile == 0 && threadIdx.x < kLeanRows)
+      args->model.set_query(terms, threadIdx.x, of_query.norm(args->truncation));
+    if (line() < kTile) {
+      const bool exists = line() < segments.tile(tile.segment, tile.number).points;
+      float error = 0;
+      args->model.set_point(terms.gallery[tile.held], line(),
+                            exists ? of_point.norm(args->truncation) : absent_point(), error);
     }
-    const PointNorm<float> point = norm_of(of_point.take());
-    const bool exists = line < segments.tile(tile.segment, tile.number).points;
-    float error = 0;
-    if (writes)
-      args->model.set_point(terms.gallery[tile.held], line, exists ? point : absent_point(), error);
+    of_point = {};
     block_sync();
     // A point that is out of range has a factor of 0, whose product with its sum must not be NaN.
     if (!idle) {
@@ -88,22 +117,6 @@ struct Epilogue {
     }
     bounds.add(*product, terms, idle);
   }
-
- private:
-  static HIPGRAD_DEVICE void measure(RowSize<float>& size, Operand<T> operand) {
-    constexpr int kWidth = kVectorWidth<T>;
-    const uint32_t thread = thread_in_loop();
-    size.add<kDepth / kWidth / 2>([&](int index) {
-      return operand[0].template along_k<kWidth>(thread / 2,
-                                                 thread % 2 * kDepth / 2 + index * kWidth);
-    });
-  }
-
-  HIPGRAD_DEVICE PointNorm<float> norm_of(RowSize<float> size) const {
-    if (!(size.square < kMostSquare)) return {size.square, 0, 0, kInfinity<float>};
-    return {size.square, 0, size.largest > 0 ? 1.0F : 0.0F,
-            fma(size.square, args->truncation, kLeastSquare)};
-  }
 };
 
 template <class T, bool kSigned>
@@ -111,9 +124,11 @@ HIPGRAD_KERNEL(kBlock, kBlocks)
 in_place_filter_kernel(Slice<kBlock> slice, Stages stages, Args args, Chunk chunk, Search search) {
   Digits digits{slice.wait_and_group_by_chiplet().index};
   require_matrix_cores();
-  const QueryTile tile(search, chunk, digits.take(chunk.tiles));
+  const int first_row = digits.take(args.blocks_per_tile) * kLeanRows;
+  QueryTile tile(search, chunk, digits.take(chunk.tiles));
   const int first_segment = digits.rest * args.segments_per_block;
-  if (first_segment == 0) tile.reset_lists(chunk);
+  if (first_segment == 0 && first_row == 0) tile.reset_lists(chunk);
+  tile.narrow(first_row, kLeanRows);
   if (tile.rows == 0) return;
 
   const Segments segments(tile.points, chunk.segments());
@@ -142,13 +157,15 @@ void launch_in_place_filter(const Problem& problem, const Chunk& chunk, int segm
                             const Queue& queue) {
   // This counts the roundings in a thread's sum for one step, in its sum over the steps, and in
   // forming a pair's value.
-  const int64_t roundings = kDepth / 2 + ceil_div(problem.features, kDepth) + 6;
+  const int64_t roundings = kDepth / 2 + ceil_div(problem.features, kDepth) + 7;
   const Args args{
-      segments_per_block, chunk.member_mask(), BoundModel(problem, roundings, 0, queue.limits),
+      ceil_div(count_below(0, problem.queries.count, kTile), kLeanRows), segments_per_block,
+      chunk.member_mask(), BoundModel(problem, roundings, 0, queue.limits),
       queue.limits.matrix_sum_loss * static_cast<float>(ceil_div(problem.features, 16))};
   const Stages stages(queue.limits);
-  const Grid grid{int64_t{chunk.tiles} * ceil_div(chunk.segments(), segments_per_block), kBlock,
-                  stages.shared_bytes()};
+  const Grid grid{
+      int64_t{args.blocks_per_tile} * chunk.tiles * ceil_div(chunk.segments(), segments_per_block),
+      lean_threads(queue.limits), stages.shared_bytes()};
   with_half(problem.dtype, [&]<class T>(Tag<T>) {
     with_flag(problem.measure.kind == Measure::kInnerProduct, [&](auto is_signed) {
       launch<in_place_filter_kernel<T, is_signed>>(queue, grid, stages, args, chunk,

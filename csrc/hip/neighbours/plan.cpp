@@ -367,9 +367,9 @@ GradientPlan plan(const GradientProblem& problem, const Limits& /*limits*/) {
   const bool scatters = problem.of_gallery || problem.result_rows < problem.query_count();
   const int64_t elements = problem.result_rows * problem.features;
   const int64_t words = problem.result_rows + elements + ceil_div(elements, 2 * kFlagsPerWord);
-  const int64_t scatter_bytes = scatters ? words * int{sizeof(RowScale)} : 0;
+  const int64_t scatter_bytes = scatters ? round_up(words, 2) * int{sizeof(RowScale)} : 0;
   const int64_t norms =
-      problem.measure.kind == Measure::kCosine ? problem.query_count() * (problem.k + 1) : 0;
+      problem.measure.kind == Measure::kCosine ? 2 * problem.query_count() * (problem.k + 1) : 0;
   return {scatters, scatter_bytes, scatter_bytes + norms * size_of(real_of(problem.dtype))};
 }
 

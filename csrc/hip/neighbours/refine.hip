@@ -96,9 +96,11 @@ struct QuerySearch {
   const Query& query;
   const Stored* summaries;
   Reader reader;
+  bool is_undecided = false;
 
   // Leaves the query's neighbours in the shortlist and returns true. Returns false instead if the
-  // query would have to search more than `most_searched` whole groups.
+  // query would have to search more than `most_searched` whole groups, or if the reader
+  // cannot decide on a point.
   HIPGRAD_DEVICE bool run(int most_searched) {
     const int thread = threadIdx.x, groups = work.chunk.groups;
     shortlist.reset(search.k + (search.excludes_self ? 1 : 0));
@@ -120,7 +122,9 @@ struct QuerySearch {
       for (int kind = 0; kind < 2; ++kind)
         look_into(kind, kind == Pending::kSpans ? spans : searched);
       shortlist.trim();
+      if (reader.is_final() && block_sync_any(is_undecided)) return false;
       if (first >= groups) return true;
+      if (first == 0) reader.set_first_limit(shortlist.limit());
 
       bool crowded = false;
 #pragma unroll 1
@@ -181,14 +185,28 @@ struct QuerySearch {
         if (!reader.may_beat(stored, shortlist.limit()) || (kind == Pending::kGroups && in_span))
           point = INT32_MAX;
       }
-      const Item key = exact_key<Real, Reader::kAngular>(args_in_loop(search), query, point, lanes);
-      shortlist.template offer<1>({(threadIdx.x & (lanes - 1)) == 0 ? key : Item::none()});
+      Item key = exact_key<Real, Reader::kAngular>(args_in_loop(search), query, point, lanes);
+      if ((threadIdx.x & (lanes - 1)) > 0) key = Item::none();
+      if (reader.is_final() && kind == Pending::kGroups && key.exists()) {
+        const int position = pending.at(kind, slot);
+        const Stored summary = summaries[position];
+        const Item first_key{static_cast<Bits>(work.point_at(position, reader.member(summary))),
+                             reader.first(summary)};
+        const Admission admission = reader.admits(args_in_loop(search), query, key, first_key);
+        is_undecided |= admission == Admission::kUndecided;
+        if (admission != Admission::kAdmitted) key = Item::none();
+      }
+      shortlist.template offer<1>({key});
     }
   }
 };
 
+// The other readers need more registers.
 template <class Reader>
-HIPGRAD_KERNEL(kBlock, Reader::kAngular ? 3 : 4)
+constexpr int kBlocksOf = std::is_same_v<Reader, BoundReader<false>> ? 4 : 3;
+
+template <class Reader>
+HIPGRAD_KERNEL(kBlock, kBlocksOf<Reader>)
 refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most_searched,
               Refinement work, Search search) {
   const Block block = slice.wait_for_previous_kernel();

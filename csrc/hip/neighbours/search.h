@@ -36,6 +36,11 @@ HIPGRAD_DEVICE RealOfBits<Bits> from_ordered(Bits bits) {
                                     ((bits & kSignBit<Bits>) != 0 ? kSignBit<Bits> : ~Bits{0}));
 }
 
+// The key of a pair whose angular distance a filter cannot compute, because a norm is out of range.
+// It is ordered(-infinity), so such a point is never ruled out.
+template <class Bits>
+inline constexpr Bits kUnknownKey = ~(kInfinityBitsOf<Bits> | kSignBit<Bits>);
+
 struct Search {
   Measure::Kind kind;
   DType dtype;
@@ -80,8 +85,8 @@ struct Search {
     return lengths != nullptr ? count_below(0, lengths[entry], all) : all;
   }
   HIPGRAD_DEVICE int64_t queries_of(int64_t entry) const {
-    return query_lengths != nullptr ? std::min(query_lengths[entry], +queries.count)
-                                    : queries.count;
+    const int64_t all = queries.count;
+    return query_lengths != nullptr ? std::min(+query_lengths[entry], +all) : all;
   }
 };
 

@@ -48,9 +48,9 @@ inline constexpr float kTinySquare = 1e-20F;
 // What the stages record about one batch entry. The first filter resets it.
 struct EntryRecord {
   Array<int, 2> listed;  // how many queries each list has
-  // For the gram keys, as float bits: the largest threshold in the gallery, and the largest ratio
-  // of a threshold to its point's squared norm.
-  int threshold, threshold_share;
+  // For the gram keys, as float bits: the gallery's largest threshold, or for an angular distance
+  // its largest squared norm, and its largest ratio of a threshold to a squared norm.
+  int largest, threshold_share;
 };
 
 // The threshold and the norm of a query, which the gram keys pass to their refinement.

@@ -6,12 +6,15 @@
 //   rank(position, summary)           the key by which the first k summaries are chosen, or none
 //   position_of(rank)
 //   set_last_taken(rank)              takes the k-th of those keys
+//   set_first_limit(limit)            takes the k-th exact key among the first k summaries' points
+//   admits(...)                       decides on a point that the search of a whole group has found
 //   is_final()                        says whether the groups that it cannot rule out are few
 //   may_beat(stored, limit)           says whether a point with this index and stored value, or
 //   with
 //                                     larger ones, may be a neighbour beside the k-th exact key
 #pragma once
 
+#include "hip/neighbours/direct_key.h"
 #include "hip/neighbours/filter.h"
 
 namespace hipgrad::hip::neighbours {
@@ -39,6 +42,8 @@ struct Refinement {
   }
 };
 
+enum class Admission : uint8_t { kAdmitted, kRuledOut, kUndecided };
+
 // Reads lower bounds.
 template <bool kIsAngular>
 class BoundReader {
@@ -65,7 +70,12 @@ class BoundReader {
   }
   HIPGRAD_DEVICE int position_of(const Refinement& /*work*/, Item rank) const { return rank.index; }
   HIPGRAD_DEVICE void set_last_taken(Item /*rank*/) {}
+  HIPGRAD_DEVICE void set_first_limit(Item /*limit*/) {}
   HIPGRAD_DEVICE bool is_final() const { return false; }
+  HIPGRAD_DEVICE Admission admits(const Search& /*search*/, const Query& /*query*/, Item /*exact*/,
+                                  Item /*first*/) const {
+    return Admission::kAdmitted;
+  }
 
   HIPGRAD_DEVICE bool may_beat(Item stored, Item limit) const {
     const uint32_t bound = stored.value & ~mask_;
@@ -94,11 +104,12 @@ class KeyReader {
   using Stored = KeySummary<Bits>;
   using Item = Key<Bits>;
 
-  HIPGRAD_DEVICE KeyReader(const Refinement& work, int64_t entry, int local) : slack_(work.slack) {
-    if (work.kind != Summaries::kGramKeys) return;
+  HIPGRAD_DEVICE KeyReader(const Refinement& work, int64_t entry, int local)
+      : slack_(work.slack), is_direct_(work.kind == Summaries::kDirectKeys) {
+    if (is_direct_) return;
     const EntryRecord& record = work.chunk.records[entry];
     query_ = work.chunk.errors[local];
-    largest_ = bit_cast<float>(record.threshold);
+    largest_ = bit_cast<float>(record.largest);
     share_ = bit_cast<float>(record.threshold_share);
   }
 
@@ -129,11 +140,31 @@ class KeyReader {
                         kMostAngularShare;
     last_ = is_accurate ? rank : Item::none();
   }
+  HIPGRAD_DEVICE void set_first_limit(Item limit) { first_limit_ = limit; }
   HIPGRAD_DEVICE bool is_final() const { return last_.exists(); }
+
+  // A point that was hidden in its group may only be taken if its own key does not rule it out.
+  // Otherwise it could be returned without an equal point of a lower index. `first` is the key of
+  // the group's first point.
+  HIPGRAD_DEVICE Admission admits(const Search& search, const Query& query, Item exact,
+                                  Item first) const {
+    if (!is_final()) return Admission::kAdmitted;
+    if (!(exact < first_limit_)) return Admission::kRuledOut;
+    if (is_clearly_nearer(search, exact)) return Admission::kAdmitted;
+    Bits key = first.value;
+    if (is_direct_) {
+      key = DirectKey<Real, kAngular>::of_pair(search, query, exact.index);
+    } else if (!are_equal(search, query, exact.index, first.index)) {
+      return Admission::kUndecided;
+    }
+    return last_ < Item{exact.index, key} ? Admission::kRuledOut : Admission::kAdmitted;
+  }
 
   HIPGRAD_DEVICE bool may_beat(Item stored, Item limit) const {
     if (!stored.exists() || last_ < stored) return false;
     if constexpr (!kAngular) {
+      // The current limit depends on the order of the work lists, which admits() must not.
+      if (is_final()) limit = first_limit_;
       constexpr float kError = 1.25F * kKeyTolerance;
       const float square = fmin(bit_cast<float>(stored.value), kLargest<float>);
       const float least = fmax(fma(-kError, square + thresholds_at(square), square), 0.0F);
@@ -143,6 +174,31 @@ class KeyReader {
   }
 
  private:
+  // Whether a point's key is certainly below the k-th. The direct keys know no norms, so for an
+  // inner product they cannot tell.
+  HIPGRAD_DEVICE bool is_clearly_nearer(const Search& search, Item exact) const {
+    const Real margin = Real{3e-5} + (1 - slack_);
+    if (!first_limit_.exists()) return false;
+    if (search.kind == Measure::kInnerProduct) {
+      return !is_direct_ && from_ordered(exact.value) < from_ordered(first_limit_.value) -
+                                                            margin * query_.norm * sqrt(largest_);
+    }
+    const Real limit = bit_cast<Real>(first_limit_.value);
+    return bit_cast<Real>(exact.value) < limit - margin * (kAngular ? 1 : limit);
+  }
+
+  static HIPGRAD_DEVICE bool are_equal(const Search& search, const Query& query, int64_t a,
+                                       int64_t b) {
+    const auto at = [&](int64_t point, int f) {
+      return coordinate<Real>(search, search.gallery,
+                              query.gallery_offset + point * search.gallery.row_stride, f);
+    };
+    bool equal = true;
+#pragma unroll 4
+    for (int f = 0; f < search.features; ++f) equal &= at(a, f) == at(b, f);
+    return equal;
+  }
+
   // Bounds the sum of the thresholds of the query and of a point within this squared distance.
   HIPGRAD_DEVICE float thresholds_at(float square) const {
     const float norm = kRoundedUp * (query_.norm + sqrt(square));
@@ -150,9 +206,10 @@ class KeyReader {
   }
 
   float slack_;
+  bool is_direct_;
   QueryError query_{};
   float largest_ = 0, share_ = 0;
-  Item last_ = Item::none();
+  Item last_ = Item::none(), first_limit_ = Item::none();
 };
 
 }  // namespace hipgrad::hip::neighbours

@@ -45,12 +45,15 @@ HIPGRAD_DEVICE Array<Real, kSums> sums_of_pair(const PairOfRows& pair, bool want
     }
 #pragma unroll 1
     for (; first < pair.features; first += team * kWidth) {
+      // Past the end, the last coordinates are read again, so that no branch separates the loads.
+      const int present = pair.features - first;
+      const T *x = a + first * pair.a_stride, *y = b + first * pair.b_stride;
       Sums part{};
 #pragma unroll
       for (int e = 0; e < kWidth; ++e) {
-        const int f = std::min(first + e, pair.features - 1);
-        const Real x = widen(a[f * pair.a_stride]), y = widen(b[f * pair.b_stride]);
-        if (f == first + e) add(part, x, y);
+        const Real left = widen(*x), right = widen(*y);
+        if (e < present) add(part, left, right);
+        if (e + 1 < present) x += pair.a_stride, y += pair.b_stride;
       }
       sums = Plus{}(sums, part);
     }
