@@ -50,7 +50,7 @@ test-gfx1100 test-sm90: FILES := $(wildcard $(patsubst %,tests/test_%*.py,distan
 test-gfx1100 test-sm90: ONLY := -k "strategy or medium_tiles or large_tiles or test_gemm_boxes or test_gemm_parts or tile_gradients or half_types or every_kind_of_cell or engine"
 # Only their matrix instructions, or the lack of them, set these apart from the three above.
 MATRIX_TESTS := test-gfx950 test-gfx1201 test-gfx1030 test-gfx906 test-sm89
-$(MATRIX_TESTS): FILES := tests/test_gemm.py tests/test_gemm_boxes.py tests/test_gemm_parts.py tests/test_gemm_tile_gradients.py tests/test_distance_gram.py tests/test_knn.py tests/test_linear_cross_entropy.py tests/test_engine.py
+$(MATRIX_TESTS): FILES := tests/test_gemm.py tests/test_gemm_boxes.py tests/test_gemm_parts.py tests/test_gemm_tile_gradients.py tests/test_distance_gram.py tests/test_knn.py tests/test_knn_stages.py tests/test_linear_cross_entropy.py tests/test_engine.py
 $(MATRIX_TESTS): ONLY := -k "(strategy and not linear) or runs_of_tiles or medium_tiles or every_kind_of_cell or engine"
 
 sanitize:

@@ -21,6 +21,7 @@ from support import (
     assert_step_accurate,
     emulating,
     kernels_of,
+    limits,
     pairwise,
     randn,
     tensor,
@@ -75,7 +76,7 @@ def test_strategy_has_its_stages(route):
         kernels = kernels_of(partial(hipgrad.knn, *points_for(route), 5, metric=metric))
     assert first in kernels
     assert "direct_keys" in kernels
-    assert ("gram_keys" in kernels) == has_gram_keys
+    assert ("gram_keys" in kernels) == (has_gram_keys and limits().sums_integers_exactly)
 
 
 @pairwise(route=ROUTES, metric=METRICS)

@@ -208,8 +208,7 @@ HIPGRAD_KERNEL(kBlock, kBlocks)
 gram_keys_kernel(Slice<kBlock> slice, Stages stages, int items, int blocks, PartsArgs args,
                  Chunk chunk, Search search) {
   const Block block = slice.wait_for_previous_kernel();
-  require_matrix_cores();
-  if (chunk.is_used[chunk.source] == 0) return;
+  if (!kHasExactMatrixCores || chunk.is_used[chunk.source] == 0) return;
 #pragma unroll 1
   for (int item = block.index; item < items; item += blocks) {
     const Chunk& fresh = args_in_loop(chunk);

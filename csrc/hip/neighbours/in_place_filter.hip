@@ -9,14 +9,15 @@
 namespace hipgrad::hip::neighbours {
 namespace {
 
-constexpr int kBlocks = 2, kDepth = 64;
+constexpr int kBlocks = 2, kMostDepth = 64;
+// RDNA has too few registers for the copies of a deeper step.
+constexpr int kDepth = kSharedMemoryIsScarce && kWave == 32 ? kMostDepth / 2 : kMostDepth;
 
 template <class T, int kRows>
 using Operand = Parts<OperandTile<T, kRows, kDepth, true>>;
 template <class T>
 using Product = BlockProduct<T, kLeanRows, kTile, kLeanThreads, true, Tile<T>, true>;
-using Stages = Pipeline<Operand<Half, kLeanRows>::kBytes + Operand<Half, kTile>::kBytes, kBlocks,
-                        HeldBoundTerms>;
+using Stages = Pipeline<(kLeanRows + kTile) * kMostDepth * sizeof(Half), kBlocks, HeldBoundTerms>;
 using Walk = RowOfTiles<kDepth>;
 
 struct Args {
@@ -157,7 +158,7 @@ void launch_in_place_filter(const Problem& problem, const Chunk& chunk, int segm
                             const Queue& queue) {
   // This counts the roundings in a thread's sum for one step, in its sum over the steps, and in
   // forming a pair's value.
-  const int64_t roundings = kDepth / 2 + ceil_div(problem.features, kDepth) + 7;
+  const int64_t roundings = kMostDepth / 2 + ceil_div(problem.features, kMostDepth / 2) + 7;
   const Args args{
       ceil_div(count_below(0, problem.queries.count, kTile), kLeanRows), segments_per_block,
       chunk.member_mask(), BoundModel(problem, roundings, 0, queue.limits),

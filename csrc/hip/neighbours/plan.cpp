@@ -136,7 +136,8 @@ Strategy fastest(const Problem& problem, const Limits& limits) {
              : Strategy::kChunks;
 }
 
-// The gram keys cost three launches even if no query needs them, and a copy of the gallery.
+// The gram keys cost three launches even if no query needs them, and a copy of the gallery. They
+// are accurate enough only if the products of the first parts are summed exactly.
 bool suits_gram_keys(const Problem& problem, Strategy strategy, const Limits& limits) {
   const auto& tuning = limits.tuning->neighbours;
   const double terms = product(problem.query_count(), problem.gallery.count, problem.features);
@@ -144,7 +145,7 @@ bool suits_gram_keys(const Problem& problem, Strategy strategy, const Limits& li
                            ? tuning.gram_keys_terms_per_unit
                            : tuning.short_gram_keys_terms_per_unit;
   return (strategy == Strategy::kGramFilter || strategy == Strategy::kInPlaceFilter) &&
-         problem.features > kMostDirectKeyFeatures &&
+         limits.sums_integers_exactly && problem.features > kMostDirectKeyFeatures &&
          problem.queries.count >= tuning.gram_keys_queries && terms >= least * limits.compute_units;
 }
 
