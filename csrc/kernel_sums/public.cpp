@@ -43,7 +43,7 @@ c10::SymIntArrayRef checked_lengthscales(const Tensor& lengthscales, const Tenso
 // Returns the lengthscales as rows on the device of `x`. The row is empty if no tensor is given.
 Tensor as_rows(const OptionalTensor& lengthscales, const Tensor& x) {
   if (!lengthscales) return x.new_empty({1, 0});
-  const Tensor real = lengthscales->to(x.scalar_type());
+  Tensor real = lengthscales->to(x.scalar_type());
   if (real.dim() >= 2) return real;
   // A zero-dimensional CPU tensor is multiplied by a 1 on the device. Its value then travels as a
   // kernel argument, which avoids a host-to-device copy.

@@ -36,6 +36,11 @@ HIPGRAD_DEVICE bool is_finite(Real x) {
   return fabs(x) < kInfinity<Real>;
 }
 
+template <class Real>
+HIPGRAD_DEVICE bool is_nan(Real x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
 // The largest power of two that is at most a positive normal number.
 HIPGRAD_DEVICE float power_of_two_below(float x) {
   return bit_cast<float>(bit_cast<uint32_t>(x) & 0x7f800000);

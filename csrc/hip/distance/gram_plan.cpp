@@ -2,10 +2,10 @@
 #include "hip/distance/gram_plan.h"
 
 #include <cmath>
-#include <utility>
 
 #include "hip/common/sum_partials.h"
 #include "hip/platform/tuning.h"
+#include "hip/points/workspace.h"
 
 namespace hipgrad::hip::distance {
 namespace {
@@ -82,34 +82,25 @@ bool suits_clusters(const PairProblem& problem, const PartsLayout& layout, const
                               limits);
 }
 
-// Lays out the workspace from offset `end` on, and moves `end` past it.
+// The arrays come after any partial distances.
 GramWorkspace workspace_of(const PairProblem& problem, const PairPlan& plan,
-                           const PartsLayout& layout, char* start, int64_t& end) {
-  const auto reserve = [&]<class T>(T*& array, int64_t bytes) {
-    const int64_t at = std::exchange(end, end + round_up(bytes, kAlignment));
-    array = start != nullptr ? static_cast<T*>(static_cast<void*>(start + at)) : nullptr;
-  };
+                           const PartsLayout& layout, WorkspaceLayout& workspace) {
+  const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
+  workspace.end = plan.splits > 1 ? round_up(plan.splits * bytes, kAlignment) : 0;
   const int64_t cells = cell_count(problem, plan.splits);
   GramWorkspace stored{&layout, nullptr, {nullptr, cells}, {nullptr, cells}};
-  reserve(stored.parts, layout.end);
-  reserve(stored.marks.data, cells);
+  workspace.reserve(stored.parts, layout.end, 1);
+  workspace.reserve(stored.marks.data, cells);
   if (!plan.finds_clusters) return stored;
-  reserve(stored.later_marks.data, cells);
-  reserve(stored.clusters.is_used, sizeof(int));
+  workspace.reserve(stored.later_marks.data, cells);
+  workspace.reserve(stored.clusters.is_used, 1);
   for (auto* arrays : {&stored.clusters.partners, &stored.clusters.leaders}) {
-    const auto bytes = [&](int side) {
-      return layout.entries[side] * layout.points[side].count * int{sizeof(int)};
-    };
-    reserve((*arrays)[0], bytes(0));
+    const auto points = [&](int side) { return layout.entries[side] * layout.points[side].count; };
+    workspace.reserve((*arrays)[0], points(0));
     (*arrays)[1] = (*arrays)[0];
-    if (!layout.same) reserve((*arrays)[1], bytes(1));
+    if (!layout.same) workspace.reserve((*arrays)[1], points(1));
   }
   return stored;
-}
-
-int64_t partial_bytes(const PairProblem& problem, int64_t splits) {
-  const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
-  return splits > 1 ? round_up(splits * bytes, kAlignment) : 0;
 }
 
 PartsLayout layout_of(const GradientProblem& problem) {
@@ -286,20 +277,19 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, const Limits& limi
   PairPlan plan{.strategy = PairPlan::Strategy::kGram,
                 .splits = splits,
                 .features_per_split = each,
-                .workspace_bytes = partial_bytes(problem, splits),
                 .gram_side = (large ? 2 : 1) * kGramCell,
                 .finds_clusters = suits_clusters(problem, layout, limits)};
-  workspace_of(problem, plan, layout, nullptr, plan.workspace_bytes);
+  WorkspaceLayout workspace{};
+  workspace_of(problem, plan, layout, workspace);
+  plan.workspace_bytes = workspace.end;
   return plan;
 }
 
-// The workspace starts with any partial distances.
 void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink, void* workspace,
               const Queue& queue) {
   const PartsLayout layout = layout_of(problem, plan.splits);
-  int64_t end = partial_bytes(problem, plan.splits);
-  const GramWorkspace stored =
-      workspace_of(problem, plan, layout, static_cast<char*>(workspace), end);
+  WorkspaceLayout arrays{workspace};
+  const GramWorkspace stored = workspace_of(problem, plan, layout, arrays);
   PartsRequest request{.features_per_split = plan.features_per_split,
                        .allowed = allowed_error(problem),
                        .clusters = stored.clusters};

@@ -37,14 +37,14 @@ struct DirectKey {
       constexpr Real kLeast = sizeof(Real) == 4 ? 1e-30 : 1e-290, kMost = 1 / kLeast;
       const Real square = total + recent;
       if (square > kLeast && square < kMost) return 1 / sqrt(square);
-      return largest == 0 || square != square ? 0 : NAN;
+      return largest == 0 || is_nan(square) ? 0 : NAN;
     }
   };
 
   // `factor` is the gallery point's inverse norm for the cosine, and 1 otherwise.
   static HIPGRAD_DEVICE Bits of(Real sum, Real factor) {
-    if (kAngular && factor != factor) return kUnknownKey<Bits>;
-    if (sum != sum) return ~Bits{0};
+    if (kAngular && is_nan(factor)) return kUnknownKey<Bits>;
+    if (is_nan(sum)) return ~Bits{0};
     // The sum with 0 gives both zeros one sign.
     return kAngular ? ordered(fma(-sum, factor, Real{0})) : bit_cast<Bits>(sum);
   }

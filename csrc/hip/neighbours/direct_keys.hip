@@ -207,7 +207,7 @@ class Item {
   static HIPGRAD_DEVICE int line() { return kBlock - 1 - threadIdx.x; }
 
   static HIPGRAD_DEVICE void measure(typename Arithmetic::Size& size, int slot, int depth) {
-#pragma unroll 2
+#pragma unroll 4
     for (int feature = 0; feature < depth; feature += kWidth) {
       const auto vector = line() < kTile ? memory().gallery[slot].vector(line(), feature)
                                          : memory().queries[slot].vector(line() - kTile, feature);

@@ -72,7 +72,7 @@ HIPGRAD_DEVICE Key<Bits> exact_key(const Search& search, const Query& query, int
   const auto index = static_cast<Bits>(point);
   if (!kAngular) {
     const Real sum = squared_distance<Real>(pair_of(search, query, point), taken, lanes);
-    if (!taken || sum != sum) return Key<Bits>::none();
+    if (!taken || is_nan(sum)) return Key<Bits>::none();
     return {index, is_finite(sum) ? bit_cast<Bits>(sum)
                                   : overflowed_value<Bits>(search, query, static_cast<int>(point))};
   }
@@ -83,7 +83,7 @@ HIPGRAD_DEVICE Key<Bits> exact_key(const Search& search, const Query& query, int
   const bool is_cosine = search.kind == Measure::kCosine;
   // The difference from 0 gives both zeros one sign.
   const Real distance = is_cosine ? cosine_distance(search, query, point, sums) : 0 - sums[0];
-  if (distance != distance) return Key<Bits>::none();
+  if (is_nan(distance)) return Key<Bits>::none();
   return {index, is_cosine ? bit_cast<Bits>(distance) : ordered(distance)};
 }
 

@@ -25,7 +25,7 @@ inline constexpr float kHugeSquare = kMostSquare / 4, kMostQuerySquare = kMostSq
 
 // The PointNorm of a tile's column that has no point. It is like that of a point with a NaN.
 HIPGRAD_DEVICE PointNorm<float> absent_point() { return {NAN, 0, 0, kInfinity<float>}; }
-HIPGRAD_DEVICE bool is_absent(const PointNorm<float>& norm) { return norm.high != norm.high; }
+HIPGRAD_DEVICE bool is_absent(const PointNorm<float>& norm) { return is_nan(norm.high); }
 HIPGRAD_DEVICE bool has_parts(const PointNorm<float>& norm) { return is_finite(norm.least); }
 
 // Whether a point's angular distances can come from its parts. That is so for a zero row too.

@@ -42,6 +42,7 @@ struct Problem {
   int64_t* indices;
 
   int64_t query_count() const { return count_of(batch) * queries.count; }
+  int wanted() const { return k + (excludes_self ? 1 : 0); }  // the points that a filter must find
 };
 
 struct Plan {
@@ -56,6 +57,7 @@ struct Plan {
   } strategy;
   // Whether the queries that a filter cannot decide go to matrix cores before the direct keys.
   bool has_gram_keys = false;
+  bool has_spans = false;   // for kGramFilter, whether a bound covers a whole span of points
   int groups = 0;           // for a filter, the number of groups that the gallery is divided into
   int64_t chunk_tiles = 0;  // for a filter, the number of query tiles that are searched at once
   int64_t workspace_bytes = 0;

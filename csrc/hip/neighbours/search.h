@@ -147,7 +147,7 @@ HIPGRAD_DEVICE bool has_nan(const Search& search, const Query& query) {
 #pragma unroll 1
   for (int f = 0; f < search.features && !found && !query.is_padding; ++f) {
     const Real x = coordinate<Real>(search, search.queries, query.offset, f);
-    found = x != x;  // NOLINT(misc-redundant-expression)
+    found = is_nan(x);
   }
   return found;
 }

@@ -13,6 +13,7 @@
 #include "hip/neighbours/neighbours.h"
 #include "hip/platform/array.h"
 #include "hip/points/gram_parts.h"
+#include "hip/points/workspace.h"
 
 namespace hipgrad::hip::neighbours {
 
@@ -87,6 +88,10 @@ struct Chunk {
   constexpr int* list(int which) const { return which == 0 ? lists[0] : lists[1]; }
   constexpr int segments() const { return groups / kTileGroups; }
 };
+
+PartsLayout parts_of(const Problem& problem, int parts);
+// Lays out the arrays of the stages, after the parts.
+Chunk chunk_in(const Problem& problem, const Plan& plan, WorkspaceLayout& workspace);
 
 // How a filter has laid out its summaries.
 struct SummaryLayout {

@@ -154,6 +154,8 @@ class KeyReader {
     Bits key = first.value;
     if (is_direct_) {
       key = DirectKey<Real, kAngular>::of_pair(search, query, exact.index);
+    } else if (are_equal(search, query, exact.index, last_.index)) {
+      key = last_.value;
     } else if (!are_equal(search, query, exact.index, first.index)) {
       return Admission::kUndecided;
     }

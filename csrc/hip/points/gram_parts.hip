@@ -34,7 +34,8 @@ struct Args {
   int features, pitch, parts;
   int features_per_split, lanes_log2;
   Divider by_splits;
-  uint32_t first_blocks;  // how many blocks work on the first side
+  // The work in units of a block: that of the first side, of both sides, and of the whole grid.
+  uint32_t first_blocks, blocks, grid_blocks;
   Array<Source, 2> sides;
   const void* centres;  // null if the points are not centred
   int64_t centre_stride;
@@ -197,6 +198,15 @@ struct LaneShare {
   }
 };
 
+// A launch that is usually not needed has a small grid, whose blocks loop over the work.
+template <class F>
+HIPGRAD_DEVICE void for_each_block(Block first, const Args& args, F f) {
+  if (args.only_if != nullptr && *args.only_if == 0) return;
+#pragma unroll 1
+  for (uint32_t index = first.index; index < args.blocks; index += args.grid_blocks)
+    f(Block{index});
+}
+
 // Each part is the remainder after subtracting the earlier parts, rounded to bfloat16.
 HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args args) {
   const LaneShare<float> share(args, slice.wait_for_previous_kernel());
@@ -208,10 +218,7 @@ HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args a
 }
 
 template <bool kOnLeader>
-HIPGRAD_KERNEL(kBlock, 4)
-gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
-  const Block block = slice.wait_for_previous_kernel();
-  if (args.only_if != nullptr && *args.only_if == 0) return;
+HIPGRAD_DEVICE void write_float64_parts(const Args& args, Block block) {
   const LaneShare<double, kOnLeader> share(args, block);
   constexpr double kLeast = 1e-280, kMost = 1e300;  // as kLeastSquare and kMostSquare
   double norm = 0, largest = 0;
@@ -233,13 +240,18 @@ gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
   share.store({norm, 0, 1, norm < kMost ? least : kInfinity<double>});
 }
 
+template <bool kOnLeader>
+HIPGRAD_KERNEL(kBlock, 4)
+gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
+  for_each_block(slice.wait_for_previous_kernel(), args,
+                 [&](Block block) { write_float64_parts<kOnLeader>(args_in_loop(args), block); });
+}
+
 // Each point is scaled by a power of two, to a norm between about 2^11 and 2^12. With two parts,
 // the first is the scaled point rounded to integers, whose products the matrix cores sum exactly.
 template <int kParts, bool kOnLeader>
-HIPGRAD_KERNEL(kBlock, kOnLeader ? 4 : 5)
-gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss loss) {
-  const Block block = slice.wait_for_previous_kernel();
-  if (args.only_if != nullptr && *args.only_if == 0) return;
+HIPGRAD_DEVICE void write_float16_parts(const Args& args, Block block, float allowed,
+                                        SumLoss loss) {
   const LaneShare<float, kOnLeader> share(args, block);
   constexpr int kWidth = kWidthOf<float>;
   constexpr float kRoundoff = 0x1p-24F;
@@ -305,6 +317,14 @@ gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss
   share.store({sums[kHigh] * scale * scale, low, scale, least});
 }
 
+template <int kParts, bool kOnLeader>
+HIPGRAD_KERNEL(kBlock, kOnLeader ? 4 : 5)
+gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss loss) {
+  for_each_block(slice.wait_for_previous_kernel(), args, [&](Block block) {
+    write_float16_parts<kParts, kOnLeader>(args_in_loop(args), block, allowed, loss);
+  });
+}
+
 // Launches the centres' kernel if they are to be found, and returns the arguments and the grid for
 // the parts.
 std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest& request,
@@ -331,6 +351,10 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest&
   };
   const Array<Source, 2> sides{source(0), source(1)};
   const auto blocks = [&](int side) { return ceil_div(sides[side].items * lanes, kBlock); };
+  constexpr int64_t kBlocksPerUnit = 4;
+  const int64_t all = blocks(0) + blocks(1);
+  const int64_t grid =
+      request.only_if != nullptr ? std::min(all, kBlocksPerUnit * queue.limits.compute_units) : all;
   if (request.centres == Centres::kFind) {
     const int sampled = layout.points[0].count > layout.points[1].count ? 0 : 1;
     with_real(layout.dtype, [&]<class Real>(Tag<Real>) {
@@ -341,13 +365,14 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest&
           only_exact, request.lengths[sampled], static_cast<Real*>(workspace));
     });
   }
-  return {Args{layout.dtype, static_cast<int>(layout.features), static_cast<int>(layout.pitch),
-               layout.format.count, static_cast<int>(features_per_split), log2_of(lanes),
-               Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
-               static_cast<uint32_t>(blocks(0)), sides,
-               request.centres != Centres::kNone ? base : nullptr,
-               layout.centres > 1 ? layout.pitch : 0, request.only_if, request.clusters},
-          Grid{blocks(0) + blocks(1), kBlock}};
+  return {
+      Args{layout.dtype, static_cast<int>(layout.features), static_cast<int>(layout.pitch),
+           layout.format.count, static_cast<int>(features_per_split), log2_of(lanes),
+           Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
+           static_cast<uint32_t>(blocks(0)), static_cast<uint32_t>(all),
+           static_cast<uint32_t>(grid), sides, request.centres != Centres::kNone ? base : nullptr,
+           layout.centres > 1 ? layout.pitch : 0, request.only_if, request.clusters},
+      Grid{grid, kBlock}};
 }
 
 }  // namespace
