@@ -12,6 +12,7 @@ from hipgrad._measure import peak_bytes, step
 from hipgrad._tuning import tuned
 from support import (
     ARITHMETICS,
+    BOTH,
     DEVICE,
     DTYPES,
     HAS_MATRIX_CORES,
@@ -87,6 +88,26 @@ def test_strategy_on_equal_points(route, metric):
         indices = check(x1, x2, 4, metric=metric)[1]
     expected = (x2 == 0).all(-1).nonzero()[:4, 0] if metric == "minkowski" else range(4)
     assert all(row == list(expected) for row in indices[(x1 == 0).all(-1)].tolist())
+
+
+@pytest.mark.matrix_cores
+@pairwise(
+    k=[1, 4, 5, 17],
+    exclude_self=BOTH,
+    batches=["none", "both", "queries"],
+    metric=METRICS[:2],
+    copies=["run", "spread"],
+)
+def test_surplus_copies_leave_the_first_ones(k, exclude_self, batches, metric, copies):
+    x = randn(*((2,) if batches == "both" else ()), 520, 40)
+    equal = slice(60, 400) if copies == "run" else slice(3, None, 7)
+    x[..., equal, :] = x[..., 60:61, :]
+    x[..., 500, 0] += 1  # This is no copy, though it may be among them.
+    queries = x[:70].expand(2, -1, -1) if batches == "queries" else x
+    with taking("gram"):
+        check(queries, x, k, metric=metric, exclude_self=exclude_self, ties_are_exact=True)
+        kernels = kernels_of(partial(hipgrad.knn, queries, x, k, metric=metric))
+    assert ("copies_mark" in kernels) == limits().sums_integers_exactly
 
 
 @pairwise(route=ROUTES, kind=[None, *KINDS], metric=METRICS, k=[1, 6])

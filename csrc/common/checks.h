@@ -35,7 +35,7 @@ class Checks {
 
   template <class... Parts>
   void that(bool condition, const Parts&... parts) const {
-    TORCH_CHECK(condition, "hipgrad.", op_, ": ", parts...);
+    TORCH_CHECK(condition, message(parts...));
   }
 
   // Checks a dimension index, which may count from the end. Raises IndexError.

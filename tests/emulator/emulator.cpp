@@ -244,6 +244,13 @@ void run(const Shape& shape, uint32_t launch_bound, const std::function<void()>&
 
 bool has_shared_memory(int bytes) { return bytes <= limits.shared_bytes; }
 
+bool any_lane(bool vote) {
+  const auto of_lane = offer(vote);
+  bool any = false;
+  for (int source = 0; source < int{kWave}; ++source) any |= of_lane(source);
+  return any;
+}
+
 bool block_sync_any(bool vote, const char* file, int line) {
   current().barrier = {file, line};
   block->votes_so_far |= vote;

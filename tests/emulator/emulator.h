@@ -68,6 +68,7 @@ const void* const* exchange(const void* value, size_t bytes);
 void* static_shared(const void* key, size_t bytes);
 void* dynamic_shared();
 int lane();
+bool any_lane(bool vote);
 // An address in shared memory, as NVIDIA's instructions take it, and the bytes that it points to.
 uint32_t shared_address(const void* pointer);
 std::byte* shared_bytes_at(uint32_t address, size_t count);
@@ -116,8 +117,16 @@ Integer atomicAdd(Integer* target, Integer value) {
   return std::exchange(*target, *target + value);
 }
 
+inline uint32_t atomicMin(uint32_t* target, uint32_t value) {
+  return std::exchange(*target, std::min(*target, value));
+}
+
 inline int atomicMax(int* target, int value) {
   return std::exchange(*target, std::max(*target, value));
+}
+
+inline int atomicCAS(int* target, int expected, int value) {
+  return std::exchange(*target, *target == expected ? value : *target);
 }
 
 inline int atomicOr(int* target, int value) { return std::exchange(*target, *target | value); }

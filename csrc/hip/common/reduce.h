@@ -43,6 +43,20 @@ HIPGRAD_DEVICE T reduce_lanes(T value, int width, Combine combine, int stride = 
   return value;
 }
 
+// The same for a constant width, as straight code.
+template <int kWidth, class T, class Combine>
+HIPGRAD_DEVICE T reduce_lanes(T value, Combine combine) {
+  if constexpr (kWidth == 1) {
+    return value;
+  } else {
+    value = reduce_lanes<kWidth / 2>(value, combine);
+    return combine(value, shuffle_xor(value, std::integral_constant<int, kWidth / 2>{}));
+  }
+}
+
+// The index of the lowest bit that is set.
+HIPGRAD_DEVICE int first_bit(uint32_t bits) { return __popc(~bits & (bits - 1)); }
+
 // Blocked compensated (Kahan) summation. A running float32 sum gains up to half an ulp of error
 // with each term. So a long sum adds its terms to `recent`, and calls this function periodically.
 // The call adds `recent` to `total`, and leaves the rounding error of that addition in `recent`.

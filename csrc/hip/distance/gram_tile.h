@@ -6,6 +6,7 @@
 #include "hip/common/sums.h"
 #include "hip/distance/gram_plan.h"
 #include "hip/distance/pair_ops.h"
+#include "hip/points/gram_square.h"
 #include "hip/points/pair_sums.h"
 
 namespace hipgrad::hip::distance {
@@ -96,9 +97,6 @@ struct GramArgs {
     }
   }
 };
-
-// The index of the lowest bit that is set.
-HIPGRAD_DEVICE int first_bit(uint32_t bits) { return __popc(~bits & (bits - 1)); }
 
 // A block's tile. `layer` counts the splits of all batch entries.
 template <class S>
@@ -256,11 +254,8 @@ struct GramTile {
           const typename Product::Place place{i, j, e};
           const PointNorm<Real> a = norms[0][place.row()], b = norms[1][place.column()];
           Real& value = sums.high.at(place);
-          const Real scale = -a.scale * b.scale;
-          // The cancellation in |a|^2 - ab and in |b|^2 - ab happens inside an FMA, so only the
-          // small result of each is rounded.
-          Real square = fma(scale, value, a.high) + fma(scale, value, b.high);
-          if (S::kParts == 2) square += fma(2 * scale, sums.low.at(place), a.low + b.low);
+          const Real square =
+              S::kParts == 2 ? square_of(a, b, value, sums.low.at(place)) : square_of(a, b, value);
           // With float16 parts, only a point with a NaN gives NaN, which is then the right result.
           const Real least = a.least + b.least;
           value = (sizeof(Real) == 4 ? !(square <= least) : square > least) ? square : -1;

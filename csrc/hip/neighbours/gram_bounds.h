@@ -50,7 +50,7 @@ struct BoundModel {
       found = {{-norm.scale * size.inverse, has_angles(norm) ? offset : -kInfinity<float>}};
     } else if (norm.high < kMostQuerySquare) {
       found = {{-2 * norm.scale, lowered_square(norm)}};
-      error = norm.low;
+      error = fabs(norm.low);
     } else {
       error = kInfinity<float>;
     }
@@ -72,7 +72,7 @@ struct BoundModel {
       found = {{is_cosine ? norm.scale * size.inverse : norm.scale,
                 has_angles(norm) ? -error : -kInfinity<float>}};
     }
-    if (is_absent(norm)) found = {{0, kInfinity<float>}};
+    if (is_absent(norm) || is_surplus(norm)) found = {{0, kInfinity<float>}};
     terms.factor_and_offset[column] = found;
     terms.error[column] = largest_error;
   }
@@ -85,7 +85,7 @@ struct BoundModel {
       const float square = has_parts(point) ? point.high : 0;
       inverse = fast_rsqrt(fmax(square, kLeastSquare));
       norm = square * inverse;
-      relative_error = kRoundedUp * point.low * inverse;
+      relative_error = kRoundedUp * fabs(point.low) * inverse;
     }
   };
 

@@ -7,6 +7,7 @@
 // cores.
 #include "hip/common/sums.h"
 #include "hip/neighbours/gram_tiles.h"
+#include "hip/points/gram_square.h"
 
 namespace hipgrad::hip::neighbours {
 namespace {
@@ -162,9 +163,7 @@ struct Epilogue {
       });
     } else {
       keep_least(step.tile, [](const Term& a, const Term& b, float high, float low) {
-        const float scale = -a.scale * b.scale;
-        const float square = fma(scale, high, a.high) + fma(scale, high, b.high) +
-                             fma(2 * scale, low, a.low + b.low);
+        const float square = square_of(a, b, high, low);
         return bit_cast<uint32_t>(square > 0 ? square : 0.0F);
       });
     }

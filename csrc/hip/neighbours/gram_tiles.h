@@ -26,6 +26,8 @@ inline constexpr float kHugeSquare = kMostSquare / 4, kMostQuerySquare = kMostSq
 // The PointNorm of a tile's column that has no point. It is like that of a point with a NaN.
 HIPGRAD_DEVICE PointNorm<float> absent_point() { return {NAN, 0, 0, kInfinity<float>}; }
 HIPGRAD_DEVICE bool is_absent(const PointNorm<float>& norm) { return is_nan(norm.high); }
+// Whether copies.hip has marked a point with one part.
+HIPGRAD_DEVICE bool is_surplus(const PointNorm<float>& norm) { return bit_cast<int>(norm.low) < 0; }
 HIPGRAD_DEVICE bool has_parts(const PointNorm<float>& norm) { return is_finite(norm.least); }
 
 // Whether a point's angular distances can come from its parts. That is so for a zero row too.

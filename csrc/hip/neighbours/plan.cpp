@@ -183,6 +183,16 @@ Chunk chunk_in(const Problem& problem, const Plan& plan, WorkspaceLayout& worksp
   if (!plan.has_gram_keys) return chunk;
   workspace.reserve(chunk.lists[1], problem.query_count());
   workspace.reserve(chunk.errors, queries);
+  const int64_t galleries = parts_of(problem, 1).entries[1];
+  if (plan.strategy != Strategy::kGramFilter ||
+      (galleries > 1 && galleries < count_of(problem.batch))) {
+    return chunk;
+  }
+  const int64_t points = galleries * problem.gallery.count;
+  workspace.reserve(chunk.copies.table, EqualPoints::kSlotsPerPoint * points);
+  workspace.reserve(chunk.copies.counts, points);
+  workspace.reserve(chunk.copies.apart, points);
+  chunk.copies.entry_stride = galleries > 1 ? problem.gallery.count : 0;
   return chunk;
 }
 

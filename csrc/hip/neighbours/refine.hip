@@ -241,10 +241,10 @@ refine_kernel(Slice<kBlock> slice, Selection selection, QueryList list, int most
     } else if (threadIdx.x == 0) {
       const Chunk& fresh = args_in_loop(work).chunk;
       const Divider::Result own = args_in_loop(search).by_queries(query.number);
-      const int slot = atomicAdd(&fresh.records[own.quotient].listed[fresh.target], 1);
-      fresh.list(fresh.target)[query.number - own.remainder + slot] =
+      const int slot = atomicAdd(&fresh.records[own.quotient].listed[fresh.target()], 1);
+      fresh.list(fresh.target())[query.number - own.remainder + slot] =
           static_cast<int>(own.remainder);
-      if (slot == 0) atomicOr(&fresh.is_used[fresh.target], 1);
+      if (slot == 0) atomicOr(&fresh.is_used[fresh.target()], 1);
     }
   }
 }

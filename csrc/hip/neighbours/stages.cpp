@@ -23,7 +23,7 @@ class Stages {
       : problem_(problem), plan_(plan), workspace_(workspace), queue_(queue) {
     WorkspaceLayout layout{workspace};
     chunk_ = chunk_in(problem, plan, layout);
-    chunk_.source = chunk_.target = kNoList;
+    chunk_.source = kNoList;
   }
 
   void find_bounds() {
@@ -31,6 +31,8 @@ class Stages {
     const bool has_parts = plan_.strategy == Plan::Strategy::kGramFilter;
     const PartsLayout parts = parts_of(problem_, 1);
     if (has_parts) prepare(parts, /*allowed=*/1, Centres::kFind, nullptr);
+    if (chunk_.copies.table != nullptr)
+      launch_find_copies(problem_, chunk_.copies, parts, workspace_, queue_);
     const SummaryLayout layout = plan_.strategy == Plan::Strategy::kDirectFilter
                                      ? SummaryLayout::direct()
                                      : SummaryLayout::segmented(plan_.groups, plan_.has_spans);
@@ -101,7 +103,6 @@ class Stages {
   template <class Visit>
   void for_each_chunk(const Visit& visit) {
     Chunk& chunk = chunk_;
-    chunk.source = chunk.target++;
     const int64_t tiles = count_of(problem_.batch) * chunk.tiles_per_entry;
     const auto first_query = [&](int64_t tile) {
       return tile / chunk.tiles_per_entry * problem_.queries.count +
@@ -114,6 +115,7 @@ class Stages {
           static_cast<int>(first_query(chunk.first_tile + chunk.tiles) - chunk.first_query);
       visit(chunk);
     }
+    chunk.source = chunk.target();
   }
 
   // NOLINTBEGIN(*-ref-data-members): It lives for one call.

@@ -65,6 +65,22 @@ struct QueryList {
   int* queries;
 };
 
+// The arrays in which copies.hip finds the gallery's equal points. They are null if it does not
+// run.
+struct EqualPoints {
+  static constexpr int kSlotsPerPoint = 2, kBins = 12;
+  struct alignas(8) Slot {
+    int tag, first;  // a hash, and the code of the first point that has it
+  };
+
+  Slot* table;
+  Array<int, kBins>* counts;  // [entry][point]
+  // For each point, how far before it the first equal point is. That is 0 if it has no earlier
+  // copy, and negative if that is unknown.
+  int* apart;
+  int64_t entry_stride;
+};
+
 inline constexpr int kNoList = -1;
 
 // A chunk of query tiles that are searched together, and the workspace arrays that they use. After
@@ -78,15 +94,18 @@ struct Chunk {
   // The queries for which the k=1 fast path could not prove its candidate to be the nearest. The
   // filter resets this list.
   QueryList needs_refinement;
-  // The list from which this stage takes its queries, and the list for those that it gives up on.
-  int source, target;
+  int source;            // the list from which this stage takes its queries
   Array<int*, 2> lists;  // each as [entry][slot], in any order
   EntryRecord* records;  // [entry]
   int* is_used;          // for each list, whether any entry has a query in it
+  EqualPoints copies;
 
   constexpr uint32_t member_mask() const { return power_of_two_for(members, 1 << 30) - 1; }
   constexpr int* list(int which) const { return which == 0 ? lists[0] : lists[1]; }
   constexpr int segments() const { return groups / kTileGroups; }
+  constexpr int target() const {
+    return source + 1;
+  }  // the list for the queries that it gives up on
 };
 
 PartsLayout parts_of(const Problem& problem, int parts);
@@ -134,6 +153,9 @@ struct StoredParts {
   const void* workspace;
 };
 
+// Sets the sign of PointNorm::low for the gallery's points that have too many earlier copies.
+void launch_find_copies(const Problem&, const EqualPoints&, const PartsLayout&, void* workspace,
+                        const Queue&);
 // The filters that find bounds.
 void launch_direct_filter(const Problem&, const Chunk&, const Queue&);
 void launch_gram_filter(const Problem&, const Chunk&, StoredParts, int segments_per_block,

@@ -9,9 +9,8 @@
 //   set_first_limit(limit)            takes the k-th exact key among the first k summaries' points
 //   admits(...)                       decides on a point that the search of a whole group has found
 //   is_final()                        says whether the groups that it cannot rule out are few
-//   may_beat(stored, limit)           says whether a point with this index and stored value, or
-//   with
-//                                     larger ones, may be a neighbour beside the k-th exact key
+//   may_beat(stored, limit)           says whether a point with this index and stored value, or a
+//                                     later one, may be a neighbour beside the k-th exact key
 #pragma once
 
 #include "hip/neighbours/direct_key.h"
@@ -107,6 +106,8 @@ class KeyReader {
   HIPGRAD_DEVICE KeyReader(const Refinement& work, int64_t entry, int local)
       : slack_(work.slack), is_direct_(work.kind == Summaries::kDirectKeys) {
     if (is_direct_) return;
+    if (const EqualPoints& copies = work.chunk.copies; copies.apart != nullptr)
+      apart_ = copies.apart + entry * copies.entry_stride;
     const EntryRecord& record = work.chunk.records[entry];
     query_ = work.chunk.errors[local];
     largest_ = bit_cast<float>(record.largest);
@@ -148,9 +149,9 @@ class KeyReader {
   // the group's first point.
   HIPGRAD_DEVICE Admission admits(const Search& search, const Query& query, Item exact,
                                   Item first) const {
-    if (!is_final()) return Admission::kAdmitted;
     if (!(exact < first_limit_)) return Admission::kRuledOut;
-    if (is_clearly_nearer(search, exact)) return Admission::kAdmitted;
+    const bool is_first_copy = apart_ != nullptr && apart_[exact.index] == 0;
+    if (is_first_copy || is_clearly_nearer(search, exact)) return Admission::kAdmitted;
     Bits key = first.value;
     if (is_direct_) {
       key = DirectKey<Real, kAngular>::of_pair(search, query, exact.index);
@@ -209,6 +210,7 @@ class KeyReader {
 
   float slack_;
   bool is_direct_;
+  const int* apart_ = nullptr;  // as in EqualPoints
   QueryError query_{};
   float largest_ = 0, share_ = 0;
   Item last_ = Item::none(), first_limit_ = Item::none();
