@@ -159,14 +159,59 @@ def test_clusters_take_a_second_product(name, dtype, sides, squared):
         assert_same_bits(found.nan_to_num(), found.T.nan_to_num())
 
 
-@pairwise(name=["tight-mixture", "near-copies", "shifted", "huge"], features=[68, 264], alone=BOTH)
-def test_a_bfloat16_gradient_takes_a_second_product(name, features, alone):
-    x = DATA[name]()[: ROWS // (1 if ON_GPU else 2)].repeat(1, 4)[:, :features].bfloat16()
+SECOND_PASS = {"distance.second_product_launches": 0, "distance.gradient_strategy": "gram"}
+
+
+@pairwise(
+    name=["tight-mixture", "shifted", "huge"], features=[68, 264], alone=BOTH, dtype=DTYPES[:2]
+)
+def test_a_half_gradient_takes_a_second_product(name, features, alone, dtype):
+    """With fewer points than features, no pairs are added from differences first."""
+    x = DATA[name]()[: ROWS // (1 if ON_GPU else 2)].repeat(1, 4)[:, :features]
+    x = (x / (1e14 if name == "huge" and dtype == torch.float16 else 1)).to(dtype)
     points = [x] if alone else [x, x[3:].flip(0)]
-    forced = {"distance.second_product_launches": 0, "distance.gradient_strategy": "gram"}
-    with emulating(tiny=True, adds_as="hopper"), tuned(forced):
+    with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
         assert "gram_points_again" in kernels_of_step(*points)
         check(*points)
+
+
+@pairwise(
+    name=["near-copies", "tight-mixture", "clusters", "one-ulp"],
+    sides=["pdist", "two", "batch"],
+    dtype=DTYPES[:3],
+    layout=["contiguous", "odd-padded", "reversed"],
+)
+def test_strategy_for_close_pairs(name, sides, dtype, layout):
+    x = DATA[name]()[:, :40].to(dtype)
+    points = {
+        "pdist": [x],
+        "two": [x[:77], x.flip(0)],
+        "batch": [torch.stack([x[:45], x[-45:]]), torch.stack([x[3:], x[3:].flip(0)])],
+    }[sides]
+    points = [LAYOUTS[layout](side) for side in points]
+    with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
+        assert "close_pairs" in kernels_of_step(*points)
+        check(*points)
+
+
+@pairwise(dtype=DTYPES[:3], share=[0.01, 0.3], one_sign=BOTH)
+def test_many_close_points_with_several_slabs_of_features(dtype, share, one_sign):
+    """A share of the gallery is close to the queries, which fills their lists several times."""
+    count, features = (5000, 300) if ON_GPU else (700, 136)
+    gallery, centre = 10 * randn(count, features), 10 * randn(features)
+    is_close = torch.rand(count, 1, device=DEVICE) < share
+    gallery = gallery.where(~is_close, centre + 0.1 * randn(count, features)).to(dtype)
+    queries = (centre + 0.1 * randn(35, features)).to(dtype)
+    with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
+        check(queries, gallery, grad_layout=torch.ones_like if one_sign else torch.clone)
+
+
+@pytest.mark.parametrize("launches", [0, 1000])
+def test_a_close_pair_whose_weight_overflows(launches):
+    x = randn(100, 40)
+    x[7], x[9] = 0, 1e-18 * x[9]
+    with tuned({**SECOND_PASS, "distance.second_product_launches": launches}):
+        check(x, grad_layout=lambda grad: 1e15 * grad)
 
 
 def test_clusters_in_one_split_of_the_features():

@@ -39,7 +39,7 @@ def nearest_by(route, metric, x1, x2):
 
 
 def in_clusters(*points):
-    """In a half type it is bfloat16, whose gradient has a second product too."""
+    """In a half type it is bfloat16, whose gradient leaves dense clusters to a second product."""
     dtype = torch.bfloat16 if points[0].dtype == torch.float16 else points[0].dtype
     return hipgrad.cdist(*((x / 100 + x[:, :1].sign()).to(dtype) for x in points))
 

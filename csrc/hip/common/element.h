@@ -50,6 +50,11 @@ HIPGRAD_DEVICE double power_of_two_below(double x) {
   return bit_cast<double>(bit_cast<uint64_t>(x) & uint64_t{0x7ff} << 52);
 }
 
+// For a power of two from 2^-126 to 2^126.
+HIPGRAD_DEVICE float inverse_of_power_of_two(float x) {
+  return bit_cast<float>(0x7f000000 - bit_cast<uint32_t>(x));
+}
+
 // A type as a value, for generic lambdas: `[&]<class T>(Tag<T>) { ... }`.
 template <class T>
 struct Tag {};

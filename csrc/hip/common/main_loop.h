@@ -16,8 +16,6 @@
 //   fetch(step)                 starts the loads of the step's inputs into registers
 //   compute()                   returns the values for the inputs that were fetched last
 //   store(values, a)            writes those values to the operand
-//   kStoresFirst                stores them before the next fetch, which saves their registers but
-//                               starts the loads later
 //
 // The epilogue has any of these hooks, which all threads call. The sums are complete up to and
 // including the step.
@@ -77,6 +75,21 @@ class PartsLoader {
 // For a kernel that uses its sums only after the main loop.
 struct NoHooks {};
 
+// The sums of a loop that leaves the products to other waves, or to its epilogue.
+template <class BlockSums>
+struct NoProducts {
+  using Product = BlockSums;
+
+  template <class A, class B>
+  HIPGRAD_DEVICE NoProducts products(A /*a*/, B /*b*/) const {
+    return {};
+  }
+  template <int kSlice, int kSlices>
+  HIPGRAD_DEVICE void start(int /*depth*/) const {}
+  template <int kPending>
+  HIPGRAD_DEVICE void await() const {}
+};
+
 namespace engine {
 
 template <class Loader>
@@ -131,6 +144,10 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
   // A wave stalls at a WGMMA instruction while the matrix cores are busy. So computing an operand
   // overlaps with the products only if its phases come between slices of them.
   constexpr int kSlices = kWgmma && kComputes ? 3 : 1;
+  // Publishing to WGMMA waits for all of a thread's loads. So a loop that computes an operand
+  // publishes at the end of a step, before it fetches the next inputs.
+  constexpr bool kPublishesEarly = kWgmma && kComputes;
+  const auto await_next_step = [&] { stages.ahead() == 2 ? await_copies<1>() : await_copies<0>(); };
 
   if constexpr (kComputes) loader.fetch(walk);
   // The iterations in which `multiplying` is before the walk's start are the pipeline's prologue,
@@ -161,41 +178,45 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     const auto empty = engine::stage_of<A, B>(stages, loading, slot);
     const auto products = sums.products(full.a, full.b);
 
-    if constexpr (kCopies) stages.ahead() == 2 ? await_copies<1>() : await_copies<0>();
+    if constexpr (kCopies && !kPublishesEarly) await_next_step();
     if constexpr (kCopiesAsync && engine::Rearranges<Loader, Walk, Stage<A, B>>) {
       if (is_full) loader.on_arrival(multiplying, full);
     }
-    if constexpr (kWgmma && kCopies) publish_to_wgmma();
+    if constexpr (kWgmma && kCopies && !kPublishesEarly) publish_to_wgmma();
     block_sync();
 
     const auto multiply = [&]<int kSlice>(Index<kSlice> /*slice*/) {
       if (kPeels || (is_full && !idle))
         products.template start<kSlice, kSlices>(multiplying.depth());
     };
-    const auto compute = [&]([[maybe_unused]] auto between) {
-      if constexpr (kComputes) {
+    const auto compute = [&] {
+      if constexpr (kPublishesEarly) {
         const auto values = loader.compute();
-        if (Loader::kStoresFirst && empty.wants_a) loader.store(values, empty.a);
-        between(Index<1>{});
+        multiply(Index<1>{});
+        if (empty.wants_a) loader.store(values, empty.a);
+        multiply(Index<2>{});
+        await_next_step();
+        publish_to_wgmma();
         if (loading.exists()) loader.fetch(loading);
-        between(Index<2>{});
-        if (!Loader::kStoresFirst && empty.wants_a) loader.store(values, empty.a);
+      } else if constexpr (kComputes) {
+        const auto values = loader.compute();
+        if (loading.exists()) loader.fetch(loading);
+        if (empty.wants_a) loader.store(values, empty.a);
       }
     };
-    const auto nothing = [](auto /*slice*/) {};
 
     if constexpr (kWgmma && !kRunsOn) multiply(Index<0>{});
     typename Loader::Copies copies;
     loader.issue(copies, loading, empty);
     loading.advance();
     if constexpr (kWgmma && !kRunsOn) {
-      compute(multiply);
+      compute();
     } else if constexpr (kComputes && kCopiesAsync) {
       // Half of the waves compute first while the other half multiply first, so that the matrix
       // cores always have work.
 #pragma unroll 1
       for (int turn = 0; turn < 2; ++turn)
-        turn == Sums::Product::wave_row() % 2 ? multiply(Index<0>{}) : compute(nothing);
+        turn == Sums::Product::wave_row() % 2 ? multiply(Index<0>{}) : compute();
     } else {
       multiply(Index<0>{});
     }
@@ -205,7 +226,7 @@ HIPGRAD_DEVICE void main_loop(Stages stages, Walk walk, Loader& loader, Sums& su
     }
     if (stages.has_one_stage() && is_full && empty.wants_b) block_sync();
     copies.commit();
-    if constexpr (!kCopiesAsync) compute(nothing);
+    if constexpr (!kCopiesAsync) compute();
 
     // If this wait were conditional, the compiler would wait after each WGMMA instruction.
     sums.template await<kRunsOn ? 1 : 0>();

@@ -26,19 +26,8 @@ struct NoCopies {
   HIPGRAD_DEVICE void issue(Copies& /*copies*/, const Walk& /*step*/, Stage<A, B> /*stage*/) {}
 };
 
-// The producer's sums, and also its epilogue.
-template <class Sums>
-struct NoProducts {
-  using Product = typename Sums::Product;
-
-  template <class A, class B>
-  HIPGRAD_DEVICE NoProducts products(A /*a*/, B /*b*/) const {
-    return {};
-  }
-  template <int kSlice, int kSlices>
-  HIPGRAD_DEVICE void start(int /*depth*/) const {}
-  template <int kPending>
-  HIPGRAD_DEVICE void await() const {}
+// The producer's epilogue.
+struct NoResults {
   template <class Walk>
   HIPGRAD_DEVICE void after_tile(const Walk& /*step*/) const {}
 };
@@ -56,8 +45,8 @@ HIPGRAD_DEVICE void specialized_loop(Stages stages, Walk walk, MakeLoader make_l
   if (threadIdx.x >= kConsumers) {
     set_warpgroup_registers<kProducerRegisters, false>();
     auto loader = make_loader();
-    engine::NoProducts<Sums> nothing;
-    main_loop(stages, walk, loader, nothing, nothing);
+    NoProducts<typename Sums::Product> nothing;
+    main_loop(stages, walk, loader, nothing, engine::NoResults{});
   } else {
     set_warpgroup_registers<kConsumerRegisters, true>();
     engine::NoCopies<decltype(make_loader())> loader;

@@ -143,6 +143,7 @@ struct PointPlan {
   // that are not split over blocks.
   int gram_features = 0;
   int64_t whole_tiles = 0;
+  bool separates_close_pairs = false;  // for kGram, whether those are added from differences
 };
 
 // kSkinny computes both sides' gradients in one pass. With kGram, both sides use the same copy of

@@ -41,7 +41,7 @@ PartsLayout layout_of(const PairProblem& problem, int64_t splits) {
 float allowed_error(const PairProblem& problem) {
   if (problem.result_dtype == DType::kFloat16) return 4e-4F;
   if (problem.result_dtype == DType::kBFloat16) return 2e-3F;
-  return problem.allows_tf32 ? 4e-3F : 9e-6F;
+  return problem.allows_tf32 ? 4e-3F : kFloatDistanceError;
 }
 
 // Returns the most features that a split may have, so that the bound on the truncation error still
@@ -166,6 +166,60 @@ GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
 GramTiling precise_tiling_of(const PointProblem& problem, PointPlan plan) {
   plan.gram_features = GramTiling::kPreciseFeatures;
   return tiling_of(problem, plan);
+}
+
+// "The check of a gradient" in docs/error-bounds.md explains this estimate.
+ErrorEstimate error_estimate(DType dtype, bool precise, int steps, const Limits& limits) {
+  constexpr float kTermsMargin = 10;
+  const auto length = static_cast<float>(steps);
+  const auto relative = [&](float tolerance, float of_term, float of_sum) {
+    return ErrorEstimate{kTermsMargin * of_term / tolerance, of_sum / tolerance};
+  };
+  if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 1e-15F * std::sqrt(length));
+  // A sum that grows evenly has half of its final size on average, so an instruction counts as half
+  // of the loss. A step has two instructions for each product of parts. In a precise kernel, each
+  // step starts a new sum, whose only large terms come in its last two instructions. The sum has
+  // half and then all of its final size there, which counts as three average instructions.
+  const float of_instruction = limits.matrix_sum_loss / 2;
+  // A centred float16 point may lose its last bits in two parts, and so may all its near copies.
+  if (precise && dtype == DType::kFloat16) return relative(1e-3F, 3e-6F, 0x1p-14F);
+  if (precise) return relative(dtype == DType::kFloat32 ? 2e-5F : 8e-3F, 5e-8F, 3 * of_instruction);
+  return dtype == DType::kBFloat16 ? relative(8e-3F, 1.5e-5F, 4 * of_instruction * length)
+                                   : relative(1e-3F, 7e-6F, 6 * of_instruction * length);
+}
+
+// Close pairs are recognized by their saved distances. They cost a launch, and half types a float32
+// copy of the result, which is small beside the pair arrays only if there are enough other points.
+bool suits_close_pairs(const PointProblem& problem, const Limits& limits) {
+  const double terms =
+      product(count_of(problem.kept), problem.own.count, problem.other.count, problem.features);
+  return problem.dtype != DType::kFloat64 && problem.distance != nullptr &&
+         problem.summed.empty() && problem.result_dtype == problem.dtype &&
+         problem.other.count >= problem.features &&
+         suits_second_product(terms, problem.dtype, limits);
+}
+
+// Returns one side's tilings for the first product and for the precise one, with their arrays.
+std::array<GramTiling, 2> tilings_of(const PointProblem& problem, const PointPlan& plan,
+                                     PartFormat format, WorkspaceLayout& workspace,
+                                     const Limits& limits) {
+  GramTiling first = tiling_of(problem, plan), precise = precise_tiling_of(problem, plan);
+  workspace.reserve(first.sinks[1].data, plan.partial_bytes, 1);
+  precise.sinks = first.sinks;
+  const int steps = first.whole_tiles > 0 ? first.steps : first.steps_per_split;
+  first.error = error_estimate(problem.dtype, format.count == 3, steps, limits);
+  precise.error = error_estimate(problem.dtype, true, steps, limits);
+  for (Marks* marks : {&first.marks, &precise.marks}) workspace.reserve(marks->data, marks->count);
+  if (plan.separates_close_pairs) {
+    ClosePairs& close = first.close;
+    // The terms of the other pairs are large enough to pass the estimate.
+    close.share = std::min(2 * first.error.of_terms + first.error.of_sum / 4, 0.25F);
+    close.found.count = first.marks.count / first.across;
+    workspace.reserve(close.found.data, close.found.count);
+    close.unrounded = static_cast<float*>(problem.result);
+    if (problem.dtype != DType::kFloat32) workspace.reserve(close.unrounded, first.first_split);
+  }
+  return {first, precise};
 }
 
 // The most steps that one split may have. Matrix cores truncate, so a sum in their accumulators
@@ -323,11 +377,10 @@ std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const
                       : 2.0 * limits.launch_cycles +
                             static_cast<double>(parts_bytes + coordinate_bytes(layout)) /
                                 (tuning.bytes_per_cycle * limits.compute_units);
-  // Only a bfloat16 point is exact in the parts that the first product has.
   const double terms = product(count_of(problem.batch), problem.points[0].count,
                                problem.points[1].count, problem.features);
   GradientPlan chosen{.workspace_bytes = parts_bytes,
-                      .has_second_product = problem.dtype == DType::kBFloat16 &&
+                      .has_second_product = size_of(problem.dtype) == 2 &&
                                             suits_second_product(terms, problem.dtype, limits)};
   for (int index = 0; index < problem.sides(); ++index) {
     const PointProblem side(problem, index);
@@ -335,40 +388,39 @@ std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const
     if (!std::isfinite(timed.cycles)) return std::nullopt;
     chosen.sides[index] = timed.plan;
     cycles += timed.cycles + limits.launch_cycles;
-    const int64_t marks =
-        tiling_of(side, timed.plan).marks.count +
-        (chosen.has_second_product ? precise_tiling_of(side, timed.plan).marks.count : 0);
-    chosen.workspace_bytes =
-        std::max(chosen.workspace_bytes, parts_bytes + timed.plan.partial_bytes + marks);
+    chosen.sides[index].separates_close_pairs = suits_close_pairs(side, limits);
+    WorkspaceLayout workspace{nullptr, parts_bytes};
+    tilings_of(side, chosen.sides[index], layout.format, workspace, limits);
+    chosen.workspace_bytes = std::max(chosen.workspace_bytes, workspace.end);
   }
   return TimedGradientPlan{chosen, cycles};
 }
 
-// The workspace holds the parts, and then one side's partial sums and marks.
+// The workspace holds the parts, and then one side's arrays.
 void run_gram(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
               const Queue& queue) {
   const PartsLayout layout = layout_of(problem);
   const bool in_place = reads_in_place(layout);
   if (!in_place) launch_parts_for_gradient(layout, workspace, queue);
   const GradientProblem parts = in_place ? problem : on_parts(problem, layout, workspace);
-  auto* const rest = static_cast<uint8_t*>(workspace) + (in_place ? 0 : layout.end);
   for (const int index : {0, 1}) {
     if (problem.results[index] == nullptr) continue;
     const PointProblem side(problem, index);
-    GramTiling tiling = tiling_of(side, plan.sides[index]);
-    tiling.sinks[1].data = rest;
-    tiling.marks.data = rest + plan.sides[index].partial_bytes;
+    WorkspaceLayout arrays{workspace, in_place ? 0 : layout.end};
+    auto [tiling, precise] =
+        tilings_of(side, plan.sides[index], layout.format, arrays, queue.limits);
     launch_gram_points(PointProblem(parts, index), layout.format, tiling, queue);
+    if (plan.sides[index].separates_close_pairs) {
+      // Only a bfloat16 point is exact in its parts, as the precise product of close pairs needs.
+      launch_close_pairs(side, tiling, problem.dtype == DType::kBFloat16, queue);
+    }
     if (plan.has_second_product) {
-      GramTiling precise = precise_tiling_of(side, plan.sides[index]);
-      precise.sinks = tiling.sinks;
-      precise.marks.data = tiling.marks.data + tiling.marks.count;
       launch_gram_points_again(PointProblem(parts, index), tiling, precise, queue);
       tiling = precise;
     }
     launch_marked_point_tiles(side, tiling, queue);
     if (tiling.split_tiles == 0) continue;
-    sum_partials({rest, plan.sides[index].splits, tiling.sinks[1].split_stride,
+    sum_partials({tiling.sinks[1].data, plan.sides[index].splits, tiling.sinks[1].split_stride,
                   static_cast<char*>(side.result) + tiling.first_split * size_of(side.result_dtype),
                   side.result_dtype},
                  queue);

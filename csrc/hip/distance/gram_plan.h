@@ -37,6 +37,22 @@ void launch_gram_clusters(const PairProblem&, const PairPlan&, const GramWorkspa
 void launch_marked_pair_tiles(const PairProblem&, const PairPlan&, const Sink&, const Marks&,
                               const Queue&);
 
+// What gram_points.hip leaves for close_pairs.hip. Without `found`, no pairs are left to it.
+struct ClosePairs {
+  // For each strip of a tile of own points, or of a split of one, whether that tile has close
+  // pairs. Such a tile writes its results in float32.
+  Marks found;
+  float* unrounded;  // stands in for the result, in the tiles that are not split
+  float share;       // A pair is close if its distance is under this share of the usual one.
+};
+
+// The estimated error of a gradient's element has two terms: `of_terms` times the coordinate times
+// the norm of the point's weights, and `of_sum` times the element of W b. Both factors are divided
+// by the tolerance, and `of_terms` includes a margin for the worst element.
+struct ErrorEstimate {
+  float of_terms, of_sum;
+};
+
 // Assigns work to the blocks of gram_points.hip. Tiles that would leave the last wave of blocks
 // mostly empty are split over the other points, as in split-K, and write partial sums. The
 // remaining tiles write the result directly.
@@ -57,6 +73,8 @@ struct GramTiling {
   int64_t first_split;                // the first element of the result that is in a split tile
   Array<Sink, 2> sinks;               // the result, and the partial sums
   Marks marks;
+  ClosePairs close;
+  ErrorEstimate error;
 
   struct Share {
     uint32_t entry;
@@ -79,12 +97,18 @@ struct GramTiling {
             is_split ? split * sinks[1].split_stride - first_split : 0,
             is_split};
   }
+
+  constexpr float* unrounded_sink(bool is_split) const {
+    return is_split ? static_cast<float*>(sinks[1].data) : close.unrounded;
+  }
 };
 
 // The points of `parts` are stored in `format`, and its pair arrays are stored in `parts.dtype`.
 void launch_gram_points(const PointProblem& parts, PartFormat format, const GramTiling&,
                         const Queue&);
-// Redoes the marked tiles of a bfloat16 gradient, and marks in `precise` what still fails.
+// With `leaves_dense`, it only marks the strips that have many close pairs.
+void launch_close_pairs(const PointProblem&, const GramTiling&, bool leaves_dense, const Queue&);
+// Redoes the marked tiles of a gradient in a half type, and marks in `precise` what still fails.
 void launch_gram_points_again(const PointProblem& parts, const GramTiling& coarse,
                               const GramTiling& precise, const Queue&);
 void launch_marked_point_tiles(const PointProblem&, const GramTiling&, const Queue&);

@@ -5,12 +5,13 @@
 // loader computes W: while one step is multiplied, the next step's tile of W is written to shared
 // memory, and the pair arrays of the step after that are loaded into registers.
 //
-// The epilogue compares each point's result with an estimate of its error. If cancellation between
-// the two terms has made the error too large, the block marks that point's strip of 32 points, and
-// point_tiles.hip then recomputes the strip from differences. For bfloat16, a precise variant of
-// this kernel can first redo the marked tiles, with exact weights and short sums. The kernel is
-// bound by reading the pair arrays, or from a few hundred features on by the matrix cores and
-// shared memory.
+// In a large problem, the loader leaves out close pairs, for which the two terms would cancel, and
+// close_pairs.hip adds them. The epilogue compares each point's result with an estimate of its
+// error. If cancellation between the two terms has made the error too large, the block marks that
+// point's strip of 32 points, and point_tiles.hip then recomputes the strip from differences. For
+// half types, a precise variant of this kernel can first redo the marked tiles, with exact weights
+// and short sums. The kernel is bound by reading the pair arrays, or from a few hundred features on
+// by the matrix cores and shared memory.
 #include "hip/common/main_loop.h"
 #include "hip/common/sums.h"
 #include "hip/distance/gram_weights.h"
@@ -25,6 +26,7 @@ template <class Real>
 struct Notes {
   WeightSums<Real> sums;
   int marked[GramTiling::kStrips];
+  float close_rate;
 };
 
 template <class T, int kPointParts, int kTileFeatures, bool kPrecise = kPointParts == 3>
@@ -41,6 +43,8 @@ struct Shape {
   using Product = BlockProduct<Part, kOwn, kFeatures, kBlock, sizeof(Part) == 2>;
   // float32's accuracy needs three parts of a weight, and sums that restart after each step.
   static constexpr bool kRestarts = kPrecise;
+  static constexpr bool kSeparates =
+      sizeof(T) == 4 || (sizeof(T) == 2 && !kPrecise);  // close pairs
   using Sums = std::conditional_t<kRestarts, RestartedSums<Product>, Product>;
   using Stages = Pipeline<Weights::kBytes + Others::kBytes, 1, Notes<Real>, 2>;
   using Walk = OneTile<kDepth, true>;  // K counts the other points.
@@ -51,19 +55,11 @@ struct Shape {
   static constexpr int kLoading = kCopiesAsync ? kBlock / power_of_two_for(kPointParts, 4) : 128;
 };
 
-// The estimated error of an element has two terms: `of_terms` times the coordinate times the norm
-// of the point's weights, and `of_sum` times the element of W b. Both factors are divided by the
-// tolerance, and `of_terms` includes a margin for the worst element.
-struct ErrorEstimate {
-  float of_terms, of_sum;
-};
-
 struct Args {
   GramTiling tiling;
   int steps_per_entry;
   int readable;     // the features of a point, with their padding to a whole vector
   int part_stride;  // from one part of a point to the next
-  ErrorEstimate error;
 };
 
 // The own points and the features of a block.
@@ -79,8 +75,6 @@ class Loader {
   using A = typename S::Weights;
   using B = typename S::Others;
   using Weights = GramWeights<typename S::Grad, A, kOwnIsRow>;
-  // With WGMMA, a thread has 128 registers. If the sums take half of them, the weights would spill.
-  static constexpr bool kStoresFirst = S::Product::kWgmma && sizeof(typename S::Sums) >= 64 * 4;
   // Each part has threads of its own.
   struct Copies : TileLoader<typename B::PartTile, S::kLoading> {
     HIPGRAD_DEVICE Copies() : Copies::TileLoader(thread_in_loop() % S::kLoading) {}
@@ -107,7 +101,7 @@ class Loader {
   HIPGRAD_DEVICE void fetch(const typename S::Walk& /*step*/) {
     weights_.fetch(args_in_loop(args_));
   }
-  HIPGRAD_DEVICE typename Weights::Values compute() { return weights_.weigh(); }
+  HIPGRAD_DEVICE typename Weights::Values compute() { return weights_.weigh(close_rate_); }
   HIPGRAD_DEVICE void store(const typename Weights::Values& values, A a) {
     weights_.store(values, a);
   }
@@ -122,6 +116,7 @@ class Loader {
   const PointArgs& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   const typename S::Part* others_;
   int part_stride_, features_;
+  float close_rate_ = S::Stages::kept().close_rate;
   Weights weights_;
 };
 
@@ -154,7 +149,8 @@ HIPGRAD_DEVICE void add_steps(typename S::Stages stages, typename S::Sums& sums,
 template <class S>
 HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& gram,
                                const PointArgs& args, const GramTiling::Share& share,
-                               const OwnTile& tile, int64_t own_offset, int first) {
+                               const OwnTile& tile, int64_t own_offset, int first,
+                               bool has_close_pairs) {
   using Real = typename S::Real;
   using Part = typename S::Part;
   constexpr int kLanes = kMinWave, kWidth = kVectorWidth<Real>, kRowStride = kBlock / kLanes;
@@ -219,11 +215,18 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
         if (vectorized && column >= skipped)
           Vector<T, kWidth>::of(values).store(target + (n * stride + column));
       }
-      const ErrorEstimate& error = gram.error;
-      const Real margin = reduce_lanes(
-          of_result - error.of_sum * error.of_sum * of_sum -
-              error.of_terms * error.of_terms * notes.sums.squares[first + r] * of_point,
-          kLanes, Plus{});
+      const ErrorEstimate& error = gram.tiling.error;
+      const Real squares = notes.sums.squares[first + r];
+      Real margin = reduce_lanes(of_result - error.of_sum * error.of_sum * of_sum -
+                                     error.of_terms * error.of_terms * squares * of_point,
+                                 kLanes, Plus{});
+      if (wave_any(margin < 0)) {
+        // The estimate takes the other points to be as large as the own point. If W b shows them to
+        // be much smaller, the two terms do not cancel, and differences would gain nothing.
+        const Real most = row_sum * row_sum / 16 + squares * Real{0x1p-24};
+        const Real other = reduce_lanes(most * of_point - of_sum, kLanes, Plus{});
+        if (margin < 0 && is_finite(margin)) margin = other;
+      }
       if (lane == 0 && !(margin >= 0 && is_finite(margin)))
         atomicOr(&notes.marked[(first + r) / GramTiling::kStrip], 1);
     }
@@ -243,9 +246,47 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
     }
   };
   using T = typename S::Grad;
-  void* const sink = gram.tiling.sinks[share.is_split].data;
-  std::is_same_v<T, Real> || share.is_split ? write(static_cast<Real*>(sink))
-                                            : write(static_cast<T*>(sink));
+  void* const sink = has_close_pairs ? gram.tiling.unrounded_sink(share.is_split)
+                                     : gram.tiling.sinks[share.is_split].data;
+  std::is_same_v<T, Real> || share.is_split || has_close_pairs ? write(static_cast<Real*>(sink))
+                                                               : write(static_cast<T*>(sink));
+}
+
+// Resets the notes, and finds the threshold for close pairs.
+template <class S>
+HIPGRAD_DEVICE void start_notes(const Args& gram, const PointArgs& args, uint32_t entry) {
+  auto& notes = S::Stages::kept();
+  const int own = threadIdx.x;
+  if (own < GramTiling::kStrips) notes.marked[own] = 0;
+  if (own < kOwn) {
+    notes.sums.plain[own] = notes.sums.squares[own] = 0;
+  }
+  if (own == 0) {
+    notes.sums.nearness = notes.sums.kNoDistance;
+    notes.close_rate = S::kSeparates && gram.tiling.close.found.data != nullptr
+                           ? close_rate(args, args.kept(entry), gram.tiling.close.share)
+                           : kHighestRate;
+  }
+  block_sync();
+}
+
+// Returns whether the tile has left close pairs to close_pairs.hip. If that kernel does not follow,
+// it marks the tile instead.
+template <class S>
+HIPGRAD_DEVICE bool report_close_pairs(const Args& gram, uint32_t index) {
+  if constexpr (sizeof(typename S::Real) == 8) return false;
+  auto& notes = S::Stages::kept();
+  const int thread = thread_in_loop();
+  const float nearest = notes.sums.nearest();
+  const bool any = uniform(nearest > 0 && far_share(nearest, notes.close_rate) < 1) != 0;
+  uint8_t* const found = S::kSeparates ? gram.tiling.close.found.data : nullptr;
+  const uint32_t across = gram.tiling.across;
+  if (thread < GramTiling::kStrips) {
+    if (found == nullptr) notes.marked[thread] = any;
+    if (found != nullptr && index % across == 0)
+      found[index / across * GramTiling::kStrips + thread] = any;
+  }
+  return any && found != nullptr;
 }
 
 // Computes tile number `index` of the tiling, and writes its marks.
@@ -261,8 +302,7 @@ HIPGRAD_DEVICE void do_gram_tile(typename S::Stages stages, const Args& gram, co
   const int first_feature = std::max(std::min(share.first_feature, gram.readable - kFeatures), 0);
   const OwnTile tile{share.first_own, count_below(share.first_own, args.own.count, kOwn),
                      first_feature, std::min(+gram.readable, +kFeatures)};
-  if (thread < kOwn) notes.sums.plain[thread] = notes.sums.squares[thread] = 0;
-  if (thread < GramTiling::kStrips) notes.marked[thread] = 0;
+  start_notes<S>(gram, args, share.entry);
 
   typename S::Sums sums;
 #pragma unroll 1
@@ -290,10 +330,15 @@ HIPGRAD_DEVICE void do_gram_tile(typename S::Stages stages, const Args& gram, co
   }
   if constexpr (S::kRestarts) sums.finish();
 
-  const int64_t own_offset = args_in_loop(args).kept(share.entry)[PointProblem::kOwn];
+  // The share is found again, so that it takes no registers during the product.
+  const GramTiling::Share again = args_in_loop(gram).tiling.share(uniform(opaque(index)));
+  const bool has_close_pairs = report_close_pairs<S>(args_in_loop(gram), index);
+  const int64_t own_offset = args_in_loop(args).kept(again.entry)[PointProblem::kOwn];
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += S::kBufferRows)
-    write_rows<S>(sums, args_in_loop(gram), args_in_loop(args), share, tile, own_offset, first);
+  for (int first = 0; first < tile.rows; first += S::kBufferRows) {
+    write_rows<S>(sums, args_in_loop(gram), args_in_loop(args), again, tile, own_offset, first,
+                  has_close_pairs);
+  }
   block_sync();
   if (thread < GramTiling::kStrips)
     gram.tiling.marks.data[int64_t{index} * GramTiling::kStrips + thread] = notes.marked[thread];
@@ -307,13 +352,16 @@ gram_points_kernel(Slice<kBlock> slice, typename S::Stages stages, Args gram, Po
   do_gram_tile<S>(stages, gram, args, block.index);
 }
 
-using Precise = Shape<BFloat16, 1, GramTiling::kPreciseFeatures, true>;
+template <class T>
+using PreciseShape =
+    Shape<T, std::is_same_v<T, BFloat16> ? 1 : 2, GramTiling::kPreciseFeatures, true>;
 
 // Redoes the tiles in which `coarse` has a mark. Usually there are none, so the grid has one wave
 // of blocks, which first look at all their tiles at once.
+template <class T, class Precise = PreciseShape<T>>
 HIPGRAD_KERNEL(kBlock, 1)
-gram_points_again_kernel(Slice<kBlock> slice, Precise::Stages stages, int blocks, GramTiling coarse,
-                         Args gram, PointArgs args) {
+gram_points_again_kernel(Slice<kBlock> slice, typename Precise::Stages stages, int blocks,
+                         GramTiling coarse, Args gram, PointArgs args) {
   const Block block = slice.wait_for_previous_kernel();
   require_matrix_cores();
   static_assert(GramTiling::kStrips == sizeof(uint32_t));
@@ -340,44 +388,26 @@ gram_points_again_kernel(Slice<kBlock> slice, Precise::Stages stages, int blocks
   }
 }
 
-// "The check of a gradient" in docs/error-bounds.md explains this estimate.
-ErrorEstimate error_estimate(DType dtype, int parts, bool precise, int steps,
-                             const Limits& limits) {
-  constexpr float kTermsMargin = 10;
-  const auto length = static_cast<float>(steps);
-  const auto relative = [&](float tolerance, float of_term, float of_sum) {
-    return ErrorEstimate{kTermsMargin * of_term / tolerance, of_sum / tolerance};
-  };
-  if (dtype == DType::kFloat64) return relative(1e-12F, 1e-16F, 1e-15F * std::sqrt(length));
-  // A sum that grows evenly has half of its final size on average, so an instruction counts as half
-  // of the loss. A step has two instructions for each product of parts. In a precise kernel, each
-  // step starts a new sum, whose only large terms come in its last two instructions. The sum has
-  // half and then all of its final size there, which counts as three average instructions.
-  const float of_instruction = limits.matrix_sum_loss / 2;
-  if (precise) return relative(parts == 3 ? 2e-5F : 8e-3F, 5e-8F, 3 * of_instruction);
-  return parts == 2 ? relative(1e-3F, 7e-6F, 6 * of_instruction * length)
-                    : relative(8e-3F, 1.5e-5F, 4 * of_instruction * length);
-}
-
 template <class S>
-Args args_of(const PointProblem& parts, const GramTiling& tiling, const Limits& limits) {
+Args args_of(const PointProblem& parts, const GramTiling& tiling) {
   return {tiling, static_cast<int>(ceil_div(parts.other.count, S::kDepth)),
           static_cast<int>(round_up(parts.features, kVectorWidth<typename S::Part>)),
-          static_cast<int>(parts.other.row_stride / S::Others::kCount),
-          error_estimate(parts.dtype, S::Others::kCount, S::kRestarts,
-                         tiling.whole_tiles > 0 ? tiling.steps : tiling.steps_per_split, limits)};
+          static_cast<int>(parts.other.row_stride / S::Others::kCount)};
 }
 
 }  // namespace
 
 void launch_gram_points_again(const PointProblem& parts, const GramTiling& coarse,
                               const GramTiling& precise, const Queue& queue) {
-  const Precise::Stages stages(queue.limits);
   const auto blocks = static_cast<int>(
       std::min<int64_t>(precise.marks.count / GramTiling::kStrips, queue.limits.compute_units));
-  launch<gram_points_again_kernel>(
-      queue, {blocks, kBlock, stages.shared_bytes(Precise::kBufferBytes)}, stages, blocks, coarse,
-      args_of<Precise>(parts, precise, queue.limits), PointArgs::of(parts, {}, queue.limits));
+  with_half(parts.dtype, [&]<class T>(Tag<T>) {
+    using S = PreciseShape<T>;
+    const typename S::Stages stages(queue.limits);
+    launch<gram_points_again_kernel<T>>(
+        queue, {blocks, kBlock, stages.shared_bytes(S::kBufferBytes)}, stages, blocks, coarse,
+        args_of<S>(parts, precise), PointArgs::of(parts, {}, queue.limits));
+  });
 }
 
 void launch_gram_points(const PointProblem& parts, PartFormat format, const GramTiling& tiling,
@@ -385,7 +415,7 @@ void launch_gram_points(const PointProblem& parts, PartFormat format, const Gram
   const auto launch_shape = [&]<class T, int kPointParts, int kFeatures>() {
     using S = Shape<T, kPointParts, kFeatures>;
     const typename S::Stages stages(queue.limits);
-    const Args gram = args_of<S>(parts, tiling, queue.limits);
+    const Args gram = args_of<S>(parts, tiling);
     const Grid grid{tiling.marks.count / GramTiling::kStrips, kBlock,
                     stages.shared_bytes(S::kBufferBytes)};
     launch<gram_points_kernel<T, kPointParts, kFeatures>>(queue, grid, stages, gram,

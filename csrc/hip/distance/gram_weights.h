@@ -8,33 +8,27 @@
 
 #include "hip/common/parts.h"
 #include "hip/common/reduce.h"
-#include "hip/distance/gram_plan.h"
+#include "hip/distance/close_pairs.h"
 #include "hip/distance/pair_patch.h"
-#include "hip/distance/point_ops.h"
 #include "hip/platform/tile.h"
 
 namespace hipgrad::hip::distance {
 
 inline constexpr int kGramThreads = 512;
-// Weights are scaled up, so that their smallest parts stay normal numbers for any normal gradient
-// and any distance up to kGramMostDistance. float64 has enough range to need no such limit.
-inline constexpr float kGramWeightScale = 0x1p32F, kGramMostDistance = 0x1p24F;
 
-// A pair at distance 0 gets the weight 0. Comparisons have half the throughput of multiplications,
-// so the test is a multiplication by a factor that is 0 at distance 0 and saturates at 1.
-HIPGRAD_DEVICE float weight_of(float grad, float distance) {
-  const float is_apart = fmin(fmax(distance * 0x1p126F, 0.0F), 1.0F);
-  return grad * is_apart * fast_inverse(fma(distance, 1 / kGramWeightScale, kSmallest<float>));
-}
-
-HIPGRAD_DEVICE double weight_of(double grad, double distance) {
-  return distance == 0 ? 0 : grad * (fast_inverse(distance) * kGramWeightScale);
-}
-
-// For each own point, the running sum of its weights and the running sum of their squares.
+// For each own point, the running sum of its weights and the running sum of their squares, and for
+// the whole tile the least distance above 0.
 template <class Real>
 struct WeightSums {
   Real plain[GramTiling::kOwn], squares[GramTiling::kOwn];
+  uint32_t nearness;
+
+  // A nearness is a distance's bits less 1, which wraps around for a distance of 0.
+  static constexpr uint32_t kNoDistance = UINT32_MAX;
+  static HIPGRAD_DEVICE uint32_t nearness_of(float distance) {
+    return bit_cast<uint32_t>(distance) - 1;
+  }
+  HIPGRAD_DEVICE float nearest() const { return bit_cast<float>(nearness + 1); }
 };
 
 // Computes the weights of one thread's pairs, whose inputs stay in registers between fetch() and
@@ -76,8 +70,8 @@ class GramWeights {
     const uint32_t mask = Patch::present(
         rows, columns, args.side == Side::kBoth ? column_ - row_ : Patch::kNoDiagonal);
     // Each thread also prefetches one pair that is kAhead steps ahead, so that all pairs are in the
-    // L2 cache when they are loaded. The barrier before WGMMA waits for outstanding loads, so it
-    // would expose the latency of a cache miss.
+    // L2 cache when they are loaded. With WGMMA they are needed soon after, which would expose
+    // the latency of a cache miss.
     const int down = threadIdx.x % kRows * kRowStride + (kOwnIsRow ? 0 : kAhead * kDepth);
     const int across = kOwnIsRow ? kAhead * kDepth : threadIdx.x / kRows % kOwns * kOwnStride;
     const auto read = [&]<class S>(const S*& source, const PairLayout& layout, auto& targets) {
@@ -97,15 +91,29 @@ class GramWeights {
     (kOwnIsRow ? column_ : row_) += kDepth;
   }
 
-  // The weights of the step that was fetched last.
-  HIPGRAD_DEVICE Values weigh() {
+  // The weights of the step that was fetched last. A close pair, or one at distance 0, gets 0.
+  HIPGRAD_DEVICE Values weigh(float close_rate) {
     Values weights;
+    Array<Real, kOwns> farthest;
 #pragma unroll
     for (int index = 0; index < kOwns * kOthers; ++index) {
-      const Real distance = distance_[index];
-      weights[index / kOthers][index % kOthers] = weight_of(widened(grad_[index]), distance);
-      if (sizeof(Real) == 4) largest_distance_ = fmax(largest_distance_, distance);
+      const int own = index / kOthers;
+      const Real distance = distance_[index], grad = widened(grad_[index]);
+      Real& weight = weights[own][index % kOthers];
+      if constexpr (sizeof(Real) == 8) {
+        weight = distance == 0 ? 0 : grad * (fast_inverse(distance) * kGramWeightScale);
+      } else {
+        weight = scaled_quotient(grad * far_share(distance, close_rate), distance);
+        farthest[own] = index % kOthers == 0 ? distance : fmax(farthest[own], distance);
+        nearness_ = std::min(nearness_, WeightSums<Real>::nearness_of(distance));
+      }
     }
+    // A distance from kGramMostDistance on overflows here, and makes the sum of squares NaN. That
+    // fails the error check, and takes no register.
+#pragma unroll
+    for (int own = 0; own < kOwns && sizeof(Real) == 4; ++own)
+      squares_[own] =
+          fma(farthest[own] * (0x1p127F / kGramMostDistance * 2), Real{0}, squares_[own]);
     return weights;
   }
 
@@ -131,8 +139,7 @@ class GramWeights {
     }
   }
 
-  // Adds all threads' sums to `sums`, with `room` as scratch space in shared memory. A distance
-  // over kGramMostDistance makes the sum of squares NaN, which fails the error check. There is a
+  // Adds all threads' sums to `sums`, with `room` as scratch space in shared memory. There is a
   // barrier before `room` is written, and another after it has been read.
   HIPGRAD_DEVICE void finish(WeightSums<Real>& sums, char* room) const {
     auto& of_lanes = *reinterpret_cast<Array<Real[GramTiling::kOwn][kLanes + 1], 2>*>(room);
@@ -141,7 +148,12 @@ class GramWeights {
     for (int own = 0; own < kOwns; ++own) {
       const int at = my_own() + own * kOwnStride, lane = my_other() / kOthers;
       of_lanes[0][at][lane] = total_[own] + recent_[own];
-      of_lanes[1][at][lane] = largest_distance_ > kGramMostDistance ? NAN : squares_[own];
+      of_lanes[1][at][lane] = squares_[own];
+    }
+    if constexpr (sizeof(Real) == 4) {
+      const auto least = [](uint32_t a, uint32_t b) { return std::min(a, b); };
+      const uint32_t of_wave = reduce_lanes<kWave>(nearness_, least);
+      if (lane_id() == 0) atomicMin(&sums.nearness, of_wave);
     }
     block_sync();
     if (const uint32_t thread = thread_in_loop(); thread < 2 * GramTiling::kOwn) {
@@ -182,7 +194,7 @@ class GramWeights {
   Array<std::conditional_t<sizeof(T) == 2, uint32_t, T>, kOwns * kOthers> grad_;
   Array<Real, kOwns * kOthers> distance_;
   Array<Real, kOwns> total_{}, recent_{}, squares_{};
-  Real largest_distance_ = 0;
+  uint32_t nearness_ = WeightSums<Real>::kNoDistance;
 };
 
 }  // namespace hipgrad::hip::distance

@@ -23,13 +23,13 @@ struct MarkedItems {
         blocks(static_cast<int>(
             std::min<int64_t>(count, (int64_t{blocks_per_unit} * limits.compute_units - 1) | 1))) {}
 
-  // Calls `f` with each of this block's marked items. All kThreads threads must call this function.
-  template <class F>
+  // Calls `f` with each of this block's marked items. All kBlock threads must call this function.
+  template <int kBlock = kThreads, class F>
   HIPGRAD_DEVICE void for_each(Block block, F f) const {
     int any = 0;
 #pragma unroll 4
     for (int64_t item = block.index + int64_t{threadIdx.x} * blocks; item < count;
-         item += int64_t{kThreads} * blocks) {
+         item += int64_t{kBlock} * blocks) {
       any |= marks[item >> per_mark_log2];
     }
     if (block_sync_any(any)) for_each_marked(block, f);

@@ -91,6 +91,9 @@ struct Clusters {
   static constexpr int code_of(int index) { return INT32_MAX - index; }
 };
 
+// The relative error that a float32 distance may have, with room for its final roundings.
+inline constexpr float kFloatDistanceError = 9e-6F;
+
 struct PartsRequest {
   int64_t features_per_split;
   float allowed;  // the relative error that a distance may have, which determines PointNorm::least

@@ -269,7 +269,7 @@ HIPGRAD_DEVICE void write_float16_parts(const Args& args, Block block, float all
   // The factor is 0.515 and not 0.5, so that the norm stays under 2^12 after rounding to integers.
   const float bound = fmax(0.515F * norm * fast_rsqrt(norm), largest);
   const float scale = power_of_two_below(bound) * 0x1p-10F;
-  const auto inverse = bit_cast<float>(0x7f000000 - bit_cast<uint32_t>(scale));
+  const float inverse = inverse_of_power_of_two(scale);
 
   // kCarried and kCarriedLast sum the running squared norms of the first and the second part over
   // the matrix instructions, which take 16 features each. The features within a group of 32 may be
