@@ -13,10 +13,12 @@ from torch.testing import assert_close
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
+from hipgrad._tuning import tuned
 from support import (
     BOTH,
     DEVICE,
     DTYPES,
+    HAS_MATRIX_CORES,
     LAYOUTS,
     ON_GPU,
     any_layout,
@@ -24,6 +26,7 @@ from support import (
     assert_step_accurate,
     assert_stops_the_program,
     kernels_of,
+    limits,
     pairwise,
     randn,
     tensor,
@@ -50,12 +53,16 @@ STRATEGIES = {
     "few-columns": (70, 301, 7, 3, "Visitor<float, 8, 4"),
     "wide": (270, 75, 13, 11, "Visitor<float, 16, 12"),
     "column-groups": (33, 50, 29, 17, "Visitor<float, 32, 12"),
-    "chunk": (75, 141, 37, 1, "chunk_rows"),
+    "tiles": (139, 141, 37, 1, "sum_tiles_kernel<64"),
+    "wide-tiles": (50, 77, 100, 1, "sum_tiles_kernel<128"),
+    "chunk": (41, 141, 37, 1, "chunk_rows"),
     "products": (41, 77, 35, 5, "pair_weights"),
     "log-registers": (601, 707, 2, None, "join_shifted"),
     "log-wide": (40, 301, 21, None, "Visitor<float, 32, 1"),
-    "log-chunk": (75, 141, 37, None, "chunk_rows"),
+    "log-tiles": (75, 141, 70, None, "sum_tiles_kernel<128"),
+    "log-chunk": (41, 141, 37, None, "chunk_rows"),
 }
+HAS_SUM_TILES = HAS_MATRIX_CORES and limits().sums_integers_exactly
 LOGS = [name for name in STRATEGIES if name.startswith("log")]
 
 
@@ -93,6 +100,8 @@ def check(inputs, **options):
 @pytest.mark.kernels
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_strategy_is_reached(strategy):
+    if "tiles" in strategy and not HAS_SUM_TILES:
+        pytest.skip("needs matrix cores that sum integers exactly")
     assert STRATEGIES[strategy][-1] in kernels_of(lambda: ours(*case(strategy)[0]))
 
 
@@ -156,14 +165,15 @@ def test_several_chunks(log):
     """Its chunks hold 4 Mi pairs and a few more."""
     x1, x2 = randn(2100, 33), randn(2300, 33)
     weights = randn(2300) if log else randn(2300, 1)
-    found = ours(x1, x2, weights, lengthscale=6, exclude_self=True)
+    with tuned({"kernel_sums.strategy": "chunks"}):
+        found = ours(x1, x2, weights, lengthscale=6, exclude_self=True)
     exponents = (-torch.cdist(x1.double(), x2.double()).square() / 72).fill_diagonal_(-math.inf)
     expected = (exponents + weights).logsumexp(1) if log else exponents.exp() @ weights.double()
     assert_accurate(found, expected)
 
 
 @pairwise(
-    strategy=["few-columns", "log-registers", "chunk"],
+    strategy=["few-columns", "log-registers", "chunk", "tiles", "log-tiles"],
     per_feature=BOTH,
     kernel=["gaussian", "matern52"],
 )
@@ -188,7 +198,7 @@ def test_large_offset(strategy):
     check([1000 + x1 / 64, 1000 + x2 / 64, weights], lengthscale=lengthscale / 64)
 
 
-@pairwise(strategy=["registers", "chunk", "products", "log-wide"], kernel=KERNELS)
+@pairwise(strategy=["registers", "tiles", "chunk", "products", "log-wide"], kernel=KERNELS)
 def test_repeated_points(strategy, kernel):
     (x1, x2, weights), lengthscale = case(strategy)
     x2[:30] = x1[:30]
@@ -231,10 +241,11 @@ def test_sharp_weights_sum_to_one_in_every_mode(strategy, kernel, tiny):
 
 
 @pytest.mark.large(8)
+@pytest.mark.parametrize("features", [64, 136], ids=["tiles", "chunks"])
 @pytest.mark.parametrize(("rows", "points"), [(9000, 8000), (1500, 400000)], ids=["whole", "split"])
-def test_sharp_weights_over_several_chunks(rows, points):
+def test_sharp_weights_over_many_points(rows, points, features):
     """A chunk has whole rows only if enough of them fit."""
-    inputs = [randn(rows, 64), randn(points, 64), randn(points)]
+    inputs = [randn(rows, features), randn(points, features), randn(points)]
     _, of_x1, _, of_bias = step(partial(ours, lengthscale=1e-3), inputs, 1 + 0 * inputs[0][:, 0])
     assert of_bias.sum().item() == pytest.approx(rows, rel=1e-5)
     nearest = inputs[1][hipgrad.knn(*inputs[:2], 1)[1][:, 0]]
@@ -255,7 +266,7 @@ def test_the_largest_biases(strategy, kernel, bias):
 
 
 @pairwise(
-    strategy=["registers", "chunk", "products", "column-groups"],
+    strategy=["registers", "tiles", "chunk", "products", "column-groups"],
     kernel=[name for name in KERNELS if name != "distance"],
     tensor_shape=[None, (), "features"],
 )
@@ -443,7 +454,7 @@ def test_rows_without_terms(strategy, kernel):
         assert not any(x.any() for x in gradients)
 
 
-@pytest.mark.parametrize("strategy", ["registers", "chunk", *LOGS])
+@pytest.mark.parametrize("strategy", ["registers", "tiles", "chunk", *LOGS])
 def test_nan_stays_in_its_row(strategy):
     (x1, x2, weights), _ = case(strategy)
     x1[3, 0] = math.nan

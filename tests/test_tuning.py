@@ -127,6 +127,7 @@ KERNELS = {
     **{("distance.strategy", s): f"pair_{s}" for s in ("tiles", "strips", "skinny")},
     **{("distance.gradient_strategy", s): f"point_{s}" for s in ("tiles", "strips", "skinny")},
     ("kernel_sums.strategy", "chunks"): "weights",
+    ("kernel_sums.strategy", "tiles"): "sum_tiles",
     ("linear_loss.strategy", "tiles"): "linear_loss_tiles",
     ("linear_loss.strategy", "rows"): "row_terms",
     ("gemm.gradient_strategy", "separate"): "gemm_",
@@ -136,7 +137,8 @@ KERNELS = {
     ("gemm.box_jobs", "waves"): "Half, true, ",
     ("gemm.box_jobs", "threads"): "Half, false, ",
 }
-ON_MATRIX_CORES = ("gram", "gram_filter", "waves", "parts", "linear_loss.strategy=tiles")
+EXACT_SUMS = ("parts", "kernel_sums.strategy=tiles")
+ON_MATRIX_CORES = (*EXACT_SUMS, "gram", "gram_filter", "waves", "linear_loss.strategy=tiles")
 
 
 def check_problem(rng, family):
@@ -177,10 +179,11 @@ def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig)
     # The kind of job matters only in boxes, which tiny problems would not get.
     with tuned({name: strategy} | ({"gemm.strategy": "boxes"} if "box_jobs" in name else {})):
         kernels = [check_problem(rng, name.split(".")[0]) for _ in range(count)]
-    if strategy == "parts" and not limits().sums_integers_exactly:
-        assert not any("parts" in each for each in kernels)
+    is_reached = any(KERNELS.get((name, strategy), strategy) in each for each in kernels)
+    if f"{name}={strategy}".endswith(EXACT_SUMS) and not limits().sums_integers_exactly:
+        assert not is_reached
     elif HAS_MATRIX_CORES or not f"{name}={strategy}".endswith(ON_MATRIX_CORES):
-        assert any(KERNELS.get((name, strategy), strategy) in each for each in kernels)
+        assert is_reached
 
 
 @pytest.mark.kernels

@@ -70,10 +70,12 @@ def _faults_of_any(kernel: Kernel, architecture: str, is_launched: bool) -> Iter
         # RDNA has no matrix instruction for float32 and float64, and gfx908 none for float64.
         # The boxes of a product also have a version in which threads multiply. RDNA's matrix
         # instructions are too inexact for the parts of float32, and for the gram keys.
+        # The sums' terms need only a tile's layout, and their kernels for WGMMA are empty.
         for_halves = has_matrix_tiles(kernel.source) and not re.search(
-            r"<float, \(Size|<double|gemm_boxes_kernel<\w+, false", kernel.name
+            r"<float, \(Size|<double|gemm_boxes_kernel<\w+, false|point_terms|sum_tiles.*, true>",
+            kernel.name,
         )
-        needs_exact_sums = re.search("gemm_parts_kernel|gram_keys_kernel", kernel.name)
+        needs_exact_sums = re.search("(gemm_parts|gram_keys|sum_tiles)_kernel", kernel.name)
         for_halves &= not (instruction == "v_wmma_" and needs_exact_sums)
         if for_halves and re.match(names, architecture) and instruction not in kernel.disassembly:
             yield f"has no {instruction} instruction"

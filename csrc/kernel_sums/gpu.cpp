@@ -1,11 +1,12 @@
-// The GPU entry. Points with few features stay in registers. Otherwise the distance operators
-// compute one chunk of the distance matrix at a time, and backpropagate that chunk's gradient to
-// the points. If there are many columns of values, matrix products multiply them by a chunk's
-// weights.
+// The GPU entry. Points with few features stay in registers, and those with more go through matrix
+// cores in tiles. For the rest, the distance operators compute one chunk of the distance matrix at
+// a time, and backpropagate that chunk's gradient to the points. If there are many columns of
+// values, matrix products multiply them by a chunk's weights.
 #include "common/gpu.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <utility>
@@ -22,6 +23,7 @@ using distance::kDifferences;
 using hip::kernel_sums::Matrix;
 using hip::kernel_sums::Pass;
 using hip::kernel_sums::Problem;
+using hip::kernel_sums::Strategy;
 
 Matrix matrix_of(const Tensor& x) {
   return {data_or_null(x), broadcast_stride(x, -3), broadcast_stride(x, -2),
@@ -55,10 +57,12 @@ struct Pairs {
   Side rows, columns;
   Tensor scales;  // the inverses of the lengthscales, if those are a tensor
   std::optional<int64_t> self_offset;
+  Strategy strategy = Strategy::kChunks;
 
   Pairs transposed() const {
-    return {kernel, columns, rows, scales,
-            self_offset ? std::optional(-*self_offset) : std::nullopt};
+    return {
+        kernel,  columns, rows, scales, self_offset ? std::optional(-*self_offset) : std::nullopt,
+        strategy};
   }
   Pairs within(const Chunk& chunk, const Call& call) const {
     return {kernel, rows.mapped([&](const Tensor& x) { return chunk.rows(x); }),
@@ -79,7 +83,8 @@ struct Pairs {
   // Describes a pass in which each row point gets a sum over the column points.
   Problem problem(Pass pass, const Tensor& sums, const Tensor& gradients = {},
                   const Tensor& chunk = {}) const {
-    return {.kernel = kernel_for(chunk),
+    return {.strategy = strategy,
+            .kernel = kernel_for(chunk),
             .pass = pass,
             .dtype = dtype_of(rows.points),
             .entries = rows.points.size(0),
@@ -126,8 +131,8 @@ struct Pairs {
   }
 };
 
-// Runs the passes that keep the points in registers. The tensors in `results` must be contiguous.
-void in_registers(const Gpu& gpu, const Pairs& pairs, const Operands& results) {
+// Runs the passes that store no pairs. The tensors in `results` must be contiguous.
+void in_passes(const Gpu& gpu, const Pairs& pairs, const Operands& results) {
   if (results[kU].defined()) return gpu.solve(pairs.problem(Pass::kProduct, results[kU]));
   if (results[kL].defined()) {
     const Tensor of_rows = pairs.rows.empty(results[kL].size(2));
@@ -142,13 +147,14 @@ void in_registers(const Gpu& gpu, const Pairs& pairs, const Operands& results) {
   gpu.solve(pairs.transposed().problem(pass, results[kV], results[kY]));
 }
 
-// Runs the register kernels on a few columns of values at a time. Each group of columns adds its
+// Runs those passes on a few columns of values at a time. Each group of columns adds its
 // share to the gradients of the points and the lengthscales.
 void in_groups_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
   const int64_t columns = all.columns.values.size(2);
-  for (int64_t first = 0; first < columns; first += hip::kernel_sums::kMostColumns) {
+  const int width = most_columns(all.strategy);
+  for (int64_t first = 0; first < columns; first += width) {
     const auto group = [&](const Tensor& x) {
-      return x.defined() ? x.slice(2, first, first + hip::kernel_sums::kMostColumns) : x;
+      return x.defined() ? x.slice(2, first, first + width) : x;
     };
     Pairs pairs = all;
     pairs.rows.values = group(all.rows.values);
@@ -162,7 +168,7 @@ void in_groups_of_columns(const Gpu& gpu, const Pairs& all, const Call& call) {
       bytes += static_cast<int64_t>(parts[operand].nbytes());
     }
     const DryRun::Temporaries counted(bytes);
-    in_registers(gpu, pairs, parts);
+    in_passes(gpu, pairs, parts);
     for (size_t operand = 0; operand < kOperands; ++operand) {
       if (parts[operand].defined()) targets[operand].add_(parts[operand]);
     }
@@ -254,7 +260,6 @@ void in_chunks(const Gpu& gpu, Pairs all, const Call& call) {
     pairs.normalize(gpu, call.is_product() ? chunk.rows(call.results[kU]) : Tensor(), squares,
                     chunk.first_column() > 0);
   };
-  if (call.log) all.columns.points = all.columns.points.masked_fill(call.hidden(), 0);
   if (call.log && call.is_product()) return for_each_chunk(normalize);
 
   // The last bit of a squared distance depends on its chunk's shape and strides, which may differ
@@ -273,20 +278,44 @@ void in_chunks(const Gpu& gpu, Pairs all, const Call& call) {
   });
 }
 
+// Returns the points as the tiles read them. A copy has each distinct batch entry once.
+Tensor as_aligned_vectors(const Tensor& x) {
+  constexpr int64_t kWidth = hip::kernel_sums::kTileVector;
+  const int64_t features = x.size(2);
+  if (x.stride(2) == 1 && (features | x.stride(0) | x.stride(1)) % kWidth == 0 &&
+      hip::is_aligned(x.const_data_ptr(), kWidth * x.element_size())) {
+    return x;
+  }
+  const Tensor distinct = x.stride(0) == 0 ? x.slice(0, 0, 1) : x;
+  const Tensor padded =
+      at::zeros({distinct.size(0), x.size(1), hip::round_up(features, kWidth)}, x.options());
+  return padded.slice(2, 0, features).copy_(distinct).expand_as(x);
+}
+
 void solve(const Call& call) {
   if (call.order() > 0 || (call.results[kU].defined() && !call.is_product())) return compose(call);
   const Gpu gpu(call.sets[kX].device());
-  const Pairs all{call.kernel,
-                  {call.sets[kX], call.sets[kU], call.normalizers},
-                  {call.sets[kY], call.sets[kV], call.log ? call.sets[kV] : Tensor()},
-                  call.has_lengthscales() ? call.sets[kL].reciprocal() : Tensor(),
-                  call.self_offset};
-  const int64_t columns = call.sets[kV].size(2);
-  const bool fits = hip::kernel_sums::strategy_for(all.problem(Pass::kProduct, {}), gpu.limits()) ==
-                    hip::kernel_sums::Strategy::kRegisters;
-  if (fits && columns <= hip::kernel_sums::kMostColumns) {
+  Pairs all{call.kernel,
+            {call.sets[kX], call.sets[kU], call.normalizers},
+            {call.sets[kY], call.sets[kV], call.log ? call.sets[kV] : Tensor()},
+            call.has_lengthscales() ? call.sets[kL].reciprocal() : Tensor(),
+            call.self_offset};
+  all.strategy = strategy_for(all.problem(Pass::kProduct, {}), gpu.limits());
+  if (call.log && all.strategy != Strategy::kRegisters)
+    all.columns.points = all.columns.points.masked_fill(call.hidden(), 0);
+  if (all.strategy == Strategy::kTiles) {
+    for (Side* side : {&all.rows, &all.columns}) side->points = as_aligned_vectors(side->points);
+    // The last bit of a squared distance depends on the centre, which under vmap may differ from
+    // that in the forward. So the gradient computes its own normalizers.
+    if (call.log && !call.is_product()) {
+      all.rows.level = all.rows.empty(2);
+      all.normalize(gpu, {});
+    }
+  }
+  const bool fits = all.strategy != Strategy::kChunks;
+  if (fits && call.sets[kV].size(2) <= most_columns(all.strategy)) {
     call.log&& call.is_product() ? all.normalize(gpu, call.results[kU])
-                                 : in_registers(gpu, all, call.results);
+                                 : in_passes(gpu, all, call.results);
   } else {
     for (const Tensor& result : call.results) {
       if (result.defined()) result.zero_();
@@ -294,7 +323,7 @@ void solve(const Call& call) {
     fits ? in_groups_of_columns(gpu, all, call) : in_chunks(gpu, all, call);
   }
   // These gradients have a factor of the squared scale. The square itself may be out of range, so
-  // the scale is applied twice. Only the kernels with points in registers and a single scale have
+  // the scale is applied twice. Only the passes that store no pairs, with a single scale, have
   // already applied this factor.
   for (const Operand operand : {kX, kY, kL}) {
     const Tensor& result = call.results[operand];

@@ -96,6 +96,8 @@ inline uint32_t __shfl_sync(uint32_t /*lanes*/, uint32_t bits, int source) {
   return emulator::offer(bits)(source);
 }
 
+inline int __any_sync(uint32_t /*lanes*/, bool vote) { return emulator::any_lane(vote); }
+
 inline void __syncwarp() { __shfl_sync(~0U, 0, 0); }
 
 inline uint32_t __shfl_xor_sync(uint32_t lanes, uint32_t bits, int mask) {

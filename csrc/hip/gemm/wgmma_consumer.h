@@ -68,8 +68,8 @@ class Consumer {
       const int p = term / kHalves, half = term % kHalves;
       const uint64_t descriptor = b.descriptor(half * Unit::kDepth, kOrder - p);
       kOrder == kFloatParts - 1 && term == 0
-          ? wgmma_multiply_fragment<false>(sums, a[half][p], descriptor)
-          : wgmma_multiply_fragment<true>(sums, a[half][p], descriptor);
+          ? wgmma_multiply_fragment<PartsOfB::PartTile, false>(sums, a[half][p], descriptor)
+          : wgmma_multiply_fragment<PartsOfB::PartTile, true>(sums, a[half][p], descriptor);
     }
   }
 

@@ -24,32 +24,6 @@ struct Args {
 template <class Real>
 using Round = Array<Real, kLaneColumns>;
 
-// One step of the online softmax of Milakov and Gimelshein, which adds kLaneColumns terms at once.
-// With kPlain, all factors are 1, so a shifted exponent is never positive and needs no clamp.
-template <bool kPlain, class Real>
-HIPGRAD_DEVICE void add_biased(Real& shift, Real& sum,
-                               const Array<Terms<Real>, kLaneColumns>& terms,
-                               const Round<Real>& levels, const Array<bool, kLaneColumns>& counts) {
-  Round<Real> exponents;
-  Real next = shift;
-#pragma unroll
-  for (int e = 0; e < kLaneColumns; ++e) {
-    exponents[e] = fma(terms[e].exponent, kLog4e<Real>, levels[e]);
-    if (counts[e])
-      next = fmin(next, kPlain ? -exponents[e] : shift_for(exponents[e], terms[e].factor));
-  }
-  next = fmax(next, -kNoShift<Real>);
-  Real added = 0;
-#pragma unroll
-  for (int e = 0; e < kLaneColumns; ++e) {
-    const Real power =
-        kPlain ? power_of_four(exponents[e] + next) : shifted_power(exponents[e], next);
-    if (counts[e]) added += terms[e].factor * power;
-  }
-  sum = fma(sum, power_of_four(next - shift), added);
-  shift = next;
-}
-
 template <class Real>
 HIPGRAD_DEVICE Real weighted_sum(const Array<Terms<Real>, kLaneColumns>& terms,
                                  const Round<Real>& values,
@@ -57,7 +31,7 @@ HIPGRAD_DEVICE Real weighted_sum(const Array<Terms<Real>, kLaneColumns>& terms,
   Real sum = 0;
 #pragma unroll
   for (int e = 0; e < kLaneColumns; ++e) {
-    const Real weight = terms[e].factor * power_of_two(terms[e].exponent * kLog2e<Real>);
+    const Real weight = terms[e].factor * fast_exp2(terms[e].exponent * kLog2e<Real>);
     if (counts[e]) sum = fma(weight, values[e], sum);
   }
   return sum;

@@ -43,6 +43,45 @@ HIPGRAD_DEVICE Real shift_for(Real exponent, Real factor) {
   return -(exponent + fast_log2(factor) / 2);
 }
 
+// One step of the online softmax of Milakov and Gimelshein, which adds kCount terms at once.
+// With kPlain, all factors are 1, so a shifted exponent is never positive and needs no clamp.
+template <bool kPlain, class Real, size_t kCount>
+HIPGRAD_DEVICE void add_biased(Real& shift, Real& sum, const Array<Terms<Real>, kCount>& terms,
+                               const Array<Real, kCount>& levels,
+                               const Array<bool, kCount>& counts) {
+  Array<Real, kCount> exponents;
+  Real next = shift;
+#pragma unroll
+  for (size_t e = 0; e < kCount; ++e) {
+    exponents[e] = fma(terms[e].exponent, kLog4e<Real>, levels[e]);
+    if (counts[e])
+      next = fmin(next, kPlain ? -exponents[e] : shift_for(exponents[e], terms[e].factor));
+  }
+  next = fmax(next, -kNoShift<Real>);
+  Real added = 0;
+#pragma unroll
+  for (size_t e = 0; e < kCount; ++e) {
+    const Real power =
+        kPlain ? power_of_four(exponents[e] + next) : shifted_power(exponents[e], next);
+    if (counts[e]) added += terms[e].factor * power;
+  }
+  sum = fma(sum, power_of_four(next - shift), added);
+  shift = next;
+}
+
+// The same for terms that are plain powers of four. An exponent of -infinity adds nothing.
+template <class Real, size_t kCount>
+HIPGRAD_DEVICE void add_powers(Real& shift, Real& sum, const Array<Real, kCount>& exponents) {
+  Real next = shift, added = 0;
+#pragma unroll
+  for (const Real exponent : exponents.item) next = fmin(next, -exponent);
+  next = fmax(next, -kNoShift<Real>);
+#pragma unroll
+  for (const Real exponent : exponents.item) added += power_of_four(exponent + next);
+  sum = fma(sum, power_of_four(next - shift), added);
+  shift = next;
+}
+
 template <class Real>
 HIPGRAD_DEVICE Real read(const Matrix& matrix, int64_t entry, int64_t row, int column) {
   return static_cast<const Real*>(
@@ -76,7 +115,9 @@ struct Evaluator {
   // Evaluates the kernel function's Terms at a squared distance.
   template <class Profile>
   HIPGRAD_DEVICE Terms<Real> at(Real square) const {
-    const Real inverse = square < kSmallest<Real> ? 0 : fast_rsqrt(fmin(square, kLargest<Real>));
+    // The root is taken of every square, so that the choice needs no branch.
+    const Real of_any = fast_rsqrt(fmin(square, kLargest<Real>));
+    const Real inverse = square < kSmallest<Real> ? 0 : of_any;
     return Profile::at(
         Radius<Real>{square * scale * scale, square * inverse * scale, inverse * lengthscale});
   }

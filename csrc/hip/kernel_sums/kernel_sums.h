@@ -67,7 +67,20 @@ int64_t most_chunk_bytes(int64_t input_bytes);
 // Whether chunks should have whole rows, if a chunk has room for `fitting` of all `rows`.
 bool suits_whole_rows(int64_t fitting, int64_t rows, int64_t features, const Limits& limits);
 
+// The points stay in registers, or chunks of the distance matrix are stored, or matrix cores
+// compute tiles of it that are not stored. The first and the last take a few columns of values at a
+// time.
+enum class Strategy : uint8_t { kRegisters, kChunks, kTiles };
+
+constexpr int most_columns(Strategy strategy) {
+  return strategy == Strategy::kTiles ? 1 : kMostColumns;
+}
+
+// For kTiles, a point must consist of aligned vectors of this many features, with zeros at its end.
+inline constexpr int kTileVector = 4;
+
 struct Problem {
+  Strategy strategy;
   Kernel kernel;
   Pass pass;
   DType dtype;  // float32 or float64
@@ -97,17 +110,14 @@ struct Problem {
   }
 };
 
-// The points stay in registers, even if the columns of values then take several passes, or chunks
-// of the distance matrix are stored.
-enum class Strategy : uint8_t { kRegisters, kChunks };
-
 // Chooses for a whole call, so `problem` may have any number of features and of columns.
 Strategy strategy_for(const Problem& problem, const Limits& limits);
 
 struct Plan {
   int64_t splits, others_per_split;
   int64_t workspace_bytes;
-  int lanes = 0;  // If not 0, this many lanes share each row of a chunk of distances.
+  int64_t parts_bytes = 0;  // The workspace starts with the points' parts, if it has any.
+  int lanes = 0;            // If not 0, this many lanes share each row of a chunk of distances.
 };
 
 Plan plan(const Problem& problem, const Limits& limits);

@@ -6,6 +6,7 @@
 #include "hip/kernel_sums/strategies.h"
 #include "hip/platform/tuning.h"
 #include "hip/points/splits.h"
+#include "hip/points/workspace.h"
 
 namespace hipgrad::hip::kernel_sums {
 namespace {
@@ -46,25 +47,70 @@ Plan plan_chunk_rows(const Problem& problem, const Limits& limits) {
                               limits.tuning->kernel_sums.chunk_least_rounds * round, limits),
                kMostRounds * round);
   const int64_t splits = ceil_div(columns, each);
-  return {splits, each, splits * Counts(problem).bytes(problem.dtype), lanes};
+  return {splits, each, splits * Counts(problem).bytes(problem.dtype), 0, lanes};
 }
 
 int64_t stretch_partials(const ScaledProblem& problem, const Plan& plan) {
   return plan.splits * round_up(problem.rows.count, kStretchRows) / kStretchThreadRows;
 }
 
-bool can_run(Strategy strategy, const Problem& problem, const Limits& /*limits*/) {
-  return strategy == Strategy::kChunks || fits_registers(problem.features, problem.dtype);
+PartsLayout parts_of(const Problem& problem) {
+  std::array sides{problem.own, problem.other};
+  if (problem.pass == Pass::kColumnGradient) std::swap(sides[0], sides[1]);
+  const auto of_side = [&](int side) {
+    const Matrix& points = sides[side].points;
+    return Points{points.data, nullptr, sides[side].count, points.row_stride, 1};
+  };
+  const Dims<2> batch{
+      {problem.entries, {sides[0].points.entry_stride, sides[1].points.entry_stride}}};
+  return {problem.dtype,
+          PartFormat::for_distances(problem.dtype, false),
+          problem.features,
+          {of_side(0), of_side(1)},
+          batch,
+          are_same(of_side(0), of_side(1), batch),
+          1};
 }
 
-// The kernels with points in registers visit every pair once for each group of columns. The cost of
-// chunks hardly depends on the columns or on so few features.
+// One block is resident on a compute unit.
+Plan plan_tiles(const Problem& problem, const Limits& limits) {
+  const int64_t bytes = Counts(problem).bytes(problem.dtype),
+                parts_bytes = TileWorkspace(problem, nullptr).end;
+  const int64_t blocks = problem.entries * ceil_div(problem.own.count, kTileRows);
+  const int64_t most = std::min({kMostPartialBytes / bytes + 2, int64_t{limits.compute_units},
+                                 ceil_div(problem.other.count, kTileColumns)});
+  const Split best = cheapest_split({problem.other.count, 1, most, kTileColumns}, [&](Split split) {
+    return product(ceil_div(blocks * split.count, limits.compute_units),
+                   split.length + limits.tuning->kernel_sums.tile_overhead);
+  });
+  const bool has_partials = best.count > 1 || problem.pass == Pass::kOnline;
+  return {best.count, best.length, parts_bytes + (has_partials ? best.count * bytes : 0),
+          parts_bytes};
+}
+
+bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
+  if (strategy != Strategy::kTiles)
+    return strategy == Strategy::kChunks || fits_registers(problem.features, problem.dtype);
+  return limits.has_matrix_cores && limits.sums_integers_exactly &&
+         problem.dtype == DType::kFloat32 && problem.features <= kMostTileFeatures &&
+         !problem.kernel.scales_each_feature;
+}
+
+// The kernels with points in registers and the tiles visit every pair once for each group of
+// columns. The cost of chunks hardly depends on the columns, or on the features that fit registers.
 Strategy fastest(const Problem& problem, const Limits& limits) {
-  if (!fits_registers(problem.features, problem.dtype)) return Strategy::kChunks;
-  const int64_t groups = ceil_div(int64_t{problem.columns}, kMostColumns);
-  if (groups <= 2) return Strategy::kRegisters;
   const auto& tuning = limits.tuning->kernel_sums;
   const double pairs = product(problem.entries, problem.own.count, problem.other.count);
+  if (!fits_registers(problem.features, problem.dtype)) {
+    const bool is_large = pairs >= product(tuning.tile_column_pairs_per_unit, limits.compute_units);
+    return can_run(Strategy::kTiles, problem, limits) &&
+                   problem.columns <= (is_large ? tuning.most_tile_columns : 1) &&
+                   std::min(problem.own.count, problem.other.count) >= tuning.least_tile_points
+               ? Strategy::kTiles
+               : Strategy::kChunks;
+  }
+  const int64_t groups = ceil_div(int64_t{problem.columns}, kMostColumns);
+  if (groups <= 2) return Strategy::kRegisters;
   const double launches = product(tuning.launch_terms_per_unit, limits.compute_units);
   // A float64 term counts twice, and the general kernels spend more on the kernel function.
   constexpr int kGeneralTerms = 12;
@@ -90,7 +136,16 @@ bool suits_whole_rows(int64_t fitting, int64_t rows, int64_t features, const Lim
          std::min(rows + 1, limits.tuning->kernel_sums.whole_rows_per_feature * features);
 }
 
+TileWorkspace::TileWorkspace(const Problem& problem, void* memory)
+    : layout(parts_of(problem)), parts(memory) {
+  WorkspaceLayout arrays{memory, layout.end};
+  arrays.reserve(terms[0], problem.entries * ceil_div(problem.own.count, kTileColumns));
+  arrays.reserve(terms[1], problem.entries * ceil_div(problem.other.count, kTileColumns));
+  end = arrays.end;
+}
+
 Plan plan(const Problem& problem, const Limits& limits) {
+  if (problem.strategy == Strategy::kTiles) return plan_tiles(problem, limits);
   const auto& tuning = limits.tuning->kernel_sums;
   if (problem.chunk != nullptr && !is_gradient(problem.pass))
     return plan_chunk_rows(problem, limits);
@@ -115,16 +170,26 @@ Plan plan(const Problem& problem, const Limits& limits) {
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
-  if (plan.workspace_bytes == 0)
-    return launch_visit(problem, plan, {problem.sums, problem.gradients}, queue);
+  const auto launch_pass = [&](const Outputs& outputs) {
+    if (problem.strategy != Strategy::kTiles)
+      return (plan.lanes > 0 ? launch_chunk_rows : launch_visit)(problem, plan, outputs, queue);
+    const TileWorkspace stored(problem, workspace);
+    launch_parts_for_distances(
+        stored.layout, {.features_per_split = stored.layout.pitch, .allowed = kFloatDistanceError},
+        workspace, queue);
+    launch_point_terms(problem, stored, queue);
+    launch_tiles(problem, plan, outputs, stored, queue);
+  };
+  if (plan.workspace_bytes == plan.parts_bytes)
+    return launch_pass({problem.sums, problem.gradients});
   const Counts counts(problem);
-  char* next = static_cast<char*>(workspace);
+  char* next = static_cast<char*>(workspace) + plan.parts_bytes;
   const auto take = [&](int64_t count) -> void* {
     return count == 0 ? nullptr
                       : std::exchange(next, next + plan.splits * count * size_of(problem.dtype));
   };
   const Outputs partial{take(counts.sums), take(counts.gradients), take(counts.shifts)};
-  (plan.lanes > 0 ? launch_chunk_rows : launch_visit)(problem, plan, partial, queue);
+  launch_pass(partial);
   if (problem.pass == Pass::kOnline) return launch_join(problem, partial, plan.splits, queue);
   if (counts.sums > 0)
     sum_partials({partial.sums, plan.splits, counts.sums, problem.sums, problem.dtype}, queue);

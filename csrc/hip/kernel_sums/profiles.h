@@ -37,8 +37,11 @@ HIPGRAD_DEVICE V capped(V t) {
   return t > kCap<V> ? kCap<V> : t;
 }
 
+// A profile is smooth if its value and its slope have relative derivatives of about 1 at most, with
+// respect to the squared radius.
 struct Gaussian {
   static constexpr std::string_view kName = "gaussian";
+  static constexpr bool kSmooth = true;
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     return {V(1), V(-0.5) * r.square, V(-0.5)};
@@ -47,6 +50,7 @@ struct Gaussian {
 
 struct Laplacian {
   static constexpr std::string_view kName = "laplacian";
+  static constexpr bool kSmooth = false;
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     return {V(1), V(-1) * r.length, V(-0.5) * r.inverse};
@@ -55,6 +59,7 @@ struct Laplacian {
 
 struct Matern32 {
   static constexpr std::string_view kName = "matern32";
+  static constexpr bool kSmooth = false;
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     const V t = V(std::numbers::sqrt3) * r.length;
@@ -64,6 +69,7 @@ struct Matern32 {
 
 struct Matern52 {
   static constexpr std::string_view kName = "matern52";
+  static constexpr bool kSmooth = true;
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     constexpr double kSqrt5 = 2 * std::numbers::phi - 1;
@@ -74,6 +80,7 @@ struct Matern52 {
 
 struct Cauchy {
   static constexpr std::string_view kName = "cauchy";
+  static constexpr bool kSmooth = true;
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     const V value = V(1) / (V(1) + r.square);
@@ -83,6 +90,7 @@ struct Cauchy {
 
 struct Distance {
   static constexpr std::string_view kName = "distance";
+  static constexpr bool kSmooth = false;
   template <class V>
   static HIPGRAD_DEVICE Terms<V> at(const Radius<V>& r) {
     return {r.length, V(0), V(0.5) * r.inverse};

@@ -3,6 +3,7 @@
 
 #include "hip/common/integer.h"
 #include "hip/kernel_sums/kernel_sums.h"
+#include "hip/points/gram_parts.h"
 
 namespace hipgrad::hip::kernel_sums {
 
@@ -16,6 +17,36 @@ inline constexpr int kLaneRows = 4, kLaneColumns = 4;
 // The rows and features of a block, and the rows of a thread, in the kernel that reduces a chunk to
 // the gradient of the lengthscales.
 inline constexpr int kStretchRows = 64, kStretchFeatures = 32, kStretchThreadRows = 8;
+
+// The own points of a block on matrix cores, the other points of a step, and the most features.
+inline constexpr int kTileRows = 128, kTileColumns = 64, kMostTileFeatures = 128;
+
+// What the tiles need to know of kTileColumns points, beside their parts. Each term has an array,
+// in which place_of() in tile_lanes.h gives a point's place. Missing points have zeros.
+struct alignas(kVectorBytes) TileTerms {
+  // The first four are those of PointNorm. With a bias, a column's level is that bias and its value
+  // is 1. A row's level is its shift, and its value is divided by its sum.
+  enum Term : uint8_t { kHigh, kLow, kScale, kLeast, kLevel, kValue, kTerms };
+
+  float of[kTerms][kTileColumns];
+  float largest_least;
+};
+
+// The workspace of the tiles starts with the parts, in which the rows are side 0 in every pass. So
+// all passes centre the points alike.
+struct TileWorkspace {
+  PartsLayout layout;
+  Array<TileTerms*, 2> terms;  // of the own points and the other points, as [entry][tile]
+  void* parts;
+  int64_t end;
+
+  TileWorkspace(const Problem& problem, void* memory);
+};
+
+// The side of the parts that has the own points (0) or the other points (1).
+constexpr int side_of(int which, Pass pass) {
+  return pass == Pass::kColumnGradient ? 1 - which : which;
+}
 
 constexpr bool is_gradient(Pass pass) { return pass != Pass::kProduct && pass != Pass::kOnline; }
 
@@ -60,6 +91,8 @@ struct Outputs {
 };
 
 void launch_visit(const Problem&, const Plan&, const Outputs&, const Queue&);
+void launch_point_terms(const Problem&, const TileWorkspace&, const Queue&);
+void launch_tiles(const Problem&, const Plan&, const Outputs&, const TileWorkspace&, const Queue&);
 void launch_chunk_rows(const Problem&, const Plan&, const Outputs&, const Queue&);
 
 // Merges the splits' shifts and sums into the normalizers of `problem`.

@@ -31,7 +31,7 @@ pair_weights_kernel(Slice<kBlock> slice, Evaluator<Real> evaluate, int64_t count
     const auto [entry, row] = by_rows(place.quotient);
     const bool is_self = row + self_offset == place.remainder;
     const Terms<Real> terms = evaluate.for_entry(entry)(Array<Real, 1>{squares[e]})[0];
-    const Real power = power_of_two(terms.exponent * kLog2e<Real>);
+    const Real power = fast_exp2(terms.exponent * kLog2e<Real>);
     chunk[index] = is_self ? 0 : terms.factor * power;
     if (grad != nullptr) grad[index] = is_self ? 0 : grads[e] * terms.slope * power;
   }

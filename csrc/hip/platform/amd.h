@@ -319,6 +319,8 @@ HIPGRAD_DEVICE int opaque(int value) {
 
 HIPGRAD_DEVICE uint32_t thread_in_loop() { return opaque(threadIdx.x); }
 
+HIPGRAD_DEVICE bool wave_any(bool vote) { return __any(vote) != 0; }
+
 HIPGRAD_DEVICE uint32_t uniform(uint32_t value) { return __builtin_amdgcn_readfirstlane(value); }
 
 HIPGRAD_DEVICE int wave_id() { return uniform(threadIdx.x / kWave); }

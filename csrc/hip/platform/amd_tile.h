@@ -271,7 +271,7 @@ template <class... Multiply>
 void wgmma_batch(Multiply... multiply) = delete;
 template <class A, class B, class Tiles>
 void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) = delete;
-template <bool kAdds, class Tiles, class Fragment>
+template <class B, bool kAdds, class Tiles, class Fragment>
 void wgmma_multiply_fragment(Tiles& accumulators, const Fragment& a, uint64_t b) = delete;
 template <int kCount, bool kIsMore>
 HIPGRAD_DEVICE void set_warpgroup_registers() {}

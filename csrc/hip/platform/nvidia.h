@@ -163,6 +163,9 @@ HIPGRAD_DEVICE void block_sync() { __syncthreads(); }
 // A barrier over the wave, which also orders its lanes' accesses to shared memory.
 HIPGRAD_DEVICE void wave_sync() { __syncwarp(); }
 
+// Whether `vote` is true in any lane. The whole wave must call this.
+HIPGRAD_DEVICE bool wave_any(bool vote) { return __any_sync(~0U, vote) != 0; }
+
 // Like block_sync(), and also returns whether `vote` is true in any thread of the block.
 HIPGRAD_DEVICE bool block_sync_any(bool vote) { return __syncthreads_or(vote) != 0; }
 

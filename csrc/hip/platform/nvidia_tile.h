@@ -309,28 +309,35 @@ HIPGRAD_DEVICE void wgmma_multiply(Tiles& accumulators, uint64_t a, uint64_t b) 
 #undef HIPGRAD_FACTORS
 }
 
-// The same, where `a` is this wave's fragment of bfloat16 and `b` is
-// K-major. Without `kAdds`, the product replaces the accumulators. The fragment's registers must
-// not change until the instruction has been awaited.
-template <bool kAdds, class Tiles>
+// The same, where `a` is this wave's fragment. Without `kAdds`, the product replaces the
+// accumulators. The fragment's registers must not change until the instruction has been awaited.
+template <class B, bool kAdds, class Tiles>
 HIPGRAD_DEVICE void wgmma_multiply_fragment(Tiles& accumulators, const Array<uint32_t, 4>& a,
                                             uint64_t b) {
-#define HIPGRAD_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kAdds)
-  constexpr int kTiles = sizeof(accumulators) / sizeof(accumulators[0]);
-  static_assert(kTiles == 4 || kTiles == 8);
+#define HIPGRAD_FACTORS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kAdds), "n"(+!B::kKMajor)
   // clang-format off
-  if constexpr (kTiles == 4) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2)
-                 "%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, 0;"
-                 : HIPGRAD_ROW(0) : HIPGRAD_FACTORS);
-  } else {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
-                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)
-                 HIPGRAD_TEN(5) "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, %69, 1, 1, 0;"
-                 : HIPGRAD_ROW(0), HIPGRAD_ROW(4) : HIPGRAD_FACTORS);
+#define HIPGRAD_WGMMA(type)                                                                        \
+  if constexpr (kTiles == 4) {                                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {"                  \
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2)                                       \
+                 "%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"                               \
+                 : HIPGRAD_ROW(0) : HIPGRAD_FACTORS);                                              \
+  } else {                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {"                 \
+                 HIPGRAD_TEN() HIPGRAD_TEN(1) HIPGRAD_TEN(2) HIPGRAD_TEN(3) HIPGRAD_TEN(4)         \
+                 HIPGRAD_TEN(5) "%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;"        \
+                 : HIPGRAD_ROW(0), HIPGRAD_ROW(4) : HIPGRAD_FACTORS);                              \
   }
   // clang-format on
+  constexpr int kTiles = sizeof(accumulators) / sizeof(accumulators[0]);
+  static_assert(kTiles == 4 || kTiles == 8);
+  if constexpr (std::is_same_v<typename B::Element, Half>) {
+    HIPGRAD_WGMMA("f16")
+  } else {
+    HIPGRAD_WGMMA("bf16")
+  }
+#undef HIPGRAD_WGMMA
 #undef HIPGRAD_FACTORS
 }
 

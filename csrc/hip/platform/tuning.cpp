@@ -156,13 +156,17 @@ constexpr std::array kFields{
     FIELD(kInteger, neighbours.split_points, 2048, 1 << 16),
     FIELD(kInteger, neighbours.split_points_per_neighbour, 8, 128),
 
-    FORCED(kernel_sums.strategy, "visit chunks"),
+    FORCED(kernel_sums.strategy, "visit chunks tiles"),
     FIELD(kInteger, kernel_sums.block_overhead, 8, 1024),
     FIELD(kInteger, kernel_sums.chunk_pair_terms, 0, 1000),
     FIELD(kInteger, kernel_sums.launch_terms_per_unit, 0, 100'000'000),
     FIELD(kInteger, kernel_sums.chunk_threads_per_unit, 256, 4096),
     FIELD(kInteger, kernel_sums.chunk_least_rounds, 1, 64),
     FIELD(kInteger, kernel_sums.whole_rows_per_feature, 1, 64),
+    FIELD(kInteger, kernel_sums.most_tile_columns, 0, 8),
+    FIELD(kInteger, kernel_sums.least_tile_points, 1, 512),
+    FIELD(kInteger, kernel_sums.tile_column_pairs_per_unit, 0, 1'000'000),
+    FIELD(kInteger, kernel_sums.tile_overhead, 16, 1024),
 
     FORCED(gemm.strategy, "tiles boxes threads small outer parts"),
     FORCED(gemm.gradient_strategy, "separate tiles boxes small"),

@@ -170,6 +170,13 @@ struct KernelSumsTuning {
   // A chunk of whole rows reads all column points. That read costs too much if the chunk has fewer
   // than this many rows for each feature.
   int whole_rows_per_feature = 4;
+  // Tiles on matrix cores visit all pairs once for each column of values, and waste the rows and
+  // the columns that a small side does not fill. Beyond these limits, chunks are faster.
+  int most_tile_columns = 3, least_tile_points = 48;
+  // Each column also has its own launches, so a second one needs this many pairs.
+  int tile_column_pairs_per_unit = 50'000;
+  // A tile's prologue and epilogue take as long as this many points of its main loop.
+  int tile_overhead = 192;
 };
 
 struct GemmTuning {

@@ -167,14 +167,15 @@ void wgmma(bool bfloat16, std::vector<float*> d, WgmmaMatrix a, WgmmaMatrix b) {
   start_wgmma(bfloat16, std::move(d), [=] { return read_rows(a); }, b, true);
 }
 
-void wgmma(std::vector<float*> d, const std::array<uint32_t, 4>& a, WgmmaMatrix b, bool adds) {
+void wgmma(bool bfloat16, std::vector<float*> d, const std::array<uint32_t, 4>& a, WgmmaMatrix b,
+           bool adds) {
   const auto held_by = offer(a);
   std::array<Line, 2> rows;
   for (const int r : {0, 1}) {
     for (int k = 0; k < kDepth; ++k)
       rows[r][k] = held_by(lane() / 4 * 4 + k % 8 / 2)[k / 8 * 2 + r] >> k % 2 * 16;
   }
-  start_wgmma(true, std::move(d), [=] { return rows; }, b, adds);
+  start_wgmma(bfloat16, std::move(d), [=] { return rows; }, b, adds);
 }
 
 }  // namespace emulator

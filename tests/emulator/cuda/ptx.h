@@ -35,8 +35,9 @@ struct WgmmaMatrix {
 
 // The accumulators change when the instruction is awaited. Its operands must not change until then.
 void wgmma(bool bfloat16, std::vector<float*> d, WgmmaMatrix a, WgmmaMatrix b);
-// The same for bfloat16, with each lane's fragment of A. Without `adds`, it ignores what D holds.
-void wgmma(std::vector<float*> d, const std::array<uint32_t, 4>& a, WgmmaMatrix b, bool adds);
+// The same with each lane's fragment of A. Without `adds`, it ignores what D holds.
+void wgmma(bool bfloat16, std::vector<float*> d, const std::array<uint32_t, 4>& a, WgmmaMatrix b,
+           bool adds);
 
 template <size_t kSize>
 struct Text {
@@ -138,12 +139,13 @@ void ptx(Operands&&... all) {
     wgmma(kText.has(".bf16"), {sums.begin(), sums.end()},
           {get<kCount - 4>(x), get<kCount - 2>(x) != 0},
           {get<kCount - 3>(x), get<kCount - 1>(x) != 0});
-  } else if constexpr (kText.is("wgmma.mma_async.sync.aligned.m64n") && kText.has(", 1, 1, 0;")) {
-    // The sums are followed by a fragment, a descriptor, and whether the instruction adds.
-    const auto sums = addresses<0, kCount - 6>(x);
-    wgmma({sums.begin(), sums.end()},
-          {get<kCount - 6>(x), get<kCount - 5>(x), get<kCount - 4>(x), get<kCount - 3>(x)},
-          {get<kCount - 2>(x), false}, get<kCount - 1>(x) != 0);
+  } else if constexpr (kText.is("wgmma.mma_async.sync.aligned.m64n") && kText.has("}, {%")) {
+    // The sums are followed by a fragment, a descriptor, whether the instruction adds, and whether
+    // B is transposed.
+    const auto sums = addresses<0, kCount - 7>(x);
+    wgmma(kText.has(".bf16"), {sums.begin(), sums.end()},
+          {get<kCount - 7>(x), get<kCount - 6>(x), get<kCount - 5>(x), get<kCount - 4>(x)},
+          {get<kCount - 3>(x), get<kCount - 1>(x) != 0}, get<kCount - 2>(x) != 0);
   } else if constexpr (kText.is("wgmma.commit_group.")) {
     commit_group(Unit::kWgmma);
   } else if constexpr (kText.is("wgmma.wait_group.")) {

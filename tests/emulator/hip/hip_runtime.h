@@ -20,6 +20,8 @@ inline hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, voi
   return hipSuccess;
 }
 
+inline int __any(bool vote) { return emulator::any_lane(vote); }
+
 inline uint32_t __shfl_xor(uint32_t bits, int mask, int /*width*/) {
   return emulator::offer(bits)(emulator::lane() ^ mask);
 }

@@ -1,0 +1,73 @@
+// Gathers what tiles.hip needs of each point, so that its pipeline only has to copy. A block takes
+// one tile of points. The kernel is bound by latency.
+#include "hip/common/indexer.h"
+#include "hip/kernel_sums/evaluate.h"
+#include "hip/kernel_sums/tile_lanes.h"
+
+namespace hipgrad::hip::kernel_sums {
+namespace {
+
+struct TermsOfSide {
+  Side side;
+  bool is_column, has_normalizers;
+  uint32_t tiles;        // of a batch entry
+  int64_t entry_points;  // from one entry's norms to the next
+  const PointNorm<float>* norms;
+  TileTerms* terms;
+};
+
+HIPGRAD_KERNEL(kTileColumns, 8)
+point_terms_kernel(Slice<kTileColumns> slice, uint32_t own_blocks, Array<TermsOfSide, 2> sides) {
+  const uint32_t block = slice.wait_for_previous_kernel().index;
+  const TermsOfSide& of = sides[block < own_blocks ? 0 : 1];
+  const uint32_t tile = block < own_blocks ? block : block - own_blocks;
+  const Side& side = of.side;
+  const int64_t entry = tile / of.tiles, first = int64_t{tile % of.tiles} * kTileColumns;
+  const PointNorm<float>* norms = of.norms + entry * of.entry_points;
+  const auto point_at = [&](int column) { return std::min(first + column, side.count - 1); };
+  const int column = threadIdx.x;
+  const int64_t point = point_at(column);
+  const PointNorm<float> norm = norms[point];
+  float level = 0, value = 1;
+  if (side.level.data != nullptr && of.is_column) {
+    level = read<float>(side.level, entry, point, 0) * kLog4e<float>;
+  } else if (side.values.data != nullptr) {
+    value = read<float>(side.values, entry, point, 0);
+  }
+  if (of.has_normalizers) {
+    const float sum = read<float>(side.level, entry, point, 1);
+    level = read<float>(side.level, entry, point, 0);
+    value = sum == 0 ? 0 : fast_divide(value, sum);
+  }
+  const float terms[] = {norm.high, norm.low, norm.scale, norm.least, level, value};
+#pragma unroll
+  for (int term = 0; term < TileTerms::kTerms; ++term)
+    of.terms[tile].of[term][place_of(column)] = first + column < side.count ? terms[term] : 0;
+  const float of_two = fmax(norm.least, norms[point_at(column ^ kMinWave)].least);
+  const float largest = reduce_lanes<kMinWave>(of_two, Max{});
+  if (column == 0) of.terms[tile].largest_least = largest;
+}
+
+}  // namespace
+
+void launch_point_terms(const Problem& problem, const TileWorkspace& stored, const Queue& queue) {
+  const auto of_side = [&](int which) {
+    const Side& side = which == 0 ? problem.own : problem.other;
+    const int of_parts = side_of(which, problem.pass);
+    return TermsOfSide{
+        side,
+        of_parts == 1,
+        of_parts == 0 && side.level.data != nullptr && problem.pass != Pass::kOnline,
+        static_cast<uint32_t>(ceil_div(side.count, kTileColumns)),
+        stored.layout.point_strides().front().stride[of_parts],
+        reinterpret_cast<const PointNorm<float>*>(static_cast<const char*>(stored.parts) +
+                                                  stored.layout.norms_at[of_parts]),
+        stored.terms[which]};
+  };
+  const Array<TermsOfSide, 2> sides{of_side(0), of_side(1)};
+  const auto blocks = [&](int which) { return problem.entries * sides[which].tiles; };
+  launch<point_terms_kernel>(queue, {blocks(0) + blocks(1), kTileColumns},
+                             static_cast<uint32_t>(blocks(0)), sides);
+}
+
+}  // namespace hipgrad::hip::kernel_sums
