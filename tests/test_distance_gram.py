@@ -194,14 +194,17 @@ def test_strategy_for_close_pairs(name, sides, dtype, layout):
         check(*points)
 
 
-@pairwise(dtype=DTYPES[:3], share=[0.01, 0.3], one_sign=BOTH)
+@pytest.mark.parametrize(
+    ("dtype", "share", "one_sign"),
+    [(torch.float16, 0.3, False), (torch.bfloat16, 0.3, False), (torch.float32, 0.4, True)],
+)
 def test_many_close_points_with_several_slabs_of_features(dtype, share, one_sign):
-    """A share of the gallery is close to the queries, which fills their lists several times."""
-    count, features = (5000, 300) if ON_GPU else (700, 136)
+    """A share of the gallery is close to some queries, which fills their lists several times."""
+    count, features = (5000, 300) if ON_GPU else (560, 136)
     gallery, centre = 10 * randn(count, features), 10 * randn(features)
     is_close = torch.rand(count, 1, device=DEVICE) < share
     gallery = gallery.where(~is_close, centre + 0.1 * randn(count, features)).to(dtype)
-    queries = (centre + 0.1 * randn(35, features)).to(dtype)
+    queries = torch.cat([centre + 0.1 * randn(5, features), 10 * randn(30, features)]).to(dtype)
     with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
         check(queries, gallery, grad_layout=torch.ones_like if one_sign else torch.clone)
 

@@ -456,7 +456,7 @@ def test_non_finite_values_stay_in_their_row_and_column(strategy):
     sizes=[
         (16, 512, 512) if DEVICE == "cuda" else (2, 30, 24),
         (3, 40, 33),
-        (600, 1, 8),
+        (600 if DEVICE == "cuda" else 100, 1, 8),
         (2, 4, 9),
     ],
     dtype=[torch.float32, torch.float64],

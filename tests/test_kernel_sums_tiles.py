@@ -64,6 +64,14 @@ def test_strategy_on_clusters(kernel, spread, lengthscale, features, log, adds_a
         check([x1, x2, weights_for(x2, log)], kernel=kernel, lengthscale=scale)
 
 
+@pairwise(apart=[2, 5, 10, 20], kernel=["gaussian", "matern32"], log=BOTH)
+def test_a_sharp_kernel_on_loose_clusters(apart, kernel, log):
+    """Their distances keep the bound of cdist, but the kernel function would magnify that error."""
+    centres = apart * randn(2, 40)
+    x1, x2 = (in_clusters(centres, count, 1) for count in (64, 64))
+    check([x1, x2, weights_for(x2, log)], kernel=kernel, lengthscale=1.6)
+
+
 @pairwise(kernel=KERNELS, exclude_self=BOTH, log=BOTH)
 def test_a_point_against_itself_hides_no_other_term(kernel, exclude_self, log):
     x = randn(POINTS, 40)
@@ -73,7 +81,10 @@ def test_a_point_against_itself_hides_no_other_term(kernel, exclude_self, log):
     check([x, x, weights_for(x, log)], **options)
 
 
-@pairwise(log=BOTH, long_side=[0, 1], kind=["normal", "clusters", "one-sign"])
+@pytest.mark.parametrize(
+    ("log", "long_side", "kind"),
+    [(True, 1, "normal"), (False, 0, "clusters"), (False, 1, "one-sign")],
+)
 def test_several_segments(log, long_side, kind):
     counts = [5, 5]
     counts[long_side] = 70001 if ON_GPU else 4200

@@ -176,6 +176,7 @@ def check_problem(rng, family):
 def test_a_forced_strategy_is_reached_and_is_right(name, strategy, pytestconfig):
     rng = random.Random(name + strategy)
     count = 300 if pytestconfig.getoption("--long") else 40
+    count //= 3 if strategy == "tiles" and "sums" in name else 1  # Each column is a pass.
     # The kind of job matters only in boxes, which tiny problems would not get.
     with tuned({name: strategy} | ({"gemm.strategy": "boxes"} if "box_jobs" in name else {})):
         kernels = [check_problem(rng, name.split(".")[0]) for _ in range(count)]

@@ -220,9 +220,10 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
       Real margin = reduce_lanes(of_result - error.of_sum * error.of_sum * of_sum -
                                      error.of_terms * error.of_terms * squares * of_point,
                                  kLanes, Plus{});
-      if (wave_any(margin < 0)) {
+      if (sizeof(Real) == 4 && wave_any(margin < 0)) {
         // The estimate takes the other points to be as large as the own point. If W b shows them to
-        // be much smaller, the two terms do not cancel, and differences would gain nothing.
+        // be much smaller, the two terms do not cancel, and differences would gain nothing. float64
+        // has no registers for this, and rarely needs it.
         const Real most = row_sum * row_sum / 16 + squares * Real{0x1p-24};
         const Real other = reduce_lanes(most * of_point - of_sum, kLanes, Plus{});
         if (margin < 0 && is_finite(margin)) margin = other;

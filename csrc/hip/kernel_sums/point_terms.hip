@@ -16,8 +16,21 @@ struct TermsOfSide {
   TileTerms* terms;
 };
 
+// Adapts a point's threshold for a squared distance to the kernel function. A sharp one magnifies
+// the error, so its threshold is higher. A broad one that is smooth needs only an absolute bound,
+// unless the squared distance is a factor, as in the lengthscale's gradient.
+HIPGRAD_DEVICE float threshold_for(float least, const Evaluator<float>& evaluate, bool stretches) {
+  constexpr float kSharpFactor = 16;
+  bool is_smooth = false;
+  with_profile(evaluate.profile, [&]<class Profile>(Profile) { is_smooth = Profile::kSmooth; });
+  const float half_square = evaluate.lengthscale * evaluate.lengthscale / 2;
+  const float slack = is_smooth && !stretches ? fmin(half_square / kSharpFactor, kMostSquare) : 0;
+  return fmax(least - slack, kSharpFactor * least - half_square);
+}
+
 HIPGRAD_KERNEL(kTileColumns, 8)
-point_terms_kernel(Slice<kTileColumns> slice, uint32_t own_blocks, Array<TermsOfSide, 2> sides) {
+point_terms_kernel(Slice<kTileColumns> slice, uint32_t own_blocks, Evaluator<float> evaluate,
+                   bool stretches, Array<TermsOfSide, 2> sides) {
   const uint32_t block = slice.wait_for_previous_kernel().index;
   const TermsOfSide& of = sides[block < own_blocks ? 0 : 1];
   const uint32_t tile = block < own_blocks ? block : block - own_blocks;
@@ -39,13 +52,16 @@ point_terms_kernel(Slice<kTileColumns> slice, uint32_t own_blocks, Array<TermsOf
     level = read<float>(side.level, entry, point, 0);
     value = sum == 0 ? 0 : fast_divide(value, sum);
   }
-  const float terms[] = {norm.high, norm.low, norm.scale, norm.least, level, value};
+  const auto threshold = [&, own = evaluate.for_entry(entry)](float least) {
+    return threshold_for(least, own, stretches);
+  };
+  const float terms[] = {norm.high, norm.low, norm.scale, threshold(norm.least), level, value};
 #pragma unroll
   for (int term = 0; term < TileTerms::kTerms; ++term)
     of.terms[tile].of[term][place_of(column)] = first + column < side.count ? terms[term] : 0;
   const float of_two = fmax(norm.least, norms[point_at(column ^ kMinWave)].least);
   const float largest = reduce_lanes<kMinWave>(of_two, Max{});
-  if (column == 0) of.terms[tile].largest_least = largest;
+  if (column == 0) of.terms[tile].largest_least = threshold(largest);
 }
 
 }  // namespace
@@ -67,7 +83,8 @@ void launch_point_terms(const Problem& problem, const TileWorkspace& stored, con
   const Array<TermsOfSide, 2> sides{of_side(0), of_side(1)};
   const auto blocks = [&](int which) { return problem.entries * sides[which].tiles; };
   launch<point_terms_kernel>(queue, {blocks(0) + blocks(1), kTileColumns},
-                             static_cast<uint32_t>(blocks(0)), sides);
+                             static_cast<uint32_t>(blocks(0)), Evaluator<float>(problem.kernel),
+                             problem.pass == Pass::kStretch, sides);
 }
 
 }  // namespace hipgrad::hip::kernel_sums

@@ -24,8 +24,9 @@ inline constexpr int kTileRows = 128, kTileColumns = 64, kMostTileFeatures = 128
 // What the tiles need to know of kTileColumns points, beside their parts. Each term has an array,
 // in which place_of() in tile_lanes.h gives a point's place. Missing points have zeros.
 struct alignas(kVectorBytes) TileTerms {
-  // The first four are those of PointNorm. With a bias, a column's level is that bias and its value
-  // is 1. A row's level is its shift, and its value is divided by its sum.
+  // The first four are those of PointNorm, with the threshold adapted to the kernel function. With
+  // a bias, a column's level is that bias and its value is 1. A row's level is its shift, and its
+  // value is divided by its sum.
   enum Term : uint8_t { kHigh, kLow, kScale, kLeast, kLevel, kValue, kTerms };
 
   float of[kTerms][kTileColumns];

@@ -9,10 +9,6 @@ namespace hipgrad::hip::kernel_sums {
 // The scale of a point's parts times this is its size, which is about its norm.
 inline constexpr float kPartsNorm = 0x1p11F;
 
-// A gradient's error may be the tolerance times this share of its terms' root sum of squares, even
-// if the terms cancel. The weights' own errors amount to about that, with differences too.
-inline constexpr float kTermsShare = 0.25F;
-
 HIPGRAD_DEVICE float size_at(const TileTerms& terms, int n) {
   return term_at(terms, TileTerms::kScale, n) * kPartsNorm;
 }
@@ -26,18 +22,15 @@ class TileGradient {
   HIPGRAD_DEVICE RowShare<kFeatures>& totals(int slot) { return slots_[slot].totals; }
 
   // A weight first takes over the scale of its other point's parts, and each row of the tile is
-  // then scaled by a power of two into float16's range. `nearest` is a lower bound on this lane's
-  // squared distances.
-  HIPGRAD_DEVICE void add(const TileArgs& args, const TileTerms& terms,
-                          const Array<float, kSlots>& nearest, const Pairs& weights,
+  // then scaled by a power of two into float16's range.
+  HIPGRAD_DEVICE void add(const TileTerms& terms, const Pairs& weights,
                           typename Products::Operand parts) {
     constexpr float kTop = 0x1p14F, kLeastUnit = 0x1p-100F;
-    const float of_term = args.error_of_term / kTermsShare;
     typename Products::Tiles scaled;
     Array<float, kSlots> units;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      float row_sum = 0, largest = kLeastUnit, balance = 0;
+      float row_sum = 0, largest = kLeastUnit, squares = 0;
 #pragma unroll
       for (int n = 0; n < kRowPairs; ++n) {
         row_sum += weights[slot][n];
@@ -49,13 +42,10 @@ class TileGradient {
 #pragma unroll
       for (int n = 0; n < kRowPairs; ++n) {
         const float weight = in_slot(scaled, slot, n) *= inverse;
-        const float shrink = inverse_of_power_of_two(size_at(terms, n));
-        const float gain = fma(fmax(nearest[slot], 0.0F), shrink * shrink, -of_term * of_term);
-        // The cap keeps an infinite gain from making NaN of a weight of 0.
-        balance = fma(weight * weight, fmin(gain, 1 / (kTermsShare * kTermsShare)), balance);
+        squares = fma(weight, weight, squares);
       }
-      const double wide = unit * kTermsShare;
-      slots_[slot].balance += balance * wide * wide;
+      const double wide = unit;
+      slots_[slot].squares += squares * wide * wide;
       slots_[slot].row_sum += row_sum;
       units[slot] = unit * (1 / kPartsNorm);
     }
@@ -95,7 +85,10 @@ class TileGradient {
       }
       square = reduce_row(square, Plus{});
       const double of_sum = static_cast<double>(row_sum) * args.error_of_sum;
-      const double balance = square + reduce_row(sums.balance, Plus{}) + kNegligible -
+      const double of_terms =
+          reduce_row(sums.squares, Plus{}) * args.error_of_term * args.error_of_term;
+      // The squared error that the sum may have, less what it is estimated to have.
+      const double balance = square + kNegligible - of_terms -
                              of_sum * of_sum * (own.norm.scale > 0 ? own.norm.high : 0);
       // A segment whose terms are negligible or cancel by chance may use what others have spared.
       const auto root = static_cast<float>(sqrt(fabs(balance)));
@@ -138,11 +131,10 @@ class TileGradient {
  private:
   static constexpr int kCoordinates = kFeatures / Unit::kRowLanes;
 
-  // A lane's sums for one own point. The balance is what its gradient's squared error may be, less
-  // what it is estimated to be. Squares of floats need float64's range.
+  // A lane's sums for one own point.
   struct Slot {
     RowShare<kFeatures> totals;
-    double balance;
+    double squares;  // of each weight times its other point's size, which need float64's range
     float row_sum, spare;
   };
 

@@ -17,15 +17,6 @@ class TileWeights {
     rate_ = is_plain ? scale * scale * (-kLog4e<float> / 2) : 0;
   }
 
-  // How far a squared distance may fall short of its threshold. A smooth kernel function needs only
-  // an absolute bound. But the lengthscale's gradient has the squared distance as a factor.
-  HIPGRAD_DEVICE float slack(Pass pass) const {
-    bool is_smooth = false;
-    with_profile(evaluate_.profile, [&]<class Profile>(Profile) { is_smooth = Profile::kSmooth; });
-    const float lengthscale = evaluate_.lengthscale;
-    return is_smooth && pass != Pass::kStretch ? lengthscale * lengthscale / 16 : 0;
-  }
-
   // Turns a sum of weighted differences into a gradient. The square of the scale may be out of
   // range, so the scale is applied twice.
   HIPGRAD_DEVICE float as_gradient(float sum, const OwnPoint& own) const {

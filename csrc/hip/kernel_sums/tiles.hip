@@ -72,10 +72,7 @@ class TileVisitor {
   using Operand = typename Products::Operand;
 
   HIPGRAD_DEVICE TileVisitor(const TileArgs& args, const Work& work)
-      : args_(args),
-        work_(work),
-        weights_(args.evaluate.for_entry(work.entry)),
-        slack_(weights_.slack(args.pass)) {
+      : args_(args), work_(work), weights_(args.evaluate.for_entry(work.entry)) {
     if (const int row = threadIdx.x; row < kTileRows) own()[row] = work.load_own(args, row);
     products_.load_own({args.parts_of(args.own, work.entry, work.first_own()), 2 * args.pitch,
                         work.rows, args.pitch},
@@ -144,26 +141,27 @@ class TileVisitor {
     Array<PointNorm<float>, kSlots> norms;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) norms[slot] = own()[row_of(slot)].norm;
+    Array<float, kSlots> nearest;
     for_each_pair([&](int slot, int n) {
       const PointNorm<float> other{term_at(terms, TileTerms::kHigh, n),
                                    term_at(terms, TileTerms::kLow, n),
                                    term_at(terms, TileTerms::kScale, n)};
       const float square = tile_.squares[slot][n] =
           square_of(norms[slot], other, in_slot(high, slot, n), in_slot(low, slot, n));
-      tile_.nearest[slot] = n == 0 ? square : fmin(tile_.nearest[slot], square);
+      nearest[slot] = n == 0 ? square : fmin(nearest[slot], square);
     });
     // Only a point without parts gives NaN, and its threshold is infinite.
     bool all_pass = true;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot)
-      all_pass &= tile_.nearest[slot] + slack_ > norms[slot].least + terms.largest_least;
+      all_pass &= nearest[slot] > norms[slot].least + terms.largest_least;
     tile_.failed = {};
     if (!wave_any(!all_pass)) return;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       tile_.failed[slot] = pairs_where(k, slot, [&](int n) {
         const float least = norms[slot].least + term_at(terms, TileTerms::kLeast, n);
-        return !(tile_.squares[slot][n] + slack_ > least);
+        return !(tile_.squares[slot][n] > least);
       });
       work_.differences<kFeatures>(args_in_loop(args_), k, slot)
           .replace_squares(tile_.failed[slot], tile_.squares[slot]);
@@ -190,13 +188,12 @@ class TileVisitor {
       work_.differences<kFeatures>(args_in_loop(args_), k, slot)
           .move_terms(direct, weights[slot], gradient_.totals(slot));
     }
-    gradient_.add(args_in_loop(args_), terms, tile_.nearest, weights, others);
+    gradient_.add(terms, weights, others);
   }
 
   // A tile that has been multiplied and not yet weighed.
   struct Multiplied {
     Pairs squares;
-    Array<float, kSlots> nearest;   // the least of this lane's squares, as the product gave them
     Array<Columns, kSlots> failed;  // the pairs whose squares came from differences
   };
 
@@ -205,7 +202,6 @@ class TileVisitor {
   Products products_;
   TileWeights<kGradient> weights_;
   TileGradient<kFeatures, Products> gradient_;
-  float slack_;
   bool has_large_ = false;  // whether one of the wave's points has a finite OwnPoint::large
   Multiplied tile_;
   StagedTerms previous_{};
