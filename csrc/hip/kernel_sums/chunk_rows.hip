@@ -11,7 +11,7 @@ namespace hipgrad::hip::kernel_sums {
 namespace {
 
 template <class Real>
-struct Args {
+struct ChunkRowsArgs {
   Evaluator<Real> evaluate;
   int lanes_log2;
   int64_t groups, entries, rows, columns, columns_per_split, self_offset;
@@ -39,7 +39,7 @@ HIPGRAD_DEVICE Real weighted_sum(const Array<Terms<Real>, kLaneColumns>& terms,
 
 template <class Real, bool kBiased>
 HIPGRAD_KERNEL(kThreads, sizeof(Real) == 4 ? 6 : 2)
-chunk_rows_kernel(Slice<kThreads> slice, Args<Real> args) {
+chunk_rows_kernel(Slice<kThreads> slice, ChunkRowsArgs<Real> args) {
   const int64_t group = slice.wait_for_previous_kernel().thread() >> args.lanes_log2;
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
   // Groups past the end repeat the last group's work, since the whole wave must reach the shuffles.
@@ -110,14 +110,14 @@ void launch_chunk_rows(const Problem& problem, const Plan& plan, const Outputs& 
     with_flag(problem.pass == Pass::kOnline, [&](auto biased) {
       launch<chunk_rows_kernel<Real, biased>>(
           queue, {ceil_div(groups * plan.lanes, kThreads), kThreads},
-          Args<Real>{Evaluator<Real>(problem.kernel), log2_of(plan.lanes), groups, problem.entries,
-                     problem.own.count, problem.other.count, plan.others_per_split,
-                     offset_or_none(problem.self_offset),
-                     Divider(plan.splits, groups, queue.limits),
-                     Divider(strips, groups, queue.limits),
-                     biased ? problem.other.level : problem.other.values,
-                     static_cast<const Real*>(problem.chunk), static_cast<Real*>(outputs.sums),
-                     static_cast<Real*>(outputs.shifts)});
+          ChunkRowsArgs<Real>{
+              Evaluator<Real>(problem.kernel), log2_of(plan.lanes), groups, problem.entries,
+              problem.own.count, problem.other.count, plan.others_per_split,
+              offset_or_none(problem.self_offset), Divider(plan.splits, groups, queue.limits),
+              Divider(strips, groups, queue.limits),
+              biased ? problem.other.level : problem.other.values,
+              static_cast<const Real*>(problem.chunk), static_cast<Real*>(outputs.sums),
+              static_cast<Real*>(outputs.shifts)});
     });
   });
 }

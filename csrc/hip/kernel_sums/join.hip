@@ -5,10 +5,10 @@
 namespace hipgrad::hip::kernel_sums {
 namespace {
 
-constexpr int kBlock = 256;
+constexpr int kJoinThreads = 256;
 
 template <class Real>
-struct Args {
+struct JoinArgs {
   int64_t splits, rows, rows_per_entry, entry_rows;
   int lanes_log2;
   bool continues;
@@ -28,8 +28,8 @@ HIPGRAD_DEVICE Real logarithm(Real shift, Real sum) {
 }
 
 template <class Real>
-HIPGRAD_KERNEL(kBlock, 4)
-join_shifted_kernel(Slice<kBlock> slice, Args<Real> args) {
+HIPGRAD_KERNEL(kJoinThreads, 4)
+join_shifted_kernel(Slice<kJoinThreads> slice, JoinArgs<Real> args) {
   const int64_t thread = slice.wait_for_previous_kernel().thread();
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t row = std::min(thread >> args.lanes_log2, args.rows - 1);
@@ -62,8 +62,8 @@ void launch_join(const Problem& problem, const Outputs& partial, int64_t splits,
   const int lanes = power_of_two_for(ceil_div(splits, 8), kMinWave);
   with_real(problem.dtype, [&]<class Real>(Tag<Real>) {
     launch<join_shifted_kernel<Real>>(
-        queue, {ceil_div(rows * lanes, kBlock), kBlock},
-        Args<Real>{
+        queue, {ceil_div(rows * lanes, kJoinThreads), kJoinThreads},
+        JoinArgs<Real>{
             splits, rows, problem.own.count, problem.entry_rows, log2_of(lanes), problem.continues,
             static_cast<const Real*>(partial.shifts), static_cast<const Real*>(partial.sums),
             static_cast<Array<Real, 2>*>(problem.normalizers), static_cast<Real*>(problem.logs)});

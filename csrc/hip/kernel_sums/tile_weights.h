@@ -33,7 +33,8 @@ class TileWeights {
   HIPGRAD_DEVICE Pairs add(Pass pass, const OwnPoint* own, const TileTerms& terms, int depth,
                            int self, Pairs& squares) {
     const auto counts = [&, first = opaque(Unit::column(0))](int slot, int n) {
-      return (offset_of(n) < depth - first) & (offset_of(n) != row_of(slot) + self - first);
+      const int left_out = row_of(slot) + self - first;
+      return offset_of(n) < depth - first && offset_of(n) != left_out;
     };
     Array<float, kSlots> levels;
 #pragma unroll

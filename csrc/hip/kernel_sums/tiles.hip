@@ -132,7 +132,7 @@ class TileVisitor {
   template <class Test>
   HIPGRAD_DEVICE Columns pairs_where(int k, int slot, Test test) const {
     const int present = row_of(slot) < work_.rows ? work_.depth(k) - Unit::column(0) : 0;
-    return Columns::where([&](int n) { return (offset_of(n) < present) & test(n); });
+    return Columns::where([&](int n) { return test(n) && offset_of(n) < present; });
   }
 
   HIPGRAD_DEVICE void find_squares(int k, const TileTerms& terms, Operand others) {
@@ -181,7 +181,7 @@ class TileVisitor {
       if (has_large_) {
         const float large = own()[row_of(slot)].large;
         direct = pairs_where(k, slot, [&](int n) {
-          return direct.has(n) | !(fabs(weights[slot][n]) * size_at(terms, n) <= large);
+          return !(fabs(weights[slot][n]) * size_at(terms, n) <= large) || direct.has(n);
         });
       }
       if (!wave_any(!direct.is_empty())) continue;
