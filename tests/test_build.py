@@ -213,9 +213,13 @@ def test_the_benchmark_flushes_twice_the_last_cache():
             r"_fw_grad|functorch|CppNode|BatchedTensorImpl|aoti_|ForDispatchKey",
             "torch_internals",
         ),
-        # Beside the tile engine, only the warp-specialized product orders WGMMA.
+        # Beside the tile engine, only the products with A in registers order WGMMA.
         ("csrc/hip/*/*.hip", r"_wgmma(?!_parts)|wgmma_(?!parts|(consumer|producer)\.h)", None),
-        ("csrc/hip/[!cp]*/*", r"(await|publish_to)_wgmma|wgmma_(batch|multiply)", "wgmma_consumer"),
+        (
+            "csrc/hip/[!cp]*/*",
+            r"(await|publish_to)_wgmma|wgmma_(batch|multiply)",
+            "wgmma_consumer|tile_products",
+        ),
         ("csrc/**/points/*", r'#include "(hip/)?(distance|neighbours|kernel_sums)/', None),
         ("csrc/hip/[nk]*/*", r'#include "hip/distance/(?!distance.h)', None),
         ("csrc/hip/*/*.h*", r"platform/tuning.h", "tuning.h"),  # A new tuning rebuilds no kernel.
@@ -223,7 +227,7 @@ def test_the_benchmark_flushes_twice_the_last_cache():
     ],
 )
 def test_layers(files, forbidden, exempt):
-    paths = [path for path in ROOT.glob(files) if not (exempt and exempt in str(path))]
+    paths = [path for path in ROOT.glob(files) if not (exempt and re.search(exempt, str(path)))]
     assert paths
     assert [path.name for path in paths if re.search(forbidden, path.read_text())] == []
 

@@ -18,14 +18,14 @@ namespace {
 constexpr int kSide = kThreadSide;
 
 template <class T>
-struct Source {
+struct ThreadSource {
   enum class Way : uint8_t { kElements, kAlongSum, kAcrossSum };
 
   const T* data;
   int64_t batch_stride, row_stride, column_stride;
   Way way = Way::kElements;
 
-  Source(const Problem& problem, const Matrix& operand, int64_t rows)
+  ThreadSource(const Problem& problem, const Matrix& operand, int64_t rows)
       : data(static_cast<const T*>(operand.data)),
         batch_stride(operand.batch_stride),
         row_stride(operand.row_stride),
@@ -43,12 +43,12 @@ struct Source {
 // use keeps the loads of both operands in flight together.
 template <class T, int kRows>
 struct Piece {
-  using Way = typename Source<T>::Way;
+  using Way = typename ThreadSource<T>::Way;
   using Loaded = Vector<T, kSide>;
 
   Loaded vectors[kRows] = {};
 
-  HIPGRAD_DEVICE Piece(const Source<T>& source, const T* first, int rows, int depth) {
+  HIPGRAD_DEVICE Piece(const ThreadSource<T>& source, const T* first, int rows, int depth) {
     if (source.way != Way::kElements) {
       const bool along = source.way == Way::kAlongSum;
 #pragma unroll
@@ -80,7 +80,7 @@ struct Args {
   int lanes_log2, k_per_split;
   int64_t k, groups;
   Divider by_across, by_down, by_splits;
-  Source<T> a, b;
+  ThreadSource<T> a, b;
   Epilogue<T> epilogue;
   OuterBatch outer;
 };
@@ -92,7 +92,7 @@ HIPGRAD_KERNEL(kThreads, sizeof(T) == 8 ? 2
 gemm_threads_kernel(Slice<kThreads> slice, Args<T> args) {
   const Block block = slice.wait_for_previous_kernel();
   using Real = RealOf<T>;
-  using Way = typename Source<T>::Way;
+  using Way = typename ThreadSource<T>::Way;
   const Epilogue<T>& epilogue = args.epilogue;
   const int lanes = 1 << args.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t group = block.thread() >> args.lanes_log2;

@@ -116,8 +116,9 @@ Strategy strategy_for(const Problem& problem, const Limits& limits);
 struct Plan {
   int64_t splits, others_per_split;
   int64_t workspace_bytes;
-  int64_t parts_bytes = 0;  // The workspace starts with the points' parts, if it has any.
-  int lanes = 0;            // If not 0, this many lanes share each row of a chunk of distances.
+  int64_t parts_bytes = 0;      // The workspace starts with the points' parts, if it has any.
+  int lanes = 0;                // If not 0, this many lanes share each row of a chunk of distances.
+  bool has_warpgroups = false;  // for kTiles, whether they multiply with WGMMA
 };
 
 Plan plan(const Problem& problem, const Limits& limits);

@@ -84,8 +84,8 @@ Plan plan_tiles(const Problem& problem, const Limits& limits) {
                    split.length + limits.tuning->kernel_sums.tile_overhead);
   });
   const bool has_partials = best.count > 1 || problem.pass == Pass::kOnline;
-  return {best.count, best.length, parts_bytes + (has_partials ? best.count * bytes : 0),
-          parts_bytes};
+  return {best.count,  best.length, parts_bytes + (has_partials ? best.count * bytes : 0),
+          parts_bytes, 0,           limits.has_wgmma};
 }
 
 bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {

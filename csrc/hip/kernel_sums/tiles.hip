@@ -269,7 +269,7 @@ void launch_tiles(const Problem& problem, const Plan& plan, const Outputs& outpu
   with_constant<kFewer, kMostTileFeatures>(
       problem.features <= kFewer ? kFewer : kMostTileFeatures, [&]<int kFeatures>() {
         with_flag(multiplies, [&](auto gradient) {
-          with_flag(queue.limits.has_wgmma, [&](auto wgmma) {
+          with_flag(plan.has_warpgroups, [&](auto wgmma) {
             const typename TileProducts<kFeatures, wgmma>::Stages stages(queue.limits);
             launch<sum_tiles_kernel<kFeatures, gradient, wgmma>>(
                 queue,
