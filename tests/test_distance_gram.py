@@ -163,10 +163,12 @@ SECOND_PASS = {"distance.second_product_launches": 0, "distance.gradient_strateg
 
 
 @pairwise(
-    name=["tight-mixture", "shifted", "huge"], features=[68, 264], alone=BOTH, dtype=DTYPES[:2]
+    name=["tight-mixture", "near-copies", "shifted", "huge"],
+    features=[68, 264],
+    alone=BOTH,
+    dtype=DTYPES[:2],
 )
 def test_a_half_gradient_takes_a_second_product(name, features, alone, dtype):
-    """With fewer points than features, no pairs are added from differences first."""
     x = DATA[name]()[: ROWS // (1 if ON_GPU else 2)].repeat(1, 4)[:, :features]
     x = (x / (1e14 if name == "huge" and dtype == torch.float16 else 1)).to(dtype)
     points = [x] if alone else [x, x[3:].flip(0)]
