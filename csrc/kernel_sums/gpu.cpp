@@ -13,6 +13,7 @@
 
 #include "distance/ops.h"
 #include "gemm/ops.h"
+#include "hip/points/points.h"
 #include "kernel_sums/ops.h"
 
 namespace hipgrad::kernel_sums {
@@ -280,12 +281,11 @@ void in_chunks(const Gpu& gpu, Pairs all, const Call& call) {
 
 // Returns the points as the tiles read them. A copy has each distinct batch entry once.
 Tensor as_aligned_vectors(const Tensor& x) {
-  constexpr int64_t kWidth = hip::kernel_sums::kTileVector;
+  constexpr int kWidth = hip::kernel_sums::kTileVector;
   const int64_t features = x.size(2);
-  if (x.stride(2) == 1 && (features | x.stride(0) | x.stride(1)) % kWidth == 0 &&
-      hip::is_aligned(x.const_data_ptr(), kWidth * x.element_size())) {
-    return x;
-  }
+  const hip::Points points{x.const_data_ptr(), nullptr, x.size(1), x.stride(1), x.stride(2)};
+  const hip::Dims<1> batch{{x.size(0), {x.stride(0)}}};
+  if (hip::is_vectorized(points, features, kWidth, dtype_of(x), 0, batch)) return x;
   const Tensor distinct = x.stride(0) == 0 ? x.slice(0, 0, 1) : x;
   const Tensor padded =
       at::zeros({distinct.size(0), x.size(1), hip::round_up(features, kWidth)}, x.options());

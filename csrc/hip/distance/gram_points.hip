@@ -43,8 +43,8 @@ struct Shape {
   using Product = BlockProduct<Part, kOwn, kFeatures, kBlock, sizeof(Part) == 2>;
   // float32's accuracy needs three parts of a weight, and sums that restart after each step.
   static constexpr bool kRestarts = kPrecise;
-  static constexpr bool kSeparates =
-      sizeof(T) == 4 || (sizeof(T) == 2 && !kPrecise);  // close pairs
+  // Whether close_pairs.hip may follow the kernel.
+  static constexpr bool kSeparates = sizeof(T) == 4 || (sizeof(T) == 2 && !kPrecise);
   using Sums = std::conditional_t<kRestarts, RestartedSums<Product>, Product>;
   using Stages = Pipeline<Weights::kBytes + Others::kBytes, 1, Notes<Real>, 2>;
   using Walk = OneTile<kDepth, true>;  // K counts the other points.
@@ -259,9 +259,7 @@ HIPGRAD_DEVICE void start_notes(const Args& gram, const PointArgs& args, uint32_
   auto& notes = S::Stages::kept();
   const int own = threadIdx.x;
   if (own < GramTiling::kStrips) notes.marked[own] = 0;
-  if (own < kOwn) {
-    notes.sums.plain[own] = notes.sums.squares[own] = 0;
-  }
+  if (own < kOwn) notes.sums.plain[own] = notes.sums.squares[own] = 0;
   if (own == 0) {
     notes.sums.nearness = notes.sums.kNoDistance;
     notes.close_rate = S::kSeparates && gram.tiling.close.found.data != nullptr

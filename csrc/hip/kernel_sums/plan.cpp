@@ -54,9 +54,12 @@ int64_t stretch_partials(const ScaledProblem& problem, const Plan& plan) {
   return plan.splits * round_up(problem.rows.count, kStretchRows) / kStretchThreadRows;
 }
 
+// The side of the parts that has the own points.
+int own_side(const Problem& problem) { return problem.pass == Pass::kColumnGradient ? 1 : 0; }
+
 PartsLayout parts_of(const Problem& problem) {
   std::array sides{problem.own, problem.other};
-  if (problem.pass == Pass::kColumnGradient) std::swap(sides[0], sides[1]);
+  if (own_side(problem) == 1) std::swap(sides[0], sides[1]);
   const auto of_side = [&](int side) {
     const Matrix& points = sides[side].points;
     return Points{points.data, nullptr, sides[side].count, points.row_stride, 1};
@@ -136,11 +139,20 @@ bool suits_whole_rows(int64_t fitting, int64_t rows, int64_t features, const Lim
          std::min(rows + 1, limits.tuning->kernel_sums.whole_rows_per_feature * features);
 }
 
-TileWorkspace::TileWorkspace(const Problem& problem, void* memory)
-    : layout(parts_of(problem)), parts(memory) {
+TileWorkspace::TileWorkspace(const Problem& problem, void* memory) : layout(parts_of(problem)) {
   WorkspaceLayout arrays{memory, layout.end};
-  arrays.reserve(terms[0], problem.entries * ceil_div(problem.own.count, kTileColumns));
-  arrays.reserve(terms[1], problem.entries * ceil_div(problem.other.count, kTileColumns));
+  const auto at = [&](int64_t offset) -> const void* {
+    return memory != nullptr ? static_cast<const char*>(memory) + offset : nullptr;
+  };
+  const auto place = [&](int side) {
+    Stored stored{side == 1, at(layout.parts_at[side]), at(layout.norms_at[side]),
+                  layout.point_strides().front().stride[side],
+                  static_cast<uint32_t>(ceil_div(layout.points[side].count, kTileColumns))};
+    arrays.reserve(stored.terms, problem.entries * stored.entry_tiles);
+    return stored;
+  };
+  own = place(own_side(problem));
+  other = place(1 - own_side(problem));
   end = arrays.end;
 }
 

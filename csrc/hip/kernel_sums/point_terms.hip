@@ -67,20 +67,17 @@ point_terms_kernel(Slice<kTileColumns> slice, uint32_t own_blocks, Evaluator<flo
 }  // namespace
 
 void launch_point_terms(const Problem& problem, const TileWorkspace& stored, const Queue& queue) {
-  const auto of_side = [&](int which) {
-    const Side& side = which == 0 ? problem.own : problem.other;
-    const int of_parts = side_of(which, problem.pass);
-    return TermsOfSide{
-        side,
-        of_parts == 1,
-        of_parts == 0 && side.level.data != nullptr && problem.pass != Pass::kOnline,
-        static_cast<uint32_t>(ceil_div(side.count, kTileColumns)),
-        stored.layout.point_strides().front().stride[of_parts],
-        reinterpret_cast<const PointNorm<float>*>(static_cast<const char*>(stored.parts) +
-                                                  stored.layout.norms_at[of_parts]),
-        stored.terms[which]};
+  const auto of_side = [&](const Side& side, const TileWorkspace::Stored& at) {
+    return TermsOfSide{side,
+                       at.is_column,
+                       !at.is_column && side.level.data != nullptr && problem.pass != Pass::kOnline,
+                       at.entry_tiles,
+                       at.entry_points,
+                       static_cast<const PointNorm<float>*>(at.norms),
+                       at.terms};
   };
-  const Array<TermsOfSide, 2> sides{of_side(0), of_side(1)};
+  const Array<TermsOfSide, 2> sides{of_side(problem.own, stored.own),
+                                    of_side(problem.other, stored.other)};
   const auto blocks = [&](int which) { return problem.entries * sides[which].tiles; };
   launch<point_terms_kernel>(queue, {blocks(0) + blocks(1), kTileColumns},
                              static_cast<uint32_t>(blocks(0)), Evaluator<float>(problem.kernel),

@@ -36,18 +36,22 @@ struct alignas(kVectorBytes) TileTerms {
 // The workspace of the tiles starts with the parts, in which the rows are side 0 in every pass. So
 // all passes centre the points alike.
 struct TileWorkspace {
+  // Where the own points or the other points are.
+  struct Stored {
+    bool is_column;
+    const void *parts, *norms;
+    int64_t entry_points;  // from one batch entry's parts and norms to the next
+    uint32_t entry_tiles;  // likewise for the terms
+    TileTerms* terms;
+  };
+
   PartsLayout layout;
-  Array<TileTerms*, 2> terms;  // of the own points and the other points, as [entry][tile]
-  void* parts;
+  Stored own, other;
   int64_t end;
 
+  // A plan passes no memory, and only reads `end`.
   TileWorkspace(const Problem& problem, void* memory);
 };
-
-// The side of the parts that has the own points (0) or the other points (1).
-constexpr int side_of(int which, Pass pass) {
-  return pass == Pass::kColumnGradient ? 1 - which : which;
-}
 
 constexpr bool is_gradient(Pass pass) { return pass != Pass::kProduct && pass != Pass::kOnline; }
 

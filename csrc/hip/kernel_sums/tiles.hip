@@ -235,16 +235,9 @@ sum_tiles_kernel(Slice<kMostThreads> slice, typename TileProducts<kFeatures, kWg
 
 void launch_tiles(const Problem& problem, const Plan& plan, const Outputs& outputs,
                   const TileWorkspace& stored, const Queue& queue) {
-  const PartsLayout& layout = stored.layout;
-  const auto of_side = [&](int which, const Side& side) {
-    const int of_parts = side_of(which, problem.pass);
-    return TileSide{side.points,
-                    side.count,
-                    reinterpret_cast<const Half*>(static_cast<const char*>(stored.parts) +
-                                                  layout.parts_at[of_parts]),
-                    layout.point_strides().front().stride[of_parts],
-                    stored.terms[which],
-                    static_cast<uint32_t>(ceil_div(side.count, kTileColumns))};
+  const auto of_side = [](const Side& side, const TileWorkspace::Stored& at) {
+    return TileSide{side.points,     side.count, static_cast<const Half*>(at.parts),
+                    at.entry_points, at.terms,   at.entry_tiles};
   };
   // A term has a margin of 5 for the worst element.
   constexpr float kTolerance = 2e-5F, kOfTerm = 5 * 5e-7F, kOfRoundings = 6e-7F;
@@ -252,13 +245,13 @@ void launch_tiles(const Problem& problem, const Plan& plan, const Outputs& outpu
       .evaluate = Evaluator<float>(problem.kernel),
       .pass = problem.pass,
       .features = problem.features,
-      .pitch = static_cast<int>(layout.pitch),
+      .pitch = static_cast<int>(stored.layout.pitch),
       .own_tiles = static_cast<uint32_t>(ceil_div(problem.own.count, kTileRows)),
       .entries = static_cast<uint32_t>(problem.entries),
       .tiles_per_split = static_cast<uint32_t>(plan.others_per_split / kTileColumns),
       .self_offset = offset_or_none(problem.self_offset),
-      .own = of_side(0, problem.own),
-      .other = of_side(1, problem.other),
+      .own = of_side(problem.own, stored.own),
+      .other = of_side(problem.other, stored.other),
       .error_of_term = kOfTerm / kTolerance,
       .error_of_sum = (2 * queue.limits.matrix_sum_loss + kOfRoundings) / kTolerance,
       .sums = static_cast<float*>(outputs.sums),

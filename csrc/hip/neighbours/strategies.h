@@ -103,9 +103,8 @@ struct Chunk {
   constexpr uint32_t member_mask() const { return power_of_two_for(members, 1 << 30) - 1; }
   constexpr int* list(int which) const { return which == 0 ? lists[0] : lists[1]; }
   constexpr int segments() const { return groups / kTileGroups; }
-  constexpr int target() const {
-    return source + 1;
-  }  // the list for the queries that it gives up on
+  // The list for the queries that this stage gives up on.
+  constexpr int target() const { return source + 1; }
 };
 
 PartsLayout parts_of(const Problem& problem, int parts);

@@ -9,8 +9,8 @@
 //   set_first_limit(limit)            takes the k-th exact key among the first k summaries' points
 //   admits(...)                       decides on a point that the search of a whole group has found
 //   is_final()                        says whether the groups that it cannot rule out are few
-//   may_beat(stored, limit)           says whether a point with this index and stored value, or a
-//                                     later one, may be a neighbour beside the k-th exact key
+//   may_beat(stored, limit)           says whether a point with this index and stored value, or
+//                                     larger ones, may be a neighbour beside the k-th exact key
 #pragma once
 
 #include "hip/neighbours/direct_key.h"
