@@ -87,6 +87,12 @@ DATA = {
 }
 
 
+REMEDIES = {
+    f"distance.{field}": 0
+    for field in ("remedy_launches", "gradient_remedy_launches", "anchor_point_terms")
+}
+ON_MATRIX_CORES = {**REMEDIES, "distance.gradient_strategy": "gram"}
+
 ours, aten = partial(test_distance.ours, 2), partial(test_distance.aten, 2)
 
 
@@ -133,7 +139,7 @@ def test_hard_data(name):
     sides=["pdist", "twice", "two", "batch"],
     squared=BOTH,
 )
-def test_clusters_take_a_second_product(name, dtype, sides, squared):
+def test_distances_of_points_with_anchors(name, dtype, sides, squared):
     x = (DATA[name]() / (1e9 if name == "outlier" else 1)).to(dtype)
     if name == "outlier":
         x[1], x[2, 3], x[50:] = math.inf, math.nan, x[3]
@@ -145,8 +151,8 @@ def test_clusters_take_a_second_product(name, dtype, sides, squared):
         "batch": [torch.stack([x, x.flip(0)]), torch.stack([other, other.flip(0)])],
     }[sides]
     function = partial(test_distance.ours, "squared" if squared else 2)
-    with tuned({"distance.second_product_launches": 0}):
-        assert "gram_clusters" in kernels_of(lambda: function(*points))
+    with tuned(REMEDIES):
+        assert "assign_anchors" in kernels_of(lambda: function(*points))
         found = function(*points)
         assert_same_bits(found, function(*points))
     exact = aten(*(side.double() for side in points)) ** (2 if squared else 1)
@@ -159,7 +165,85 @@ def test_clusters_take_a_second_product(name, dtype, sides, squared):
         assert_same_bits(found.nan_to_num(), found.T.nan_to_num())
 
 
-SECOND_PASS = {"distance.second_product_launches": 0, "distance.gradient_strategy": "gram"}
+def around_clusters(name):
+    """Three tight clusters, and what may disturb their anchors."""
+    x = clusters(3, 1, shuffled=True) / 100
+    some = slice(1, None, 5)
+    if name == "bridges":  # Close pairs lie on both sides of the edge of an anchor's reach.
+        steps = torch.linspace(0, 1, len(x[some]), device=DEVICE)[:, None]
+        x[some] = x[0].lerp(x[2], 0.15 + 0.25 * steps)
+    elif name == "inexact":  # In bfloat16 these points' residuals would be rounded.
+        x[some, x[1].abs().argmax()] = 1e-2
+    elif name == "nested":
+        x[some] = x[:3].repeat(ROWS, 1)[some][: len(x[some])] + 1e-4 * randn(*x[some].shape)
+    elif name == "scattered":
+        x[some] = randn(*x[some].shape)
+        x[6::10] = x[1:-5:10] + 1e-2 * randn(*x[6::10].shape)
+    elif name == "padded":
+        x[some] = 0
+    elif name == "many":
+        x = clusters(40, 1, shuffled=True) / 100
+    return x
+
+
+@pairwise(
+    name=["plain", "bridges", "inexact", "nested", "scattered", "padded", "many"],
+    sides=["pdist", "two", "batch"],
+    dtype=DTYPES[:3],
+    layout=["contiguous", "odd-padded", "reversed"],
+    one_sign=BOTH,
+)
+def test_strategy_for_a_gradient_with_anchors(name, sides, dtype, layout, one_sign):
+    x = around_clusters(name).to(dtype)
+    plain = randn(*x.shape, dtype=dtype)
+    points = {
+        "pdist": [x],
+        "two": [x[:77], x.flip(0)],
+        "batch": [torch.stack([plain[:45], x[-45:]]), torch.stack([plain[3:], x[3:]])],
+    }[sides]
+    points = [LAYOUTS[layout](side) for side in points]
+    with emulating(tiny=True, adds_as="hopper"), tuned(ON_MATRIX_CORES):
+        assert "anchor_weights" in kernels_of_step(*points)
+        check(*points, grad_layout=torch.ones_like if one_sign else torch.clone)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, 3e38, 1e17])
+@pytest.mark.parametrize("row", [0, 77])
+def test_a_point_out_of_range_beside_anchors(row, value):
+    x = around_clusters("plain")
+    x[row, 5] = value
+    other = x[3:].flip(0)
+    with tuned(REMEDIES):
+        found = ours(x, other)
+    exact = aten(x.double(), other.double()).float().double()
+    torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("scale", [1e-17, 1e-11, 1e13, 1e16])
+def test_anchors_at_the_ends_of_the_range(scale):
+    with tuned(ON_MATRIX_CORES):
+        check(scale * clusters(3, 1, shuffled=True) / 100)
+
+
+@pairwise(
+    sides=["pdist", "two", "batch"],
+    dtype=DTYPES[:3],
+    layout=["contiguous", "odd-padded", "reversed"],
+    features=[68, 264],
+    every=[3, 29],
+)
+def test_strategy_for_single_points_that_fail(sides, dtype, layout, features, every):
+    """Far points come in pairs, whose two terms cancel though they are not close."""
+    x = randn(ROWS // (1 if ON_GPU else 2), features)
+    far = torch.arange(0, len(x) - 1, 2 * every, device=DEVICE)
+    x[far] *= 3000
+    x[far + 1] = x[far] + 20 * x[far + 1]
+    x = x.to(dtype)
+    points = {"pdist": [x], "two": [x[:77], x.flip(0)], "batch": [torch.stack([x, -x])] * 2}[sides]
+    points = [LAYOUTS[layout](side) for side in points]
+    with emulating(tiny=True, adds_as="hopper"), tuned(ON_MATRIX_CORES):
+        assert "failed_points" in kernels_of_step(*points)
+        check(*points)
 
 
 @pairwise(
@@ -172,7 +256,7 @@ def test_a_half_gradient_takes_a_second_product(name, features, alone, dtype):
     x = DATA[name]()[: ROWS // (1 if ON_GPU else 2)].repeat(1, 4)[:, :features]
     x = (x / (1e14 if name == "huge" and dtype == torch.float16 else 1)).to(dtype)
     points = [x] if alone else [x, x[3:].flip(0)]
-    with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
+    with emulating(tiny=True, adds_as="hopper"), tuned(ON_MATRIX_CORES):
         assert "gram_points_again" in kernels_of_step(*points)
         check(*points)
 
@@ -191,7 +275,7 @@ def test_strategy_for_close_pairs(name, sides, dtype, layout):
         "batch": [torch.stack([x[:45], x[-45:]]), torch.stack([x[3:], x[3:].flip(0)])],
     }[sides]
     points = [LAYOUTS[layout](side) for side in points]
-    with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
+    with emulating(tiny=True, adds_as="hopper"), tuned(ON_MATRIX_CORES):
         assert "close_pairs" in kernels_of_step(*points)
         check(*points)
 
@@ -207,7 +291,7 @@ def test_many_close_points_with_several_slabs_of_features(dtype, share, one_sign
     is_close = torch.rand(count, 1, device=DEVICE) < share
     gallery = gallery.where(~is_close, centre + 0.1 * randn(count, features)).to(dtype)
     queries = torch.cat([centre + 0.1 * randn(5, features), 10 * randn(30, features)]).to(dtype)
-    with emulating(tiny=True, adds_as="hopper"), tuned(SECOND_PASS):
+    with emulating(tiny=True, adds_as="hopper"), tuned(ON_MATRIX_CORES):
         check(queries, gallery, grad_layout=torch.ones_like if one_sign else torch.clone)
 
 
@@ -215,15 +299,15 @@ def test_many_close_points_with_several_slabs_of_features(dtype, share, one_sign
 def test_a_close_pair_whose_weight_overflows(launches):
     x = randn(100, 40)
     x[7], x[9] = 0, 1e-18 * x[9]
-    with tuned({**SECOND_PASS, "distance.second_product_launches": launches}):
+    with tuned({**ON_MATRIX_CORES, "distance.remedy_launches": launches}):
         check(x, grad_layout=lambda grad: 1e15 * grad)
 
 
 def test_clusters_in_one_split_of_the_features():
     x = randn(*((193, 12001) if ON_GPU else (64, 1051)))
     x[10:60, :700] = x[:2, :700].repeat(25, 1) + 1e-3 * x[10:60, :700]
-    with tuned({"distance.second_product_launches": 0}):
-        assert {"gram_clusters", "join_norms"} <= set(
+    with tuned(REMEDIES):
+        assert {"assign_anchors", "join_norms"} <= set(
             re.findall(r"(\w+)_kernel", kernels_of_step(x))
         )
         check(x)

@@ -196,8 +196,7 @@ def test_finite_and_repeatable(name, dtype, pytestconfig):
     results = partial(results_of_step, *(CASES | FILLING)[name], dtype)
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
     if name == "distance-clusters":
-        tuning = {f"distance.{kind}strategy": "gram" for kind in ("", "gradient_")}
-        tuning["distance.second_product_launches"] = 0
+        tuning = {"distance.strategy": "gram", **test_distance_gram.ON_MATRIX_CORES}
     if name.startswith("gemm-fused"):
         tuning = {"gemm.gradient_strategy": "tiles"}
     if name.startswith("linear-"):

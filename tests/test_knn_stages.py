@@ -32,7 +32,7 @@ from test_knn import METRICS, angular, check
 
 GRAM_KEYS = {
     f"neighbours.gram_keys_{field}": 0 for field in ("features", "queries", "terms_per_unit")
-}
+} | {"distance.anchor_point_terms": 0}
 # For each: the first filter, the type, the features, and whether the gram keys follow.
 ROUTES = {
     "direct": ("direct_filter", torch.float32, 5, False),
@@ -115,6 +115,36 @@ def test_data(route, kind, metric, k):
     has_ties = kind == "distinct" or (kind == "binary" and metric != "cosine")
     with taking(route):
         check(*points_for(route, kind), k, metric=metric, ties_are_exact=has_ties)
+
+
+@pytest.mark.matrix_cores
+@pairwise(
+    strays=["none", "between", "copies", "huge", "nan"],
+    queries=["members", "normal", "same"],
+    dtype=DTYPES[:3],
+    k=[1, 6],
+    batch=[(), (2,)],
+)
+def test_strategy_with_anchors(strays, queries, dtype, k, batch):
+    """The strays are neighbours across anchors, or have no distance from them."""
+    count = POINTS // 2
+    centres = randn(*batch, 5, 72)
+    x2 = centres[..., torch.arange(count) % 5, :] + 0.01 * randn(*batch, count, 72)
+    some = x2[..., 3::16, :]
+    if strays == "between":
+        steps = torch.linspace(0, 1, some.shape[-2], device=DEVICE)[:, None]
+        some[:] = centres[..., :1, :].lerp(centres[..., 1:2, :], steps)
+    elif strays == "copies":
+        some[:] = x2[..., :1, :]
+    elif strays != "none":
+        some[..., ::4, 7] = math.nan if strays == "nan" else torch.finfo(dtype).max / 1e4
+    x2 = x2.to(dtype)
+    x1 = {"members": x2[..., :QUERIES, :].clone(), "same": x2}.get(queries)
+    x1 = randn(*batch, QUERIES, 72, dtype=dtype) if x1 is None else x1
+    with taking("gram"):
+        kernels = kernels_of(partial(hipgrad.knn, x1, x2, k))
+        check(x1, x2, k, exclude_self=queries == "same")
+    assert ("assign_anchors" in kernels) == limits().sums_integers_exactly
 
 
 @pairwise(route=["gram", "gram-half", "keys", "direct"], metric=METRICS, k=[5, 30])

@@ -1,8 +1,8 @@
 // Which pairs gram_points.hip leaves out of its product, for close_pairs.hip to add from
 // differences.
 //
-// The product's two terms cancel for a pair that is close, compared with the usual distance in its
-// batch entry. The kernels hold that threshold as a "rate", which is kCloseOffset divided by it.
+// The product's two terms cancel for a pair that is close, compared with the usual distance. The
+// kernels hold that threshold as a "rate", which is kCloseOffset divided by it.
 #pragma once
 
 #include "hip/distance/gram_plan.h"
@@ -27,10 +27,8 @@ HIPGRAD_DEVICE float scaled_quotient(float grad, float distance) {
   return grad * fast_inverse(fma(distance, 1 / kGramWeightScale, kSmallest<float>));
 }
 
-// The threshold is `share` times the median of nine sampled distances. A poor threshold costs only
-// time.
-HIPGRAD_DEVICE float close_rate(const PointArgs& args, const Array<int64_t, 4>& offsets,
-                                float share) {
+// Returns the median of nine sampled distances.
+HIPGRAD_DEVICE float usual_distance(const PointArgs& args, const Array<int64_t, 4>& offsets) {
   constexpr int kSamples = 9;
   const float* saved = static_cast<const float*>(args.distance) + offsets[PointProblem::kSaved];
   Array<float, kSamples> distances;
@@ -53,7 +51,21 @@ HIPGRAD_DEVICE float close_rate(const PointArgs& args, const Array<int64_t, 4>& 
       distances[n] = less;
     }
   }
-  const float rate = kCloseOffset * fast_inverse(share * distances[kSamples / 2]);
+  return distances[kSamples / 2];
+}
+
+// Returns the rate of an own point. Its threshold is a share of the usual distance in its batch
+// entry, or in its cluster if it has an anchor. A poor threshold costs only time.
+HIPGRAD_DEVICE float close_rate(const PointArgs& args, const GramTiling& tiling, uint32_t entry,
+                                int own) {
+  if (tiling.close.found.data == nullptr) return kHighestRate;
+  const int anchors = tiling.anchors.count(entry);
+  float usual = usual_distance(args, args.kept(entry));
+  if (anchors > 1) {
+    const Membership member = tiling.anchors.of_own(args.own.count, entry, own);
+    if (member.anchor > 0) usual = sqrt(2 * member.square);
+  }
+  const float rate = kCloseOffset * fast_inverse(tiling.close.share * usual);
   return rate > 0 ? fmin(rate, kHighestRate) : kHighestRate;
 }
 

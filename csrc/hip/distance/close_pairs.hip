@@ -10,6 +10,7 @@
 #include "hip/distance/close_pairs.h"
 #include "hip/distance/marks.h"
 #include "hip/distance/pair_walk.h"
+#include "hip/distance/point_slab.h"
 
 namespace hipgrad::hip::distance {
 namespace {
@@ -28,6 +29,7 @@ struct alignas(8) Listed {
 
 struct CloseLists {
   int bits[kCloseStrip][kTeamLanes];
+  float rates[kCloseStrip];
   // The padding keeps the teams of a wave in different banks.
   Listed pairs[kCloseStrip][kListed + 1];
 };
@@ -49,43 +51,13 @@ struct CloseStrip {
   }
 };
 
-// A lane's share of a slab of features, from its feature `first` on.
-template <class T, bool kVectorized>
-struct Slab {
-  static constexpr int kWidth = kVectorWidth<T>, kVectors = kLaneFeatures / kWidth;
-  using Loaded = Array<Vector<T, kWidth>, kVectors>;
-
-  int first, features;
-
-  HIPGRAD_DEVICE int feature(int f) const {
-    return first + f / kWidth * kWidth * kTeamLanes + f % kWidth;
-  }
-
-  // In place of a feature past the end, it reads one that exists.
-  HIPGRAD_DEVICE Loaded load(const Points& points, int64_t offset) const {
-    const T* const point = static_cast<const T*>(points.data) + offset;
-    Loaded loaded;
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if constexpr (kVectorized) {
-        loaded[v] = loaded[v].load(point + std::min(feature(v * kWidth), features - kWidth));
-      } else {
-        int f = v * kWidth;
-        loaded[v] = loaded[v].gather(
-            [&] { return point + std::min(feature(f++), features - 1) * points.feature_stride; });
-      }
-    }
-    return loaded;
-  }
-};
-
 // Adds the terms of a team's `count` listed pairs to its point's unrounded result. The last call
 // writes the result in its own type.
 template <class T, bool kVectorized>
 HIPGRAD_DEVICE void add_listed(const GramTiling& tiling, const PointArgs& args,
                                const CloseStrip& strip, const Listed* list, int count,
                                bool is_last) {
-  using Share = Slab<T, kVectorized>;
+  using Share = Slab<T, kVectorized, kTeamLanes, kLaneFeatures>;
   constexpr int kWidth = Share::kWidth, kBatch = kVectorized ? 2 * kMostBatch / sizeof(T) : 1;
   const int features = static_cast<int>(args.features), team = CloseStrip::team();
   const int64_t result = strip.first_result + team * args.features;
@@ -153,22 +125,13 @@ HIPGRAD_DEVICE void weigh_listed(const PointArgs& args, const CloseStrip& strip,
 // Returns a bit for each of this lane's 32 other points in the step from `first` on, which is set
 // if it is close to the team's point. There must be a barrier between two calls.
 HIPGRAD_DEVICE uint32_t scan(CloseLists& lists, const PointArgs& args, const CloseStrip& strip,
-                             float rate, int first, int end) {
-  const auto note = [&](int own, int other, float distance) {
-    if (distance > 0 && far_share(distance, rate) < 1 && first + other < end)
-      atomicOr(&lists.bits[own][other / 32], static_cast<int>(1U << other % 32));
-  };
-  const Sides sides = args.sides(strip.first_own, kCloseStrip, first, kScanned);
-  if (sides.row) {
-    walk_pairs<true, kCloseStrip, kScanned, kCloseThreads, false, float>(
-        args, strip.offsets, strip.first_own, first,
-        [&](int row, int down, int column, auto pair) { note(row + down, column, pair.distance); });
-  }
-  if (sides.column) {
-    walk_pairs<false, kCloseStrip, kScanned, kCloseThreads, false, float>(
-        args, strip.offsets, strip.first_own, first,
-        [&](int row, int down, int column, auto pair) { note(column, row + down, pair.distance); });
-  }
+                             int first, int end) {
+  walk_strip<kCloseStrip, kScanned, kCloseThreads>(
+      args, strip.offsets, strip.first_own, first, [&](int own, int other, PairInputs<float> pair) {
+        if (pair.distance > 0 && far_share(pair.distance, lists.rates[own]) < 1 &&
+            first + other < end)
+          atomicOr(&lists.bits[own][other / 32], static_cast<int>(1U << other % 32));
+      });
   block_sync();
   int& word = lists.bits[CloseStrip::team()][CloseStrip::lane()];
   const int bits = word;
@@ -214,7 +177,9 @@ close_pairs_kernel(Slice<kCloseThreads> slice, MarkedItems items, bool vectorize
         first_block * kStrips + number,
         share.is_split};
     if (strip.rows == 0) return;
-    const float rate = close_rate(args, strip.offsets, tiling.close.share);
+    const float rate = close_rate(args, tiling, share.entry, first_own + CloseStrip::team());
+    if (CloseStrip::lane() == 0) lists.rates[CloseStrip::team()] = rate;
+    block_sync();
     const int begin = share.begin * kStep;
     const int end = std::min<int64_t>(share.end * kStep, args.other.count);
     Listed* const list = lists.pairs[CloseStrip::team()];
@@ -222,7 +187,7 @@ close_pairs_kernel(Slice<kCloseThreads> slice, MarkedItems items, bool vectorize
     uint32_t bits = 0;
 #pragma unroll 1
     for (bool is_full = false;;) {
-      if (!is_full) bits = scan(lists, args_in_loop(points), strip, rate, first, end);
+      if (!is_full) bits = scan(lists, args_in_loop(points), strip, first, end);
       append(bits, first + 32 * CloseStrip::lane(), list, count);
       is_full = block_sync_any(bits != 0);
       if (is_full && first - begin < dense_within) {
@@ -256,15 +221,10 @@ void launch_close_pairs(const PointProblem& problem, const GramTiling& tiling, b
   // From this share of close pairs on, a precise product is faster than the gathers.
   constexpr int kDensePercent = 8;
   const MarkedItems items(tiling.close.found, 1, 1, queue.limits);
-  const auto is_aligned = [&](const Points& points, size_t operand) {
-    return is_vectorized(points, problem.features, kVectorBytes / size_of(problem.dtype),
-                         problem.dtype, operand, problem.kept);
-  };
-  const bool vectorized = is_aligned(problem.own, PointProblem::kOwn) &&
-                          is_aligned(problem.other, PointProblem::kOther);
   with_element(problem.dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) < 8) {
-      launch<close_pairs_kernel<T>>(queue, {items.blocks, kCloseThreads}, items, vectorized,
+      launch<close_pairs_kernel<T>>(queue, {items.blocks, kCloseThreads}, items,
+                                    has_vectorized_slabs(problem),
                                     leaves_dense ? 100 * kListed / kDensePercent - kScanned : 0,
                                     tiling, PointArgs::of(problem, {}, queue.limits));
     }

@@ -74,7 +74,7 @@ struct PairPlan {
   int gram_side = 0;        // for kGram, the side of a tile
   int tiles_per_block = 1;  // for kSkinny
   PairStrips strips{};
-  bool finds_clusters = false;  // for kGram, whether a second product takes the close pairs
+  bool has_anchors = false;  // for kGram
 };
 
 PairPlan plan(const PairProblem& problem, const Limits& limits);
@@ -144,6 +144,7 @@ struct PointPlan {
   int gram_features = 0;
   int64_t whole_tiles = 0;
   bool separates_close_pairs = false;  // for kGram, whether those are added from differences
+  bool redoes_points = false;  // for kGram, whether single points that fail are computed again
 };
 
 // kSkinny computes both sides' gradients in one pass. With kGram, both sides use the same copy of
@@ -152,6 +153,7 @@ struct GradientPlan {
   std::array<PointPlan, 2> sides;
   int64_t workspace_bytes;
   bool has_second_product = false;  // for kGram, whether a precise product redoes what fails
+  bool has_anchors = false;         // for kGram
 };
 
 GradientPlan plan(const GradientProblem& problem, const Limits& limits);

@@ -4,7 +4,7 @@
 // A block takes a square tile of pairs and one split of the features. If a pair fails the error
 // bound, as it does after catastrophic cancellation, a few lanes recompute it from differences. If
 // a 64 x 64 "cell" of the tile has many such pairs, the block only marks the cell, for
-// gram_clusters.hip or pair_tiles.hip. The kernel is bound by the stores, or from a few hundred
+// pair_tiles.hip. The kernel is bound by the stores, or from a few hundred
 // features on by the matrix cores and the L2 cache.
 //
 // The products of parts are added in an order that is not symmetric in a and b. So for cdist(x, x)
@@ -17,50 +17,8 @@ namespace {
 struct PairTiling {
   uint32_t tiles, across;
   BandOrder<16> order;
-  uint8_t *marks, *later_marks;  // The second are cleared, if the clusters have a pass.
-  Clusters clusters;
+  uint8_t* marks;
 };
-
-// Gives each point of a marked cell its first partner there with which it failed the bound. A point
-// that is out of range fails with all others, and says nothing about clusters.
-template <class S>
-HIPGRAD_DEVICE void note_partners(const GramTile<S>& tile, const Clusters& clusters,
-                                  bool triangular, const typename S::Real* squares, int first,
-                                  int cell) {
-  const auto& norms = tile.buffer().norms;
-  const int thread = threadIdx.x, own = thread % kGramCell;
-  const bool of_row = thread >= kGramCell;
-  if (thread == 0) atomicOr(clusters.is_used, 1);
-  if (thread >= (triangular ? 1 : 2) * kGramCell) return;
-  const auto pair_with = [&](int other) {
-    return Array<int, 2>{{of_row ? own : other, cell * kGramCell + (of_row ? other : own)}};
-  };
-#pragma unroll 1
-  for (int half = 0; half < kGramCell; half += 32) {
-    // Each thread starts at another place, which avoids bank conflicts.
-    uint32_t failed = 0;
-#pragma unroll 8
-    for (int n = 0; n < 32; ++n) {
-      const int other = (n + (of_row ? own : 0)) % 32;
-      const auto at = pair_with(half + other);
-      failed |= (squares[at[0] * S::Buffer::kPitch + at[1]] < 0 ? 1U : 0U) << other;
-    }
-#pragma unroll 1
-    for (; failed != 0; failed &= failed - 1) {
-      const auto at = pair_with(half + first_bit(failed));
-      const int r = at[0], c = at[1];
-      if (r >= tile.rows_of_column(first, c) ||
-          !is_finite(norms[0][first + r].least + norms[1][c].least)) {
-        continue;
-      }
-      const int64_t row = tile.first_row + first + r, column = tile.first_column + c;
-      int* const partner = of_row ? clusters.partners[0] + tile.first_points[0] + row
-                                  : clusters.partners[1] + tile.first_points[1] + column;
-      atomicMax(partner, Clusters::code_of(static_cast<int>(of_row ? column : row)));
-      return;
-    }
-  }
-}
 
 template <class Part, int kParts, int kSide, class S = PairShape<Part, kParts, kSide>>
 HIPGRAD_KERNEL(S::kThreads, S::kBlocks)
@@ -77,12 +35,14 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
   const Position corner =
       gram.triangular ? triangle_position(number, tiling.across) : Position{banded[0], banded[1]};
   typename S::Sums sums;
+
   GramTile<S>(gram, args, digits.rest, corner).find_squares(stages, gram, args, sums);
   // The tile is described again, so that it takes no registers during the product.
   const auto again = [](int64_t index) { return uniform(opaque(static_cast<int>(index))); };
   const GramTile<S> tile(gram, args, again(digits.rest), {again(corner.row), again(corner.column)});
   Buffer& buffer = tile.buffer();
   sums.high.template store_to_shared<Buffer::kRows, Buffer::kPitch>(buffer.squares, 0);
+  if (uniform(buffer.has_anchors)) tile.note_anchors(args_in_loop(gram), args_in_loop(args));
 
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += kCell) {
@@ -92,6 +52,10 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
     }
     if (Buffer::kRows < kSide || first == 0) block_sync();
     Real* const squares = buffer.squares + first % Buffer::kRows * Buffer::kPitch;
+    if (uniform(buffer.has_anchors)) {
+      tile.add_cross_terms(args_in_loop(gram), args_in_loop(args), squares, first);
+      block_sync();
+    }
 
     // A thread walks down its column, kRowStride rows at a time.
     const int start = thread / kSide, end = tile.rows_of_column(first, column);
@@ -105,7 +69,6 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
       for (int r = start; r < end; r += kRowStride, walk.advance()) {
         const Real square = squares[r * Buffer::kPitch + column];
         least = fmin(least, square);
-        // gram_clusters.hip recognizes a pair that failed by what its -1 becomes here.
         const Real distance = norm.finish(square, {});
         target[walk.offset] = narrow<T>(distance);
         if (kUnrounded) unrounded[walk.offset] = distance;
@@ -141,12 +104,8 @@ gram_pairs_kernel(Slice<S::kThreads> slice, Euclidean<RealOf<Part>> norm, typena
 
 #pragma unroll 1
     for (int c = tile.on_diagonal ? first / kCell : 0; c * kCell < tile.columns; ++c) {
-      const PairTiling& fresh = args_in_loop(tiling);
       const bool is_crowded = buffer.is_crowded(Buffer::cell_of(first, c * kCell));
-      if (thread == 0) tile.mark(args_in_loop(gram), fresh.marks, first, c, is_crowded);
-      if (fresh.later_marks == nullptr) continue;
-      if (thread == 0) tile.mark(args_in_loop(gram), fresh.later_marks, first, c, false);
-      if (is_crowded) note_partners(tile, fresh.clusters, gram.triangular, squares, first, c);
+      if (thread == 0) tile.mark(args_in_loop(gram), tiling.marks, first, c, is_crowded);
     }
   }
   tile.recompute(norm, args_in_loop(gram), args);
@@ -163,16 +122,14 @@ void launch_gram_pairs(const PairProblem& problem, const PairPlan& plan,
   const PairTiling tiling{static_cast<uint32_t>(tiles),
                           static_cast<uint32_t>(across),
                           {ceil_div(rows, plan.gram_side), across},
-                          stored.marks.data,
-                          stored.later_marks.data,
-                          stored.clusters};
+                          stored.marks.data};
   const auto start = [&]<class S>(S /*shape*/) {
     const typename S::Stages stages(queue.limits);
     const Grid grid{count_of(problem.batch) * plan.splits * tiles, S::kThreads,
                     S::shared_bytes(stages, layout)};
     launch<gram_pairs_kernel<typename S::Part, S::kParts, S::kSide>>(
         queue, grid, Euclidean<typename S::Real>{{2}, problem.metric.squared}, stages, tiling,
-        GramArgs(problem, plan, layout, stored.parts, queue.limits),
+        GramArgs(problem, plan, stored, queue.limits),
         PairArgs::of(problem, plan, sink, queue.limits));
   };
   plan.gram_side == kGramCell ? with_pair_shape<kGramCell>(layout.format, start)

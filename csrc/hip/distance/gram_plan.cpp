@@ -44,18 +44,23 @@ float allowed_error(const PairProblem& problem) {
   return problem.allows_tf32 ? 4e-3F : kFloatDistanceError;
 }
 
-// Returns the most features that a split may have, so that the bound on the truncation error still
-// passes every pair whose squared distance is above `share` times the sum of its points' squared
-// norms.
+// The bound on the truncation error fails a pair whose squared distance is under this share of the
+// sum of its points' squared norms.
+float failing_share(const PairProblem& problem, PartFormat format, int64_t features,
+                    const Limits& limits) {
+  if (problem.dtype == DType::kFloat64) return 0;
+  const SumLoss loss = SumLoss::of(format, features, limits);
+  const float of_norm =
+      loss.of_first + loss.of_second * loss.second_to_first * loss.second_to_first;
+  return of_norm * static_cast<float>(features) / 32 / allowed_error(problem);
+}
+
+// Returns the most features that a split may have, so that the failing share is at most `share`.
 int64_t longest_split(const PairProblem& problem, PartFormat format, float share,
                       const Limits& limits) {
   int64_t features = 8192;
-  for (; problem.dtype != DType::kFloat64 && features > kFoldTerms; features /= 2) {
-    const SumLoss loss = SumLoss::of(format, features, limits);
-    const float of_norm =
-        loss.of_first + loss.of_second * loss.second_to_first * loss.second_to_first;
-    if (of_norm * static_cast<float>(features) / 32 <= share * allowed_error(problem)) break;
-  }
+  while (features > kFoldTerms && failing_share(problem, format, features, limits) > share)
+    features /= 2;
   return features;
 }
 
@@ -64,42 +69,32 @@ int64_t cell_count(const PairProblem& problem, int64_t splits) {
          ceil_div(problem.columns.count, kGramCell);
 }
 
-// A second product costs two launches, even if nothing fails the first one.
-bool suits_second_product(double terms, DType dtype, const Limits& limits) {
-  const auto& tuning = limits.tuning->distance;
-  return direct_cycles(terms * tuning.tile_term, dtype, limits) >=
-         product(tuning.second_product_launches, limits.launch_cycles);
-}
-
-// A point can have only one leader, so neither side may be broadcast.
-bool suits_clusters(const PairProblem& problem, const PartsLayout& layout, const Limits& limits) {
-  return std::ranges::all_of(std::array{0, 1},
-                             [&](int side) {
-                               return layout.entries[side] == count_of(problem.batch) &&
-                                      layout.points[side].count < INT32_MAX;
-                             }) &&
-         suits_second_product(product(problem.result_count(), problem.features), problem.dtype,
-                              limits);
+// Whether the direct kernels would take as long as this many launches. The remedies for what fails
+// the error check cost launches even if nothing does.
+bool takes_launches(double terms, DType dtype, float launches, const Limits& limits) {
+  return direct_cycles(terms * limits.tuning->distance.tile_term, dtype, limits) >=
+         product(launches, limits.launch_cycles);
 }
 
 // The arrays come after any partial distances.
 GramWorkspace workspace_of(const PairProblem& problem, const PairPlan& plan,
-                           const PartsLayout& layout, WorkspaceLayout& workspace) {
+                           const PartsLayout& layout, WorkspaceLayout& workspace,
+                           const Limits& limits) {
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
   workspace.end = plan.splits > 1 ? round_up(plan.splits * bytes, kAlignment) : 0;
   const int64_t cells = cell_count(problem, plan.splits);
-  GramWorkspace stored{&layout, nullptr, {nullptr, cells}, {nullptr, cells}};
+  const float share = failing_share(problem, layout.format,
+                                    std::min(plan.features_per_split, problem.features), limits);
+  GramWorkspace stored{&layout,
+                       nullptr,
+                       {nullptr, cells},
+                       {.is_planned = plan.has_anchors,
+                        .use = Anchors::Use::kDistances,
+                        .closeness = std::clamp(2 * share, 1.0F / 128, 1.0F / 16),
+                        .splits = static_cast<int>(plan.splits)}};
   workspace.reserve(stored.parts, layout.end, 1);
   workspace.reserve(stored.marks.data, cells);
-  if (!plan.finds_clusters) return stored;
-  workspace.reserve(stored.later_marks.data, cells);
-  workspace.reserve(stored.clusters.is_used, 1);
-  for (auto* arrays : {&stored.clusters.partners, &stored.clusters.leaders}) {
-    const auto points = [&](int side) { return layout.entries[side] * layout.points[side].count; };
-    workspace.reserve((*arrays)[0], points(0));
-    (*arrays)[1] = (*arrays)[0];
-    if (!layout.same) workspace.reserve((*arrays)[1], points(1));
-  }
+  layout.reserve(stored.anchors, workspace);
   return stored;
 }
 
@@ -115,12 +110,26 @@ PartsLayout layout_of(const GradientProblem& problem) {
           0};
 }
 
-// A bfloat16 point is already its own single part, so aligned points need no copy in the workspace.
-bool reads_in_place(const PartsLayout& layout) {
-  return layout.dtype == DType::kBFloat16 && std::ranges::all_of(std::array{0, 1}, [&](int side) {
+// A bfloat16 point is already its own single part, so without anchors, aligned points need no copy
+// in the workspace.
+bool reads_in_place(const PartsLayout& layout, const GradientPlan& plan) {
+  return !plan.has_anchors && layout.dtype == DType::kBFloat16 &&
+         std::ranges::all_of(std::array{0, 1}, [&](int side) {
            return is_vectorized(layout.points[side], layout.features, kVectorBytes / 2,
                                 layout.dtype, side, layout.batch);
          });
+}
+
+// Lays out the parts and the anchors, which both sides share. Samples are close at about the
+// distance from which a product would fail its check.
+Anchors shared_arrays(const PartsLayout& layout, const GradientPlan& plan,
+                      WorkspaceLayout& workspace) {
+  workspace.end = reads_in_place(layout, plan) ? 0 : layout.end;
+  Anchors anchors{.is_planned = plan.has_anchors,
+                  .use = Anchors::Use::kGradient,
+                  .closeness = layout.dtype == DType::kFloat16 ? 1.0F / 16 : 1.0F / 128};
+  layout.reserve(anchors, workspace);
+  return anchors;
 }
 
 // Returns `problem` with its points replaced by their parts in `workspace`.
@@ -188,21 +197,17 @@ ErrorEstimate error_estimate(DType dtype, bool precise, int steps, const Limits&
                                    : relative(1e-3F, 7e-6F, 6 * of_instruction * length);
 }
 
-// Close pairs are recognized by their saved distances. They cost a launch, and half types a float32
-// copy of the result, which is small beside the pair arrays only if there are enough other points.
-bool suits_close_pairs(const PointProblem& problem, const Limits& limits) {
-  const double terms =
-      product(count_of(problem.kept), problem.own.count, problem.other.count, problem.features);
+// The kernels that work beside the product take a pair's weight from its saved distance, and visit
+// one batch entry.
+bool has_saved_weights(const PointProblem& problem) {
   return problem.dtype != DType::kFloat64 && problem.distance != nullptr &&
-         problem.summed.empty() && problem.result_dtype == problem.dtype &&
-         problem.other.count >= problem.features &&
-         suits_second_product(terms, problem.dtype, limits);
+         problem.summed.empty() && problem.result_dtype == problem.dtype;
 }
 
 // Returns one side's tilings for the first product and for the precise one, with their arrays.
 std::array<GramTiling, 2> tilings_of(const PointProblem& problem, const PointPlan& plan,
-                                     PartFormat format, WorkspaceLayout& workspace,
-                                     const Limits& limits) {
+                                     PartFormat format, const Anchors& anchors,
+                                     WorkspaceLayout& workspace, const Limits& limits) {
   GramTiling first = tiling_of(problem, plan), precise = precise_tiling_of(problem, plan);
   workspace.reserve(first.sinks[1].data, plan.partial_bytes, 1);
   precise.sinks = first.sinks;
@@ -218,6 +223,18 @@ std::array<GramTiling, 2> tilings_of(const PointProblem& problem, const PointPla
     workspace.reserve(close.found.data, close.found.count);
     close.unrounded = static_cast<float*>(problem.result);
     if (problem.dtype != DType::kFloat32) workspace.reserve(close.unrounded, first.first_split);
+  }
+  if (plan.redoes_points) {
+    workspace.reserve(first.failed.bits, first.marks.count);
+    first.failed.groups.count = first.marks.count / GramTiling::kStrips * FailedPoints::kMostGroups;
+    workspace.reserve(first.failed.groups.data, first.failed.groups.count);
+  }
+  if (anchors.is_planned) {
+    first.anchors = {anchors.counts, anchors.coordinates,
+                     anchors.members[problem.side == Side::kRow ? 0 : 1],
+                     anchors.members[problem.side == Side::kColumn ? 0 : 1]};
+    workspace.reserve(first.anchors.weights, first.marks.count / first.across * GramTiling::kStrip);
+    precise.anchors = first.anchors;
   }
   return {first, precise};
 }
@@ -332,9 +349,11 @@ std::optional<PairPlan> plan_gram(const PairProblem& problem, const Limits& limi
                 .splits = splits,
                 .features_per_split = each,
                 .gram_side = (large ? 2 : 1) * kGramCell,
-                .finds_clusters = suits_clusters(problem, layout, limits)};
+                .has_anchors = layout.suits_anchors(splits, limits) &&
+                               takes_launches(product(problem.result_count(), problem.features),
+                                              problem.dtype, tuning.remedy_launches, limits)};
   WorkspaceLayout workspace{};
-  workspace_of(problem, plan, layout, workspace);
+  workspace_of(problem, plan, layout, workspace, limits);
   plan.workspace_bytes = workspace.end;
   return plan;
 }
@@ -343,20 +362,14 @@ void run_gram(const PairProblem& problem, const PairPlan& plan, const Sink& sink
               const Queue& queue) {
   const PartsLayout layout = layout_of(problem, plan.splits);
   WorkspaceLayout arrays{workspace};
-  const GramWorkspace stored = workspace_of(problem, plan, layout, arrays);
-  PartsRequest request{.features_per_split = plan.features_per_split,
-                       .allowed = allowed_error(problem),
-                       .clusters = stored.clusters};
-  launch_parts_for_distances(layout, request, stored.parts, queue);
+  const GramWorkspace stored = workspace_of(problem, plan, layout, arrays, queue.limits);
+  launch_parts_for_distances(layout,
+                             {.features_per_split = plan.features_per_split,
+                              .allowed = allowed_error(problem),
+                              .anchors = stored.anchors},
+                             stored.parts, queue);
   launch_gram_pairs(problem, plan, stored, sink, queue);
-  if (plan.finds_clusters) {
-    request.centres = PartsRequest::Centres::kLeaders;
-    request.only_if = stored.clusters.is_used;
-    launch_parts_for_distances(layout, request, stored.parts, queue);
-    launch_gram_clusters(problem, plan, stored, sink, queue);
-  }
-  launch_marked_pair_tiles(problem, plan, sink,
-                           plan.finds_clusters ? stored.later_marks : stored.marks, queue);
+  launch_marked_pair_tiles(problem, plan, sink, stored.marks, queue);
 }
 
 std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const Limits& limits) {
@@ -371,49 +384,63 @@ std::optional<TimedGradientPlan> plan_gram(const GradientProblem& problem, const
     return std::nullopt;
   }
   const PartsLayout layout = layout_of(problem);
-  const int64_t parts_bytes = reads_in_place(layout) ? 0 : layout.end;
+  const double terms = product(count_of(problem.batch), problem.points[0].count,
+                               problem.points[1].count, problem.features);
+  const bool is_large = takes_launches(terms, problem.dtype, tuning.remedy_launches, limits);
+  const bool has_all_remedies =
+      is_large && takes_launches(terms, problem.dtype, tuning.gradient_remedy_launches, limits);
+  GradientPlan chosen{.has_second_product = size_of(problem.dtype) == 2 && is_large,
+                      .has_anchors = has_all_remedies &&
+                                     has_saved_weights(PointProblem(problem, 0)) &&
+                                     layout.suits_anchors(1, limits)};
+  WorkspaceLayout shared{};
+  const Anchors anchors = shared_arrays(layout, chosen, shared);
+  const int64_t parts_bytes = reads_in_place(layout, chosen) ? 0 : layout.end;
   double cycles = parts_bytes == 0
                       ? 0
                       : 2.0 * limits.launch_cycles +
                             static_cast<double>(parts_bytes + coordinate_bytes(layout)) /
                                 (tuning.bytes_per_cycle * limits.compute_units);
-  const double terms = product(count_of(problem.batch), problem.points[0].count,
-                               problem.points[1].count, problem.features);
-  GradientPlan chosen{.workspace_bytes = parts_bytes,
-                      .has_second_product = size_of(problem.dtype) == 2 &&
-                                            suits_second_product(terms, problem.dtype, limits)};
   for (int index = 0; index < problem.sides(); ++index) {
     const PointProblem side(problem, index);
     const TimedPlan timed = plan_side(side, layout, limits);
     if (!std::isfinite(timed.cycles)) return std::nullopt;
     chosen.sides[index] = timed.plan;
     cycles += timed.cycles + limits.launch_cycles;
-    chosen.sides[index].separates_close_pairs = suits_close_pairs(side, limits);
-    WorkspaceLayout workspace{nullptr, parts_bytes};
-    tilings_of(side, chosen.sides[index], layout.format, workspace, limits);
+    // In half types, close pairs cost a float32 copy of the result, which is small beside the pair
+    // arrays only if there are enough other points.
+    chosen.sides[index].separates_close_pairs =
+        is_large && has_saved_weights(side) && side.other.count >= side.features;
+    chosen.sides[index].redoes_points = has_all_remedies && has_saved_weights(side);
+    WorkspaceLayout workspace = shared;
+    tilings_of(side, chosen.sides[index], layout.format, anchors, workspace, limits);
     chosen.workspace_bytes = std::max(chosen.workspace_bytes, workspace.end);
   }
   return TimedGradientPlan{chosen, cycles};
 }
 
-// The workspace holds the parts, and then one side's arrays.
+// The workspace holds what the sides share, and then one side's arrays.
 void run_gram(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
               const Queue& queue) {
   const PartsLayout layout = layout_of(problem);
-  const bool in_place = reads_in_place(layout);
-  if (!in_place) launch_parts_for_gradient(layout, workspace, queue);
+  WorkspaceLayout shared{workspace};
+  const Anchors anchors = shared_arrays(layout, plan, shared);
+  const bool in_place = reads_in_place(layout, plan);
+  if (!in_place) launch_parts_for_gradient(layout, anchors, workspace, queue);
   const GradientProblem parts = in_place ? problem : on_parts(problem, layout, workspace);
   for (const int index : {0, 1}) {
     if (problem.results[index] == nullptr) continue;
     const PointProblem side(problem, index);
-    WorkspaceLayout arrays{workspace, in_place ? 0 : layout.end};
+    WorkspaceLayout arrays = shared;
     auto [tiling, precise] =
-        tilings_of(side, plan.sides[index], layout.format, arrays, queue.limits);
+        tilings_of(side, plan.sides[index], layout.format, anchors, arrays, queue.limits);
+    if (plan.has_anchors) launch_anchor_weights(side, tiling, queue);
     launch_gram_points(PointProblem(parts, index), layout.format, tiling, queue);
     if (plan.sides[index].separates_close_pairs) {
       // Only a bfloat16 point is exact in its parts, as the precise product of close pairs needs.
       launch_close_pairs(side, tiling, problem.dtype == DType::kBFloat16, queue);
     }
+    if (plan.sides[index].redoes_points) launch_failed_points(side, tiling, queue);
     if (plan.has_second_product) {
       launch_gram_points_again(PointProblem(parts, index), tiling, precise, queue);
       tiling = precise;

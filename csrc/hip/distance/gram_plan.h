@@ -21,19 +21,16 @@ struct Marks {
 // The distances' marks are for square cells of pairs: [entry][split][row][column].
 inline constexpr int kGramCell = PairTile::of(4, false).side;
 
-// What the distances keep in their workspace. If the clusters have a pass, that takes `marks`, and
-// the direct kernel takes `later_marks`.
+// What the distances keep in their workspace.
 struct GramWorkspace {
   const PartsLayout* layout;
   void* parts;
-  Marks marks, later_marks;
-  Clusters clusters;
+  Marks marks;
+  Anchors anchors;
 };
 
 void launch_gram_pairs(const PairProblem&, const PairPlan&, const GramWorkspace&, const Sink&,
                        const Queue&);
-void launch_gram_clusters(const PairProblem&, const PairPlan&, const GramWorkspace&, const Sink&,
-                          const Queue&);
 void launch_marked_pair_tiles(const PairProblem&, const PairPlan&, const Sink&, const Marks&,
                               const Queue&);
 
@@ -44,6 +41,37 @@ struct ClosePairs {
   Marks found;
   float* unrounded;  // stands in for the result, in the tiles that are not split
   float share;       // A pair is close if its distance is under this share of the usual one.
+};
+
+// What gram_points.hip leaves for failed_points.hip. Without `bits`, it marks strips instead.
+struct FailedPoints {
+  // A tile's failed points are redone in groups. If they need more groups, their strips are marked.
+  static constexpr int kGroup = 4, kMostGroups = 12;
+
+  uint32_t* bits;  // for each strip, a bit for each of its points
+  Marks groups;    // [group][tile], whether the tile has that group
+};
+
+// What anchor_weights.hip finds for an own point, over one split of the other points.
+struct AnchorWeights {
+  float sums[kMostAnchors];  // of its weights, by the other point's anchor
+  // The sum of the squares of weight times residual, over the points that have another anchor.
+  float foreign_squares;
+  int lacks_close_pairs;  // whether `sums` leaves out a close pair with such a point
+};
+
+// The anchors as one side of a gradient sees them.
+struct GradientAnchors {
+  const int* counts;  // null if the plan has no anchors
+  const void* coordinates;
+  const Membership *own, *other;
+  AnchorWeights* weights;  // for each own point of a tile, or of a split of one
+
+  constexpr int count(int64_t entry) const { return counts != nullptr ? counts[entry] : 1; }
+  // A point past the end stands for the last one.
+  constexpr Membership of_own(int64_t points, int64_t entry, int64_t point) const {
+    return own[entry * points + std::min(point, points - 1)];
+  }
 };
 
 // The estimated error of a gradient's element has two terms: `of_terms` times the coordinate times
@@ -74,6 +102,8 @@ struct GramTiling {
   Array<Sink, 2> sinks;               // the result, and the partial sums
   Marks marks;
   ClosePairs close;
+  FailedPoints failed;
+  GradientAnchors anchors;
   ErrorEstimate error;
 
   struct Share {
@@ -106,6 +136,8 @@ struct GramTiling {
 // The points of `parts` are stored in `format`, and its pair arrays are stored in `parts.dtype`.
 void launch_gram_points(const PointProblem& parts, PartFormat format, const GramTiling&,
                         const Queue&);
+void launch_anchor_weights(const PointProblem&, const GramTiling&, const Queue&);
+void launch_failed_points(const PointProblem&, const GramTiling&, const Queue&);
 // With `leaves_dense`, it only marks the strips that have many close pairs.
 void launch_close_pairs(const PointProblem&, const GramTiling&, bool leaves_dense, const Queue&);
 // Redoes the marked tiles of a gradient in a half type, and marks in `precise` what still fails.

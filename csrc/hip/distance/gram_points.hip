@@ -6,12 +6,15 @@
 // memory, and the pair arrays of the step after that are loaded into registers.
 //
 // In a large problem, the loader leaves out close pairs, for which the two terms would cancel, and
-// close_pairs.hip adds them. The epilogue compares each point's result with an estimate of its
-// error. If cancellation between the two terms has made the error too large, the block marks that
-// point's strip of 32 points, and point_tiles.hip then recomputes the strip from differences. For
-// half types, a precise variant of this kernel can first redo the marked tiles, with exact weights
-// and short sums. The kernel is bound by reading the pair arrays, or from a few hundred features on
-// by the matrix cores and shared memory.
+// close_pairs.hip adds them. If the points have anchors, a and b are their residuals, and the
+// epilogue adds the anchors' terms.
+//
+// The epilogue compares each point's result with an estimate of its error. If cancellation between
+// the two terms has made the error too large for a few points, failed_points.hip recomputes those.
+// If there are many, the block marks their strips of 32 points for point_tiles.hip. For half types,
+// a precise variant of this kernel can first redo the marked tiles, with exact weights and short
+// sums. The kernel is bound by reading the pair arrays, or from a few hundred features on by the
+// matrix cores and shared memory.
 #include "hip/common/main_loop.h"
 #include "hip/common/sums.h"
 #include "hip/distance/gram_weights.h"
@@ -20,13 +23,17 @@ namespace hipgrad::hip::distance {
 namespace {
 
 constexpr int kOwn = GramTiling::kOwn, kBlock = kGramThreads;
+constexpr int kWholeStrip = -1;
 
 // What a block keeps in shared memory for its epilogue.
 template <class Real>
 struct Notes {
   WeightSums<Real> sums;
-  int marked[GramTiling::kStrips];
-  float close_rate;
+  float close_rates[kOwn];
+  float
+      anchor_errors[kOwn];  // the squared error that a point's anchor terms add, over the tolerance
+  int failed[GramTiling::kStrips];  // a bit for each point
+  int anchors;
 };
 
 template <class T, int kPointParts, int kTileFeatures, bool kPrecise = kPointParts == 3>
@@ -101,7 +108,9 @@ class Loader {
   HIPGRAD_DEVICE void fetch(const typename S::Walk& /*step*/) {
     weights_.fetch(args_in_loop(args_));
   }
-  HIPGRAD_DEVICE typename Weights::Values compute() { return weights_.weigh(close_rate_); }
+  HIPGRAD_DEVICE typename Weights::Values compute() {
+    return weights_.weigh(S::Stages::kept().close_rates);
+  }
   HIPGRAD_DEVICE void store(const typename Weights::Values& values, A a) {
     weights_.store(values, a);
   }
@@ -116,7 +125,6 @@ class Loader {
   const PointArgs& args_;  // NOLINT(*-ref-data-members): It lives for one block.
   const typename S::Part* others_;
   int part_stride_, features_;
-  float close_rate_ = S::Stages::kept().close_rate;
   Weights weights_;
 };
 
@@ -143,14 +151,75 @@ HIPGRAD_DEVICE void add_steps(typename S::Stages stages, typename S::Sums& sums,
   loader.add_weight_sums();
 }
 
-// The epilogue: writes rows [first, first + kBufferRows) of the tile, and marks the strips whose
+// Puts rows [first, first + kBufferRows) of W b in the stages' memory.
+template <class S>
+HIPGRAD_DEVICE void fill_buffer(const typename S::Product& product, int first) {
+  block_sync();
+  product.template store_to_shared<S::kBufferRows, S::kBufferPitch>(
+      S::Stages::template buffer<typename S::Real>(), first);
+  block_sync();
+}
+
+// Turns the buffer's rows of W b from sums of residuals into sums of the other points, centred on
+// the own point's anchor. Each thread takes the elements that it takes in write_rows().
+template <class S>
+HIPGRAD_DEVICE void add_anchor_terms(const Args& gram, const PointArgs& args, uint32_t index,
+                                     uint32_t entry, const OwnTile& tile, int first) {
+  constexpr int kLanes = kMinWave, kWidth = kVectorWidth<float>;
+  using Coordinates = Vector<typename S::Grad, kWidth>;
+  const GradientAnchors& anchors = gram.tiling.anchors;
+  auto& notes = S::Stages::kept();
+  const int lane = thread_in_loop() % kLanes;
+  const auto* coordinates = static_cast<const typename S::Grad*>(anchors.coordinates) +
+                            int64_t{entry} * kMostAnchors * gram.part_stride + tile.first_feature;
+#pragma unroll 1
+  for (int r = thread_in_loop() / kLanes; r < S::kBufferRows; r += kBlock / kLanes) {
+    const int own = std::min(first + r, tile.rows - 1);
+    const int mine = anchors.of_own(args.own.count, entry, tile.first_own + own).anchor;
+    const AnchorWeights& weights =
+        anchors.weights[int64_t{index / gram.tiling.across} * kOwn + own];
+    float of_sum = 0;
+#pragma unroll 1
+    for (int column = lane * kWidth; column < tile.features; column += kLanes * kWidth) {
+      const auto centre = Coordinates::load(coordinates + (mine * gram.part_stride + column));
+      Array<float, kWidth> terms{};
+#pragma unroll 2
+      for (int anchor = 0; anchor < notes.anchors; ++anchor) {
+        const auto other = Coordinates::load(coordinates + (anchor * gram.part_stride + column));
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) terms[e] += weights.sums[anchor] * (other[e] - centre[e]);
+      }
+      float* const cell = S::Stages::template buffer<float>() + r * S::kBufferPitch + column;
+      const auto values = Vector<float, kWidth>::load(cell).values();
+#pragma unroll
+      for (const float value : values.item) of_sum += value * value;
+      Vector<float, kWidth>::of(Plus{}(values, terms)).store(cell);
+    }
+    // The usual estimate sees neither what the terms have just cancelled, nor residuals that are
+    // much larger than the own one.
+    const ErrorEstimate& error = gram.tiling.error;
+    const float of_terms = weights.foreign_squares * static_cast<float>(tile.features) /
+                           static_cast<float>(gram.readable);
+    of_sum = reduce_lanes<kLanes>(of_sum, Plus{});
+    // The precise kernel has the close pairs in its product, and so needs them in the anchors'
+    // terms.
+    const bool is_incomplete = !S::kSeparates && weights.lacks_close_pairs != 0;
+    if (lane == 0 && first + r < tile.rows) {
+      notes.anchor_errors[own] = is_incomplete ? kInfinity<float>
+                                               : error.of_sum * error.of_sum * of_sum +
+                                                     error.of_terms * error.of_terms * of_terms;
+    }
+  }
+}
+
+// The epilogue: writes rows [first, first + kBufferRows) of the tile, and notes the points whose
 // estimated error is too large. It skips the `skipped` leading features, which belong to the
 // previous tile. 32 lanes take a row.
 template <class S>
 HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& gram,
                                const PointArgs& args, const GramTiling::Share& share,
                                const OwnTile& tile, int64_t own_offset, int first,
-                               bool has_close_pairs) {
+                               bool is_in_buffer, bool has_close_pairs) {
   using Real = typename S::Real;
   using Part = typename S::Part;
   constexpr int kLanes = kMinWave, kWidth = kVectorWidth<Real>, kRowStride = kBlock / kLanes;
@@ -180,9 +249,7 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
         parts[n][round][p] = Vector<Part, kWidth>::load(source + p * gram.part_stride);
     }
   }
-  block_sync();
-  product.template store_to_shared<S::kBufferRows, S::kBufferPitch>(buffer, first);
-  block_sync();
+  if (!is_in_buffer) fill_buffer<S>(product, first);
 
   const bool vectorized = args.features % kWidth == 0;
   const auto write = [&]<class T>(T* target) {
@@ -228,8 +295,14 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
         const Real other = reduce_lanes(most * of_point - of_sum, kLanes, Plus{});
         if (margin < 0 && is_finite(margin)) margin = other;
       }
-      if (lane == 0 && !(margin >= 0 && is_finite(margin)))
-        atomicOr(&notes.marked[(first + r) / GramTiling::kStrip], 1);
+      // A result that is not finite needs the range of the direct kernel, and so fails its whole
+      // strip.
+      const Real spare = margin - notes.anchor_errors[first + r];
+      if (lane == 0 && !(spare >= 0 && is_finite(spare))) {
+        atomicOr(&notes.failed[(first + r) / GramTiling::kStrip],
+                 is_finite(spare) ? static_cast<int>(1U << (first + r) % GramTiling::kStrip)
+                                  : kWholeStrip);
+      }
     }
     if (vectorized) return;
 
@@ -253,39 +326,63 @@ HIPGRAD_DEVICE void write_rows(const typename S::Product& product, const Args& g
                                                                : write(static_cast<T*>(sink));
 }
 
-// Resets the notes, and finds the threshold for close pairs.
+// Resets the notes, and finds the thresholds for close pairs.
 template <class S>
-HIPGRAD_DEVICE void start_notes(const Args& gram, const PointArgs& args, uint32_t entry) {
+HIPGRAD_DEVICE void start_notes(const Args& gram, const PointArgs& args,
+                                const GramTiling::Share& share) {
   auto& notes = S::Stages::kept();
   const int own = threadIdx.x;
-  if (own < GramTiling::kStrips) notes.marked[own] = 0;
-  if (own < kOwn) notes.sums.plain[own] = notes.sums.squares[own] = 0;
-  if (own == 0) {
+  if (own < GramTiling::kStrips) notes.failed[own] = 0;
+  if (own < kOwn) {
+    notes.sums.plain[own] = notes.sums.squares[own] = notes.anchor_errors[own] = 0;
+    notes.close_rates[own] = S::kSeparates
+                                 ? close_rate(args, gram.tiling, share.entry, share.first_own + own)
+                                 : kHighestRate;
+  }
+  if (own == kOwn) {
     notes.sums.nearness = notes.sums.kNoDistance;
-    notes.close_rate = S::kSeparates && gram.tiling.close.found.data != nullptr
-                           ? close_rate(args, args.kept(entry), gram.tiling.close.share)
-                           : kHighestRate;
+    notes.anchors = gram.tiling.anchors.count(share.entry);
   }
   block_sync();
 }
 
 // Returns whether the tile has left close pairs to close_pairs.hip. If that kernel does not follow,
-// it marks the tile instead.
+// the whole tile fails instead.
 template <class S>
 HIPGRAD_DEVICE bool report_close_pairs(const Args& gram, uint32_t index) {
   if constexpr (sizeof(typename S::Real) == 8) return false;
   auto& notes = S::Stages::kept();
   const int thread = thread_in_loop();
   const float nearest = notes.sums.nearest();
-  const bool any = uniform(nearest > 0 && far_share(nearest, notes.close_rate) < 1) != 0;
+  const bool any =
+      block_sync_any(nearest > 0 && far_share(nearest, notes.close_rates[thread % kOwn]) < 1);
   uint8_t* const found = S::kSeparates ? gram.tiling.close.found.data : nullptr;
   const uint32_t across = gram.tiling.across;
   if (thread < GramTiling::kStrips) {
-    if (found == nullptr) notes.marked[thread] = any;
+    if (found == nullptr) notes.failed[thread] = any ? kWholeStrip : 0;
     if (found != nullptr && index % across == 0)
       found[index / across * GramTiling::kStrips + thread] = any;
   }
   return any && found != nullptr;
+}
+
+// Leaves a tile's failed points to failed_points.hip if they are few, and marks their strips if
+// not.
+HIPGRAD_DEVICE void report_failures(const GramTiling& tiling, uint32_t index, const int* failed) {
+  const int thread = thread_in_loop();
+  if (thread >= FailedPoints::kMostGroups) return;
+  int count = 0;
+#pragma unroll
+  for (int strip = 0; strip < GramTiling::kStrips; ++strip)
+    count += failed[strip] == kWholeStrip ? kOwn : __popc(failed[strip]);
+  const FailedPoints& points = tiling.failed;
+  const bool are_few = points.bits != nullptr && count <= points.kGroup * points.kMostGroups;
+  const int64_t strip = int64_t{index} * GramTiling::kStrips + thread;
+  if (thread < GramTiling::kStrips) tiling.marks.data[strip] = !are_few && failed[thread] != 0;
+  if (points.bits == nullptr) return;
+  if (thread < GramTiling::kStrips) points.bits[strip] = failed[thread];
+  points.groups.data[thread * (tiling.marks.count / GramTiling::kStrips) + index] =
+      are_few && thread * points.kGroup < count;
 }
 
 // Computes tile number `index` of the tiling, and writes its marks.
@@ -294,14 +391,13 @@ HIPGRAD_DEVICE void do_gram_tile(typename S::Stages stages, const Args& gram, co
                                  uint32_t index) {
   constexpr int kFeatures = S::kFeatures;
   auto& notes = S::Stages::kept();
-  const int thread = threadIdx.x;
   const GramTiling::Share share = gram.tiling.share(index);
   // The last tile of features is shifted back to overlap the previous tile, so that it has the full
   // width. Over only a few features, a result could be small by chance and fail the error check.
   const int first_feature = std::max(std::min(share.first_feature, gram.readable - kFeatures), 0);
   const OwnTile tile{share.first_own, count_below(share.first_own, args.own.count, kOwn),
                      first_feature, std::min(+gram.readable, +kFeatures)};
-  start_notes<S>(gram, args, share.entry);
+  start_notes<S>(gram, args, share);
 
   typename S::Sums sums;
 #pragma unroll 1
@@ -335,12 +431,19 @@ HIPGRAD_DEVICE void do_gram_tile(typename S::Stages stages, const Args& gram, co
   const int64_t own_offset = args_in_loop(args).kept(again.entry)[PointProblem::kOwn];
 #pragma unroll 1
   for (int first = 0; first < tile.rows; first += S::kBufferRows) {
+    const bool is_anchored = sizeof(typename S::Real) == 4 && uniform(notes.anchors) > 1;
+    if constexpr (sizeof(typename S::Real) == 4) {
+      if (is_anchored) {
+        fill_buffer<S>(sums, first);
+        add_anchor_terms<S>(args_in_loop(gram), args_in_loop(args), index, again.entry, tile,
+                            first);
+      }
+    }
     write_rows<S>(sums, args_in_loop(gram), args_in_loop(args), again, tile, own_offset, first,
-                  has_close_pairs);
+                  is_anchored, has_close_pairs);
   }
   block_sync();
-  if (thread < GramTiling::kStrips)
-    gram.tiling.marks.data[int64_t{index} * GramTiling::kStrips + thread] = notes.marked[thread];
+  report_failures(args_in_loop(gram).tiling, index, notes.failed);
 }
 
 template <class T, int kPointParts, int kFeatures, class S = Shape<T, kPointParts, kFeatures>>

@@ -1,5 +1,5 @@
-// One tile of Euclidean distances on matrix cores, as gram_pairs.hip and gram_clusters.hip share
-// it: the product, its error check, and what becomes of the pairs that fail.
+// One tile of Euclidean distances on matrix cores: the product, its error check, and what becomes
+// of the pairs that fail.
 #pragma once
 
 #include "hip/common/main_loop.h"
@@ -11,9 +11,8 @@
 
 namespace hipgrad::hip::distance {
 
-// A block recomputes up to this many pairs of a cell. That is enough for the cell's diagonal, whose
-// distances are 0 in cdist(x, x).
-inline constexpr int kMostRecomputed = kGramCell;
+// A block recomputes up to this many pairs of a cell. With more, the direct kernel is faster.
+inline constexpr int kMostRecomputed = kGramCell * kGramCell / 16;
 
 template <class PartType, int kPartCount, int kTileSide>
 struct PairShape {
@@ -43,6 +42,12 @@ struct PairShape {
 
     Real squares[kRows * kPitch];
     PointNorm<Real> norms[2][kSide];
+    // With anchors, the points' thresholds are here, and those in `norms` pass every pair.
+    struct Anchored {
+      int anchor;
+      Real least;
+    } anchored[2][kSide];
+    int has_anchors;
     // For each cell, row by row: how many pairs failed the bound, and the first of those as
     // row * kSide + column.
     int close_count[kCells * kCells];
@@ -75,23 +80,26 @@ struct GramArgs {
   int lanes_log2;   // of the lanes that recompute a pair
   Array<const void*, 2> parts, norms;
   Indexer<2> points;  // maps a batch entry to each side's first point in the workspace
+  Anchors anchors;
 
-  GramArgs(const PairProblem& problem, const PairPlan& plan, const PartsLayout& layout,
-           const void* workspace, const Limits& limits)
+  GramArgs(const PairProblem& problem, const PairPlan& plan, const GramWorkspace& stored,
+           const Limits& limits)
       : splits(static_cast<uint32_t>(plan.splits)),
         cells_down(static_cast<uint32_t>(ceil_div(problem.rows.count, kGramCell))),
         cells_across(static_cast<uint32_t>(ceil_div(problem.columns.count, kGramCell))),
-        pitch(static_cast<int>(layout.pitch)),
-        triangular(layout.same),
-        mirrored(layout.same && !problem.condensed),
+        pitch(static_cast<int>(stored.layout->pitch)),
+        triangular(stored.layout->same),
+        mirrored(triangular && !problem.condensed),
         vectorized(true),
-        points(layout.point_strides(), limits) {
+        points(stored.layout->point_strides(), limits),
+        anchors(stored.anchors) {
+    const PartsLayout& layout = *stored.layout;
     const int size = size_of(problem.dtype);
     const int64_t bytes = std::min(plan.features_per_split, problem.features) * size;
     lanes_log2 = log2_of(power_of_two_for(ceil_div(bytes, 4 * kVectorBytes), kMinWave));
     for (const int side : {0, 1}) {
-      parts[side] = static_cast<const char*>(workspace) + layout.parts_at[side];
-      norms[side] = static_cast<const char*>(workspace) + layout.norms_at[side];
+      parts[side] = static_cast<const char*>(stored.parts) + layout.parts_at[side];
+      norms[side] = static_cast<const char*>(stored.parts) + layout.norms_at[side];
       vectorized &= is_vectorized(layout.points[side], 0, kVectorBytes / size, problem.dtype, side,
                                   problem.batch);
     }
@@ -142,7 +150,8 @@ struct GramTile {
   }
 
   // Leaves the squared distances in `sums.high`, and the points' norms in the buffer. A pair that
-  // fails the error bound gets -1.
+  // fails the error bound gets -1. With anchors, those are the residuals' squared distances, which
+  // are not checked yet.
   HIPGRAD_DEVICE void find_squares(typename S::Stages stages, const GramArgs& gram,
                                    const PairArgs& args, typename S::Sums& sums) const {
     using Part = typename S::Part;
@@ -155,6 +164,7 @@ struct GramTile {
     const int64_t my_item =
         ((of_column ? column_point : row_point) + my_point) * gram.splits + split;
     const auto mine = Vector<Real, 4>::load(norms + 4 * my_item).values();
+    const int anchors = gram.anchors.count(layer);
     const auto view = [&](int side, int64_t point, int count) {
       const int64_t stride = S::kParts * gram.pitch;
       return TileView<Part>{
@@ -167,11 +177,51 @@ struct GramTile {
     main_loop(stages, OneTile<S::kDepth>{length}, loader, sums);
 
     block_sync();
-    if (thread < 2 * kSide)
-      buffer().norms[thread / kSide][thread % kSide] = {mine[0], mine[1], mine[2], mine[3]};
+    const bool is_anchored = anchors > 1;
+    if (thread == 0) buffer().has_anchors = is_anchored;
+    if (thread < 2 * kSide) {
+      buffer().norms[thread / kSide][thread % kSide] = {mine[0], mine[1], mine[2],
+                                                        is_anchored ? -kInfinity<Real> : mine[3]};
+    }
     if (thread < Buffer::kCells * Buffer::kCells) buffer().close_count[thread] = 0;
     block_sync();
     check(sums);
+  }
+
+  // Writes the points' anchors and thresholds to the buffer.
+  HIPGRAD_DEVICE void note_anchors(const GramArgs& gram, const PairArgs& args) const {
+    const int thread = thread_in_loop(), side = thread / kSide;
+    if (side >= 2) return;
+    const int64_t point = (side == 0 ? first_row : first_column) +
+                          std::min(thread % kSide, (side == 0 ? rows : columns) - 1);
+    const int64_t points = side == 0 ? args.rows.count : args.columns.count;
+    const auto* norms = static_cast<const PointNorm<Real>*>(gram.norms[side]);
+    buffer().anchored[side][thread % kSide] = {
+        gram.anchors.members[side][layer * points + point].anchor,
+        norms[(entry * points + point) * gram.splits + split].least};
+  }
+
+  // Adds the anchors' terms to the `squares` of the cells from row `first` on, and checks them. A
+  // thread walks down a column.
+  HIPGRAD_DEVICE void add_cross_terms(const GramArgs& gram, const PairArgs& args, Real* squares,
+                                      int first) const {
+    const int column = threadIdx.x % kSide, end = rows_of_column(first, column);
+    const auto of_column = buffer().anchored[1][column];
+    const auto terms = [&](int side) {
+      return static_cast<const CrossTerm<Real>*>(gram.anchors.cross_terms[side]);
+    };
+    const int64_t first_anchor = int64_t{layer} * kMostAnchors;
+    const auto* row_terms =
+        terms(0) + (first_anchor + of_column.anchor) * args.rows.count + first_row + first;
+    const auto* column_terms = terms(1) + first_anchor * args.columns.count + first_column + column;
+#pragma unroll 4
+    for (int r = threadIdx.x / kSide; r < end; r += S::kThreads / kSide) {
+      const auto of_row = buffer().anchored[0][first + r];
+      const CrossTerm<Real> a = row_terms[r], b = column_terms[of_row.anchor * args.columns.count];
+      Real& value = squares[r * Buffer::kPitch + column];
+      const Real least = (of_row.least + of_column.least) + (a.threshold + b.threshold);
+      value = value == -1 ? -1 : checked(value + (a.value + b.value), least);
+    }
   }
 
   // Sets the mark of the cell in row `first` and in cell column `c` of the tile.
@@ -241,6 +291,11 @@ struct GramTile {
     }
   };
 
+  // With float16 parts, only a point with a NaN gives NaN, which is then the right result.
+  static HIPGRAD_DEVICE Real checked(Real square, Real least) {
+    return (sizeof(Real) == 4 ? !(square <= least) : square > least) ? square : -1;
+  }
+
   static HIPGRAD_DEVICE void check(typename S::Sums& sums) {
     using Product = typename S::Product;
     const auto& norms = buffer().norms;
@@ -256,9 +311,7 @@ struct GramTile {
           Real& value = sums.high.at(place);
           const Real square =
               S::kParts == 2 ? square_of(a, b, value, sums.low.at(place)) : square_of(a, b, value);
-          // With float16 parts, only a point with a NaN gives NaN, which is then the right result.
-          const Real least = a.least + b.least;
-          value = (sizeof(Real) == 4 ? !(square <= least) : square > least) ? square : -1;
+          value = checked(square, a.least + b.least);
         }
       }
     }

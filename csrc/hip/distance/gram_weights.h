@@ -92,7 +92,9 @@ class GramWeights {
   }
 
   // The weights of the step that was fetched last. A close pair, or one at distance 0, gets 0.
-  HIPGRAD_DEVICE Values weigh(float close_rate) {
+  // `close_rates` has a rate for each own point of the tile.
+  HIPGRAD_DEVICE Values weigh(const float* close_rates) {
+    const float* const rates = close_rates + my_own();
     Values weights;
     Array<Real, kOwns> farthest;
 #pragma unroll
@@ -103,7 +105,7 @@ class GramWeights {
       if constexpr (sizeof(Real) == 8) {
         weight = distance == 0 ? 0 : grad * (fast_inverse(distance) * kGramWeightScale);
       } else {
-        weight = scaled_quotient(grad * far_share(distance, close_rate), distance);
+        weight = scaled_quotient(grad * far_share(distance, rates[own * kOwnStride]), distance);
         farthest[own] = index % kOthers == 0 ? distance : fmax(farthest[own], distance);
         nearness_ = std::min(nearness_, WeightSums<Real>::nearness_of(distance));
       }

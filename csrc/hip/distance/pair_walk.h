@@ -66,4 +66,22 @@ HIPGRAD_DEVICE void walk_pairs(const PointArgs& args, const Array<int64_t, 4>& b
   }
 }
 
+// Calls `take(own, other, inputs)` for all pairs of the tile, on whichever side of the pair arrays
+// they are.
+template <int kOwn, int kOthers, int kBlock, class Take>
+HIPGRAD_DEVICE void walk_strip(const PointArgs& args, const Array<int64_t, 4>& base, int first_own,
+                               int first_other, Take take) {
+  const Sides sides = args.sides(first_own, kOwn, first_other, kOthers);
+  if (sides.row) {
+    walk_pairs<true, kOwn, kOthers, kBlock, false, float>(
+        args, base, first_own, first_other,
+        [&](int row, int down, int column, auto pair) { take(row + down, column, pair); });
+  }
+  if (sides.column) {
+    walk_pairs<false, kOwn, kOthers, kBlock, false, float>(
+        args, base, first_own, first_other,
+        [&](int row, int down, int column, auto pair) { take(column, row + down, pair); });
+  }
+}
+
 }  // namespace hipgrad::hip::distance

@@ -1,10 +1,10 @@
 // Finds the gallery's surplus copies: points that come after so many equal points that no query can
 // return them. The first filter skips those, so zero padding and repeated points cause few ties.
 //
-// Equal points have equal PointNorms, which serve as their hashes. A hash table finds the first
-// point with each hash, and the later ones are compared with it. Those that are equal are counted
-// in bins of their distance in memory from the first, whose sizes grow geometrically. A point is
-// surplus if the bins before its own hold enough copies. The kernels are bound by latency.
+// Equal points have equal PointNorms and anchors, which serve as their hashes. A hash table finds
+// the first point with each hash, and the later ones are compared with it. Those that are equal are
+// counted in bins of their distance in memory from the first, whose sizes grow geometrically. A
+// point is surplus if the bins before its own hold enough copies. The kernels are bound by latency.
 #include "hip/neighbours/search.h"
 #include "hip/points/pair_sums.h"
 
@@ -18,12 +18,17 @@ struct CopiesArgs {
   int64_t all;  // the points of all distinct batch entries
   Divider by_points;
   PointNorm<float>* norms;
+  Anchors anchors;
 
   // The first of the slots of a point's batch entry.
   HIPGRAD_DEVICE EqualPoints::Slot* table_of(Divider::Result place) const {
     return copies.table + EqualPoints::kSlotsPerPoint * place.quotient * by_points.divisor();
   }
 };
+
+// An index is stored as a code, which is larger for a lower index, and 0 for none. The code of a
+// code is the index again.
+constexpr int code_of(int index) { return INT32_MAX - index; }
 
 HIPGRAD_DEVICE int bin_of(int apart) {
   int bin = 0;
@@ -43,7 +48,7 @@ HIPGRAD_KERNEL(kBlock, 4) copies_insert_kernel(Slice<kBlock> slice, CopiesArgs a
   const int64_t item = slice.wait_for_previous_kernel().thread();
   if (item >= args.all) return;
   const Divider::Result place = args.by_points(item);
-  uint64_t hash = 0;
+  uint64_t hash = args.anchors.count(place.quotient) > 1 ? args.anchors.members[1][item].anchor : 0;
   const auto words = bit_cast<Array<uint32_t, 4>>(args.norms[item]);
 #pragma unroll
   for (const uint32_t word : words.item) hash = (hash ^ hash >> 29 ^ word) * 0x9e3779b97f4a7c15;
@@ -56,7 +61,7 @@ HIPGRAD_KERNEL(kBlock, 4) copies_insert_kernel(Slice<kBlock> slice, CopiesArgs a
     const int held = atomicCAS(&table[slot].tag, 0, tag);
     if (held == 0 || held == tag) break;
   }
-  atomicMax(&table[slot].first, Clusters::code_of(static_cast<int>(place.remainder)));
+  atomicMax(&table[slot].first, code_of(static_cast<int>(place.remainder)));
   args.copies.apart[item] = static_cast<int>(slot);
   args.copies.counts[item] = {};
 }
@@ -70,7 +75,7 @@ copies_compare_kernel(Slice<kBlock> slice, CopiesArgs args, Search search) {
   int apart = 0;
   if (leads) {
     const int code = args.table_of(place)[args.copies.apart[item]].first;
-    apart = static_cast<int>(place.remainder) - Clusters::code_of(code);
+    apart = static_cast<int>(place.remainder) - code_of(code);
   }
   apart = reduce_lanes<kComparingLanes>(apart, Plus{});
   const Points& gallery = search.gallery;
@@ -99,12 +104,13 @@ HIPGRAD_KERNEL(kBlock, 4) copies_mark_kernel(Slice<kBlock> slice, CopiesArgs arg
 
 }  // namespace
 
-void launch_find_copies(const Problem& problem, const EqualPoints& copies,
-                        const PartsLayout& layout, void* workspace, const Queue& queue) {
+void launch_find_copies(const Problem& problem, const Chunk& chunk, const PartsLayout& layout,
+                        void* workspace, const Queue& queue) {
   const int64_t all = layout.entries[1] * problem.gallery.count;
   const CopiesArgs args{
-      copies, all, Divider(problem.gallery.count, all, queue.limits),
-      reinterpret_cast<PointNorm<float>*>(static_cast<char*>(workspace) + layout.norms_at[1])};
+      chunk.copies, all, Divider(problem.gallery.count, all, queue.limits),
+      reinterpret_cast<PointNorm<float>*>(static_cast<char*>(workspace) + layout.norms_at[1]),
+      chunk.anchors};
   const auto grid = [&](int each) { return Grid{ceil_div(all * each, kBlock), kBlock}; };
   launch<copies_clear_kernel>(queue, grid(EqualPoints::kSlotsPerPoint), args);
   launch<copies_insert_kernel>(queue, grid(1), args);

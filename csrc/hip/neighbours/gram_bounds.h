@@ -20,6 +20,19 @@ struct HeldBoundTerms {
   float query_norm[kTile];
 };
 
+// If the points have anchors, a pair whose anchors differ also gets both points' gaps. The last
+// bits of a gap hold its point's anchor.
+struct HeldGaps {
+  uint32_t queries[kTile], gallery[kHeldTiles][kTile];
+
+  static HIPGRAD_DEVICE uint32_t of(const Membership& member) {
+    return bit_cast<uint32_t>(member.gap) / kMostAnchors * kMostAnchors + member.anchor;
+  }
+  static HIPGRAD_DEVICE float between(uint32_t a, uint32_t b) {
+    return (a ^ b) % kMostAnchors != 0 ? bit_cast<float>(a) + bit_cast<float>(b) : 0;
+  }
+};
+
 // Computes a point's terms from its PointNorm.
 struct BoundModel {
   Measure::Kind kind;
@@ -115,10 +128,18 @@ class BoundsEpilogue {
 
   HIPGRAD_DEVICE const GalleryTile& tile() const { return tile_; }
 
-  // A wave that is `idle` has no queries.
-  HIPGRAD_DEVICE void add(const Product& product, const HeldBoundTerms& terms, bool idle = false) {
+  // A wave that is `idle` has no queries. Without anchors, there are no `gaps`.
+  HIPGRAD_DEVICE void add(const Product& product, const HeldBoundTerms& terms, bool idle,
+                          const HeldGaps* gaps = nullptr) {
     const BoundTerms& gallery = terms.gallery[tile_.held];
-    if (!idle) keep_least(product, terms.queries, gallery);
+    if (!kSigned && gaps != nullptr) {
+      keep_least(product, terms.queries, gallery, [&](float value, int row, int column) {
+        return value + HeldGaps::between(gaps->queries[row], gaps->gallery[tile_.held][column]);
+      });
+    } else if (!idle) {
+      keep_least(product, terms.queries, gallery,
+                 [](float value, int /*row*/, int /*column*/) { return value; });
+    }
     if (!idle && tile_.number + 1 == tiles_) store(terms, gallery);
     tile_.advance(tiles_);
   }
@@ -131,8 +152,9 @@ class BoundsEpilogue {
     return kSigned ? fmin(a, b) : bit_cast<float>(std::min(bit_cast<int>(a), bit_cast<int>(b)));
   }
 
+  template <class WithGaps>
   HIPGRAD_DEVICE void keep_least(const Product& product, const BoundTerms& queries,
-                                 const BoundTerms& gallery) {
+                                 const BoundTerms& gallery, WithGaps with_gaps) {
     const int first_member = tile_.number * kSpan;
     const auto tagged = [&](float value, int number) {
       return static_cast<int>((key_of(value) & ~member_mask_) | number);
@@ -150,10 +172,13 @@ class BoundsEpilogue {
       for (int i = 0; i < Product::kDown; ++i) {
 #pragma unroll
         for (int e = 0; e < kLaneSums; ++e) {
-          const auto a = queries.factor_and_offset[Product::first_row(i) + Unit::row(e)];
+          const int row = Product::first_row(i) + Unit::row(e);
+          const auto a = queries.factor_and_offset[row];
           const auto value = [&](int tile) {
-            const auto b = gallery.factor_and_offset[tile * kTileSide + Unit::column(e)];
-            return fmaf(product.accumulators[i][tile][e], a[0] * b[0], a[1] + b[1]);
+            const int column = tile * kTileSide + Unit::column(e);
+            const auto b = gallery.factor_and_offset[column];
+            return with_gaps(fmaf(product.accumulators[i][tile][e], a[0] * b[0], a[1] + b[1]), row,
+                             column);
           };
           if constexpr (kSpans) {
             of_span[i][e] =

@@ -17,14 +17,22 @@ constexpr int kBlocks = 2;
 template <int kDepth>
 using OperandOf = Parts<OperandTile<Half, kTile, kDepth, true>>;
 using Product = BlockProduct<Half, kTile, kTile, kBlock, true, TileOfNormals<Half>, true>;
+
+struct FilterTerms {
+  HeldBoundTerms bounds;
+  HeldGaps gaps;
+  int is_anchored;
+};
+
 template <int kDepth>
-using Stages = Pipeline<2 * OperandOf<kDepth>::kBytes, kBlocks, HeldBoundTerms>;
+using Stages = Pipeline<2 * OperandOf<kDepth>::kBytes, kBlocks, FilterTerms>;
 
 struct Args {
   int segments_per_block;
   uint32_t member_mask;
   BoundModel model;
   PartsArgs stored;
+  Anchors anchors;
 };
 
 // Copies the parts of the queries and of each gallery tile in turn, and writes their terms.
@@ -37,25 +45,33 @@ class Loader {
                             typename GalleryParts<B, kBlock>::Copies>;
 
   // `first_points` are the first query of the block and the first gallery point of its entry.
-  HIPGRAD_DEVICE Loader(const Args& args, int rows, Array<int64_t, 2> first_points,
+  HIPGRAD_DEVICE Loader(const Args& args, int64_t entry, int rows, Array<int64_t, 2> first_points,
                         Segments segments, int first_segment)
       : args_(args),
         queries_(args.stored.parts[0] + first_points[0] * args.stored.pitch),
         rows_(rows),
         gallery_(args.stored, first_points[1], segments, first_segment) {
     if (const int thread = threadIdx.x; thread < kTile) {
-      args.model.set_query(Stages<kDepth>::kept(), thread,
-                           args.stored.norms[0][first_points[0] + std::min(thread, rows - 1)]);
+      FilterTerms& terms = Stages<kDepth>::kept();
+      const int64_t query = first_points[0] + std::min(thread, rows - 1);
+      const bool is_anchored = args.anchors.count(entry) > 1;
+      args.model.set_query(terms.bounds, thread, args.stored.norms[0][query]);
+      if (is_anchored) terms.gaps.queries[thread] = HeldGaps::of(args.anchors.members[0][query]);
+      if (thread == 0) terms.is_anchored = is_anchored;
     }
   }
 
   HIPGRAD_DEVICE void issue(Copies& copies, const RowOfTiles<kDepth>& step,
                             const Stage<A, B>& stage) {
     gallery_.issue(copies.b, step, stage.b, stage.wants_b,
-                   [&](const GalleryTile& tile, const PointNorm<float>& norm) {
+                   [&](const GalleryTile& tile, const PointNorm<float>& norm, int64_t point) {
+                     FilterTerms& terms = Stages<kDepth>::kept();
                      if (tile.number == 0) largest_error_ = 0;
-                     args_.model.set_point(Stages<kDepth>::kept().gallery[tile.held], threadIdx.x,
-                                           norm, largest_error_);
+                     args_.model.set_point(terms.bounds.gallery[tile.held], threadIdx.x, norm,
+                                           largest_error_);
+                     if (terms.is_anchored)
+                       terms.gaps.gallery[tile.held][threadIdx.x] =
+                           HeldGaps::of(args_.anchors.members[1][point]);
                    });
     copies.a.issue(stage.a[0], {queries_ + step.k, args_.stored.pitch, rows_, step.depth()},
                    stage.wants_a);
@@ -75,7 +91,8 @@ struct Epilogue {
   BoundsEpilogue<Product, kSpans, kSigned> bounds;
 
   HIPGRAD_DEVICE void after_tile(const RowOfTiles<kDepth>& /*step*/) {
-    bounds.add(*product, Stages<kDepth>::kept());
+    const FilterTerms& terms = Stages<kDepth>::kept();
+    bounds.add(*product, terms.bounds, false, uniform(terms.is_anchored) ? &terms.gaps : nullptr);
   }
 };
 
@@ -94,7 +111,7 @@ gram_filter_kernel(Slice<kBlock> slice, Stages<kDepth> stages, Args args, Chunk 
   first_points[0] += tile.first_row;
   const Segments segments(tile.points, chunk.segments());
   const int own = count_below(first_segment, segments.count(), args.segments_per_block);
-  Loader<kDepth> loader(args, tile.rows, first_points, segments, first_segment);
+  Loader<kDepth> loader(args, tile.entry, tile.rows, first_points, segments, first_segment);
   Product product;
   main_loop(stages, RowOfTiles<kDepth>{own * segments.tiles(), args.stored.pitch}, loader, product,
             Epilogue<kDepth, kSpans, kSigned>{
@@ -113,7 +130,7 @@ void launch_gram_filter(const Problem& problem, const Chunk& chunk, StoredParts 
                          0x1p-24F * std::sqrt(static_cast<float>(problem.features));
   const Args args{segments_per_block, chunk.member_mask(),
                   BoundModel(problem, roundings, of_query, queue.limits),
-                  PartsArgs(parts, queue.limits)};
+                  PartsArgs(parts, queue.limits), chunk.anchors};
   const auto start = [&]<int kDepth, bool kSigned>() {
     const Stages<kDepth> stages(queue.limits);
     const Grid grid{int64_t{chunk.tiles} * ceil_div(chunk.segments(), segments_per_block), kBlock,

@@ -122,7 +122,7 @@ class Loader {
 
   HIPGRAD_DEVICE void issue(Copies& copies, const Walk& step, const Stage<A, B>& stage) {
     gallery_.issue(copies.b, step, stage.b, stage.wants_b,
-                   [&](const GalleryTile& tile, const PointNorm<float>& norm) {
+                   [&](const GalleryTile& tile, const PointNorm<float>& norm, int64_t /*point*/) {
                      Stages::kept().gallery[tile.held][threadIdx.x] = term_of(kind_, norm);
                      if (!has_parts(norm)) return;
                      largest_ =

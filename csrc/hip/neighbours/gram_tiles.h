@@ -80,8 +80,8 @@ class GalleryParts {
     fetch_next(true);
   }
 
-  // At the start of a tile, each of the first kTile threads calls `take(tile, norm)` for its
-  // column.
+  // At the start of a tile, each of the first kTile threads calls `take(tile, norm, point)` for its
+  // column. `point` counts over the batch, and is a real one even if the column has none.
   template <class Walk, class Take>
   HIPGRAD_DEVICE void issue(Copies& copies, const Walk& step, Operand operand, bool wanted,
                             Take take) {
@@ -90,7 +90,7 @@ class GalleryParts {
       first_ = args_.parts[1] + (first_point_ + coming_.first_point) * stride;
       lines_ = std::max(coming_.points, 1);
       if (const int thread = threadIdx.x; thread < kTile)
-        take(next_, thread < coming_.points ? norm_ : absent_point());
+        take(next_, thread < coming_.points ? norm_ : absent_point(), my_point());
       next_.advance(segments_.tiles());
       fetch_next(step.tile + 1 < step.tiles);
     }
@@ -104,8 +104,12 @@ class GalleryParts {
   // for the load at once.
   HIPGRAD_DEVICE void fetch_next(bool exists) {
     coming_ = exists ? segments_.tile(next_.segment, next_.number) : Segments::Tile{};
+    norm_ = args_.norms[1][my_point()];
+  }
+
+  HIPGRAD_DEVICE int64_t my_point() const {
     const int thread = threadIdx.x, line = thread < coming_.points ? thread : 0;
-    norm_ = args_.norms[1][first_point_ + (coming_.first_point + line * segments_.count())];
+    return first_point_ + (coming_.first_point + line * segments_.count());
   }
 
   const PartsArgs& args_;  // NOLINT(*-ref-data-members): It lives for one block.

@@ -57,9 +57,10 @@ struct Plan {
   } strategy;
   // Whether the queries that a filter cannot decide go to matrix cores before the direct keys.
   bool has_gram_keys = false;
-  bool has_spans = false;   // for kGramFilter, whether a bound covers a whole span of points
-  int groups = 0;           // for a filter, the number of groups that the gallery is divided into
-  int64_t chunk_tiles = 0;  // for a filter, the number of query tiles that are searched at once
+  bool has_spans = false;    // for kGramFilter, whether a bound covers a whole span of points
+  int groups = 0;            // for a filter, the number of groups that the gallery is divided into
+  bool has_anchors = false;  // for kGramFilter
+  int64_t chunk_tiles = 0;   // for a filter, the number of query tiles that are searched at once
   int64_t workspace_bytes = 0;
 };
 

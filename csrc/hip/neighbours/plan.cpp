@@ -183,7 +183,12 @@ Chunk chunk_in(const Problem& problem, const Plan& plan, WorkspaceLayout& worksp
   if (!plan.has_gram_keys) return chunk;
   workspace.reserve(chunk.lists[1], problem.query_count());
   workspace.reserve(chunk.errors, queries);
-  const int64_t galleries = parts_of(problem, 1).entries[1];
+  // One product tells the points of looser clusters apart without anchors.
+  chunk.anchors = {
+      .is_planned = plan.has_anchors, .use = Anchors::Use::kBounds, .closeness = 1.0F / 256};
+  const PartsLayout parts = parts_of(problem, 1);
+  parts.reserve(chunk.anchors, workspace);
+  const int64_t galleries = parts.entries[1];
   if (plan.strategy != Strategy::kGramFilter ||
       (galleries > 1 && galleries < count_of(problem.batch))) {
     return chunk;
@@ -226,6 +231,9 @@ Plan plan(const Problem& problem, const Limits& limits) {
   Plan chosen{strategy, suits_gram_keys(problem, strategy, limits),
               strategy == Strategy::kGramFilter && suits_spans(problem, limits),
               groups_for(problem, strategy, limits)};
+  chosen.has_anchors = strategy == Strategy::kGramFilter && chosen.has_gram_keys &&
+                       !problem.measure.is_angular() &&
+                       parts_of(problem, 1).suits_anchors(1, limits);
 
   // The documented workspace limit includes 8 times the size of the inputs. The float16 parts take
   // less than 4 times that size, which leaves room for these summaries.

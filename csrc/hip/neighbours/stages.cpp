@@ -30,9 +30,9 @@ class Stages {
     const Limits& limits = queue_.limits;
     const bool has_parts = plan_.strategy == Plan::Strategy::kGramFilter;
     const PartsLayout parts = parts_of(problem_, 1);
-    if (has_parts) prepare(parts, /*allowed=*/1, Centres::kFind, nullptr);
+    if (has_parts) prepare(parts, /*allowed=*/1, Centres::kFind, nullptr, chunk_.anchors);
     if (chunk_.copies.table != nullptr)
-      launch_find_copies(problem_, chunk_.copies, parts, workspace_, queue_);
+      launch_find_copies(problem_, chunk_, parts, workspace_, queue_);
     const SummaryLayout layout = plan_.strategy == Plan::Strategy::kDirectFilter
                                      ? SummaryLayout::direct()
                                      : SummaryLayout::segmented(plan_.groups, plan_.has_spans);
@@ -56,7 +56,7 @@ class Stages {
     const PartsLayout parts = parts_of(problem_, 2);
     prepare(parts, kKeyTolerance,
             plan_.strategy == Plan::Strategy::kGramFilter ? Centres::kKeep : Centres::kFind,
-            chunk_.is_used);
+            chunk_.is_used, {});
     for_each_chunk([&](const Chunk& chunk) {
       launch_gram_keys(problem_, chunk, {&parts, workspace_}, queue_);
       refine_keys(chunk, Summaries::kGramKeys, most_searched());
@@ -74,13 +74,15 @@ class Stages {
   using Centres = PartsRequest::Centres;
 
   // An angle depends on the origin, so its points are not centred.
-  void prepare(const PartsLayout& parts, float allowed, Centres centres, const int* only_if) const {
+  void prepare(const PartsLayout& parts, float allowed, Centres centres, const int* only_if,
+               const Anchors& anchors) const {
     launch_parts_for_distances(parts,
                                {parts.pitch,
                                 allowed,
                                 problem_.measure.is_angular() ? Centres::kNone : centres,
                                 {problem_.query_lengths, problem_.lengths},
-                                only_if},
+                                only_if,
+                                anchors},
                                workspace_, queue_);
   }
 

@@ -99,6 +99,7 @@ struct Chunk {
   EntryRecord* records;  // [entry]
   int* is_used;          // for each list, whether any entry has a query in it
   EqualPoints copies;
+  Anchors anchors;  // of the first filter
 
   constexpr uint32_t member_mask() const { return power_of_two_for(members, 1 << 30) - 1; }
   constexpr int* list(int which) const { return which == 0 ? lists[0] : lists[1]; }
@@ -153,7 +154,7 @@ struct StoredParts {
 };
 
 // Sets the sign of PointNorm::low for the gallery's points that have too many earlier copies.
-void launch_find_copies(const Problem&, const EqualPoints&, const PartsLayout&, void* workspace,
+void launch_find_copies(const Problem&, const Chunk&, const PartsLayout&, void* workspace,
                         const Queue&);
 // The filters that find bounds.
 void launch_direct_filter(const Problem&, const Chunk&, const Queue&);

@@ -86,7 +86,11 @@ struct DistanceTuning {
   // Distances use matrix cores only if the direct kernels, which work from differences, would take
   // at least this many times Limits::launch_cycles.
   float gram_launches = 4;
-  float second_product_launches = 60;  // Likewise, for a second product on what fails the first.
+  // Likewise, for the launches that keep clusters on the matrix cores and redo what fails there. A
+  // gradient has the last of those only from `gradient_remedy_launches` on.
+  float remedy_launches = 60, gradient_remedy_launches = 200;
+  // Finding a point's anchor pays if the point is part of this many terms.
+  int anchor_point_terms = 128'000;
   // Large tiles are used only if each compute unit gets `gram_large_tiles_per_unit` of them. If
   // points are stored as two parts, only one such block fits on a compute unit, so large tiles then
   // also need more than `gram_small_tile_features` features to amortize their epilogue.

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "hip/platform/tuning.h"
+
 namespace hipgrad::hip {
 
 PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
@@ -18,7 +20,7 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
       same(same),
       entries{1, 1},
       end(0) {
-  const auto reserve = [&](int64_t bytes) {
+  const auto take = [&](int64_t bytes) {
     return std::exchange(end, end + round_up(bytes, kAlignment));
   };
   const int real_bytes = size_of(real_of(dtype));
@@ -30,13 +32,13 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
   // The two points of a pair must have the same centre. So if one side is broadcast against the
   // other, the whole batch shares one centre.
   centres = broadcasts ? 1 : entries[0];
-  reserve(centres * pitch * real_bytes);
+  take(centres * pitch * size_of(dtype));
   for (const int side : {0, 1}) {
     const int64_t count = entries[side] * points[side].count;
     const bool repeats = same && side == 1;
     parts_at[side] =
-        repeats ? parts_at[0] : reserve(count * format.count * pitch * size_of(format.part));
-    norms_at[side] = repeats ? norms_at[0] : reserve(count * norms_per_point * 4 * real_bytes);
+        repeats ? parts_at[0] : take(count * format.count * pitch * size_of(format.part));
+    norms_at[side] = repeats ? norms_at[0] : take(count * norms_per_point * 4 * real_bytes);
   }
 }
 
@@ -55,6 +57,36 @@ SumLoss SumLoss::of(PartFormat format, int64_t features, const Limits& limits) {
   const float ratio = std::sqrt(static_cast<float>(features) / 12) / 2900;
   const float of_integers = limits.sums_integers_exactly ? 0 : 1.5F * loss;
   return {3 * loss * ratio + of_integers, 3 * loss * (1 / ratio + 1.5F), ratio};
+}
+
+bool PartsLayout::suits_anchors(int64_t splits, const Limits& limits) const {
+  // With fewer features, some of the lanes that assign a point are idle.
+  constexpr int64_t kBusyFeatures = 256;
+  const auto [few, many] = std::minmax(points[0].count, points[1].count);
+  const int64_t each = features / splits;
+  // A point's cross terms may take twice its own bytes.
+  return entries[0] == count_of(batch) && entries[1] == entries[0] && many <= INT32_MAX &&
+         each * size_of(dtype) >= int64_t{kMostAnchors} * size_of(real_of(dtype)) &&
+         few * std::min(each, kBusyFeatures) >= limits.tuning->distance.anchor_point_terms;
+}
+
+void PartsLayout::reserve(Anchors& anchors, WorkspaceLayout& workspace) const {
+  const int real_bytes = size_of(real_of(dtype));
+  if (!anchors.is_planned) return;
+  const int64_t layers = entries[0] * anchors.splits;
+  workspace.reserve(anchors.counts, layers);
+  workspace.reserve(anchors.coordinates, entries[0] * kMostAnchors * pitch, size_of(dtype));
+  if (anchors.use != Anchors::Use::kGradient)
+    workspace.reserve(anchors.squares, layers * kMostAnchors * kMostAnchors, real_bytes);
+  for (int side = 0; side < (same ? 1 : 2); ++side) {
+    const int64_t items = layers * points[side].count;
+    workspace.reserve(anchors.members[side], items);
+    if (anchors.use == Anchors::Use::kDistances)
+      workspace.reserve(anchors.cross_terms[side], items * kMostAnchors, 2 * real_bytes);
+  }
+  if (!same) return;
+  anchors.members[1] = anchors.members[0];
+  anchors.cross_terms[1] = anchors.cross_terms[0];
 }
 
 Dims<2> PartsLayout::point_strides() const {

@@ -6,7 +6,7 @@
 
 #include "hip/platform/array.h"
 #include "hip/platform/runtime.h"
-#include "hip/points/points.h"
+#include "hip/points/anchors.h"
 
 namespace hipgrad::hip {
 
@@ -68,27 +68,20 @@ struct PartsLayout {
   Dims<2> batch;
   bool same;  // whether both sides are the same points
   std::array<int64_t, 2> entries, parts_at, norms_at;
-  int64_t centres, end;  // The centres are at the start of the workspace.
+  int64_t centres, end;  // The centres start the workspace, in the points' type.
 
   PartsLayout(DType dtype, PartFormat format, int64_t features, std::array<Points, 2> points,
               Dims<2> batch, bool same, int64_t norms_per_point);
 
   // The batch, with each side's strides in points of the workspace.
   Dims<2> point_strides() const;
-};
+  // The side from which centres and anchors are sampled.
+  int sampled_side() const { return points[0].count > points[1].count ? 0 : 1; }
 
-// Groups of points that are too close together for a common centre. A first product notes for each
-// point its first "partner" on the other side with which it failed the error bound. Going from
-// partner to partner then leads all points of a cluster to the same row point, their "leader". The
-// arrays have an element for each point in the workspace, and are null if there is no search for
-// clusters.
-struct Clusters {
-  Array<int*, 2> partners, leaders;
-  int* is_used;  // whether any point has a partner
-
-  // A partner is stored as a code, which is larger for a lower index, and 0 for none. The code of a
-  // code is the index again.
-  static constexpr int code_of(int index) { return INT32_MAX - index; }
+  // Whether the points can have anchors, and have enough pairs to pay for them.
+  bool suits_anchors(int64_t splits, const Limits& limits) const;
+  // Lays out the arrays of `anchors`, if they are planned.
+  void reserve(Anchors& anchors, WorkspaceLayout& workspace) const;
 };
 
 // The relative error that a float32 distance may have, with room for its final roundings.
@@ -98,17 +91,20 @@ struct PartsRequest {
   int64_t features_per_split;
   float allowed;  // the relative error that a distance may have, which determines PointNorm::least
   // kKeep takes the centres that an earlier launch for the same points left in the workspace.
-  // kLeaders centres each point on its leader. Any other choice resets the clusters.
-  enum class Centres : uint8_t { kFind, kKeep, kNone, kLeaders } centres = Centres::kFind;
+  enum class Centres : uint8_t { kFind, kKeep, kNone } centres = Centres::kFind;
   // If not null, these hold each side's number of real points in each batch entry. The centres are
   // then not sampled from padding.
   std::array<const int64_t*, 2> lengths{};
   const int* only_if = nullptr;  // If this points to a 0 on the device, no parts are written.
-  Clusters clusters{};
+  Anchors anchors{};
 };
 
 void launch_parts_for_distances(const PartsLayout& layout, const PartsRequest& request,
                                 void* workspace, const Queue& queue);
-void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue);
+void launch_parts_for_gradient(const PartsLayout& layout, const Anchors& anchors, void* workspace,
+                               const Queue& queue);
+// The launches of the parts call this. Null `centres` stand for the origin.
+void launch_find_anchors(const PartsLayout& layout, const PartsRequest& request,
+                         const void* centres, const Queue& queue);
 
 }  // namespace hipgrad::hip

@@ -1,6 +1,6 @@
-// Prepares points for the matrix cores: subtracts a common centre, splits each coordinate into
-// parts, and writes the parts in aligned rows. For the distances it also finds each point's norm
-// and its threshold for the error check (see docs/error-bounds.md).
+// Prepares points for the matrix cores: subtracts a common centre or an anchor, splits each
+// coordinate into parts, and writes the parts in aligned rows. For the distances it also finds each
+// point's norm and its threshold for the error check (see docs/error-bounds.md).
 //
 // A group of lanes takes one split of one point's features. The kernels are bound by memory.
 #include "hip/common/constants.h"
@@ -27,6 +27,7 @@ struct Source {
   bool vectorized;
   int64_t items;  // batch entries x points x splits
   void *parts, *norms;
+  const Membership* members;
 };
 
 struct Args {
@@ -40,7 +41,7 @@ struct Args {
   const void* centres;  // null if the points are not centred
   int64_t centre_stride;
   const int* only_if;
-  Clusters clusters;
+  Anchors anchors;
 };
 
 template <class Real>
@@ -57,7 +58,7 @@ HIPGRAD_DEVICE Real median(Real a, Real b, Real c) {
 template <class Real>
 HIPGRAD_KERNEL(kBlock, 1)
 gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int features, Divider by_pitch,
-                   int64_t count, bool only_exact, const int64_t* lengths, Real* centres) {
+                   int64_t count, bool only_exact, const int64_t* lengths, void* centres) {
   const int64_t index = slice.wait_for_previous_kernel().thread();
   if (index >= count) return;
   const auto [entry, feature] = by_pitch(index);
@@ -79,71 +80,45 @@ gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int feature
 #pragma unroll
   for (const Real x : nine)
     usable &= !only_exact || fabs(x - centre) <= fmin(fabs(x), fabs(centre));
-  centres[index] = usable ? centre : 0;
+  store_as<Real>(centres, dtype, index, usable ? centre : 0);
 }
 
-// Returns the row point that leads the cluster of a point. Both sides' first points of the batch
-// entry are given. With the same points on both sides, a partner is never a later point.
-HIPGRAD_DEVICE int leader_of(const Clusters& clusters, Array<int64_t, 2> first, int point,
-                             bool is_row) {
-  constexpr int kMostHops = 8;
-  const auto partner = [&](int side, int of, int otherwise) {
-    const int code = clusters.partners[side][first[side] + of];
-    return code > 0 ? Clusters::code_of(code) : otherwise;
-  };
-  const bool same = clusters.partners[0] == clusters.partners[1];
-  int row = is_row ? point : partner(1, point, 0);
-#pragma unroll 1
-  for (int hop = 0; hop < kMostHops; ++hop) {
-    const int column = same ? row : partner(0, row, -1);
-    const int next = column >= 0 ? partner(1, column, row) : row;
-    if (next == row) break;
-    row = next;
-  }
-  return row;
-}
-
-// A lane's share of one split of one point. With kOnLeader, its centre is its cluster's leader.
-template <class Real, bool kOnLeader = false>
+// A lane's share of one split of one point.
+template <class Real>
 struct LaneShare {
   static constexpr int kWidth = kWidthOf<Real>;
   using Values = Array<Real, kWidth>;
 
   const Args& args;
   const Source& side;
-  int64_t item, point, offset, leader_offset = 0;
-  const Real* centre;
+  int64_t item, point, offset;
+  const void* centres;
+  int64_t centre_offset;
   int begin, end;
 
   // Groups past the end repeat the last group's work, since the whole wave has to reach the
   // shuffles.
   HIPGRAD_DEVICE LaneShare(const Args& all, Block block)
       : args(all), side(all.sides[block.index < all.first_blocks ? 0 : 1]) {
-    const bool is_row = block.index < args.first_blocks;
-    if (!is_row) block.index -= args.first_blocks;
+    if (block.index >= args.first_blocks) block.index -= args.first_blocks;
     item = std::min(block.thread() >> args.lanes_log2, side.items - 1);
     const Divider::Result of_split = args.by_splits(item),
                           of_point = side.by_points(of_split.quotient);
     point = of_split.quotient;
     offset = side.batch(of_point.quotient)[0] + of_point.remainder * side.points.row_stride;
-    centre = static_cast<const Real*>(args.centres) + of_point.quotient * args.centre_stride;
+    centres = args.centres;
+    centre_offset = of_point.quotient * args.centre_stride;
     begin = static_cast<int>(of_split.remainder) * args.features_per_split;
     end = std::min(begin + args.features_per_split, args.pitch);
     begin += (threadIdx.x & (lanes() - 1)) * kWidth;
 
-    const Clusters& clusters = args.clusters;
-    if constexpr (kOnLeader) {
-      const Source& rows = args.sides[0];
-      const int64_t entry = of_point.quotient;
-      const int leader =
-          leader_of(clusters, {entry * rows.points.count, entry * args.sides[1].points.count},
-                    static_cast<int>(of_point.remainder), is_row);
-      leader_offset = rows.batch(entry)[0] + leader * rows.points.row_stride;
-      if (begin == 0) (is_row ? clusters.leaders[0] : clusters.leaders[1])[point] = leader;
-    } else if (clusters.is_used != nullptr && begin == 0) {
-      (is_row ? clusters.partners[0] : clusters.partners[1])[point] = 0;
-      if (is_row && point == 0) *clusters.is_used = 0;
-    }
+    const Anchors& anchors = args.anchors;
+    const int64_t layer =
+        of_point.quotient * anchors.splits + (anchors.splits > 1 ? of_split.remainder : 0);
+    if (anchors.count(layer) == 1) return;
+    const int anchor = side.members[layer * side.points.count + of_point.remainder].anchor;
+    centres = anchors.coordinates;
+    centre_offset = (of_point.quotient * kMostAnchors + anchor) * args.pitch;
   }
 
   HIPGRAD_DEVICE int lanes() const { return 1 << args.lanes_log2; }
@@ -156,12 +131,10 @@ struct LaneShare {
 #pragma unroll 1
       for (int first = begin; first < end; first += kWidth << args.lanes_log2) {
         Values shift{};
-        if constexpr (kOnLeader) {
-          shift = load<T>(args.sides[0], leader_offset, first);
-        } else if (args.centres != nullptr) {
-          shift = Vector<Real, kWidth>::load(centre + first).values();
-        }
-        Values values = load<T>(side, offset, first);
+        if (centres != nullptr)
+          shift = Vector<T, kWidth>::load(static_cast<const T*>(centres) + centre_offset + first)
+                      .values();
+        Values values = load<T>(first);
         const int present = args.features - first;
 #pragma unroll
         for (int e = 0; e < kWidth; ++e) values[e] = e < present ? values[e] - shift[e] : 0;
@@ -171,19 +144,19 @@ struct LaneShare {
   }
 
   template <class T>
-  HIPGRAD_DEVICE Values load(const Source& from, int64_t row, int first) const {
-    const T* source = static_cast<const T*>(from.points.data) + row;
+  HIPGRAD_DEVICE Values load(int first) const {
+    const T* source = static_cast<const T*>(side.points.data) + offset;
     const int present = args.features - first;
-    if (from.vectorized && present >= kWidth)
+    if (side.vectorized && present >= kWidth)
       return Vector<T, kWidth>::load(source + first).values();
     Values values{};
     if (present <= 0) return values;
     // Past the end, the last coordinate is read again, so that no branch separates the loads.
-    const T* next = source + first * from.points.feature_stride;
+    const T* next = source + first * side.points.feature_stride;
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) {
       values[e] = widen(*next);
-      if (e + 1 < present) next += from.points.feature_stride;
+      if (e + 1 < present) next += side.points.feature_stride;
     }
     return values;
   }
@@ -217,9 +190,8 @@ HIPGRAD_KERNEL(kBlock, 6) gram_bfloat16_parts_kernel(Slice<kBlock> slice, Args a
   });
 }
 
-template <bool kOnLeader>
 HIPGRAD_DEVICE void write_float64_parts(const Args& args, Block block) {
-  const LaneShare<double, kOnLeader> share(args, block);
+  const LaneShare<double> share(args, block);
   constexpr double kLeast = 1e-280, kMost = 1e300;  // as kLeastSquare and kMostSquare
   double norm = 0, largest = 0;
   share.for_each([&](int first, const auto& values) {
@@ -240,19 +212,18 @@ HIPGRAD_DEVICE void write_float64_parts(const Args& args, Block block) {
   share.store({norm, 0, 1, norm < kMost ? least : kInfinity<double>});
 }
 
-template <bool kOnLeader>
 HIPGRAD_KERNEL(kBlock, 4)
 gram_float64_parts_kernel(Slice<kBlock> slice, Args args) {
   for_each_block(slice.wait_for_previous_kernel(), args,
-                 [&](Block block) { write_float64_parts<kOnLeader>(args_in_loop(args), block); });
+                 [&](Block block) { write_float64_parts(args_in_loop(args), block); });
 }
 
 // Each point is scaled by a power of two, to a norm between about 2^11 and 2^12. With two parts,
 // the first is the scaled point rounded to integers, whose products the matrix cores sum exactly.
-template <int kParts, bool kOnLeader>
+template <int kParts>
 HIPGRAD_DEVICE void write_float16_parts(const Args& args, Block block, float allowed,
                                         SumLoss loss) {
-  const LaneShare<float, kOnLeader> share(args, block);
+  const LaneShare<float> share(args, block);
   constexpr int kWidth = kWidthOf<float>;
   constexpr float kRoundoff = 0x1p-24F;
   float norm = kLeastSquare, largest = 0;
@@ -317,15 +288,15 @@ HIPGRAD_DEVICE void write_float16_parts(const Args& args, Block block, float all
   share.store({sums[kHigh] * scale * scale, low, scale, least});
 }
 
-template <int kParts, bool kOnLeader>
-HIPGRAD_KERNEL(kBlock, kOnLeader ? 4 : 5)
+template <int kParts>
+HIPGRAD_KERNEL(kBlock, 5)
 gram_float16_parts_kernel(Slice<kBlock> slice, Args args, float allowed, SumLoss loss) {
   for_each_block(slice.wait_for_previous_kernel(), args, [&](Block block) {
-    write_float16_parts<kParts, kOnLeader>(args_in_loop(args), block, allowed, loss);
+    write_float16_parts<kParts>(args_in_loop(args), block, allowed, loss);
   });
 }
 
-// Launches the centres' kernel if they are to be found, and returns the arguments and the grid for
+// Launches the kernels that find centres and anchors, and returns the arguments and the grid for
 // the parts.
 std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest& request,
                                   bool only_exact, void* workspace, const Queue& queue) {
@@ -347,7 +318,8 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest&
         is_vectorized(points, 0, kVectorBytes / size_of(layout.dtype), layout.dtype, 0, distinct),
         layout.same && side == 1 ? 0 : count * splits,
         base + layout.parts_at[side],
-        base + layout.norms_at[side]};
+        base + layout.norms_at[side],
+        request.anchors.members[side]};
   };
   const Array<Source, 2> sides{source(0), source(1)};
   const auto blocks = [&](int side) { return ceil_div(sides[side].items * lanes, kBlock); };
@@ -356,23 +328,24 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest&
   const int64_t grid =
       request.only_if != nullptr ? std::min(all, kBlocksPerUnit * queue.limits.compute_units) : all;
   if (request.centres == Centres::kFind) {
-    const int sampled = layout.points[0].count > layout.points[1].count ? 0 : 1;
+    const int sampled = layout.sampled_side();
     with_real(layout.dtype, [&]<class Real>(Tag<Real>) {
       const int64_t count = layout.centres * layout.pitch;
-      launch<gram_centre_kernel<Real>>(
-          queue, {ceil_div(count, kBlock), kBlock}, sides[sampled], layout.dtype,
-          static_cast<int>(layout.features), Divider(layout.pitch, count, queue.limits), count,
-          only_exact, request.lengths[sampled], static_cast<Real*>(workspace));
+      launch<gram_centre_kernel<Real>>(queue, {ceil_div(count, kBlock), kBlock}, sides[sampled],
+                                       layout.dtype, static_cast<int>(layout.features),
+                                       Divider(layout.pitch, count, queue.limits), count,
+                                       only_exact, request.lengths[sampled], workspace);
     });
   }
-  return {
-      Args{layout.dtype, static_cast<int>(layout.features), static_cast<int>(layout.pitch),
-           layout.format.count, static_cast<int>(features_per_split), log2_of(lanes),
-           Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
-           static_cast<uint32_t>(blocks(0)), static_cast<uint32_t>(all),
-           static_cast<uint32_t>(grid), sides, request.centres != Centres::kNone ? base : nullptr,
-           layout.centres > 1 ? layout.pitch : 0, request.only_if, request.clusters},
-      Grid{grid, kBlock}};
+  const void* centres = request.centres != Centres::kNone ? base : nullptr;
+  if (request.anchors.is_planned) launch_find_anchors(layout, request, centres, queue);
+  return {Args{layout.dtype, static_cast<int>(layout.features), static_cast<int>(layout.pitch),
+               layout.format.count, static_cast<int>(features_per_split), log2_of(lanes),
+               Divider(splits, std::max(sides[0].items, sides[1].items), queue.limits),
+               static_cast<uint32_t>(blocks(0)), static_cast<uint32_t>(all),
+               static_cast<uint32_t>(grid), sides, centres, layout.centres > 1 ? layout.pitch : 0,
+               request.only_if, request.anchors},
+          Grid{grid, kBlock}};
 }
 
 }  // namespace
@@ -383,23 +356,26 @@ void launch_parts_for_distances(const PartsLayout& layout, const PartsRequest& r
   const auto [args, grid] = begin_parts(layout, request, only_exact, workspace, queue);
   const auto loss = SumLoss::of(
       layout.format, std::min(request.features_per_split, layout.features), queue.limits);
-  with_flag(request.centres == Centres::kLeaders, [&, args = args, grid = grid](auto on_leader) {
-    if (layout.dtype == DType::kFloat64)
-      return launch<gram_float64_parts_kernel<on_leader>>(queue, grid, args);
-    with_constant<1, 2>(layout.format.count, [&]<int kParts>() {
-      launch<gram_float16_parts_kernel<kParts, decltype(on_leader)::value>>(queue, grid, args,
-                                                                            request.allowed, loss);
-    });
+  if (layout.dtype == DType::kFloat64) return launch<gram_float64_parts_kernel>(queue, grid, args);
+  with_constant<1, 2>(layout.format.count, [&, args = args, grid = grid]<int kParts>() {
+    launch<gram_float16_parts_kernel<kParts>>(queue, grid, args, request.allowed, loss);
   });
 }
 
-// bfloat16 points are not centred, because their single part is exact and their tolerance is wide.
-void launch_parts_for_gradient(const PartsLayout& layout, void* workspace, const Queue& queue) {
+// bfloat16 points have no common centre, because their single part is exact and their tolerance is
+// wide.
+void launch_parts_for_gradient(const PartsLayout& layout, const Anchors& anchors, void* workspace,
+                               const Queue& queue) {
   constexpr int kFeaturesPerSplit = 256;  // one round of a group's loads, or two of float64
   const Centres centres = layout.dtype == DType::kBFloat16 ? Centres::kNone : Centres::kFind;
-  auto [args, grid] = begin_parts(layout, {kFeaturesPerSplit, 0, centres}, false, workspace, queue);
+  auto [args, grid] = begin_parts(layout,
+                                  {.features_per_split = kFeaturesPerSplit,
+                                   .allowed = 1,
+                                   .centres = centres,
+                                   .anchors = anchors},
+                                  false, workspace, queue);
   for (Source& side : args.sides.item) side.norms = nullptr;
-  layout.dtype == DType::kFloat64 ? launch<gram_float64_parts_kernel<false>>(queue, grid, args)
+  layout.dtype == DType::kFloat64 ? launch<gram_float64_parts_kernel>(queue, grid, args)
                                   : launch<gram_bfloat16_parts_kernel>(queue, grid, args);
 }
 
