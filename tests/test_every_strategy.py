@@ -44,6 +44,17 @@ def in_clusters(*points):
     return hipgrad.cdist(*((x / 100 + x[:, :1].sign()).to(dtype) for x in points))
 
 
+def with_far_pairs(x):
+    """The gradient of a few points fails its check."""
+    far = (torch.arange(len(x)) % 38 < 2).to(DEVICE)[:, None]
+    return hipgrad.pdist(x + 300 * far * x[torch.arange(len(x)) // 2 * 2].detach())
+
+
+def nearest_in_clusters(x1, x2):
+    with test_knn_stages.taking("gram"):
+        return hipgrad.knn(*(x / 100 + x[:, :1].sign() for x in (x1, x2)), 3)[0]
+
+
 def nearest(k, x1, x2):
     return hipgrad.knn(x1, x2, k)[0]
 
@@ -145,7 +156,9 @@ FILLING = {
             ("cosine", "keys", [(2, 5, 37), (2, 301, 37)]),
         ]
     },
+    "knn-clusters": (nearest_in_clusters, [(131, 72), (603, 72)]),
     "distance-clusters": (in_clusters, [(197, 68), (150, 68)]),
+    "distance-far-pairs": (with_far_pairs, [(197, 68)]),
     "gemm-long": product(300 if ON_GPU else 5, 40, 33, 1100),
     "gemm-medium": product(100 if ON_GPU else 2, 120, 120, 136),
     "gemm-parts": product(150 if ON_GPU else 3, 67, 131, 37),
@@ -195,7 +208,7 @@ def results_of_step(function, shapes, dtype):
 def test_finite_and_repeatable(name, dtype, pytestconfig):
     results = partial(results_of_step, *(CASES | FILLING)[name], dtype)
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
-    if name == "distance-clusters":
+    if name in ("distance-clusters", "distance-far-pairs"):
         tuning = {"distance.strategy": "gram", **test_distance_gram.ON_MATRIX_CORES}
     if name.startswith("gemm-fused"):
         tuning = {"gemm.gradient_strategy": "tiles"}

@@ -15,7 +15,7 @@ namespace hipgrad::hip::distance {
 namespace {
 
 constexpr int kGroup = FailedPoints::kGroup, kRedoLanes = kMinWave, kRedoFeatures = 4;
-constexpr int kRedoThreads = 256, kRedoTeams = kRedoThreads / kRedoLanes, kRedoBlocks = 3;
+constexpr int kRedoThreads = 512, kRedoTeams = kRedoThreads / kRedoLanes, kRedoBlocks = 1;
 constexpr int kSlabFeatures = kRedoLanes * kRedoFeatures;
 
 struct RedoBuffer {
@@ -41,7 +41,7 @@ template <class T, bool kVectorized>
 HIPGRAD_DEVICE void sum_differences(const PointArgs& points, const GramTiling::Share& share,
                                     int first_feature, RedoBuffer& buffer) {
   using Share = Slab<T, kVectorized, kRedoLanes, kRedoFeatures>;
-  constexpr int kStep = GramTiling::step(sizeof(float)), kBatch = kVectorized ? 16 / sizeof(T) : 1;
+  constexpr int kStep = GramTiling::step(sizeof(float)), kBatch = kVectorized ? 32 / sizeof(T) : 1;
   const int team = threadIdx.x / kRedoLanes, lane = threadIdx.x % kRedoLanes;
   const Share slab{first_feature + lane * kRedoFeatures, static_cast<int>(points.features)};
   const auto offsets = points.kept(share.entry);
@@ -54,18 +54,24 @@ HIPGRAD_DEVICE void sum_differences(const PointArgs& points, const GramTiling::S
             .values();
   }
   const int end = std::min<int64_t>(share.end * kStep, points.other.count);
+  Array<PairInputs<float>, kGroup> pairs;
+  const auto fetch = [&](int other) {
+    const PointArgs& args = args_in_loop(points);
+#pragma unroll
+    for (int n = 0; n < kGroup; ++n) {
+      const bool exists = other < end && (args.side != Side::kBoth || other != own_of(n));
+      pairs[n] = exists ? args.pair<float, false>(offsets, own_of(n), other) : PairInputs<float>{};
+    }
+  };
+  fetch(share.begin * kStep + threadIdx.x);
 #pragma unroll 1
   for (int first = share.begin * kStep; first < end; first += kRedoThreads) {
     const PointArgs& args = args_in_loop(points);
-    const int mine = first + threadIdx.x;
     Array<float, kGroup> weights;
 #pragma unroll
-    for (int n = 0; n < kGroup; ++n) {
-      const bool exists = mine < end && (args.side != Side::kBoth || mine != own_of(n));
-      const auto pair =
-          exists ? args.pair<float, false>(offsets, own_of(n), mine) : PairInputs<float>{};
-      weights[n] = pair.distance == 0 ? 0 : scaled_quotient(pair.grad, pair.distance);
-    }
+    for (int n = 0; n < kGroup; ++n)
+      weights[n] = pairs[n].distance == 0 ? 0 : scaled_quotient(pairs[n].grad, pairs[n].distance);
+    fetch(first + kRedoThreads + threadIdx.x);
     block_sync();
     buffer.weights[threadIdx.x] = Vector<float, kGroup>::of(weights);
     block_sync();

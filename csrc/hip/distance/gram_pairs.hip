@@ -4,8 +4,8 @@
 // A block takes a square tile of pairs and one split of the features. If a pair fails the error
 // bound, as it does after catastrophic cancellation, a few lanes recompute it from differences. If
 // a 64 x 64 "cell" of the tile has many such pairs, the block only marks the cell, for
-// pair_tiles.hip. The kernel is bound by the stores, or from a few hundred
-// features on by the matrix cores and the L2 cache.
+// pair_tiles.hip. The kernel is bound by the stores, or from a few hundred features on by the
+// matrix cores and the L2 cache.
 //
 // The products of parts are added in an order that is not symmetric in a and b. So for cdist(x, x)
 // only the upper triangle is computed, and each distance is stored on both sides of the diagonal.

@@ -121,13 +121,16 @@ bool reads_in_place(const PartsLayout& layout, const GradientPlan& plan) {
 }
 
 // Lays out the parts and the anchors, which both sides share. Samples are close at about the
-// distance from which a product would fail its check.
+// distance from which a product would fail its check. Only tight clusters have residuals that are
+// exact in bfloat16.
 Anchors shared_arrays(const PartsLayout& layout, const GradientPlan& plan,
                       WorkspaceLayout& workspace) {
   workspace.end = reads_in_place(layout, plan) ? 0 : layout.end;
   Anchors anchors{.is_planned = plan.has_anchors,
                   .use = Anchors::Use::kGradient,
-                  .closeness = layout.dtype == DType::kFloat16 ? 1.0F / 16 : 1.0F / 128};
+                  .closeness = layout.dtype == DType::kFloat16    ? 1.0F / 16
+                               : layout.dtype == DType::kBFloat16 ? 1.0F / 512
+                                                                  : 1.0F / 128};
   layout.reserve(anchors, workspace);
   return anchors;
 }

@@ -30,8 +30,8 @@ template <class Real>
 struct Notes {
   WeightSums<Real> sums;
   float close_rates[kOwn];
-  float
-      anchor_errors[kOwn];  // the squared error that a point's anchor terms add, over the tolerance
+  // The squared error that a point's anchor terms add, over the tolerance.
+  float anchor_errors[kOwn];
   int failed[GramTiling::kStrips];  // a bit for each point
   int anchors;
 };

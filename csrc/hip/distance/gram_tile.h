@@ -219,7 +219,8 @@ struct GramTile {
       const auto of_row = buffer().anchored[0][first + r];
       const CrossTerm<Real> a = row_terms[r], b = column_terms[of_row.anchor * args.columns.count];
       Real& value = squares[r * Buffer::kPitch + column];
-      const Real least = (of_row.least + of_column.least) + (a.threshold + b.threshold);
+      const Real times = of_row.anchor == of_column.anchor ? 1 : Real{kCrossThresholds};
+      const Real least = times * (of_row.least + of_column.least) + (a.threshold + b.threshold);
       value = value == -1 ? -1 : checked(value + (a.value + b.value), least);
     }
   }

@@ -30,6 +30,10 @@ struct alignas(2 * sizeof(Real)) CrossTerm {
   Real threshold;  // is added to the pair's threshold in the error check
 };
 
+// For a pair with two anchors, the points' own thresholds count this many times, and the cross
+// terms lower the threshold by this share of themselves.
+inline constexpr double kCrossThresholds = 16.0 / 7, kCrossTermShare = 1.0 / 7;
+
 // Each batch entry has anchors of its own, and so has each split of its features. Together those
 // are called a "layer". No side may be broadcast.
 struct Anchors {

@@ -21,6 +21,9 @@ static_assert(kMostAnchors == kAnchorLanes);
 
 // Anchors pay from about one close pair in a hundred on.
 constexpr int kLeastClosePairs = 20;
+// Pairs are "near" up to twice the distance. Around tight clusters few more are, but points that
+// fill two or more dimensions have at least four times as many, and gain nothing from anchors.
+constexpr int kMostNearPerClose = 3;
 // With this many samples in clusters, those that are close to no other probably have clusters too.
 constexpr int kMostlyClustered = 40;
 // Gaps are loose bounds, which suit only queries that have a cluster.
@@ -97,6 +100,7 @@ struct Sample {
   int64_t offset;
   int partner;   // the first other sample that it is close to, or kSamples
   int close;     // the number of such samples
+  int near;      // the same for near samples, with the close ones
   bool follows;  // whether it is close or equal to an earlier sample
   float square, to_partner;
 };
@@ -108,22 +112,25 @@ struct Samples {
   int of_anchor[kMostAnchors];
 
   struct Totals {
-    int close_pairs, clustered;
+    int close_pairs, near_pairs, clustered;
   };
 
   HIPGRAD_DEVICE Totals totals() const {
     const int lane = threadIdx.x % kAnchorLanes;
-    Array<int, 2> sums{};
+    Array<int, 3> sums{};
 #pragma unroll
-    for (int n = 0; n < kSamples; n += kAnchorLanes)
-      sums = Plus{}(sums, {{item[n + lane].close, item[n + lane].close > 0 ? 1 : 0}});
+    for (int n = 0; n < kSamples; n += kAnchorLanes) {
+      const Sample& sample = item[n + lane];
+      sums = Plus{}(sums, {{sample.close, sample.near, sample.close > 0 ? 1 : 0}});
+    }
     sums = reduce_lanes<kAnchorLanes>(sums, Plus{});
-    return {sums[0] / 2, sums[1]};
+    return {sums[0] / 2, sums[1] / 2, sums[2]};
   }
 
   HIPGRAD_DEVICE bool need_anchors(Use use) const {
     const Totals all = totals();
     return all.close_pairs >= kLeastClosePairs &&
+           all.near_pairs <= kMostNearPerClose * all.close_pairs &&
            (use != Use::kBounds || all.clustered >= kClusteredForBounds);
   }
 };
@@ -165,14 +172,15 @@ HIPGRAD_DEVICE void compare_samples(const AnchorLayer& layer, int side, int64_t 
     }
   }
   const Anchors& anchors = layer.args.anchors;
-  int first = kSamples, partner = kSamples, close = 0;
+  int first = kSamples, partner = kSamples, close = 0, near = 0;
 #pragma unroll
   for (int n = kSamples / kSampleLanes - 1; n >= 0; --n) {
     const int other = n * kSampleLanes + lane;
-    if (other == own || !(apart[n] < anchors.closeness * (square + samples.item[other].square)))
-      continue;
-    first = other;
+    const float most = other == own ? 0 : anchors.closeness * (square + samples.item[other].square);
+    if (apart[n] < most) first = other;
     if (apart[n] == 0 && anchors.use != Use::kDistances) continue;
+    if (apart[n] < 4 * most) ++near;
+    if (!(apart[n] < most)) continue;
     partner = other;
     ++close;
   }
@@ -180,11 +188,13 @@ HIPGRAD_DEVICE void compare_samples(const AnchorLayer& layer, int side, int64_t 
   first = reduce_lanes<kSampleLanes>(first, least);
   partner = reduce_lanes<kSampleLanes>(partner, least);
   close = reduce_lanes<kSampleLanes>(close, Plus{});
+  near = reduce_lanes<kSampleLanes>(near, Plus{});
   if (lane == 0) {
     Sample& sample = samples.item[own];
     sample.offset = offset;
     sample.partner = partner;
     sample.close = close;
+    sample.near = near;
     sample.follows = first < own;
   }
   block_sync();
@@ -348,15 +358,18 @@ assign_anchors_kernel(Slice<kAnchorThreads> slice, uint32_t blocks_per_layer, Re
 
     const bool is_other = lane < count && lane != nearest && anchors.use != Use::kGradient;
     CrossTerm<Real> term{};
+    Real lowest = kInfinity<Real>;  // the cross term less its rounding error
     if (is_other) {
       constexpr Real kUnderflow = sizeof(Real) == 4 ? kLeastSquare : 1e-280;
       const Real half =
           static_cast<const Real*>(
               anchors.squares)[(index * kMostAnchors + nearest) * kMostAnchors + lane] /
           2;
-      term.value = mine - residual - half;
-      term.threshold = error * (mine + residual + half) + kUnderflow - term.value;
-      if (!is_finite(term.threshold)) term = {0, kInfinity<Real>};
+      const Real value = mine - residual - half;
+      const Real rounding = error * (mine + residual + half) + kUnderflow;
+      lowest = value - rounding;
+      term = {value, rounding - value * Real{kCrossTermShare}};
+      if (!is_finite(lowest)) term = {0, kInfinity<Real>}, lowest = -kInfinity<Real>;
     }
     const int64_t points = layer.points(side).count;
     if (anchors.use == Use::kDistances && lane < count) {
@@ -365,9 +378,8 @@ assign_anchors_kernel(Slice<kAnchorThreads> slice, uint32_t blocks_per_layer, Re
     }
     // One float16 part is within 2^-10 of a residual, which can take 2^-8 of its squared norm from
     // the squared distance of two residuals. A point whose squares overflow needs no gap.
-    const Real highest =
-        reduce_lanes<kAnchorLanes>(is_other ? term.threshold : -kInfinity<Real>, Max{});
-    const auto gap = static_cast<float>(-highest - residual * Real{0x1p-8});
+    const auto gap =
+        static_cast<float>(-reduce_lanes<kAnchorLanes>(-lowest, Max{}) - residual * Real{0x1p-8});
     if (lane == 0) {
       anchors.members[side][index * points + point] = {nearest, static_cast<float>(residual),
                                                        is_finite(gap) ? gap : 0};

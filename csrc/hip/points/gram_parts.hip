@@ -52,9 +52,10 @@ HIPGRAD_DEVICE Real median(Real a, Real b, Real c) {
 // A thread finds the centre of one feature, as the median of medians of nine sampled points. Any
 // centre gives correct results, and this choice stays near the data despite an outlier.
 //
-// A subtraction is exact if its operands are within a factor of two of each other. If `only_exact`,
-// centring must not round in the points' own type, so a feature is left uncentred unless all nine
-// samples lie between half and twice the centre.
+// If `only_exact`, centring should not round in the points' own type. A subtraction is exact if its
+// operands are within a factor of two of each other, and also if the smaller one has only a few
+// bits. So unless all samples are that near the median, the centre is at most twice the least of
+// them, and is cut to whole sixteenths of the median's leading bit.
 template <class Real>
 HIPGRAD_KERNEL(kBlock, 1)
 gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int features, Divider by_pitch,
@@ -75,12 +76,17 @@ gram_centre_kernel(Slice<kBlock> slice, Source sampled, DType dtype, int feature
           points.data)[first + n * std::min(last, points.count - 1) / 8 * points.row_stride]);
   });
   const auto of_three = [&](int n) { return median(nine[n], nine[n + 3], nine[n + 6]); };
-  const Real centre = median(of_three(0), of_three(1), of_three(2));
-  bool usable = feature < features && is_finite(centre);
+  Real centre = median(of_three(0), of_three(1), of_three(2));
+  Real most = fabs(centre);
+  bool are_near = true;
 #pragma unroll
-  for (const Real x : nine)
-    usable &= !only_exact || fabs(x - centre) <= fmin(fabs(x), fabs(centre));
-  store_as<Real>(centres, dtype, index, usable ? centre : 0);
+  for (const Real x : nine) {
+    most = fmin(most, fmax(centre < 0 ? -2 * x : 2 * x, Real{0}));
+    are_near &= fabs(x - centre) <= fmin(fabs(x), fabs(centre));
+  }
+  const Real unit = power_of_two_below(fabs(centre)) / 16;
+  if (only_exact && !are_near) centre = floor(most / unit) * (centre < 0 ? -unit : unit);
+  store_as<Real>(centres, dtype, index, feature < features && is_finite(centre) ? centre : 0);
 }
 
 // A lane's share of one split of one point.
