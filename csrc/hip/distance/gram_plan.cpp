@@ -90,7 +90,7 @@ GramWorkspace workspace_of(const PairProblem& problem, const PairPlan& plan,
                        {nullptr, cells},
                        {.is_planned = plan.has_anchors,
                         .use = Anchors::Use::kDistances,
-                        .closeness = std::clamp(2 * share, 1.0F / 128, 1.0F / 16),
+                        .closeness = std::clamp(1.5F * share, 1.0F / 192, 1.0F / 16),
                         .splits = static_cast<int>(plan.splits)}};
   workspace.reserve(stored.parts, layout.end, 1);
   workspace.reserve(stored.marks.data, cells);

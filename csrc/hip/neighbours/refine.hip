@@ -267,10 +267,12 @@ void launch_refine_nearest(const Problem& problem, const Chunk& chunk, SummaryLa
 void launch_refine(const Problem& problem, const Chunk& chunk, Summaries summaries,
                    SummaryLayout layout, QueryList list, int most_searched, const Queue& queue) {
   const int64_t loads = std::max(chunk.groups, 4 * problem.k * refining_lanes(problem));
-  // A list usually holds few queries, or none.
-  constexpr int kListedPerUnit = 8;
-  const bool is_listed = list.count != nullptr || chunk.source != kNoList;
-  const int expected = is_listed ? kListedPerUnit * queue.limits.compute_units : INT32_MAX;
+  // A later stage usually has no queries. refine_nearest_kernel lists a few in a hundred.
+  constexpr int kListedPerUnit = 8, kQueriesPerListed = 64;
+  const int few = kListedPerUnit * queue.limits.compute_units;
+  const int expected = chunk.source != kNoList ? few
+                       : list.count != nullptr ? std::max(few, chunk.queries / kQueriesPerListed)
+                                               : INT32_MAX;
   const auto selection =
       Selection::of(std::min(chunk.queries, expected), loads, problem.k + 1, queue.limits);
   const auto start = [&]<class Reader>() {

@@ -88,7 +88,7 @@ struct DistanceTuning {
   float gram_launches = 4;
   // Likewise, for the launches that keep clusters on the matrix cores and redo what fails there. A
   // gradient has the last of those only from `gradient_remedy_launches` on.
-  float remedy_launches = 60, gradient_remedy_launches = 200;
+  float remedy_launches = 60, gradient_remedy_launches = 600;
   // Finding a point's anchor pays if the point is part of this many terms.
   int anchor_point_terms = 128'000;
   // Large tiles are used only if each compute unit gets `gram_large_tiles_per_unit` of them. If

@@ -200,8 +200,8 @@ HIPGRAD_DEVICE void compare_samples(const AnchorLayer& layer, int side, int64_t 
   block_sync();
 }
 
-// Sparse points can agree on a few features by chance, so each sample is compared with its partner
-// once more, on all features. Anchor 0 must have been written.
+// Points can be close on a few features by chance, so each sample is compared with its partner once
+// more, on all features. Anchor 0 must have been written.
 template <class Real>
 HIPGRAD_DEVICE void confirm_samples(const AnchorLayer& layer, int side, Samples& samples) {
 #pragma unroll 1
@@ -213,7 +213,7 @@ HIPGRAD_DEVICE void confirm_samples(const AnchorLayer& layer, int side, Samples&
     const auto apart = static_cast<float>(squared_distance<Real>(
         layer.two_points(side, sample.offset, partner), sample.partner < kSamples, kAnchorLanes));
     if (threadIdx.x % kAnchorLanes > 0) continue;
-    if (!(apart < kMostResidual * square)) sample.close = 0;
+    if (!(apart < 2 * layer.args.anchors.closeness * square)) sample.close = 0;
     sample.follows |= !(square > kLeastSquare && square < kMostAnchorSquare);
     sample.to_partner = apart;
   }
