@@ -174,7 +174,10 @@ class TileVisitor {
                                  work_.first_own() + args.self_offset, kTileRows + kTileColumns) -
                      kTileRows;
     Pairs weights = weights_.add(args.pass, own(), terms, work_.depth(k), self, tile_.squares);
-    if (!kGradient) return;
+    if constexpr (kGradient) add_gradient(k, terms, weights, others);
+  }
+
+  HIPGRAD_DEVICE void add_gradient(int k, const TileTerms& terms, Pairs& weights, Operand others) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       Columns direct = tile_.failed[slot];
