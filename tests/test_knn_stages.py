@@ -282,3 +282,46 @@ def test_a_few_queries_copy_nothing(metric, dtype):
     x1, x2 = randn(16, 256, dtype=dtype), randn(500000, 256, dtype=dtype)
     assert peak_bytes(lambda: hipgrad.knn(x1, x2, 10, metric=metric), DEVICE) <= x2.nbytes // 8
     check(x1[:2], x2, 10, metric=metric)
+
+
+def assert_copies_tie(queries, distinct, which, k, p=2.0):
+    """The gallery is `distinct[which]`. Copies come with one distance, from the first one on."""
+    distances, indices = check(queries, distinct[which], k, p)
+    copies = which[indices]
+    are_equal = copies[:, :, None] == copies[:, None]
+    assert not (are_equal & (distances[:, :, None] != distances[:, None])).any()
+    earlier_copies = (torch.nn.functional.one_hot(which).cumsum(0).gather(1, which[:, None]) - 1)[
+        :, 0
+    ]
+    assert torch.equal(are_equal.tril(-1).sum(-1), earlier_copies[indices])
+
+
+@pytest.mark.matrix_cores
+@pairwise(
+    dtype=[torch.float32, torch.float64],
+    features=[64, 251, 384],
+    anchors=[False, True],
+    queries=["gallery", "rows", "near"],
+)
+def test_copies_tie_in_chunks_whichever_way_their_cells_go(dtype, features, anchors, queries):
+    """The first cell is crowded with near copies, and the others have a few failed pairs each."""
+    distinct = randn(60, features, dtype=dtype)
+    distinct[:8] = distinct[0] + 1e-3 * randn(8, features, dtype=dtype)
+    which = torch.cat([torch.randint(12, (64,)), torch.randint(60, (130,))]).to(DEVICE)
+    x1 = distinct[which][: None if queries == "gallery" else 70]
+    if queries == "near":
+        x1 = x1 + 1e-3 * torch.randn_like(x1)
+    fields = {"distance.strategy": "gram", "neighbours.strategy": "select"}
+    if anchors:
+        fields |= {"distance.remedy_launches": 0, "distance.anchor_point_terms": 0}
+    with tuned(fields):
+        assert_copies_tie(x1, distinct, which, 90)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("p", "strategy"), [(2, "gram"), (2, 0), (1, 0)])
+def test_copies_tie_across_chunks(p, strategy):
+    distinct, which = randn(400, 18), torch.randint(400, (5700,), device=DEVICE)
+    fields = {"neighbours.strategy": "select", "neighbours.chunk_rows": 1024}
+    with tuned(fields | {"distance.strategy": strategy}):
+        assert_copies_tie(randn(1024, 18), distinct, which, 20, p)

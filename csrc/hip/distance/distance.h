@@ -45,13 +45,13 @@ struct PairProblem {
   DType result_dtype;
   void* unrounded;  // if not null, gets a copy of the result in real_of(dtype)
   bool allows_tf32;
-  // When the features are split over blocks, each split takes its own root, so distances that
-  // should be equal may differ in their last bit. This flag forbids splitting. It is not meant for
-  // p=2.
+  // Whether equal columns must get equal bits, also in another problem that has the same rows and
+  // shape, and exact sums must keep their ties. The result must then be in real_of(dtype), and
+  // squared for p=2. "Chunks and the gradient" in docs/error-bounds.md lists what that takes.
   bool keeps_ties = false;
 
-  // Whether both sides are the same points, as in pdist and in cdist(x, x).
-  bool is_symmetric() const { return condensed || are_same(rows, columns, batch); }
+  // Whether a pair may take its mirror image's distance, as in pdist and in cdist(x, x).
+  bool is_symmetric() const { return condensed || (!keeps_ties && are_same(rows, columns, batch)); }
   int64_t result_count() const {
     return count_of(batch) * pair_count(rows.count, columns.count, condensed);
   }

@@ -28,13 +28,12 @@ int64_t most_partial_bytes(const PartsLayout& layout) {
 }
 
 PartsLayout layout_of(const PairProblem& problem, int64_t splits) {
-  return {problem.dtype,
-          PartFormat::for_distances(problem.result_dtype, problem.allows_tf32),
-          problem.features,
-          {problem.rows, problem.columns},
-          problem.batch,
-          problem.is_symmetric(),
-          splits};
+  PartsLayout layout(problem.dtype,
+                     PartFormat::for_distances(problem.result_dtype, problem.allows_tf32),
+                     problem.features, {problem.rows, problem.columns}, problem.batch,
+                     problem.is_symmetric(), splits);
+  if (problem.keeps_ties) layout.sampled_side = 0;
+  return layout;
 }
 
 // The relative error that a distance may have.

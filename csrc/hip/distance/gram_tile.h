@@ -77,6 +77,7 @@ struct GramArgs {
   bool triangular;  // whether only the upper triangle is computed
   bool mirrored;    // whether the lower triangle gets a copy of it
   bool vectorized;  // whether the points allow aligned vector loads
+  bool keeps_ties;  // as in PairProblem
   int lanes_log2;   // of the lanes that recompute a pair
   Array<const void*, 2> parts, norms;
   Indexer<2> points;  // maps a batch entry to each side's first point in the workspace
@@ -91,6 +92,7 @@ struct GramArgs {
         triangular(stored.layout->same),
         mirrored(triangular && !problem.condensed),
         vectorized(true),
+        keeps_ties(problem.keeps_ties),
         points(stored.layout->point_strides(), limits),
         anchors(stored.anchors) {
     const PartsLayout& layout = *stored.layout;
@@ -237,43 +239,76 @@ struct GramTile {
   // Recomputes the listed pairs of all cells that are not crowded, from differences.
   HIPGRAD_DEVICE void recompute(const Euclidean<Real>& norm, const GramArgs& gram,
                                 const PairArgs& pairs) const {
-    constexpr int kAll = Buffer::kCells * Buffer::kCells;
-    const auto count_in = [](int cell) {
-      return buffer().is_crowded(cell) ? 0 : buffer().close_count[cell];
-    };
     int count = 0;
 #pragma unroll
-    for (int cell = 0; cell < kAll; ++cell) count += count_in(cell);
+    for (int cell = 0; cell < Buffer::kCells * Buffer::kCells; ++cell) count += listed_in(cell);
     const int lanes = 1 << gram.lanes_log2;
 #pragma unroll 1
     for (int first = wave_id() * kWave >> gram.lanes_log2; first < count;
          first += S::kThreads >> gram.lanes_log2) {
       const int next = first + (lane_id() >> gram.lanes_log2);
-      int cell = 0, slot = std::min(next, count - 1);
-      while (slot >= count_in(cell)) slot -= count_in(cell++);
-      const int listed = buffer().close[cell][slot];
-      const int r = listed / kSide, at = listed % kSide;
+      const auto [r, c] = listed(std::min(next, count - 1));
       const PairArgs& args = args_in_loop(pairs);
-      const auto base = args.batch(entry);
-      const int64_t row = base[0] + (first_row + r) * args.rows.row_stride;
-      const int64_t column = base[1] + (first_column + at) * args.columns.row_stride;
-      const int64_t end = args.split_end(first_feature);
-      const Real sum = squared_distance<Real>(
-          {args.dtype, args.rows.data, args.columns.data,
-           row + first_feature * args.rows.feature_stride,
-           column + first_feature * args.columns.feature_stride, args.rows.feature_stride,
-           args.columns.feature_stride, static_cast<int>(end - first_feature), gram.vectorized},
-          next < count, lanes);
+      const PairOfRows pair = points_of(gram, args, r, c);
+      const Real sum = squared_distance<Real>(pair, next < count, lanes);
       if (next >= count || (threadIdx.x & (lanes - 1)) > 0) continue;
-      const Real distance = norm.is_in_range(sum, {})
-                                ? norm.finish(sum, {})
-                                : args.recompute(row, column, first_feature, end, norm.p);
-      store(args.sink, index_of(args, r, at), distance);
-      if (gram.mirrored) store(args.sink, mirror_of(args, r, at), distance);
+      const Real distance =
+          norm.is_in_range(sum, {})
+              ? norm.finish(sum, {})
+              : args.recompute(pair.a_offset - first_feature * pair.a_stride,
+                               pair.b_offset - first_feature * pair.b_stride, first_feature,
+                               first_feature + pair.features, norm.p);
+      store(args.sink, index_of(args, r, c), distance);
+      if (gram.mirrored) store(args.sink, mirror_of(args, r, c), distance);
+    }
+    if (!gram.keeps_ties || count == 0) return;
+
+    // An equal column may be in a crowded cell, so these pairs need that kernel's order of terms.
+    // It is slower here, and a sum of 0 is the same in any order.
+    block_sync();
+#pragma unroll 1
+    for (int next = thread_in_loop(); next < count; next += S::kThreads) {
+      const auto [r, c] = listed(next);
+      const PairArgs& args = args_in_loop(pairs);
+      Real& square = static_cast<Real*>(args.sink.data)[index_of(args, r, c)];
+      if (square != 0)
+        square = squared_distance_in_order<Real, kFoldTerms>(points_of(gram, args, r, c));
     }
   }
 
  private:
+  struct Place {
+    int row, column;
+  };
+
+  static HIPGRAD_DEVICE int listed_in(int cell) {
+    return buffer().is_crowded(cell) ? 0 : buffer().close_count[cell];
+  }
+
+  // The listed pair with this number, counted over all cells that are not crowded.
+  static HIPGRAD_DEVICE Place listed(int number) {
+    int cell = 0;
+    while (number >= listed_in(cell)) number -= listed_in(cell++);
+    const int pair = buffer().close[cell][number];
+    return {pair / kSide, pair % kSide};
+  }
+
+  // The two points of pair (r, c), over this tile's split.
+  HIPGRAD_DEVICE PairOfRows points_of(const GramArgs& gram, const PairArgs& args, int r,
+                                      int c) const {
+    const auto base = args.batch(entry);
+    const Points &a = args.rows, &b = args.columns;
+    return {args.dtype,
+            a.data,
+            b.data,
+            base[0] + (first_row + r) * a.row_stride + first_feature * a.feature_stride,
+            base[1] + (first_column + c) * b.row_stride + first_feature * b.feature_stride,
+            a.feature_stride,
+            b.feature_stride,
+            static_cast<int>(args.split_end(first_feature) - first_feature),
+            gram.vectorized};
+  }
+
   // Copies the parts of the tile's row points and column points.
   struct Loader {
     using A = typename S::Operand;

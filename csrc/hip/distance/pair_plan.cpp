@@ -16,12 +16,17 @@ int64_t tile_count(const PairProblem& problem, int side) {
          PairTile{side, 0}.count(problem.rows.count, problem.columns.count, problem.condensed);
 }
 
+// Each split takes its own root, so distances that should be equal would differ in their last bit.
+bool forbids_splits(const PairProblem& problem) {
+  return problem.keeps_ties && !problem.metric.is_sum() && !problem.metric.is_max();
+}
+
 // Splits the features into whole steps, for a strategy that has `blocks` blocks without splits.
 PairPlan with_splits(PairPlan plan, const PairProblem& problem, int64_t blocks, int64_t step,
                      const Limits& limits) {
   const int64_t bytes = problem.result_count() * size_of(real_of(problem.dtype));
   plan.features_per_split =
-      problem.keeps_ties
+      forbids_splits(problem)
           ? round_up(problem.features, step)
           : step * steps_per_split(blocks, ceil_div(problem.features, step), bytes, limits);
   plan.splits = ceil_div(problem.features, plan.features_per_split);
@@ -150,10 +155,10 @@ PairPlan plan(const PairProblem& problem, const Limits& limits) {
   if (const auto forced = plan_forced(problem, limits)) return *forced;
   const auto& tuning = limits.tuning->distance;
   const int64_t few = fewer_points(problem), many = more_points(problem);
-  // Keeping ties forbids splits. If a strategy then has too few blocks to occupy half the GPU, the
-  // plan uses kLanes, which spreads each pair over several lanes.
+  // If a strategy may not split, and has too few blocks to occupy half the GPU, the plan uses
+  // kLanes, which spreads each pair over several lanes.
   const auto occupies_card = [&](int64_t blocks) {
-    return !problem.keeps_ties || 2 * blocks >= limits.compute_units;
+    return !forbids_splits(problem) || 2 * blocks >= limits.compute_units;
   };
   const bool has_few = suits_skinny(problem.metric, problem.dtype, problem.features, few, limits);
   const auto skinny =

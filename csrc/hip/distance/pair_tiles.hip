@@ -24,10 +24,12 @@ struct Tiling {
 template <class Op, bool kSmall>
 inline constexpr PairTile kTileOf = PairTile::of(sizeof(typename Op::Real), Op::kCostly || kSmall);
 
-// Computes one tile for one split. `corner` is the tile's position, in units of tiles.
+// Computes one tile for one split. `corner` is the tile's position, in units of tiles. With
+// `only_failed`, it replaces only the negative squares that gram_pairs.hip left.
 template <class Op, bool kSmall>
 HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& args,
-                            uint32_t entry, uint32_t split, Position corner) {
+                            uint32_t entry, uint32_t split, Position corner,
+                            bool only_failed = false) {
   using Real = typename Op::Real;
   constexpr int kSide = kTileOf<Op, kSmall>.side;
   // With only 64 KiB of shared memory, a large tile or an op with directions stages half as many
@@ -116,7 +118,7 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
         }
       });
 
-      if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0) {
+      if (std::is_same_v<Combine, Plus> && (k + kStep) % kFoldTerms == 0 && k + kStep < end) {
 #pragma unroll
         for (int q = 0; q < kPairs; ++q) fold(total[q], recent[q]);
       }
@@ -130,7 +132,14 @@ HIPGRAD_DEVICE void do_tile(const Op& op, const Tiling& tiling, const PairArgs& 
 
   const Sink& sink = args.sink;
   const int64_t split_offset = split * sink.split_stride;
-  const uint32_t stored = present();
+  const uint32_t all = present();
+  uint32_t stored = all;
+#pragma unroll 8
+  for (int q = 0; q < (only_failed ? kPairs : 0); ++q) {
+    const Real* const squares = static_cast<const Real*>(sink.data) + split_offset;
+    const Real square = (all >> q & 1) != 0 ? squares[index_of(q)] : 0;
+    if (!(square < 0)) stored &= ~(1U << q);
+  }
   const auto store_all = [&]<class T>(T* target) {
     ColumnWalk<int64_t> walk(layout, first_row + my_row, kRowStride);
     target += split_offset + index_of(0);
@@ -179,7 +188,7 @@ inline constexpr int kPerCell = kGramCell / kTileOf<Op, false>.side;
 template <class Op>
 HIPGRAD_KERNEL(kThreads, kBlocks)
 marked_pair_tiles_kernel(Slice<kThreads> slice, Op op, MarkedItems items, Divider by_cells,
-                         Tiling tiling, PairArgs args) {
+                         bool only_failed, Tiling tiling, PairArgs args) {
   items.for_each(slice.wait_for_previous_kernel(), [&](int64_t item) {
     constexpr int kEach = kPerCell<Op>, kSide = kTileOf<Op, false>.side;
     const Tiling& fresh = args_in_loop(tiling);
@@ -194,7 +203,7 @@ marked_pair_tiles_kernel(Slice<kThreads> slice, Op op, MarkedItems items, Divide
       return;
     }
     const uint32_t split = layer.take(fresh.splits);
-    do_tile<Op, false>(op, fresh, pairs, layer.rest, split, corner);
+    do_tile<Op, false>(op, fresh, pairs, layer.rest, split, corner, only_failed);
   });
 }
 
@@ -236,8 +245,8 @@ void launch_marked_pair_tiles(const PairProblem& problem, const PairPlan& plan, 
     const int64_t cells = marks.count / (count_of(problem.batch) * plan.splits);
     launch<marked_pair_tiles_kernel<Op>>(
         queue, {items.blocks, kThreads}, Op{{{2}, problem.metric.squared}}, items,
-        Divider(cells, marks.count, queue.limits), tiling_of(problem, plan, kGramCell),
-        PairArgs::of(problem, plan, sink, queue.limits));
+        Divider(cells, marks.count, queue.limits), problem.keeps_ties,
+        tiling_of(problem, plan, kGramCell), PairArgs::of(problem, plan, sink, queue.limits));
   });
 }
 

@@ -60,17 +60,20 @@ void for_each_problem(const Problem& problem, const ChunkSizes& most, const Visi
                     range.size(), all.row_stride, all.feature_stride};
     };
     for (size_t dim = 0; dim < batch.size(); ++dim) batch[dim].size = chunk.batch[dim].size();
+    // The last chunk of a row reaches back to the width of the others, so that it has their plan.
+    const Range columns{chunk.columns.end - most.columns, chunk.columns.end};
     visit(DistanceChunk{chunk.first_entry, chunk.rows.begin, chunk.columns.begin,
                         static_cast<int>(chunk.entries()), static_cast<int>(chunk.rows.size()),
-                        static_cast<int>(chunk.columns.size()), most.splits},
+                        static_cast<int>(chunk.columns.size()), static_cast<int>(most.columns),
+                        most.splits},
           distance::PairProblem{.metric = metric,
                                 .dtype = problem.dtype,
                                 .features = problem.features,
                                 .rows = part(problem.queries, 0, chunk.rows),
-                                .columns = part(problem.gallery, 1, chunk.columns),
+                                .columns = part(problem.gallery, 1, columns),
                                 .batch = merged(batch),
                                 .result_dtype = real_of(problem.dtype),
-                                .keeps_ties = !metric.is_sum() && !metric.is_max()});
+                                .keeps_ties = true});
   };
   std::vector<int64_t> sizes;
   for (const auto& dim : problem.batch) sizes.push_back(dim.size);

@@ -39,8 +39,8 @@ select_kernel(Slice<kBlock> slice, Selection selection, DistanceChunk chunk, Sea
     const Query query = Query::numbered(args_in_loop(search), query_of(search, chunk, row));
     const int first = static_cast<int>(chunk.first_column) + begin;
     const int count = count_below(first, query.points, count_below(begin, chunk.columns, each));
-    const Real* distances =
-        static_cast<const Real*>(chunk.distances) + int64_t{row} * chunk.columns + begin;
+    const Real* distances = static_cast<const Real*>(chunk.distances) +
+                            (row + int64_t{1}) * chunk.pitch - chunk.columns + begin;
     const auto key_of = [&](int at) {
       const Real distance = distances[at];
       const bool taken = distance >= 0 && first + at != query.self;

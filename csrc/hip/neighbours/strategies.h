@@ -176,10 +176,11 @@ enum class Summaries : uint8_t { kBounds, kGramKeys, kDirectKeys };
 void launch_refine(const Problem&, const Chunk&, Summaries, SummaryLayout, QueryList list,
                    int most_searched, const Queue&);
 
-// A chunk of the distance matrix. `distances` holds the whole chunk, as [entry][row][column].
+// A chunk of the distance matrix. `distances` is [entry][row][pitch], and the chunk's columns are
+// the last ones of each row.
 struct DistanceChunk {
   int64_t first_entry, first_row, first_column;
-  int entries, rows, columns;
+  int entries, rows, columns, pitch;
   int splits;  // the number of blocks that share a row
   const void* distances;
   // Partial results, as [entry][row][splits + 1][k] keys. A row has one list for each split, and a

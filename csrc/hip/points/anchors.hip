@@ -407,7 +407,7 @@ void launch_find_anchors(const PartsLayout& layout, const PartsRequest& request,
                   centres,
                   anchors,
                   layout.format.part == DType::kBFloat16 && layout.format.count == 1};
-  const int sampled = layout.sampled_side();
+  const int sampled = layout.sampled_side;
   const int64_t layers = layout.entries[0] * anchors.splits;
 
   // A lane adds up its vectors in turn. The other roundings are those of a difference, within a

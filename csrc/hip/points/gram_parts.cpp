@@ -18,6 +18,7 @@ PartsLayout::PartsLayout(DType dtype, PartFormat format, int64_t features,
       points(points),
       batch(std::move(batch)),
       same(same),
+      sampled_side(points[0].count > points[1].count ? 0 : 1),
       entries{1, 1},
       end(0) {
   const auto take = [&](int64_t bytes) {

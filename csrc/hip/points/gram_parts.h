@@ -66,7 +66,9 @@ struct PartsLayout {
   int64_t features, pitch;
   std::array<Points, 2> points;
   Dims<2> batch;
-  bool same;  // whether both sides are the same points
+  bool same;         // whether both sides are the same points
+  int sampled_side;  // the side that gives the centres and anchors, by default the one with more
+                     // points
   std::array<int64_t, 2> entries, parts_at, norms_at;
   int64_t centres, end;  // The centres start the workspace, in the points' type.
 
@@ -75,8 +77,6 @@ struct PartsLayout {
 
   // The batch, with each side's strides in points of the workspace.
   Dims<2> point_strides() const;
-  // The side from which centres and anchors are sampled.
-  int sampled_side() const { return points[0].count > points[1].count ? 0 : 1; }
 
   // Whether the points can have anchors, and have enough pairs to pay for them.
   bool suits_anchors(int64_t splits, const Limits& limits) const;

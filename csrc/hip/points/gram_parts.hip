@@ -334,7 +334,7 @@ std::pair<Args, Grid> begin_parts(const PartsLayout& layout, const PartsRequest&
   const int64_t grid =
       request.only_if != nullptr ? std::min(all, kBlocksPerUnit * queue.limits.compute_units) : all;
   if (request.centres == Centres::kFind) {
-    const int sampled = layout.sampled_side();
+    const int sampled = layout.sampled_side;
     with_real(layout.dtype, [&]<class Real>(Tag<Real>) {
       const int64_t count = layout.centres * layout.pitch;
       launch<gram_centre_kernel<Real>>(queue, {ceil_div(count, kBlock), kBlock}, sides[sampled],

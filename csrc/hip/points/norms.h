@@ -184,7 +184,7 @@ struct Euclidean : NormDefaults<Real> {
   bool squared;
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
-    return sum + delta * delta;
+    return fma(delta, delta, sum);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
     return squared ? sum : normal_sqrt(sum);

@@ -68,4 +68,32 @@ HIPGRAD_DEVICE Real squared_distance(const PairOfRows& pair, bool wanted, int la
   })[0];
 }
 
+// The same in one thread, in the order of the features and with a fold() after every kFolded terms.
+// So it has the bits that a tile of pairs gets.
+template <class Real, int kFolded>
+HIPGRAD_DEVICE Real squared_distance_in_order(const PairOfRows& pair) {
+  Real total = 0, recent = 0;
+  const auto add = [&](Real delta) { recent = fma(delta, delta, recent); };
+  with_stored<Real>(pair.dtype, [&]<class T>(Tag<T>) {
+    constexpr int kWidth = kVectorWidth<T>;
+    const T* a = static_cast<const T*>(pair.a) + pair.a_offset;
+    const T* b = static_cast<const T*>(pair.b) + pair.b_offset;
+#pragma unroll 1
+    for (int f = 0; f < pair.features;) {
+      if (f > 0) fold(total, recent);
+      const int end = std::min(f + kFolded, pair.features);
+      const int whole = pair.vectorized ? end / kWidth * kWidth : 0;
+#pragma unroll 4
+      for (; f < whole; f += kWidth) {
+        const auto left = Vector<T, kWidth>::load(a + f), right = Vector<T, kWidth>::load(b + f);
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) add(left[e] - right[e]);
+      }
+#pragma unroll 4
+      for (; f < end; ++f) add(widen(a[f * pair.a_stride]) - widen(b[f * pair.b_stride]));
+    }
+  });
+  return total + recent;
+}
+
 }  // namespace hipgrad::hip
