@@ -25,8 +25,8 @@ struct WeightTile {
 
 HIPGRAD_KERNEL(kWeightThreads, 2)
 anchor_weights_kernel(Slice<kWeightThreads> slice, GramTiling gram, PointArgs points) {
-  constexpr int kStep = GramTiling::step(sizeof(float));
   const uint32_t item = slice.wait_for_previous_kernel().index;
+  constexpr int kStep = GramTiling::step(sizeof(float));
   const GramTiling::Share share = gram.share(item / GramTiling::kStrips * gram.across);
   const int first_own =
       share.first_own + static_cast<int>(item % GramTiling::kStrips) * kWeightOwns;
