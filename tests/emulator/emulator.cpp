@@ -114,7 +114,7 @@ Block blocks[hipgrad::hip::kMaxCluster];  // of the cluster that runs
 Block* block = blocks;
 const std::function<void()>* running = nullptr;
 
-Thread& current() { return *block->threads[threadIdx.x]; }
+[[gnu::always_inline]] inline Thread& current() { return *block->threads[threadIdx.x]; }
 
 void wait(State state) {
   current().state = state;

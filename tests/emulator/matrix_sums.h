@@ -1,15 +1,24 @@
 // How matrix instructions add products of 16-bit numbers to a float32 accumulator.
 #pragma once
 
+#include <array>
 #include <bit>
-#include <numeric>
 #include <span>
+#include <vector>
 
 #include "emulator.h"
 
 namespace emulator {
 
-inline float value_of(_Float16 x) { return x; }
+// Without F16C, the compiler's own conversion is a slow call.
+inline const std::vector<float> kHalfValues = [] {
+  std::vector<float> values(1 << 16);
+  for (size_t bits = 0; bits < values.size(); ++bits)
+    values[bits] = std::bit_cast<_Float16>(static_cast<uint16_t>(bits));
+  return values;
+}();
+
+inline float value_of(_Float16 x) { return kHalfValues[std::bit_cast<uint16_t>(x)]; }
 inline float value_of(short bfloat16) {
   return std::bit_cast<float>(uint32_t(uint16_t(bfloat16)) << 16);
 }
@@ -24,23 +33,35 @@ extern Arithmetic arithmetic;
 
 inline float truncated(double sum) {
   const auto nearest = static_cast<float>(sum);
-  return fabs(nearest) > fabs(sum) && isfinite(nearest) ? nextafterf(nearest, 0) : nearest;
+  const auto bits = std::bit_cast<uint32_t>(nearest);
+  // A branch here would be mispredicted half of the time.
+  const auto rounded_up = static_cast<uint32_t>(fabs(nearest) > fabs(sum));
+  return std::bit_cast<float>(isfinite(nearest) ? bits - rounded_up : bits);
 }
 
-inline float add_products(float sum, std::span<const double> products) {
-  if (arithmetic.group == 0)
-    return truncated(std::accumulate(products.begin(), products.end(), double{sum}));
+inline float add_aligned(float sum, std::span<const double> products) {
   for (size_t first = 0; first < products.size(); first += arithmetic.group) {
     const auto group = products.subspan(first, arithmetic.group);
     double largest = fabs(sum);
     for (const double term : group) largest = std::max(largest, fabs(term));
-    const double step =
-        largest > 0 && isfinite(largest) ? ldexp(1.0, ilogb(largest) - arithmetic.bits) : 1;
-    double steps = trunc(sum / step);
-    for (const double term : group) steps += trunc(term / step);
+    constexpr uint64_t kExponent = uint64_t{0x7ff} << 52;
+    const auto leading = std::bit_cast<double>(std::bit_cast<uint64_t>(largest) & kExponent);
+    const double step = largest > 0 && isfinite(largest) ? leading / (1 << arithmetic.bits) : 1;
+    const double inverse = 1 / step;
+    double steps = trunc(sum * inverse);
+    for (const double term : group) steps += trunc(term * inverse);
     sum = truncated(steps * step);
   }
   return sum;
+}
+
+template <size_t kDepth>
+float add_products(float sum, const std::array<double, kDepth>& products) {
+  if (arithmetic.group > 0) return add_aligned(sum, products);
+  double exact = sum;
+#pragma GCC unroll 32
+  for (const double term : products) exact += term;
+  return truncated(exact);
 }
 
 }  // namespace emulator

@@ -31,6 +31,7 @@ Values widen(const Line& line, bool bfloat16) {
 
 void accumulate(float& sum, const Values& a, const Values& b) {
   std::array<double, kDepth> products;
+#pragma GCC unroll 16
   for (int k = 0; k < kDepth; ++k) products[k] = double{a[k]} * b[k];
   sum = add_products(sum, products);
 }
@@ -135,6 +136,7 @@ void mma_m16n8k16(bool bfloat16, const std::array<float*, 4>& d, const std::arra
   for (int e = 0; e < 4; ++e) {
     const int i = row_of(e), j = column_of(e);
     Values row, column;
+#pragma GCC unroll 16
     for (int k = 0; k < kDepth; ++k) {
       row[k] = held_by(i % 8 * 4 + k % 8 / 2)[k / 8 * 4 + i / 8 * 2 + k % 2];
       column[k] = held_by(j * 4 + k % 8 / 2)[8 + k / 8 * 2 + k % 2];

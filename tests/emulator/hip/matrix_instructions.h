@@ -23,7 +23,8 @@ struct Holder {
 
 // `holder(k)` says who has place k of the sum, and `row(group, e)` which row element e of C is.
 template <int kDepth, class Operand, class Sums, class HolderOf, class RowOf>
-Sums product(Operand a, Operand b, Sums c, HolderOf holder, RowOf row) {
+[[gnu::flatten, gnu::noinline]] Sums product(Operand a, Operand b, Sums c, HolderOf holder,
+                                             RowOf row) {
   using Real = std::remove_cvref_t<decltype(c[0])>;
   constexpr int kCount = kDepth == 4 ? 1 : sizeof(Operand) / 2;
   using Values = std::array<std::array<Real, kCount>, 2>;
@@ -35,15 +36,20 @@ Sums product(Operand a, Operand b, Sums c, HolderOf holder, RowOf row) {
   }
   const auto held_by = offer(mine);
   const int group = lane() / 16, column = lane() % 16;
-  for (int e = 0; e < int(sizeof(Sums) / sizeof(Real)); ++e) {
-    std::array<double, kDepth> products;
+  const auto line = [&](int index, int side) {
+    std::array<double, kDepth> values;
+#pragma GCC unroll 32
     for (int k = 0; k < kDepth; ++k) {
       const Holder at = holder(k, group);
-      const auto of = [&](int index, int side) {
-        return held_by(16 * at.group + index)[side][at.element];
-      };
-      products[k] = double{of(row(group, e), 0)} * of(column, 1);
+      values[k] = held_by(16 * at.group + index)[side][at.element];
     }
+    return values;
+  };
+  const auto of_b = line(column, 1);
+  for (int e = 0; e < int(sizeof(Sums) / sizeof(Real)); ++e) {
+    auto products = line(row(group, e), 0);
+#pragma GCC unroll 32
+    for (int k = 0; k < kDepth; ++k) products[k] *= of_b[k];
     if constexpr (kDepth >= 16) {
       c[e] = add_products(c[e], products);
     } else {
