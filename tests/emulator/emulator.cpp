@@ -113,12 +113,31 @@ Fiber scheduler;
 Block blocks[hipgrad::hip::kMaxCluster];  // of the cluster that runs
 Block* block = blocks;
 const std::function<void()>* running = nullptr;
+uint32_t lanes_run = 0, lanes_exchanging = 0;  // in this pass over the running wave
 
 [[gnu::always_inline]] inline Thread& current() { return *block->threads[threadIdx.x]; }
 
+[[gnu::always_inline]] inline uint32_t in_order(uint32_t position, uint32_t count) {
+  return reversed ? count - 1 - position : position;
+}
+
+// Makes the wave's next lane the current thread, and returns its fiber. After the last lane, or a
+// failed assertion, it returns the scheduler's.
+[[gnu::always_inline]] inline Fiber& next_fiber() {
+  while (lanes_run < kWave && failed_assertion == nullptr) {
+    threadIdx.x = threadIdx.x / kWave * kWave + in_order(lanes_run++, kWave);
+    if (!current().has_left()) return current().fiber;
+  }
+  return scheduler;
+}
+
+// A lane hands over directly to the next. That one mostly waits in the same calls, so the host
+// predicts its returns.
 void wait(State state) {
-  current().state = state;
-  current().fiber.switch_to(scheduler);
+  Thread& waiting = current();
+  waiting.state = state;
+  lanes_exchanging += state == State::kAtExchange;
+  waiting.fiber.switch_to(next_fiber());
 }
 
 void thread_main() {
@@ -132,10 +151,6 @@ void thread_main() {
   }
 }
 
-uint32_t in_order(uint32_t position, uint32_t count) {
-  return reversed ? count - 1 - position : position;
-}
-
 void require(bool condition, const char* fault) {
   if (!condition) {
     for (Block& each : blocks) each = {};  // Their fibers may be in the middle of the kernel.
@@ -144,17 +159,14 @@ void require(bool condition, const char* fault) {
 }
 
 void run_wave(uint32_t first) {
-  for (int exchanging = kWave; exchanging > 0;) {
-    exchanging = 0;
-    for (uint32_t position = 0; position < kWave; ++position) {
-      threadIdx.x = first + in_order(position, kWave);
-      if (current().has_left()) continue;
-      scheduler.switch_to(current().fiber);
-      if (failed_assertion != nullptr) require(false, std::exchange(failed_assertion, nullptr));
-      exchanging += current().state == State::kAtExchange;
-    }
-    require(exchanging == 0 || exchanging == kWave, "only part of a wave reached a lane exchange");
-  }
+  threadIdx.x = first;
+  do {
+    lanes_run = lanes_exchanging = 0;
+    if (Fiber& lane = next_fiber(); &lane != &scheduler) scheduler.switch_to(lane);
+    if (failed_assertion != nullptr) require(false, std::exchange(failed_assertion, nullptr));
+    require(lanes_exchanging == 0 || lanes_exchanging == kWave,
+            "only part of a wave reached a lane exchange");
+  } while (lanes_exchanging > 0);
 }
 
 // Runs the block until it ends or reaches a barrier of its cluster, and returns which.

@@ -41,7 +41,8 @@ class Fiber {
   }
 
  private:
-  static constexpr size_t kStackBytes = size_t{128} << 10;
+  // Not a multiple of a page, or the tops of all stacks would compete for the same cache sets.
+  static constexpr size_t kStackBytes = (size_t{128} << 10) + 560;
 
   std::unique_ptr<std::byte[]> stack_;
 #ifdef __x86_64__

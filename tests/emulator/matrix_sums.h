@@ -58,10 +58,11 @@ inline float add_aligned(float sum, std::span<const double> products) {
 template <size_t kDepth>
 float add_products(float sum, const std::array<double, kDepth>& products) {
   if (arithmetic.group > 0) return add_aligned(sum, products);
-  double exact = sum;
+  // With one chain of additions, the host would mostly wait for their latency.
+  std::array<double, 4> chains{products[0], products[1], products[2], products[3]};
 #pragma GCC unroll 32
-  for (const double term : products) exact += term;
-  return truncated(exact);
+  for (size_t k = chains.size(); k < kDepth; ++k) chains[k % chains.size()] += products[k];
+  return truncated((chains[0] + chains[1]) + (chains[2] + chains[3]) + sum);
 }
 
 }  // namespace emulator
