@@ -111,6 +111,7 @@ STRATEGIES = {
     "split-lanes": ([(3, 9001)], ["pair_lanes", "join_norms"]),
     "threads": ([(41, 3, 5)], ["pair_lanes", "point_threads"]),
     "broadcast": ([(3, 1, 35, 19), (2, 70, 19)], ["point_tiles"]),
+    "broadcast-wide": ([(2, 31, 119), (61, 119)], ["point_tiles.*Width.2"]),
     "broadcast-strips": ([(3, 1, 35, 9), (2, 70, 9)], ["point_strips"]),
     "broadcast-threads": ([(3, 1, 2, 5), (4, 3, 5)], ["point_threads"]),
 }

@@ -34,11 +34,13 @@ pytestmark = pytest.mark.matrix_cores
 
 # Just enough work for the plan to choose matrix cores, on a large card or the emulator's tiny one.
 ROWS, FEATURES = (1803, 136) if ON_GPU else (197, 68)
+# At these sizes, the gradient from differences may be as fast.
+BEFORE_MUTUAL = {"distance.gram_handicap": 0.25}
 
 
 @pytest.fixture(autouse=True)
 def _tiny_device(_emulated_device):
-    with emulating(tiny=True):
+    with emulating(tiny=True), tuned(BEFORE_MUTUAL):
         yield
 
 

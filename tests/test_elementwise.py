@@ -13,6 +13,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
 from hipgrad._measure import peak_bytes, step
+from hipgrad._tuning import tuned
 from support import (
     BOTH,
     DEVICE,
@@ -76,6 +77,15 @@ STRATEGIES = {
     "odd-pairs": ((2, 19, 1, 5), (2, 1, 77, 5), ["elementwise_two_sums"]),
     "high-rank": ((2, 1) * 5, (1, 2) * 5, ["elementwise_boxes"]),
 }
+# Single sums that read the incoming gradient alone, and whose rows are no aligned vectors.
+ODD_SUMS = {
+    "columns": ((67, 301), (301,)),
+    "batched-columns": ((3, 701, 19), (3, 1, 19)),
+    "rows": ((301, 5), (301, 1)),
+    "long-rows": ((7, 1203), (7, 1)),
+    "middle": ((9, 11, 37), (11, 1)),
+    "half-vectors": ((5, 13, 36), (5, 1, 36)),
+}
 
 
 def operands_of(strategy, dtype=torch.float32):
@@ -108,6 +118,53 @@ def test_strategy(strategy, name, dtype, tiny):
     a, b = operands_of(strategy, dtype)
     check(name, a, b)
     check(name, b, a)
+
+
+@pytest.mark.kernels
+@pairwise(name=ODD_SUMS, dtype=DTYPES, layout=LAYOUTS, tiny=BOTH)
+def test_one_sum_of_odd_rows(name, dtype, layout, tiny):
+    full, summed = (randn(*shape, dtype=dtype) for shape in ODD_SUMS[name])
+    with tuned({"elementwise.strategy": "two_sums"}):
+        assert "two_sums" in kernels_of(partial(step, hipgrad.add, [full, summed], full))
+        for inputs in [full, summed], [summed, full]:
+            assert_step_accurate(hipgrad.add, torch.add, inputs, lambda g: LAYOUTS[layout](g + 1))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", DTYPES[:-1])
+def test_a_forced_single_sum_into_a_wider_scalar(dtype):
+    x, scalar = randn(201, dtype=dtype), randn(dtype=torch.float64)
+    with tuned({"elementwise.strategy": "two_sums"}):
+        found = step(hipgrad.add, [x, scalar], torch.ones_like(x))[2]
+    assert (found.dtype, found.item()) == (torch.float64, 201)
+
+
+@pytest.mark.kernels
+@pairwise(
+    shapes=[
+        [(1031, 1), (40,)],
+        [(1, 301), (203, 1)],
+        [(19, 1, 67, 9), (19, 11, 67, 1)],
+        [(3, 5008), (5008,)],
+    ],
+    vectors=[2, 3, 16],
+    dtype=DTYPES[:-1],
+)
+def test_a_thread_takes_any_number_of_vectors(shapes, vectors, dtype):
+    a, b = (positive(*shape, dtype=dtype) for shape in shapes)
+    with tuned({"elementwise.map_vectors": vectors, "elementwise.map_blocks_per_unit": 0}):
+        assert hipgrad.explain(hipgrad.mul, a, b).launches[0].lanes > 1
+        assert_same_bits(hipgrad.mul(a, b), a * b)
+        check("div", b, a)
+
+
+@pytest.mark.parametrize("strategy", ["same", "columns", "odd-columns", "outer", "odd-outer"])
+@pytest.mark.parametrize(("scale", "grad"), [(1e-39, 1e-30), (1e38, 1e30), (1e-20, 1e-20)])
+def test_divisors_at_the_ends_of_the_range(scale, grad, strategy):
+    a, b = (x.clamp(0.5, 3) for x in operands_of(strategy))
+    # The numerator keeps a / b / b in range, as torch's own formula needs.
+    inputs = [a * min(scale * 1e-2, scale**2 * 1e36), b * scale]
+    assert_step_accurate(hipgrad.div, torch.div, inputs, lambda values: grad * values.abs())
 
 
 @every_operation

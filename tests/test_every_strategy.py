@@ -12,6 +12,7 @@ import hipgrad
 import test_cross_entropy
 import test_distance
 import test_distance_gram
+import test_distance_mutual
 import test_elementwise
 import test_gemm
 import test_kernel_sums
@@ -89,6 +90,10 @@ CASES = {
     ),
     **{f"distance-{name}": (distances, c[0]) for name, c in test_distance.STRATEGIES.items()},
     **{
+        f"mutual-{name}": (distances, shapes)
+        for name, shapes in test_distance_mutual.SHAPES.items()
+    },
+    **{
         f"softmax-{name}": (partial(hipgrad.softmax, dim=dim), [shape])
         for name, (shape, dim, _) in test_softmax.STRATEGIES.items()
     },
@@ -112,6 +117,7 @@ CASES = {
         for shapes in [test_kernel_sums.shapes_of(name)]
     },
     **{f"mul-{name}": (hipgrad.mul, c[:2]) for name, c in test_elementwise.STRATEGIES.items()},
+    **{f"add-{name}": (hipgrad.add, shapes) for name, shapes in test_elementwise.ODD_SUMS.items()},
     **{
         f"reorder-{name}": (partial(hipgrad.reorder, order=order), [shape])
         for name, (shape, order, _) in test_reorder.STRATEGIES.items()
@@ -210,6 +216,10 @@ def test_finite_and_repeatable(name, dtype, pytestconfig):
     tuning = test_gemm.forcing(FORCED[name]) if name in FORCED else {}
     if name in ("distance-clusters", "distance-far-pairs"):
         tuning = {"distance.strategy": "gram", **test_distance_gram.ON_MATRIX_CORES}
+    if name.startswith(("distance-gram", "distance-mirrored")):
+        tuning = test_distance_gram.BEFORE_MUTUAL
+    if name.startswith("mutual-"):
+        tuning = test_distance_mutual.FORCED
     if name.startswith("gemm-fused"):
         tuning = {"gemm.gradient_strategy": "tiles"}
     if name.startswith("linear-"):

@@ -67,6 +67,18 @@ def check(x, mask, dim=-1, dtype=None, scale=0.7, is_causal=False):
         assert_within_an_ulp(result, expected)
 
 
+@pytest.mark.kernels
+@pairwise(
+    shape=[(40, 1, 1), (40, 9, 1), (1, 9, 1)],
+    layout=LAYOUTS,
+    dtype=DTYPES,
+)
+def test_columns_repeat_a_mask_that_neighbouring_rows_share(shape, layout, dtype):
+    x, mask = randn(40, 9, 64, dtype=dtype), LAYOUTS[layout](mask_of("alike", shape, dtype))
+    assert "columns" in hipgrad.explain(hipgrad.masked_softmax, x, mask, 0).strategy
+    check(x, mask, 0)
+
+
 @pairwise(strategy=CASES, dtype=DTYPES, mask=MASKS, widen=BOTH, tiny=BOTH)
 def test_strategy(strategy, dtype, mask, widen, tiny):
     x, dim = case(strategy, dtype)

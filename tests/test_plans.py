@@ -271,6 +271,13 @@ def test_large_float32_products_take_parts_where_those_are_faster(sizes):
             assert kernels() == ["blas"] * 3, name
 
 
+@pytest.mark.parametrize("name", OWN_CARDS)
+def test_a_softmax_between_two_layouts_keeps_its_summaries_small(name):
+    x = torch.empty(643, 2, 522, 133, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    call = partial(torch.ops.hipgrad._softmax, x, [0], False, False, 1, False, contiguous=True)
+    assert dry_run(call, OWN_CARDS[name])[1].workspace_bytes < x.nbytes / 4
+
+
 def test_a_bias_keeps_no_deep_product_from_blas():
     """Only WGMMA is fast enough to pay for a K of some thousands with the pass that it saves."""
     for name, card in OWN_CARDS.items():

@@ -314,9 +314,12 @@ def test_opinfo_samples_with_gradients(name, dtype):
 
 
 @pytest.mark.kernels
-def test_a_target_out_of_range_stops_the_program():
-    loss = "torch.nn.functional.cross_entropy(torch.ones(6, 5), torch.arange(6))"
-    assert_stops_the_program(f"with hipgrad._routing.force(): {loss}", "out of bounds|n_classes")
+@pytest.mark.parametrize(
+    ("classes", "message"), [(5, "target must be a class"), (40, "out of bounds|n_classes")]
+)
+def test_a_target_out_of_range_stops_the_program(classes, message):
+    loss = f"torch.nn.functional.cross_entropy(torch.ones(41, {classes}), torch.arange(41))"
+    assert_stops_the_program(f"with hipgrad._routing.force(): {loss}", message)
 
 
 @pytest.mark.kernels

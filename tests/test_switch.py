@@ -112,6 +112,17 @@ def test_the_report_has_each_outcome():
     assert "aten::div.Tensor" in hipgrad.routing_report()
 
 
+def test_rows_of_one_or_two_elements_stay_with_aten():
+    x = torch.zeros(256 if DEVICE == "cuda" else 2, 2, 40000, device=DEVICE)
+    target = torch.zeros_like(x[:, 0], dtype=torch.long)
+    with emulating(tiny=True), hipgrad.enable(only=["softmax", "cross_entropy"]):
+        assert not kernels_of(lambda: x[:, :1].softmax(1))
+        assert not kernels_of(lambda: torch.nn.functional.cross_entropy(x, target))
+        # ATen adds up the losses of a matrix's rows in one block.
+        rows = x.view(-1, 2)[:40000]
+        assert kernels_of(lambda: torch.nn.functional.cross_entropy(rows, target[0]))
+
+
 @pytest.mark.parametrize("faster", [False, True])
 def test_benchmark_times_each_problem_once(faster, monkeypatch):
     def autotuner(ours, atens, device):

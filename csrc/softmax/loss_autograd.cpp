@@ -212,7 +212,8 @@ Tensor batched_loss_backward(const Batch& batch, const Tensor& grad, const Tenso
 }  // namespace
 
 // The forward follows ATen's own steps, which read one log-probability of each row unless the loss
-// is smoothed. The backward is one pass of our kernel, where ATen needs a fill and two passes.
+// is smoothed. For short rows, our forward reads the logits again in less time than those steps
+// take. The backward is one pass of our kernel, where ATen needs a fill and two passes.
 Tensor loss_of_log_softmax(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                            int64_t reduction, int64_t ignore_index, double smoothing, bool widen) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -220,6 +221,15 @@ Tensor loss_of_log_softmax(const Tensor& input, const Tensor& target, const Opti
   const int64_t classes = input.size(1);
   const Tensor log_softmax = forward_op().call(input, 1, /*log=*/true, /*fast=*/false, /*alpha=*/1,
                                                /*widen=*/false, /*contiguous=*/true);
+  if (classes * input.element_size() < kShortestSavedRowBytes) {
+    const Tensors results = call_below_autograd(loss_op(), input.detach(), target, weight,
+                                                reduction, ignore_index, smoothing, widen, false);
+    differentiate(LossOfLogSoftmax{{{ignore_index, smoothing}}, log_softmax},
+                  {input, target, weight.value_or(Tensor()),
+                   reduction == at::Reduction::Mean ? results[1] : Tensor(), Tensor()},
+                  results[0]);
+    return results[0];
+  }
   const Tensor constant = log_softmax.detach();
   // This checks the targets, and gives 0 for an ignored row.
   const Tensor surprise =

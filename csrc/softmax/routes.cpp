@@ -1,5 +1,6 @@
 // The routes of softmax and of cross-entropy.
 #include <ATen/autocast_mode.h>
+#include <ATen/core/Reduction.h>
 
 #include "common/function.h"
 #include "hip/softmax/softmax.h"
@@ -22,8 +23,12 @@ bool has_dim(const Tensor& tensor, int64_t dim) {
 // ATen accepts half_to_float only for a float16 input.
 Decision decide_forward(Arguments args) {
   const Tensor& input = args[0].toTensor();
-  return routing::supported_if(routing::are_alike(args, 1) && has_dim(input, args[1].toInt()) &&
-                               (!args[2].toBool() || input.dtype() == at::kHalf));
+  if (!routing::are_alike(args, 1) || !has_dim(input, args[1].toInt()) ||
+      (args[2].toBool() && input.dtype() != at::kHalf)) {
+    return Decision::kUnsupported;
+  }
+  // Our kernels spend their time on a row's reduction, even if the row is a single element.
+  return routing::routed_if(input.dim() == 0 || input.size(args[1].toInt()) > 1);
 }
 
 // (self, dim, half_to_float)
@@ -62,7 +67,12 @@ Decision decide_loss(Arguments args) {
   // off.
   constexpr int kLaunches = 4;
   const Tensor &input = args[0].toTensor(), &target = args[1].toTensor();
-  if (routing::is_small(routing::bytes_of(input) / kLaunches, args)) return Decision::kSmall;
+  // ATen adds up a matrix's losses in a single block, where a row takes as long as these bytes do.
+  constexpr int kSerialRowBytes = 2048;
+  const bool is_serial = input.dim() == 2 && args[3].toInt() != at::Reduction::None;
+  const int64_t bytes =
+      routing::bytes_of(input) + (is_serial ? input.size(0) * kSerialRowBytes : 0);
+  if (routing::is_small(bytes / kLaunches, args)) return Decision::kSmall;
   if (!is_float(input.scalar_type()) || input.dim() < 2 || input.numel() == 0 ||
       has_tangent(input) || input.size(1) > hip::softmax::kMaxClasses)
     return Decision::kUnsupported;
@@ -80,7 +90,10 @@ Decision decide_loss(Arguments args) {
   }
   if (!valid) return Decision::kUnsupported;
   // The route saves different tensors than ATen does, which would break activation checkpointing.
-  return internals::has_saved_tensor_hooks() ? Decision::kSavedTensorHooks : Decision::kRouted;
+  if (internals::has_saved_tensor_hooks()) return Decision::kSavedTensorHooks;
+  // With so few classes, the route's two passes cost more for each row than ATen's do.
+  constexpr int kLeastClasses = 3;
+  return routing::routed_if(is_serial || input.size(1) >= kLeastClasses);
 }
 
 Tensor loss(Arguments args) {

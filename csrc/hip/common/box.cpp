@@ -8,7 +8,6 @@
 namespace hipgrad::hip {
 namespace {
 
-constexpr int kSectorBytes = 32;
 // With a pitch that is a multiple of this, a column of a tile would lie in one or two banks.
 constexpr int kConflictBytes = 64;
 

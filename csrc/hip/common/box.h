@@ -16,6 +16,8 @@
 
 namespace hipgrad::hip {
 
+inline constexpr int kSectorBytes = 32;  // the unit in which caches are read and written
+
 inline constexpr int kBoxOperands = 5;
 inline constexpr int kBoxRank = 5;  // the most dimensions in which a box is longer than 1
 // The most cut dimensions. A dimension is cut if its last box is shorter than its other boxes.

@@ -59,16 +59,19 @@ class BoxGrid {
 
   HIPGRAD_DEVICE Corner operator()(uint32_t number) const {
     Corner corner{{}, full_};
-#pragma unroll 1
-    for (int d = 0; d < rank_; ++d) {
-      const Axis& axis = axes_[d];
+    const auto take = [&](const Axis& axis) {
       const auto divided = axis.boxes.narrow(number);
       number = divided[0];
 #pragma unroll
       for (size_t i = 0; i < kOperands; ++i) corner.offset[i] += divided[1] * axis.stride[i];
       if (divided[1] + 1 == static_cast<uint32_t>(axis.boxes.divisor()))
         corner.counts.bits -= axis.shortfall;
-    }
+    };
+    // Most grids have few dimensions, and their constants then need no indexed loads.
+    if (rank_ > 0) take(axes_[0]);
+    if (rank_ > 1) take(axes_[1]);
+#pragma unroll 1
+    for (int d = 2; d < rank_; ++d) take(axes_[d]);
     return corner;
   }
 

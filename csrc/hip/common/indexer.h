@@ -76,6 +76,14 @@ HIPGRAD_DEVICE int take_digit(int& number, const SmallDivider& base) {
   return digit;
 }
 
+// The address of element `position` of an array whose stride is in bytes. With 32 bits for both, it
+// takes one instruction.
+template <class T>
+HIPGRAD_DEVICE T* element_at(T* first, uint32_t stride, uint32_t position) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{stride} * position);
+}
+
 // Splits a block's index into mixed-radix digits, starting with the least significant digit.
 struct Digits {
   uint32_t rest;

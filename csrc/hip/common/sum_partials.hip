@@ -11,6 +11,7 @@ namespace hipgrad::hip {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kOddCount = 4;
 constexpr int kBatch = 8;  // loads that a thread has in flight
 
 template <class Real>
@@ -68,6 +69,27 @@ sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
   });
 }
 
+// The same for any count and alignment. A thread reads a few single elements of each split.
+template <class Real>
+HIPGRAD_KERNEL(kThreads, 1)
+sum_partials_odd_kernel(Slice<kThreads> slice, Partials partials) {
+  const Block block = slice.wait_for_previous_kernel();
+  const int64_t first = int64_t{block.index} * kOddCount * kThreads + threadIdx.x;
+  const int left = count_below(first, partials.count, kOddCount * kThreads);
+  const Real* data = static_cast<const Real*>(partials.data) + first;
+  Array<Real, kOddCount> sums{};
+#pragma unroll 4
+  for (int split = 0; split < static_cast<int>(partials.splits); ++split, data += partials.count) {
+#pragma unroll
+    for (int e = 0; e < kOddCount; ++e) sums[e] += e * kThreads < left ? data[e * kThreads] : 0;
+  }
+#pragma unroll
+  for (int e = 0; e < kOddCount; ++e) {
+    if (e * kThreads < left)
+      store_any(partials.result, partials.dtype, first + e * kThreads, sums[e]);
+  }
+}
+
 }  // namespace
 
 void sum_partials(const Partials& partials, const Queue& queue) {
@@ -81,10 +103,19 @@ void sum_partials(const Partials& partials, const Queue& queue) {
           queue, {ceil_div(partials.count / width, kThreads), kThreads}, partials);
     });
   }
+  if (const int64_t blocks = ceil_div(partials.count, kOddCount * kThreads);
+      blocks >= queue.limits.compute_units &&
+      partials.splits <= most_wide_splits(blocks, queue.limits)) {
+    return with_real(partials.real, [&]<class Real>(Tag<Real>) {
+      launch<sum_partials_odd_kernel<Real>>(queue, {blocks, kThreads}, partials);
+    });
+  }
   // With fewer adjacent threads, part of each 32-byte sector would be wasted.
+  // That matters less than occupancy, if there are few results.
   constexpr int kSector = 8;
+  const int64_t spread = ceil_div(4 * partials.count, queue.limits.compute_units);
   const int rows = power_of_two_for(ceil_div(partials.splits, kBatch),
-                                    kThreads / power_of_two_for(partials.count, kSector));
+                                    kThreads / power_of_two_for(spread, kSector));
   const int columns = kThreads / rows;
   with_real(partials.real, [&]<class Real>(Tag<Real>) {
     launch<sum_partials_kernel<Real>>(queue, {ceil_div(partials.count, columns), kThreads},

@@ -10,8 +10,8 @@ namespace hipgrad::hip::distance {
 // Splitting a sum over more blocks occupies idle compute units and reduces wave quantization, but
 // costs a second pass over the partial sums. The unit of time is one step of a kernel's main loop,
 // which takes about a microsecond.
-int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes,
-                        const Limits& limits) {
+int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes, const Limits& limits,
+                        int join_cost) {
   const auto& tuning = limits.tuning->distance;
   const int64_t most =
       std::min({steps, ceil_div(tuning.plenty_blocks_per_unit * limits.compute_units, blocks),
@@ -23,7 +23,7 @@ int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes,
     return split.count == 1
                ? time
                : time + tuning.second_launch +
-                     product(split.count, partial_bytes) / tuning.partial_bytes_per_step;
+                     product(split.count, partial_bytes, join_cost) / tuning.partial_bytes_per_step;
   };
   return cheapest_split({steps, 1, most}, time_of).length;
 }

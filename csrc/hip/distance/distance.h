@@ -132,23 +132,22 @@ struct StripSplit {
 // The plan for one side's gradient. That side's points are the "own" points, and the points that
 // they are paired with are the "other" points.
 struct PointPlan {
-  enum class Strategy : uint8_t { kTiles, kThreads, kStrips, kSkinny, kGram } strategy;
+  enum class Strategy : uint8_t { kTiles, kThreads, kStrips, kSkinny, kGram, kMutual } strategy;
   int64_t splits = 1, steps_per_split = 0;
   int64_t partial_bytes = 0;
   Width width = Width::kWide;  // for kTiles, how many features a tile has
   // For kStrips: [0] splits the pairs in which the own point is the column, and [1] the pairs in
   // which it is the row.
   std::array<StripSplit, 2> strips{};
-  // For kGram: how many features a tile has, and how many leading tiles of own points have sums
-  // that are not split over blocks.
-  int gram_features = 0;
+  int tile_features = 0;  // for kGram and kMutual
+  // For kGram, how many leading tiles of own points have sums that are not split over blocks.
   int64_t whole_tiles = 0;
   bool separates_close_pairs = false;  // for kGram, whether those are added from differences
   bool redoes_points = false;  // for kGram, whether single points that fail are computed again
 };
 
-// kSkinny computes both sides' gradients in one pass. With kGram, both sides use the same copy of
-// the points' parts (gram_plan.h).
+// kSkinny and kMutual compute both sides' gradients in one pass. With kGram, both sides use the
+// same copy of the points' parts (gram_plan.h).
 struct GradientPlan {
   std::array<PointPlan, 2> sides;
   int64_t workspace_bytes;

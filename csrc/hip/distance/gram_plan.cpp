@@ -154,13 +154,13 @@ GradientProblem on_parts(GradientProblem problem, const PartsLayout& layout, voi
 // The tiling of one side. The plan's splits need not have been chosen yet.
 GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
   const int step = GramTiling::step(size_of(real_of(problem.dtype)));
-  const int64_t across = ceil_div(problem.features, plan.gram_features);
+  const int64_t across = ceil_div(problem.features, plan.tile_features);
   const int64_t down = ceil_div(problem.own.count, GramTiling::kOwn);
   const int64_t whole = plan.whole_tiles, split = count_of(problem.kept) * down - whole;
   const int64_t first_point = whole / down * problem.own.count + whole % down * GramTiling::kOwn;
   const int64_t first_split = first_point * problem.features;
   return {
-      .features = plan.gram_features,
+      .features = plan.tile_features,
       .across = static_cast<uint32_t>(across),
       .down = static_cast<uint32_t>(down),
       .whole_tiles = static_cast<uint32_t>(whole),
@@ -175,7 +175,7 @@ GramTiling tiling_of(const PointProblem& problem, const PointPlan& plan) {
 
 // The same for the precise kernel.
 GramTiling precise_tiling_of(const PointProblem& problem, PointPlan plan) {
-  plan.gram_features = GramTiling::kPreciseFeatures;
+  plan.tile_features = GramTiling::kPreciseFeatures;
   return tiling_of(problem, plan);
 }
 
@@ -266,7 +266,7 @@ TimedPlan plan_side(const PointProblem& problem, const PartsLayout& layout, cons
                         limits.shared_bytes >= kWideSharedBytes;
   TimedPlan best;
   for (int features = narrow; features <= (has_wide ? 2 : 1) * narrow; features *= 2) {
-    PointPlan plan{.strategy = PointPlan::Strategy::kGram, .gram_features = features};
+    PointPlan plan{.strategy = PointPlan::Strategy::kGram, .tile_features = features};
     const GramTiling all = tiling_of(problem, plan);
     const int64_t across = all.across, tiles = all.split_tiles, steps = all.steps;
     const int64_t fewest = ceil_div(steps, most_steps(problem.dtype, layout.format, limits));

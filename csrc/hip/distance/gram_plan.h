@@ -145,11 +145,6 @@ void launch_gram_points_again(const PointProblem& parts, const GramTiling& coars
                               const GramTiling& precise, const Queue&);
 void launch_marked_point_tiles(const PointProblem&, const GramTiling&, const Queue&);
 
-struct TimedGradientPlan {
-  GradientPlan plan;
-  double cycles;  // an estimate
-};
-
 // These plans are empty if matrix cores cannot run the problem, or not within the workspace.
 std::optional<PairPlan> plan_gram(const PairProblem&, const Limits&);
 std::optional<TimedGradientPlan> plan_gram(const GradientProblem&, const Limits&);

@@ -28,7 +28,9 @@ PairPlan with_splits(PairPlan plan, const PairProblem& problem, int64_t blocks, 
   plan.features_per_split =
       forbids_splits(problem)
           ? round_up(problem.features, step)
-          : step * steps_per_split(blocks, ceil_div(problem.features, step), bytes, limits);
+          : step * steps_per_split(
+                       blocks, ceil_div(problem.features, step), bytes, limits,
+                       problem.metric.is_sum() ? 1 : limits.tuning->distance.join_norms_cost);
   plan.splits = ceil_div(problem.features, plan.features_per_split);
   plan.workspace_bytes = plan.splits > 1 ? plan.splits * bytes : 0;
   return plan;

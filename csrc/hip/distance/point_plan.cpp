@@ -5,6 +5,7 @@
 
 #include "hip/common/sum_partials.h"
 #include "hip/distance/gram_plan.h"
+#include "hip/distance/mutual_plan.h"
 #include "hip/platform/tuning.h"
 
 namespace hipgrad::hip::distance {
@@ -178,9 +179,10 @@ std::optional<GradientPlan> plan_forced(const GradientProblem& problem, const Li
   const Forced forced = limits.tuning->distance.gradient_strategy;
   if (forced == 0) return std::nullopt;
   if (forces(forced, Strategy::kSkinny)) return plan_skinny(problem, limits);
-  if (forces(forced, Strategy::kGram)) {
-    const auto gram = plan_gram(problem, limits);
-    return gram ? std::optional(gram->plan) : std::nullopt;
+  if (forces(forced, Strategy::kGram) || forces(forced, Strategy::kMutual)) {
+    const auto timed =
+        forces(forced, Strategy::kGram) ? plan_gram(problem, limits) : plan_mutual(problem, limits);
+    return timed ? std::optional(timed->plan) : std::nullopt;
   }
   double cycles = 0;
   const GradientPlan direct = plan_sides(problem, limits, cycles);
@@ -242,13 +244,29 @@ GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
   double cycles = 0;
   const GradientPlan direct = plan_sides(problem, limits, cycles);
   if (has_few) return direct;
-  const auto gram = plan_gram(problem, limits);
-  return gram && gram->cycles < cycles ? gram->plan : direct;
+  // The tiles' estimate is for p=2. Other norms' terms are costlier there, as they are in kMutual.
+  TimedGradientPlan best{direct, cycles * mutual_term(problem.metric) / mutual_term({2})};
+  if (const auto gram = plan_gram(problem, limits); gram && gram->cycles < best.cycles)
+    best = {gram->plan, gram->cycles * tuning.gram_handicap};
+  // kStrips has no estimate. It wins while kMutual's narrow tile would be mostly padding.
+  if (direct.sides[0].strategy == Strategy::kStrips) {
+    const int most_features =
+        problem.metric.p == 2 ? tuning.strip_euclidean_features : tuning.strip_norm_features;
+    if (problem.dtype == DType::kFloat64 || problem.features <= most_features ||
+        few < tuning.mutual_least_points) {
+      return direct;
+    }
+    best.cycles = INFINITY;
+  }
+  const auto mutual = plan_mutual(problem, limits);
+  return mutual && mutual->cycles < best.cycles ? mutual->plan : best.plan;
 }
 
 void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,
          const Queue& queue) {
   if (plan.sides[0].strategy == Strategy::kGram) return run_gram(problem, plan, workspace, queue);
+  if (plan.sides[0].strategy == Strategy::kMutual)
+    return run_mutual(problem, plan, workspace, queue);
   if (plan.sides[0].strategy == Strategy::kSkinny)
     return run_skinny(problem, plan.sides[0], workspace, queue);
   for (const int index : {0, 1}) {

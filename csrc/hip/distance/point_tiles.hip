@@ -3,8 +3,9 @@
 // A block owns a tile of points and features, and loops over one split of the other points. Each
 // step stages the other points' features and the pairs' weights in shared memory. A thread keeps
 // its own coordinates and their sums in registers (up to 8 points x 4 features). Only the splits
-// are added across blocks. So pdist visits each pair twice, once for each of its points, and needs
-// no atomics. Wide tiles are bound by arithmetic, and narrow tiles by reading the pair arrays.
+// are added across blocks. So each pair is visited twice, once for each of its points, where
+// mutual_tiles.hip needs partial sums to visit it once. Wide tiles are bound by arithmetic, and
+// narrow tiles by reading the pair arrays.
 #include "hip/distance/marks.h"
 #include "hip/distance/pair_walk.h"
 #include "hip/points/staged_points.h"

@@ -21,8 +21,10 @@ inline constexpr int kThreads = 128;
 inline constexpr int kFoldTerms = 128;
 
 // Chooses how to split the `steps` that each of `blocks` blocks has to do, and returns the steps of
-// one split. `partial_bytes` is the size of one split's partial results.
-int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes, const Limits& limits);
+// one split. `partial_bytes` is the size of one split's partial results, and joining them takes
+// `join_cost` times as long as a sum does.
+int64_t steps_per_split(int64_t blocks, int64_t steps, int64_t partial_bytes, const Limits& limits,
+                        int join_cost = 1);
 // Estimates the cycles that a direct kernel needs for `instructions`, counted over all lanes.
 double direct_cycles(double instructions, DType dtype, const Limits& limits);
 
@@ -202,6 +204,11 @@ struct PointProblem {
   PointProblem(const GradientProblem& problem, int index);
 
   int64_t result_count() const { return count_of(kept) * own.count * features; }
+};
+
+struct TimedGradientPlan {
+  GradientPlan plan;
+  double cycles;  // an estimate
 };
 
 // Where a kernel writes: the problem's result, or one array of partial results for each split.

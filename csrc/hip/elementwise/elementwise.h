@@ -48,8 +48,10 @@ struct Problem {
 
 struct Plan {
   enum class Strategy : uint8_t { kMap, kSum, kTwoSums, kBoxes } strategy;
-  int side = 0;           // the gradient that a block accumulates in its main loop
-  int64_t per_split = 1;  // how many vectors, or how many boxes, a block loops over
+  int side = 0;  // the gradient that a block accumulates in its main loop
+  // How many vectors, rows or boxes a block loops over. For kMap, it is how many indices of the
+  // outermost dimension lie between the vectors of a thread that loops.
+  int64_t per_split = 1;
   // For kSum and kTwoSums: how many threads lie across the kept dimensions, and how many along the
   // summed dimensions. In kTwoSums, `along` is for the sum of the side other than `side`.
   int across = 1, along = 1;
@@ -57,6 +59,8 @@ struct Plan {
   int fold = 1;
   // For kTwoSums: how many threads share the sum of `side`, and how many elements a vector has.
   int depth = 1, width = 1;
+  // How many vectors of a row a thread of kTwoSums has, or how many a thread of kMap loops over.
+  int slots = 1;
   // For kBoxes.
   Box box;
   int threads = 0;

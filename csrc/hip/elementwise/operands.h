@@ -11,9 +11,12 @@
 
 namespace hipgrad::hip::elementwise {
 
+// The scale keeps the inverse a normal number. All but two multiplications depend on the divisor
+// alone, so the compiler computes them once for all quotients that share it.
 template <>
 HIPGRAD_DEVICE float quotient(const float& a, const float& b) {
-  return fast_divide(a, b);
+  const float scale = fabs(b) > 0x1p126F ? 0.25F : fabs(b) < kSmallest<float> ? 0x1p24F : 1;
+  return a * scale * fast_inverse(b * scale);
 }
 
 // Calls `f` with the element type of `dtype`, which is T or narrower.
@@ -45,14 +48,10 @@ struct Reader {
 
   static Reader of(const Problem& problem, size_t operand, int width) {
     const Source& source = problem.sources[operand];
-    const Dims<5>& dims = problem.dims;
-    const int64_t stride = dims[0].stride[operand];
-    const auto aligned = [&](const Dim<5>& dim) { return dim.stride[operand] % width == 0; };
-    Mode mode = stride == 0 ? Mode::kRepeat : Mode::kGather;
-    if (stride == 1 && std::all_of(dims.begin() + 1, dims.end(), aligned) &&
-        is_aligned(source.data, int64_t{width} * source.element_bytes())) {
-      mode = Mode::kVector;
-    }
+    const int64_t stride = problem.dims[0].stride[operand];
+    const Mode mode = has_vectors(problem, operand, width) ? Mode::kVector
+                      : stride == 0                        ? Mode::kRepeat
+                                                           : Mode::kGather;
     return {source, source.number, is_uniform(problem, operand) ? Mode::kUniform : mode, stride};
   }
 
@@ -132,6 +131,17 @@ class Held {
     }
   }
 
+  // In a loop, this keeps the compiler from holding what it derives from the vectors in registers.
+  HIPGRAD_DEVICE void hide() {
+#pragma unroll
+    for (auto& vector : vectors_) {
+      auto words = bit_cast<Array<int, sizeof(vector) / 4>>(vector);
+#pragma unroll
+      for (int& word : words.item) word = opaque(word);
+      vector = bit_cast<Vector<T, kWidth>>(words);
+    }
+  }
+
   HIPGRAD_DEVICE Real operator()(int k, int e) const {
     return is_uniform_ ? uniform_ : vectors_[k][e];
   }
@@ -150,7 +160,7 @@ HIPGRAD_DEVICE void write(const Target& target, int64_t offset,
     typename Vector<S, kWidth>::Values narrower;
 #pragma unroll
     for (size_t e = 0; e < kWidth; ++e) narrower[e] = static_cast<RealOf<S>>(values[e]);
-    Vector<S, kWidth>::of(narrower).store(static_cast<S*>(target.data) + offset);
+    Vector<S, kWidth>::of(narrower).store_global(static_cast<S*>(target.data) + offset);
   });
 }
 
@@ -188,6 +198,13 @@ struct SumArgs {
             sinks[1 - side]};
   }
 };
+
+// A backward takes its blocks in reverse order. It thus starts with the data that the kernel before
+// it wrote or read last, which is still in the cache.
+template <bool kBackward = true>
+HIPGRAD_DEVICE Block in_order(Block block, uint32_t last_block) {
+  return {kBackward ? last_block - block.index : block.index};
+}
 
 inline Limits always_narrow(Limits limits) {
   limits.max_index32 = kMostSumIndex;

@@ -1,6 +1,6 @@
 // The elementwise plan. Problems without a sum, problems with one sum over whole vectors, and most
-// problems with two sums stay in registers. All others go through boxes in shared memory. Long sums
-// are split over blocks.
+// problems that write nothing but sums stay in registers. All others go through boxes in shared
+// memory. Long sums are split over blocks.
 #include <numeric>
 #include <optional>
 
@@ -12,23 +12,6 @@ namespace hipgrad::hip::elementwise {
 namespace {
 
 using Strategy = Plan::Strategy;
-
-// The most terms in one running sum, whose rounding error grows with its length.
-constexpr int64_t kMostTerms = 256;
-// Partial sums may take kSmallWorkspace bytes, or kWorkspaceShare of the incoming gradient's size
-// if that is more.
-constexpr double kWorkspaceShare = 0.04, kSmallWorkspace = 4 << 20;
-
-int64_t target_count(const Problem& problem, int side) {
-  return count_of(dims_of(problem, side, false));
-}
-
-// How many partial sums each element of a gradient may have.
-int64_t affordable_splits(const Problem& problem, int side) {
-  const auto bytes = static_cast<double>(count_of(problem.dims) * size_of(problem.dtype));
-  return static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
-         (size_of(real_of(problem.dtype)) * target_count(problem, side));
-}
 
 // How many splits a sum should have, up to `most`, if each split takes `blocks` blocks. The aim is
 // a grid of `rounds` times as many blocks as the card can run at once.
@@ -95,64 +78,35 @@ Plan plan_sum(const Problem& given, const Limits& limits) {
   return plan;
 }
 
-// Returns nothing if kTwoSums cannot index the problem, or if the partial sums of the other side
-// would take too much workspace.
-std::optional<Plan> plan_two_sums(const Problem& problem, const Limits& limits) {
-  constexpr int kSectorBytes = 32, kMostDepth = 32;
+// Threads loop if no source is as large as the result, or if a large one is read several times.
+Plan plan_map(const Problem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->elementwise;
-  const auto in_both_sums = [&](const auto& dim) {
-    return sums_over(problem, 0, dim) && sums_over(problem, 1, dim);
+  const int64_t count = count_of(problem.dims), outer = problem.dims.back().size;
+  const auto is_broadcast = [&](Operand source) {
+    return std::ranges::any_of(problem.dims, [&](auto& dim) { return dim.stride[source] == 0; });
   };
-  if (problem.dims.size() > kTwoSumsRank || !fits_32_bits(problem.dims, kMostSumIndex) ||
-      std::ranges::any_of(problem.dims, in_both_sums)) {
-    return std::nullopt;
-  }
-
-  // The sum over the inner dimensions is reduced across lanes, and the main loop runs over the
-  // outer sum.
-  const auto inner = std::ranges::find_if(problem.dims, [&](const auto& dim) {
-    return sums_over(problem, 0, dim) || sums_over(problem, 1, dim);
-  });
-  const int side = sums_over(problem, 0, *inner) ? 1 : 0, bytes = size_of(problem.dtype);
-  Plan plan{Strategy::kTwoSums, side};
-  plan.width = problem.dims[0].size % two_sums_width(bytes) == 0 ? two_sums_width(bytes) : 1;
-  const int64_t kept = count_of(common_dims(problem, plan.width));
-  const int64_t own = count_of(dims_of(problem, side, true, plan.width));
-  const int64_t other = count_of(dims_of(problem, 1 - side, true, plan.width));
-
-  // If the innermost dimension is kept, adjacent lanes read a contiguous run of it. A shorter run
-  // leaves more lanes for the other side's sum, which then has fewer tiles and so fewer partial
-  // sums.
-  int64_t& tiles = plan.splits[1 - side];
-  for (int run = tuning.run_bytes;; run /= 2) {
-    if (run < kSectorBytes) return std::nullopt;
-    const int lanes = power_of_two_for(run / (plan.width * bytes), limits.wave_size);
-    const int64_t wanted = ceil_div(other, kSlots);
-    if (inner == problem.dims.begin()) {
-      plan.along =
-          power_of_two_for(std::max(wanted, std::min<int64_t>(other, 2)), limits.wave_size);
-    } else {
-      plan.along = power_of_two_for(wanted, limits.wave_size / power_of_two_for(kept, lanes));
-      plan.across = power_of_two_for(kept, limits.wave_size / plan.along);
-    }
-    tiles = ceil_div(other, plan.along * kSlots);
-    if (tiles <= std::max<int64_t>(affordable_splits(problem, 1 - side), 1)) break;
-  }
-
-  // More depth raises occupancy without needing workspace, so it is preferred to more splits.
-  const int64_t lanes = round_up(kept, plan.across) * tiles * plan.along;
-  const int resident = two_sums_blocks(plan.width, bytes);
-  const int64_t threads =
-      int64_t{tuning.two_sums_rounds} * resident * limits.compute_units * kThreads;
-  const int64_t most = ceil_div(own, tuning.least_terms);
-  plan.depth =
-      power_of_two_for(std::min(most, std::max(ceil_div(threads, lanes), own / kMostTerms)),
-                       std::min(kThreads / (plan.across * plan.along), kMostDepth));
-  const int64_t splits = wanted_splits(problem, side, ceil_div(lanes * plan.depth, kThreads),
-                                       most / plan.depth, resident, tuning.two_sums_rounds, limits);
-  plan.per_split = std::min(ceil_div(own, splits * plan.depth), kMostTerms) * plan.depth;
-  plan.splits[side] = ceil_div(own, plan.per_split);
-  return plan;
+  const auto is_reread = [&](Operand source) {
+    return outer <= tuning.most_map_rereads && problem.dims.back().stride[source] == 0 &&
+           std::ranges::count(problem.dims, 0, [&](auto& dim) { return dim.stride[source]; }) == 1;
+  };
+  // A thread's vectors are aligned, and at least a block's vectors apart. They are whole cache
+  // lines apart if the dimension is long enough for that.
+  const int64_t inner = count / outer, block = int64_t{kThreads} * problem.width();
+  const auto whole = [&](int64_t elements) { return elements / std::gcd(inner, elements); };
+  const int64_t filling =
+      count / block / std::max(tuning.map_blocks_per_unit * limits.compute_units, 1);
+  const int64_t vectors =
+      std::min<int64_t>(tuning.map_vectors, std::max<int64_t>(filling / 2 * 2, 2));
+  const int64_t line = whole(8 * problem.width());
+  const int64_t apart =
+      round_up(ceil_div(block, inner), outer >= vectors * line ? line : whole(problem.width()));
+  // float64 is too rare to deserve the kernels.
+  const bool loops =
+      !problem.backward && problem.dtype != DType::kFloat64 && outer >= 2 * apart &&
+      ((is_broadcast(kLeft) && is_broadcast(kRight)) || is_reread(kLeft) || is_reread(kRight));
+  return {.strategy = Strategy::kMap,
+          .per_split = apart,
+          .slots = loops ? static_cast<int>(vectors) : 1};
 }
 
 // A box of one element. It stages the sources that vary, and the targets that are not sums.
@@ -259,7 +213,7 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
              (problem.dims[0].size % problem.width() == 0 || rows_to_fold(problem, side) > 1) &&
              fits_32_bits(dims_of(problem, side, true), kMostSumIndex);
     case Strategy::kTwoSums:
-      return sums == 2 && plan_two_sums(problem, limits).has_value();
+      return plan_two_sums(problem, limits).has_value();
     default:
       return true;
   }
@@ -279,17 +233,19 @@ Strategy fastest(const Problem& problem, const Limits& limits) {
       is_transposed(problem, kGrad)) {
     return kBoxes;
   }
-  if (can_run(kMap, problem, limits))
-    return element_loads(problem) <= limits.tuning->elementwise.most_element_loads ? kMap : kBoxes;
-  return can_run(kSum, problem, limits)       ? kSum
-         : can_run(kTwoSums, problem, limits) ? kTwoSums
-                                              : kBoxes;
+  if (can_run(kMap, problem, limits)) {
+    const bool loads_few = element_loads(problem) <= limits.tuning->elementwise.most_element_loads;
+    return loads_few || plan_map(problem, limits).slots > 1 ? kMap : kBoxes;
+  }
+  if (can_run(kSum, problem, limits)) return kSum;
+  const auto two_sums = plan_two_sums(problem, limits);
+  return two_sums && suits_two_sums(problem, *two_sums, limits) ? kTwoSums : kBoxes;
 }
 
 Plan choose(const Problem& problem, const Limits& limits) {
   switch (choose_strategy(limits.tuning->elementwise.strategy, can_run, fastest, problem, limits)) {
     case Strategy::kMap:
-      return {Strategy::kMap};
+      return plan_map(problem, limits);
     case Strategy::kSum:
       return plan_sum(problem, limits);
     case Strategy::kTwoSums:

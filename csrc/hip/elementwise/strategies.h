@@ -1,6 +1,8 @@
 // Constants and helpers that the elementwise plan and its kernels share.
 #pragma once
 
+#include <optional>
+
 #include "hip/common/integer.h"
 #include "hip/elementwise/elementwise.h"
 
@@ -17,14 +19,19 @@ constexpr int sum_blocks(int element_bytes) {
 // kSum and kTwoSums use 32-bit offsets, because they have no registers to spare for wider ones.
 inline constexpr int64_t kMostSumIndex = INT32_MAX;
 
-// A thread of kTwoSums has kSlots vectors in flight, and indexes up to kTwoSumsRank dimensions.
+// A thread of kTwoSums has up to kSlots vectors of a row, and indexes up to kTwoSumsRank
+// dimensions.
 inline constexpr int kSlots = 8, kTwoSumsRank = 8;
 
 // Each element of the kSlots vectors needs a register for its accumulator, so half types use 8-byte
 // vectors. A single float64 is as long as those.
 constexpr int two_sums_width(int element_bytes) { return element_bytes == 8 ? 1 : 4; }
 constexpr int two_sums_blocks(int width, int element_bytes) {
-  return element_bytes == 8 ? 1 : width > 1 ? 2 : 3;
+  return width > 1 || element_bytes == 8 ? 2 : 3;
+}
+// How many rows a thread has in flight, in 32 registers.
+constexpr int two_sums_rows(int width, int element_bytes) {
+  return 16 / std::max(width * element_bytes, 4);
 }
 
 inline bool sums_over(const Problem& problem, int side, const Dim<5>& dim) {
@@ -58,17 +65,45 @@ Dims<5> dims_where(const Problem& problem, int width, Test test) {
   return dims;
 }
 
-// The dimensions that neither side is summed over.
-inline Dims<5> common_dims(const Problem& problem, int width) {
-  return dims_where(problem, width, [&](const auto& dim) {
-    return !sums_over(problem, 0, dim) && !sums_over(problem, 1, dim);
-  });
-}
+// The dimensions of kTwoSums: those that its main loop sums over for the own `side`, those that its
+// lanes sum over for the other side, and the rest. If only one side is summed, the other kind of
+// dimension stands for all those that this side keeps.
+struct TwoSumsDims {
+  Dims<5> own, other, common;
+
+  TwoSumsDims(const Problem& problem, int side, int width) {
+    const auto is_for = [&](int which, const Dim<5>& dim) {
+      return is_summed(problem, which) ? sums_over(problem, which, dim)
+                                       : !sums_over(problem, 1 - which, dim);
+    };
+    own = dims_where(problem, width, [&](const auto& dim) { return is_for(side, dim); });
+    other = dims_where(problem, width, [&](const auto& dim) { return is_for(1 - side, dim); });
+    common = dims_where(problem, width,
+                        [&](const auto& dim) { return !is_for(0, dim) && !is_for(1, dim); });
+  }
+};
 
 // The dimensions that the gradient of `side` is summed over if `summed`, and otherwise the rest.
 inline Dims<5> dims_of(const Problem& problem, int side, bool summed, int width = 1) {
   return dims_where(problem, width,
                     [&](const auto& dim) { return sums_over(problem, side, dim) == summed; });
+}
+
+// The most terms in one running sum, whose rounding error grows with its length.
+inline constexpr int64_t kMostTerms = 256;
+// Partial sums may take kSmallWorkspace bytes, or kWorkspaceShare of the incoming gradient's size
+// if that is more.
+inline constexpr double kWorkspaceShare = 0.04, kSmallWorkspace = 4 << 20;
+
+inline int64_t target_count(const Problem& problem, int side) {
+  return count_of(dims_of(problem, side, false));
+}
+
+// How many partial sums each element of a gradient may have.
+inline int64_t affordable_splits(const Problem& problem, int side) {
+  const auto bytes = static_cast<double>(count_of(problem.dims) * size_of(problem.dtype));
+  return static_cast<int64_t>(std::max(kWorkspaceShare * bytes, kSmallWorkspace)) /
+         (size_of(real_of(problem.dtype)) * target_count(problem, side));
 }
 
 // The indices of the dimensions that dims_of() returns.
@@ -97,6 +132,15 @@ inline bool is_dense(const Problem& problem, size_t source) {
   return is_aligned(described.data, int64_t{problem.width()} * described.element_bytes());
 }
 
+// Whether a source consists of aligned vectors along the innermost dimension.
+inline bool has_vectors(const Problem& problem, size_t source, int width) {
+  const auto aligned = [&](const Dim<5>& dim) { return dim.stride[source] % width == 0; };
+  const Source& described = problem.sources[source];
+  return problem.dims[0].stride[source] == 1 &&
+         std::all_of(problem.dims.begin() + 1, problem.dims.end(), aligned) &&
+         is_aligned(described.data, int64_t{width} * described.element_bytes());
+}
+
 // Joins every `fold` rows of a problem with two dimensions into one row.
 inline Problem folded(Problem problem, int fold) {
   if (fold == 1) return problem;
@@ -113,6 +157,11 @@ struct Sink {
 };
 
 using Sinks = std::array<Sink, 2>;
+
+// Returns nothing if kTwoSums cannot run the problem, or lacks the workspace for it.
+std::optional<Plan> plan_two_sums(const Problem&, const Limits&);
+// Whether that plan is faster than kBoxes.
+bool suits_two_sums(const Problem&, const Plan&, const Limits&);
 
 void launch_map(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_sum(const Problem&, const Plan&, const Sinks&, const Queue&);

@@ -17,6 +17,7 @@ struct Walk {
   bool rows;
   bool plain;  // whether the loop only adds up aligned vectors at a constant stride
   int across, along;
+  uint32_t last_block;
   uint32_t tiles;  // how many blocks it takes to cover the kept dimensions
   int64_t kept_count, summed_count, per_split;
   Indexer<4> kept, summed;
@@ -47,9 +48,9 @@ HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t s
 }
 
 template <class Op, class T>
-HIPGRAD_KERNEL(kThreads, sum_blocks(sizeof(T)))
+HIPGRAD_KERNEL(kThreads, std::min(sum_blocks(sizeof(T)), kWave == 64 ? 3 : 4))
 elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = in_order(slice.wait_for_previous_kernel(), walk.last_block);
   using Real = RealOf<T>;
   using Index = uint32_t;  // The plan ensures that no index exceeds kMostSumIndex.
   constexpr int kWidth = kVectorWidth<T>;
@@ -80,6 +81,7 @@ elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
   }
 #pragma unroll 1
   for (int done = 0; !plain && done < span; done += kCount * walk.along) {
+    if constexpr (sizeof(T) == 2 && kReadsOperands<Op>) own.hide();
     const auto has = [&](int k) { return done + k * walk.along < span; };
     Array<Index, 4> offsets[kCount];
 #pragma unroll
@@ -161,11 +163,13 @@ void launch_sum(const Problem& given, const Plan& plan, const Sinks& sinks, cons
   const int64_t tiles = ceil_div(count_of(kept), plan.across);
   SumArgs args = SumArgs::of(problem, side, problem.width(), sinks);
   args.own_sink.split_stride *= plan.fold;
+  const int64_t blocks = tiles * plan.splits[side] / plan.fold;
   const Walk walk{sums_over(problem, side, problem.dims[0]),
                   summed.size() == 1 && args.grad.mode == Reader::Mode::kVector &&
                       args.other_sink.target.data == nullptr,
                   plan.across,
                   plan.along,
+                  static_cast<uint32_t>(blocks - 1),
                   static_cast<uint32_t>(tiles),
                   count_of(kept),
                   count_of(summed),
@@ -173,8 +177,7 @@ void launch_sum(const Problem& given, const Plan& plan, const Sinks& sinks, cons
                   Indexer<4>(kept, queue.limits),
                   Indexer<4>(summed, always_narrow(queue.limits))};
   with_kernel_types(problem, [&]<class Op, class T>(Op, Tag<T>) {
-    launch<elementwise_sum_kernel<Op, T>>(queue, {tiles * plan.splits[side] / plan.fold, kThreads},
-                                          args, walk);
+    launch<elementwise_sum_kernel<Op, T>>(queue, {blocks, kThreads}, args, walk);
   });
 }
 

@@ -63,7 +63,7 @@ struct Epilogue {
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) accumulators[e] = alpha * accumulators[e] + beta * terms[e];
     if constexpr (std::is_same_v<Target, float> && kWidth == kVectorWidth<float>) {
-      store_four_floats(target, accumulators.item);
+      Vector<float, kWidth>::of(accumulators).store_global(target);
     } else {
       Vector<Target, kWidth>::of(accumulators).store(target);
     }

@@ -290,8 +290,9 @@ HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selec
 
 HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) { return *source; }
 
-HIPGRAD_DEVICE void store_four_floats(float* target, const float* values) {
-  __builtin_memcpy(__builtin_assume_aligned(target, kVectorBytes), values, kVectorBytes);
+template <size_t kWords>
+HIPGRAD_DEVICE void store_words(void* target, const uint32_t (&words)[kWords]) {
+  __builtin_memcpy(__builtin_assume_aligned(target, sizeof(words)), words, sizeof(words));
 }
 
 // A kernel that prints needs PCIe atomics, and cannot even be launched on a system without them. So
@@ -337,6 +338,8 @@ HIPGRAD_DEVICE const Args& args_in_loop(const Args& args) {
 HIPGRAD_DEVICE float flushing_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 
 HIPGRAD_DEVICE float flushing_log2(float x) { return __builtin_amdgcn_logf(x); }
+
+HIPGRAD_DEVICE float flushing_sqrt(float x) { return __builtin_amdgcn_sqrtf(x); }
 
 HIPGRAD_DEVICE float fast_inverse(float x) { return __builtin_amdgcn_rcpf(x); }
 

@@ -354,12 +354,18 @@ HIPGRAD_DEVICE uint32_t load_zero_extended(const uint16_t* source) {
   return bits;
 }
 
-// Stores an aligned vector to global memory. In a large kernel, nvcc may otherwise take four
-// stores, each of which writes a part of every sector.
-HIPGRAD_DEVICE void store_four_floats(float* target, const float* values) {
-  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(values[0]),
-               "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+// Stores 2 or 4 aligned words to global memory. In a large kernel, nvcc may otherwise take a store
+// for each word, each of which writes a part of every sector.
+template <size_t kWords>
+HIPGRAD_DEVICE void store_words(void* target, const uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 4) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  }
 }
 
 // Prefetches the sector around `address` into the L2 cache, on cards that can do so without a
@@ -420,6 +426,12 @@ HIPGRAD_DEVICE float flushing_log2(float x) {
   return x;
 }
 
+// A subnormal argument may count as zero.
+HIPGRAD_DEVICE float flushing_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // fast_inverse() and fast_rsqrt() need an argument and a result that are normal numbers.
 HIPGRAD_DEVICE float fast_inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -438,7 +450,12 @@ HIPGRAD_DEVICE float fast_rsqrt(float x) {
   return x;
 }
 
-HIPGRAD_DEVICE double fast_rsqrt(double x) { return rsqrt(x); }
+HIPGRAD_DEVICE double fast_rsqrt(double x) {
+  double root;
+  asm("rsqrt.approx.ftz.f64 %0, %1;" : "=d"(root) : "d"(x));
+  const double error = fma(-x * root, root, 1.0);
+  return fma(fma(error, 0.375, 0.5), root * error, root);
+}
 
 // fast_exp2(), fast_log2() and fast_divide() are within about 2 ulp over the whole range,
 // subnormals included.

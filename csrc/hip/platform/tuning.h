@@ -50,6 +50,7 @@ struct DistanceTuning {
   float block_overhead = 0.5F, second_launch = 2;
   // The bytes of partial sums that cost one unit of time.
   float partial_bytes_per_step = 2e6;
+  int join_norms_cost = 2;  // Partial norms take this many times as long.
 
   // Rough instruction counts, which choose between the tiled kernels and the kernels for few
   // points. A term is one feature of one pair of points.
@@ -82,6 +83,18 @@ struct DistanceTuning {
   // The gradient uses kSkinny only if the smaller side has at most this many points per feature.
   // With more, computing each pair's weight costs more than the pair's terms.
   int skinny_points_per_feature = 2;
+
+  // kMutual divides its work among `mutual_blocks_per_unit` blocks on each compute unit, and a
+  // pair's weight takes it `mutual_weight` instructions.
+  int mutual_blocks_per_unit = 3, mutual_weight = 30;
+  // The most bytes of its partial sums. The documented workspace allows no more than the default.
+  int mutual_partial_bytes = 32 << 20;
+  // It replaces kStrips above `strip_euclidean_features` features, or `strip_norm_features` for
+  // other norms, if the smaller side has `mutual_least_points` points.
+  int strip_euclidean_features = 8, strip_norm_features = 2, mutual_least_points = 32;
+  // Beside its estimate, that of the gradient on matrix cores counts this many times. Those have a
+  // long epilogue for each pair, and cost more on clustered data.
+  float gram_handicap = 1.5F;
 
   // Distances use matrix cores only if the direct kernels, which work from differences, would take
   // at least this many times Limits::launch_cycles.
@@ -240,16 +253,21 @@ struct LinearLossTuning {
 struct SoftmaxTuning {
   Forced strategy = 0;
 
-  // A single-pass loss has a high fixed cost per row. So with more vectors than this it goes to
-  // kRows, which gives a row fewer lanes than kShortRows does.
-  int most_short_loss_vectors = 8;
+  // A single-pass loss has a high fixed cost per row. So with more vectors than this, or a number
+  // that leaves lanes idle, it goes to kRows, which gives a row fewer lanes than kShortRows does.
+  int most_short_loss_vectors = 16;
   // kRows spreads each row over more threads until a compute unit has this many threads.
   int least_threads_per_unit = 512;
   int largest_lone_block = 512;  // A row that needs more threads takes a cluster of smaller blocks.
-  // A misaligned row that is shorter than this consists mostly of its ends, and goes to kBoxes.
+  // A misaligned row that is shorter than this consists mostly of its ends, and goes to kBoxes. A
+  // loss has more to do for each row, and needs twice the length.
   int shortest_misaligned_row_bytes = 512;
   // How many vectors a thread of kColumns keeps in shared memory: usually, and at most.
   int usual_staged_vectors = 10, most_staged_vectors = 16;
+  // kColumns leaves short rows to kBoxes unless those that lie side by side span this many bytes.
+  int least_column_run_bytes = 64;
+  // The layout of a mask hardly matters if each of its elements is read this many times.
+  int least_mask_uses = 8;
 
   // A loss over strided rows gives each thread whole rows if the rows that lie side by side span
   // `least_thread_run_bytes`, or `least_half_run_bytes` if half types are read element by element.
@@ -269,9 +287,13 @@ struct SoftmaxTuning {
   // its lane keeps in a register, for one whose exponential is computed twice, for a row, and for a
   // round of the shuffle reduction.
   int held_element_cost = 12, reread_element_cost = 19, row_cost = 50, shuffle_cost = 16;
+  // A loss's cost for a row, and how many times as much a row costs if it is not kept in registers.
+  int loss_row_cost = 400, reread_row_factor = 3;
   // The segment length and the shared memory of a box whose rows are split over blocks, and so are
   // read twice. Long parts of rows mean few partial softmax summaries.
   int split_segment_bytes = 128, split_box_bytes = 36 << 10;
+  // The segment length of a loss's backward, which needs no summaries of parts.
+  int apply_segment_bytes = 512;
   // The box shapes that hold whole rows on the chip, from the fastest to the slowest. Each gives
   // the segment length to aim for, a block's most shared memory, and the most blocks in a cluster.
   struct BoxShape {
@@ -284,8 +306,13 @@ struct ElementwiseTuning {
   Forced strategy = 0;
 
   // kMap reads the sources of a ragged problem element by element, unless they are dense. With more
-  // such loads for each vector, kBoxes is faster.
+  // such loads for each vector, kBoxes is faster unless the threads loop.
   int most_element_loads = 8;
+  // A thread of kMap loops over up to `map_vectors` vectors, as long as each compute unit keeps
+  // `map_blocks_per_unit` blocks.
+  int map_vectors = 16, map_blocks_per_unit = 12;
+  // A source that is read more often than this is small, and so stays in the cache.
+  int most_map_rereads = 8;
   // The fewest adjacent threads of kSum in a row sum (four read two whole sectors), and in a column
   // sum.
   int least_along = 4, least_across = 32;
@@ -293,9 +320,15 @@ struct ElementwiseTuning {
   // A thread of kSum needs this many vectors to amortize the block's final reduction.
   int vectors_per_thread = 16;
   // How many waves of blocks each strategy aims for. A few waves reduce the tail effect.
-  int sum_rounds = 4, two_sums_rounds = 2, box_rounds = 3;
+  int sum_rounds = 4, box_rounds = 3;
   int run_bytes = 128;  // the contiguous bytes that adjacent lanes should read, for coalescing
-  int least_terms = 8;  // A thread of kTwoSums needs this many iterations to amortize its setup.
+  // The cost model of kTwoSums, in iterations of one block: a block's prologue and epilogue, the
+  // launch that adds up partial sums, and the latency that a compute unit fails to hide, as a share
+  // of the blocks that it holds.
+  float block_iterations = 1.5F, launch_iterations = 2, exposed_share = 0.5F;
+  // kTwoSums also takes a single sum of the incoming gradient, if its lanes read contiguous runs of
+  // this many bytes, and its main loop has this many rows.
+  int least_one_sum_run_bytes = 32, least_one_sum_rows = 16;
 
   int box_threads = 128;
   int box_bytes = 26 << 10;  // the shared memory of a block
@@ -311,11 +344,10 @@ struct ReorderTuning {
   int box_bytes = 54 << 10;  // the shared memory of a block, for the source and the target
   // Small problems get smaller boxes, so that each compute unit has this many blocks.
   int blocks_per_unit = 4;
-  // One-byte elements need a larger box to amortize the index arithmetic.
-  int byte_box_bytes = 74 << 10;
   // The target's segments are this many times as long as the source's, because writing part of a
   // sector costs more than reading part of a sector.
   int target_segment_ratio = 3;
+  int aligned_segment_ratio = 1;  // the same, if the target's rows are whole sectors
   int item_steps = 12;  // Finding an item of a box costs as much as moving this many elements.
 };
 
@@ -353,7 +385,6 @@ struct Tuning {
 // What `make tune` found on an H100 and an H200.
 inline constexpr Tuning kNvidiaTuning = [] {
   Tuning tuning;
-  tuning.softmax.most_short_loss_vectors = 32;
   tuning.softmax.usual_staged_vectors = 16;
   tuning.softmax.most_staged_vectors = 22;
   tuning.softmax.shortest_half_column = 179;
@@ -404,7 +435,7 @@ inline constexpr Tuning kCdnaTuning = [] {
   tuning.elementwise.blocks_per_unit = 3;
   tuning.reorder.box_bytes = 20480;
   tuning.reorder.blocks_per_unit = 3;
-  tuning.reorder.byte_box_bytes = 20480;
+  tuning.distance.mutual_blocks_per_unit = 4;
   tuning.gemm.bytes_per_cycle = 7;
   tuning.gemm.half_terms_per_cycle = 1000;
   tuning.gemm.blas_misaligned_slowdown = 1.25;
@@ -422,6 +453,7 @@ inline constexpr Tuning kLargeLdsTuning = [] {
   tuning.softmax.box_bytes_per_thread = 96;
   tuning.elementwise.box_threads = 256;
   tuning.elementwise.blocks_per_unit = 6;
+  tuning.distance.mutual_blocks_per_unit = 4;
   tuning.gemm.bytes_per_cycle = 11;
   tuning.gemm.half_terms_per_cycle = 2000;
   tuning.gemm.parts_terms_per_cycle = 150;

@@ -52,6 +52,15 @@ struct alignas(sizeof(T) * kSize < kVectorBytes ? sizeof(T) * kSize : kVectorByt
 
   HIPGRAD_DEVICE void store(T* target) const { *reinterpret_cast<Vector*>(target) = *this; }
 
+  // Like store(), for a target in global memory. It is sure to take a single instruction.
+  HIPGRAD_DEVICE void store_global(T* target) const {
+    if constexpr (sizeof(Vector) == 8 || sizeof(Vector) == 16) {
+      store_words(target, bit_cast<Array<uint32_t, sizeof(Vector) / 4>>(*this).item);
+    } else {
+      store(target);
+    }
+  }
+
   static HIPGRAD_DEVICE Vector of(const Values& values) {
     Vector vector;
 #pragma unroll

@@ -251,11 +251,14 @@ template <class Real>
 struct ThreeHalvesNorm : NormDefaults<Real> {
   using Weights = Array<Real, 2>;
 
-  // The signed square root of x. It is NaN for an infinite x.
-  static HIPGRAD_DEVICE Real root(Real x) { return x * fast_rsqrt(fmax(fabs(x), kSmallest<Real>)); }
+  // The square root of |x|. It is not finite for an infinite x.
+  static HIPGRAD_DEVICE float root(float x) { return flushing_sqrt(fabs(x)); }
+  static HIPGRAD_DEVICE double root(double x) {
+    return fabs(x) * fast_rsqrt(fabs(x) < kSmallest<double> ? kSmallest<double> : fabs(x));
+  }
 
   HIPGRAD_DEVICE Real add(Real sum, Real delta, Scale<Real> /*largest*/) const {
-    return sum + delta * root(delta);
+    return sum + fabs(delta) * root(delta);
   }
   HIPGRAD_DEVICE Real finish(Real sum, Scale<Real> /*largest*/) const {
     return cbrt(sum) * cbrt(sum);
@@ -264,12 +267,11 @@ struct ThreeHalvesNorm : NormDefaults<Real> {
     return sum >= kSmallest<Real> * Real{0x1p26} && sum < kInfinity<Real>;
   }
   HIPGRAD_DEVICE Weights weigh(Real grad, Real distance) const {
-    return {grad, distance == 0
-                      ? 0
-                      : fast_rsqrt(distance < kSmallest<Real> ? kSmallest<Real> : distance)};
+    const Real inverse = fast_rsqrt(distance < kSmallest<Real> ? kSmallest<Real> : distance);
+    return {grad, distance == 0 || distance == kInfinity<Real> ? 0 : inverse};
   }
   HIPGRAD_DEVICE Real add_gradient(Real sum, Weights weights, Real delta) const {
-    return sum + weights[0] * (weights[1] * root(delta));
+    return sum + weights[0] * (copysign(weights[1], delta) * root(delta));
   }
 };
 

@@ -90,18 +90,31 @@ bool can_cast(const Problem& problem) {
          is_vectorized(problem, kTarget, width, 0, 0);
 }
 
+int64_t target_row_bytes(const Problem& problem) {
+  return problem.dims[0].size * problem.target_bytes();
+}
+
+// A wave of kRegisters stores square tiles in runs of two sectors. Returns whether the target's
+// rows cut so many of those runs that boxes are faster, which they never are for small elements.
+bool cuts_runs(const Plan& plan) {
+  constexpr int kRun = 2 * kSectorBytes;
+  const int64_t row = target_row_bytes(plan.problem);
+  return plan.source_side == plan.target_side && plan.problem.element_bytes >= 4 &&
+         row > 2 * kRun && row % (row < 8 * kRun ? kRun : kSectorBytes) != 0;
+}
+
 // The box grows along the inner dimensions of both operands, so that both move long segments.
 Plan plan_boxes(const Problem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->reorder;
   const int from = problem.element_bytes, to = problem.target_bytes();
+  const int budget = box_budget(tuning.box_bytes, count_of(problem.dims) * (from + to),
+                                tuning.blocks_per_unit, limits);
   Box box(strides_of<kBoxOperands>(problem.dims, {kSource, kTarget}),
           {{{problem.source, from}, {problem.target, to}}});
-  const int budget =
-      box_budget(from == 1 ? tuning.byte_box_bytes : tuning.box_bytes,
-                 count_of(problem.dims) * (from + to), tuning.blocks_per_unit, limits);
-  box.grow(
-      {{box.order_of(kTarget), to}, {box.order_of(kSource), from * tuning.target_segment_ratio}},
-      [&](const Box& larger) { return larger.shared_bytes() <= budget; });
+  const int ratio = target_row_bytes(problem) % kSectorBytes == 0 ? tuning.aligned_segment_ratio
+                                                                  : tuning.target_segment_ratio;
+  box.grow({{box.order_of(kTarget), to}, {box.order_of(kSource), from * ratio}},
+           [&](const Box& larger) { return larger.shared_bytes() <= budget; });
   return {.strategy = Plan::Strategy::kBoxes,
           .problem = problem,
           .box = std::move(box),
@@ -135,7 +148,8 @@ Plan plan(const Problem& given, const Limits& limits) {
   const auto inner =
       std::ranges::find(problem.dims, 1, [](const auto& dim) { return dim.stride[kSource]; });
   if (inner != problem.dims.begin() && inner != problem.dims.end()) {
-    if (auto chosen = plan_registers(problem, inner - problem.dims.begin())) return *chosen;
+    const auto chosen = plan_registers(problem, inner - problem.dims.begin());
+    if (chosen && (!can_box || !cuts_runs(*chosen) || is_forced(kRegisters))) return *chosen;
   }
   // kBoxes gains nothing if the source has no contiguous dimension, or if a box is tiny.
   if (can_box && inner != problem.dims.end() && !is_forced(kRegisters)) {

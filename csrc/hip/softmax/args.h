@@ -17,9 +17,10 @@ struct Args {
   Op op;
   Real beta;
   Phase phase;
-  bool causal;
-  uint32_t parts, summary_stride, last_block;
+  bool causal, reversed;
+  uint32_t parts, last_block;
   int64_t rows, length;
+  int64_t row_stride, part_stride;  // of the summaries
   const typename Op::Input* input;
   const typename Op::Other* other;
   Result* result;
@@ -31,11 +32,13 @@ struct Args {
         beta(static_cast<Real>(problem.beta)),
         phase(pass.phase),
         causal(problem.causal),
+        reversed(pass.phase == Phase::kApply || (problem.backward && pass.phase == Phase::kWhole)),
         parts(static_cast<uint32_t>(plan.parts)),
-        summary_stride(static_cast<uint32_t>(pass.summary_stride)),
         last_block(static_cast<uint32_t>(plan.blocks - 1)),
         rows(plan.rows),
         length(count_of(problem.reduced)),
+        row_stride(plan.summaries_by_row ? plan.parts : 1),
+        part_stride(plan.summaries_by_row ? 1 : plan.rows),
         input(static_cast<const typename Op::Input*>(problem.data[kInput])),
         other(static_cast<const typename Op::Other*>(problem.data[kOther])),
         result(static_cast<Result*>(const_cast<void*>(problem.data[kResult]))),
@@ -58,26 +61,25 @@ struct Args {
     return is_causal() && key < length ? key + 1 : length;
   }
 
-  // The kApply launch takes the blocks in reverse order. It thus starts with the data that the
-  // launch before it read last, which is still in the cache.
+  // A backward, and the kApply launch, take the blocks in reverse order. They thus start with the
+  // data that the kernel before them wrote or read last, which is still in the cache.
   HIPGRAD_DEVICE uint32_t number_of(Block block) const {
-    return applies_only() ? last_block - block.index : block.index;
+    return reversed ? last_block - block.index : block.index;
   }
 
   // `row` is the row's number in the strategy's own order. A loss indexes its summaries by the key
   // instead, because the key is the same in every strategy.
   HIPGRAD_DEVICE Summary& summary(int64_t row, int64_t key, uint32_t part = 0) const {
-    return summaries[(Op::kLoss ? key : row) * summary_stride + part];
+    return summaries[(Op::kLoss ? key : row) * row_stride + part * part_stride];
   }
 
   // Stores `values` at `target`, plus beta times the old contents if the result is blended.
   template <int kSize>
   HIPGRAD_DEVICE void blend(Result* target, typename Vector<Result, kSize>::Values values) const {
-    if (blends()) {
-      const auto old = Vector<Result, kSize>::load(target);
+    if (!blends()) return Vector<Result, kSize>::of(values).store_global(target);
+    const auto old = Vector<Result, kSize>::load(target);
 #pragma unroll
-      for (int e = 0; e < kSize; ++e) values[e] += beta * old[e];
-    }
+    for (int e = 0; e < kSize; ++e) values[e] += beta * old[e];
     Vector<Result, kSize>::of(values).store(target);
   }
 
@@ -85,7 +87,7 @@ struct Args {
   // last, with the sums over the rows that it finished.
   HIPGRAD_DEVICE void add_up(Sums sums, Block block) const {
     if (partial_sums == nullptr) return;
-    sums = reduce_lanes(sums, kWave, Plus{});
+    sums = reduce_lanes<kWave>(sums, Plus{});
     if (threadIdx.x % kWave == 0) partial_sums[block.thread() / kWave] = sums;
   }
 };

@@ -18,14 +18,15 @@ struct Boxes {
   int lanes_log2, per_thread;
   int extent, cut_index;  // the box's extent and cut index along the rows
   bool clustered;
+  Divider by_parts;
   int summaries_at;        // byte offset in shared memory of the cluster's summaries
   Array<int, 3> pitch;     // the bytes from one element of a row to the next
-  BoxIndexer<int, 3> row;  // gives a row's offset in each operand, in bytes
+  BoxIndexer<int, 4> row;  // gives a row's offset in each operand, in bytes
   // If several dimensions are reduced, a row consists of several "lines" along the first. This
   // gives a line's offset in each operand, in bytes.
   BoxIndexer<int, 3> line;
   BoxIndexer<int64_t, 1> key;
-  Array<StagedOperand, 3> operands;
+  Array<StagedOperand, 4> operands;  // For a loss, the targets are staged as kKey.
   BoxGrid<4> grid;
 };
 
@@ -88,7 +89,7 @@ struct Rows {
   const Boxes& boxes;    // NOLINT(*-ref-data-members)
   int64_t first_key;
   uint32_t part;
-  Array<char*, 3> corner;
+  Array<char*, 4> corner;
   BoxCounts counts;
   int length;                      // of this box's part of each row
   typename Args<Op>::Sums sums{};  // for a loss: over the rows that this thread has finished
@@ -96,11 +97,11 @@ struct Rows {
   HIPGRAD_DEVICE int lanes() const { return 1 << boxes.lanes_log2; }
   HIPGRAD_DEVICE int lane() const { return threadIdx.x & (lanes() - 1); }
 
-  HIPGRAD_DEVICE void finish(typename Op::Summary summary, int64_t key) {
-    if (lane() == 0) sums = Plus{}(sums, args.op.finish(summary, key));
+  HIPGRAD_DEVICE void finish(typename Op::Summary summary, Row id) {
+    if (lane() == 0) sums = Plus{}(sums, args.op.finish(summary, id));
   }
 
-  // Calls `visit(row, key, exists, cursor)` for this thread's rows. A lane without a row gets no
+  // Calls `visit(row, id, exists, cursor)` for this thread's rows. A lane without a row gets no
   // elements, but still makes the call, because the whole wave has to reach the shuffles. A box at
   // the edge of the tensor may have fewer rows than the others. A softmax computes the missing rows
   // from whatever shared memory holds, and never stores them.
@@ -116,18 +117,21 @@ struct Rows {
       bool exists = row < boxes.row.count();
       const auto offset = boxes.row(exists ? row : first, {}).offset;
       Cursor<Op> cursor{{}, {}, count};
-      int64_t key = first_key;
+      Row id{first_key, -1};
       if (Op::kLoss || args.is_causal()) {
         const auto found = boxes.key(row, counts);
         exists &= found.inside;
-        key += exists ? found.offset[0] : 0;
+        id.key += exists ? found.offset[0] : 0;
+        if constexpr (Op::kLoss)
+          id.target =
+              args.op.position_of(*reinterpret_cast<const int64_t*>(corner[kKey] + offset[kKey]));
         const int64_t position = int64_t{part} * boxes.extent + lane();
         cursor.position = static_cast<int>(position);
         cursor.lanes = lanes();
-        const int to_target = args.op.target_of(key) - static_cast<int>(position);
+        const int to_target = id.target - static_cast<int>(position);
         if ((to_target & (lanes() - 1)) == 0) cursor.target = to_target >> boxes.lanes_log2;
         cursor.visible =
-            (count_below(position, args.visible(key), length) + lanes() - 1) >> boxes.lanes_log2;
+            (count_below(position, args.visible(id.key), length) + lanes() - 1) >> boxes.lanes_log2;
       }
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
@@ -138,7 +142,7 @@ struct Rows {
       // is overwriting.
       char* const spare = dynamic_shared() + boxes.summaries_at;
       if (!exists) cursor = {{spare, spare, spare}, {}, 0};
-      visit(row, key, exists, cursor);
+      visit(row, id, exists, cursor);
     }
   }
 };
@@ -146,12 +150,12 @@ struct Rows {
 // Processes a whole row in registers, with the smallest multiple of kStep that covers a thread's
 // elements. That multiple is from kLeast to kMost.
 template <int kStep, int kLeast, int kMost, class Op>
-HIPGRAD_DEVICE void map_held(Rows<Op>& rows, int64_t key, bool exists, const Cursor<Op>& cursor) {
+HIPGRAD_DEVICE void map_held(Rows<Op>& rows, Row id, bool exists, const Cursor<Op>& cursor) {
   if constexpr (kLeast < kMost) {
     constexpr int kMiddle = (kLeast + kMost - kStep) / 2;
     rows.boxes.per_thread <= kMiddle
-        ? map_held<kStep, kLeast, kMiddle>(rows, key, exists, cursor)
-        : map_held<kStep, kMiddle + kStep, kMost>(rows, key, exists, cursor);
+        ? map_held<kStep, kLeast, kMiddle>(rows, id, exists, cursor)
+        : map_held<kStep, kMiddle + kStep, kMost>(rows, id, exists, cursor);
   } else {
     constexpr int kSure = kMost - kStep;
     const Op& op = rows.args.op;
@@ -160,22 +164,22 @@ HIPGRAD_DEVICE void map_held(Rows<Op>& rows, int64_t key, bool exists, const Cur
     const auto summary = mine.summarize(op, rows.lanes());
     if (!exists) return;
     if constexpr (Op::kWritesResult) {
-      const auto factors = op.factors(summary, key);
+      const auto factors = op.factors(summary, id);
 #pragma unroll
       for (int k = 0; k < kMost; ++k) {
         if (k < kSure || k < cursor.left)
           cursor.result(k) = narrow<typename Op::Result>(mine.result(op, factors, k));
       }
     } else {
-      rows.finish(summary, key);
+      rows.finish(summary, id);
     }
   }
 }
 
 template <int kStep, int kLeast, int kMost, class Op>
 HIPGRAD_DEVICE void map_held_rows(Rows<Op>& rows) {
-  rows.for_each([&](int, int64_t key, bool exists, const Cursor<Op>& cursor) {
-    map_held<kStep, kLeast, kMost>(rows, key, exists, cursor);
+  rows.for_each([&](int, Row id, bool exists, const Cursor<Op>& cursor) {
+    map_held<kStep, kLeast, kMost>(rows, id, exists, cursor);
   });
 }
 
@@ -238,14 +242,14 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
   const Op& op = args.op;
   const Boxes& boxes = rows.boxes;
   const uint32_t part = rows.part;
-  const int64_t first_row = int64_t{number / args.parts} * boxes.row.count();
+  const int64_t first_row = int64_t{boxes.by_parts.narrow(number)[0]} * boxes.row.count();
   auto* exchanged = reinterpret_cast<Summary*>(dynamic_shared() + boxes.summaries_at);
   if (boxes.clustered) cluster_wait();
 
   // A cluster runs this loop twice: first to exchange its summaries, and then to apply them.
 #pragma unroll 1
   for (Phase phase = boxes.clustered ? Phase::kSummarize : args.phase;; phase = Phase::kApply) {
-    rows.for_each([&](int row, int64_t key, bool exists, const Cursor<Op>& cursor) {
+    rows.for_each([&](int row, Row id, bool exists, const Cursor<Op>& cursor) {
       Summary summary = Op::nothing();
       if (phase != Phase::kApply) {
         // Longer chunks of a smoothed float64 loss would spill AMD's scalar registers.
@@ -263,23 +267,24 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
       if (!exists) return;
       if (phase == Phase::kSummarize) {
         if (!boxes.clustered && rows.lane() == 0)
-          args.summary(first_row + row, key, part) = summary;
+          args.summary(first_row + row, id.key, part) = summary;
         for (uint32_t rank = rows.lane(); boxes.clustered && rank < args.parts;
              rank += rows.lanes()) {
           *in_cluster_block(&exchanged[part * boxes.row.count() + row], rank) = summary;
         }
         return;
       }
-      if (phase == Phase::kApply && !boxes.clustered) summary = args.summary(first_row + row, key);
+      if (phase == Phase::kApply && !boxes.clustered)
+        summary = args.summary(first_row + row, id.key);
 #pragma unroll 1
       for (uint32_t rank = 0; boxes.clustered && rank < args.parts; ++rank) {
         summary = op(summary, exchanged[rank * boxes.row.count() + row]);
       }
 
       if constexpr (Op::kWritesResult) {
-        apply_chunks(rows, cursor, op.factors(summary, key));
+        apply_chunks(rows, cursor, op.factors(summary, id));
       } else {
-        rows.finish(summary, key);
+        rows.finish(summary, id);
       }
     });
     if (!boxes.clustered || phase == Phase::kApply) return;
@@ -300,16 +305,21 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
   Rows<Op> rows{args,
                 boxes,
                 corner.offset[kKey],
-                number % args.parts,
+                boxes.by_parts.narrow(number)[1],
                 {},
                 corner.counts,
                 std::min(boxes.extent, corner.counts[boxes.cut_index])};
 #pragma unroll
-  for (int i = 0; i < 3; ++i) rows.corner[i] = boxes.operands[i].staged(corner.offset[i]);
+  for (int i = 0; i < (Op::kLoss ? 4 : 3); ++i)
+    rows.corner[i] = boxes.operands[i].staged(corner.offset[i]);
   constexpr std::pair<int, int> kSizes =
-      std::minmax({sizeof(typename Op::Input), sizeof(typename Op::Other), sizeof(Result)});
+      std::minmax({sizeof(typename Op::Input), sizeof(typename Op::Other), sizeof(Result),
+                   Op::kLoss ? sizeof(int64_t) : sizeof(Result)});
 #pragma unroll 1
-  for (int i = 0; i < (writes && args.blends() ? 3 : Op::kInputs); ++i) {
+  for (int i = 0; i < (Op::kLoss                 ? 4
+                       : writes && args.blends() ? 3
+                                                 : Op::kInputs);
+       i += Op::kLoss ? kKey : 1) {
     if (boxes.operands[i].exists())
       boxes.operands[i].load<kSizes.first, kSizes.second>(corner.offset_of(i), corner.counts);
   }
@@ -349,19 +359,26 @@ softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
 
 void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
   const Box& box = plan.box;
-  const std::array stagings{box.staging(kInput), box.staging(kOther), box.staging(kResult)};
+  const std::array stagings{box.staging(kInput), box.staging(kOther), box.staging(kResult),
+                            box.staging(kKey)};
   const auto pitches = [&](int dim) {
     Array<int, 3> bytes{};
     for (int i = 0; i < 3; ++i) bytes[i] = stagings[i].pitch[dim] * element_bytes(problem, i);
     return bytes;
   };
-  BoxIndexer<int, 3> row, line;
+  BoxIndexer<int, 4> row;
+  BoxIndexer<int, 3> line;
   BoxIndexer<int64_t, 1> key;
   for (const int dim : box.order_of(writes_result(problem) ? kResult : kInput)) {
     if (dim == 0) continue;
-    const bool kept = dim >= std::ssize(problem.reduced);
-    (kept ? row : line).add(box.extent(dim), box.cut_index(dim), pitches(dim));
-    if (kept) key.add(box.extent(dim), box.cut_index(dim), {box.dims()[dim].stride[kKey]});
+    const auto bytes = pitches(dim);
+    if (dim < std::ssize(problem.reduced)) {
+      line.add(box.extent(dim), box.cut_index(dim), bytes);
+      continue;
+    }
+    row.add(box.extent(dim), box.cut_index(dim),
+            {bytes[0], bytes[1], bytes[2], stagings[kKey].pitch[dim] * int{sizeof(int64_t)}});
+    key.add(box.extent(dim), box.cut_index(dim), {box.dims()[dim].stride[kKey]});
   }
   // The parts of a row are consecutive blocks, because the reduced dimensions come first.
   std::vector<int> order(box.dims().size());
@@ -371,6 +388,7 @@ void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Que
                     box.extent(0),
                     box.cut_index(0),
                     plan.clustered,
+                    Divider::small(plan.parts),
                     box.shared_bytes(),
                     pitches(0),
                     row,
@@ -378,7 +396,8 @@ void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Que
                     key,
                     {{{box, kInput, stagings[kInput]},
                       {box, kOther, stagings[kOther]},
-                      {box, kResult, stagings[kResult]}}},
+                      {box, kResult, stagings[kResult]},
+                      {box, kKey, stagings[kKey]}}},
                     {box, order}};
   const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
   const Grid grid{plan.blocks, plan.threads,

@@ -17,7 +17,9 @@ struct Columns {
   int across, across_log2;  // how many threads lie side by side across the rows
   int per_thread;
   bool clustered;
-  bool shares_other;         // whether the other input is broadcast over some rows
+  // Many threads may read the same part of a broadcast mask, and asynchronous copies would not keep
+  // that in the L1 cache. So such a mask is loaded, and repeated if a group has a single value.
+  enum class Mask : uint8_t { kCopied, kLoaded, kRepeated } mask;
   int summaries_at;          // byte offset in shared memory, after the staged inputs
   Array<int64_t, 3> stride;  // along a row
   int64_t key_step;          // the key's stride between the rows of a group
@@ -57,15 +59,18 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   for (int i = 0; i < kInputs; ++i) {
     const auto* source =
         (i == kInput ? args.input : args.other) + start[i] + first * columns.stride[i];
+    const auto stage = [&](auto copy) {
 #pragma unroll 4
-    for (int k = 0; k < count; ++k, source += down * columns.stride[i]) {
-      // Many threads may read the same part of a broadcast mask. Such a mask uses plain loads,
-      // because asynchronous copies would not keep it in the L1 cache.
-      if (sizeof(Staged) == kVectorBytes && !(Op::kFused && i == kOther && columns.shares_other)) {
-        copy_async(&staged[(k * kInputs + i) * kThreads], source);
-      } else {
-        staged[(k * kInputs + i) * kThreads] = Staged::load(source);
-      }
+      for (int k = 0; k < count; ++k, source += down * columns.stride[i])
+        copy(staged[(k * kInputs + i) * kThreads]);
+    };
+    const auto mask = Op::kFused && i == kOther ? columns.mask : Columns::Mask::kCopied;
+    if (mask == Columns::Mask::kRepeated) {
+      stage([&](Staged& slot) { slot = Staged::gather(source, 0); });
+    } else if (sizeof(Staged) == kVectorBytes && mask == Columns::Mask::kCopied) {
+      stage([&](Staged& slot) { copy_async(&slot, source); });
+    } else {
+      stage([&](Staged& slot) { slot = Staged::load(source); });
     }
   }
   const auto key_of = [&](int e) { return start[kKey] + e * columns.key_step; };
@@ -144,9 +149,9 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     if (args.phase == Phase::kSummarize) {
       args.summary(row, key, part) = summary;
     } else if constexpr (Op::kWritesResult) {
-      layered[index].factors = op.factors(summary, key);
+      layered[index].factors = op.factors(summary, {key, op.target_of(key)});
     } else {
-      sums = Plus{}(sums, op.finish(summary, key));
+      sums = Plus{}(sums, op.finish(summary, {key, op.target_of(key)}));
     }
   }
   if (args.phase == Phase::kSummarize) return;
@@ -175,8 +180,8 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
 void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
   const int width = width_of(problem);
   Space groups = problem.kept;
-  const int64_t key_step = groups[0].stride[kKey];
-  groups[0] = {groups[0].size / width, {width, width, width, width * key_step}};
+  const int64_t key_step = groups[0].stride[kKey], mask_step = groups[0].stride[kOther];
+  groups[0] = {groups[0].size / width, {width, width * mask_step, width, width * key_step}};
   const auto& stride = problem.reduced[0].stride;
   const int staged_bytes =
       plan.per_thread * inputs_of(problem) * kThreads * width * size_of(problem.input_dtype);
@@ -190,7 +195,9 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
                         log2_of(plan.lanes),
                         plan.per_thread,
                         plan.clustered,
-                        shares_other,
+                        mask_step == 0 ? Columns::Mask::kRepeated
+                        : shares_other ? Columns::Mask::kLoaded
+                                       : Columns::Mask::kCopied,
                         staged_bytes,
                         {stride[kInput], stride[kOther], stride[kResult]},
                         key_step,

@@ -15,8 +15,10 @@ template <class Op>
 HIPGRAD_KERNEL(kThreads, 1)
 softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
   const Block block = slice.wait_for_previous_kernel();
-  const int64_t row = int64_t{block.index} * (kThreads / lanes) + threadIdx.x / lanes;
-  const uint32_t lane = threadIdx.x % lanes, parts = row < args.rows ? args.parts : 0;
+  // Adjacent lanes take adjacent rows, so that their loads coalesce.
+  const int across = kWave / lanes;
+  const int64_t row = block.thread() / kWave * across + threadIdx.x % across;
+  const uint32_t lane = threadIdx.x % kWave / across, parts = row < args.rows ? args.parts : 0;
   auto total = Op::nothing();
   for (uint32_t first = lane; first < parts; first += kBatch * lanes) {
     auto batch = Op::nothing();
@@ -27,12 +29,14 @@ softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
     }
     total = args.op(total, batch);
   }
-  total = reduce_lanes(total, lanes, args.op);
+  total = reduce_lanes(total, kWave, args.op, across);
   const bool owns = lane == 0 && parts > 0;
   if constexpr (Op::kWritesResult) {
     if (owns) args.summary(row, row) = total;
   } else {
-    args.add_up(owns ? args.op.finish(total, row) : typename Args<Op>::Sums{}, block);
+    args.add_up(
+        owns ? args.op.finish(total, {row, args.op.target_of(row)}) : typename Args<Op>::Sums{},
+        block);
   }
 }
 
@@ -43,7 +47,7 @@ void launch_join(const Problem& problem, const Plan& plan, Pass pass, const Queu
   Problem unrounded = problem;
   unrounded.input_dtype = unrounded.result_dtype = real_of(problem.input_dtype);
   unrounded.masked = false;
-  const int lanes = join_lanes(plan, queue.limits);
+  const int lanes = plan.join_lanes;
   const Grid grid{ceil_div(plan.rows * lanes, kThreads), kThreads};
   with_op(unrounded, [&]<class Op>(Op op) {
     if constexpr (sizeof(typename Op::Input) > 2 && sizeof(typename Op::Result) > 2 &&

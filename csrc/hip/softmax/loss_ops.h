@@ -53,8 +53,8 @@ struct LossBase : Types<Input, void, Input> {
         sharp(static_cast<Real>(1 - loss.smoothing)),
         smooth(static_cast<Real>(loss.smoothing / static_cast<double>(classes))) {}
 
-  HIPGRAD_DEVICE int target_of(int64_t key) const {
-    const int64_t target = loss.target[key];
+  HIPGRAD_DEVICE int target_of(int64_t key) const { return position_of(loss.target[key]); }
+  HIPGRAD_DEVICE int position_of(int64_t target) const {
     if (target == loss.ignore_index) return kIgnored;
     return static_cast<uint64_t>(target) < static_cast<uint64_t>(classes) ? static_cast<int>(target)
                                                                           : kOutOfRange;
@@ -144,10 +144,11 @@ struct LossForward : LossBase<Input, kSmoothed> {
 
   // The epilogue, which one thread of each row calls. It stores the row's summary and loss if they
   // are wanted, and returns the row's loss and weight.
-  HIPGRAD_DEVICE Array<Real, 2> finish(Summary row, int64_t key) const {
+  HIPGRAD_DEVICE Array<Real, 2> finish(Summary row, Row id) const {
+    const auto [key, target] = id;
     if (loss.saved != nullptr) static_cast<Summary*>(loss.saved)[key] = row;
     Real value = 0, weight = 0;
-    if (const int target = this->target_of(key); target != Base::kIgnored) {
+    if (target != Base::kIgnored) {
       const Real below = row.picked - row.max;
       const Real log_sum = log1p(row.sum + (Exp<Real>::of(below) - 1));
       weight = this->weight_of(target);
@@ -173,8 +174,8 @@ struct LossBackward : LossBase<Input, kSmoothed> {
   using Factors = Array<Real, kSmoothed ? 4 : 3>;
   static constexpr int kShift = 0, kScale = 1, kAtTarget = 2, kFloor = 3;
 
-  HIPGRAD_DEVICE Factors factors(typename Base::Summary row, int64_t key) const {
-    const int target = this->target_of(key);
+  HIPGRAD_DEVICE Factors factors(typename Base::Summary row, Row id) const {
+    const auto [key, target] = id;
     Real grad = load_as<Real>(loss.value, loss.value_dtype, loss.per_row ? key : 0);
     if (loss.total != nullptr) grad = fast_divide(grad, *static_cast<const Real*>(loss.total));
     const bool ignored = target == Base::kIgnored;

@@ -27,8 +27,8 @@ struct Masked : Forward<Input, Result, false, Mask> {
   }
 
   // Only a fully masked row has a sum of 0. Dividing by 1 instead makes its results zeros.
-  HIPGRAD_DEVICE typename Plain::Factors factors(typename Plain::Summary row, int64_t key) const {
-    return Plain::factors({row.max, row.sum == 0 ? 1 : row.sum}, key);
+  HIPGRAD_DEVICE typename Plain::Factors factors(typename Plain::Summary row, Row id) const {
+    return Plain::factors({row.max, row.sum == 0 ? 1 : row.sum}, id);
   }
 };
 

@@ -6,7 +6,7 @@
 //                               items, and across(value, combine) reduces over the row's lanes
 //   operator()(a, b)            joins the summaries of two parts of a row
 //   nothing()                   the summary of no items
-//   factors(summary, key)       the values that apply() needs, computed once per row
+//   factors(summary, row)       the values that apply() needs, computed once per row
 //   apply(factors, item)        an element of the result
 //   padding()                   an item that leaves the summary unchanged
 //
@@ -26,6 +26,12 @@ namespace hipgrad::hip::softmax {
 struct Place {
   int position;
   bool is_target;
+};
+
+// A row's key (see kKey), and the position of its target class. Only a loss looks at it.
+struct Row {
+  int64_t key;
+  int target;
 };
 
 // An op's element types, and the defaults of its hooks. OtherElement is void for a single input.
@@ -131,7 +137,7 @@ struct Forward : Types<Input, Other, Result> {
     return {high.max, high.sum + (kLeftOut + low.sum) * weight};
   }
 
-  HIPGRAD_DEVICE Factors factors(Summary row, int64_t /*key*/) const {
+  HIPGRAD_DEVICE Factors factors(Summary row, Row /*id*/) const {
     return {shift_for(row.max),
             kLog ? -alpha * log1p(row.sum) : fast_divide(alpha / E::kGain, row.sum)};
   }
@@ -174,7 +180,7 @@ struct Backward : Types<Input, Input, Result> {
 
   HIPGRAD_DEVICE Summary operator()(Summary a, Summary b) const { return a + b; }
 
-  HIPGRAD_DEVICE Factors factors(Summary sum, int64_t /*key*/) const {
+  HIPGRAD_DEVICE Factors factors(Summary sum, Row /*id*/) const {
     return kLog ? sum / E::kGain : sum * unscale;
   }
 

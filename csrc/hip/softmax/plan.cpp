@@ -11,6 +11,10 @@ namespace {
 
 using Strategy = Plan::Strategy;
 
+// How many summaries a lane of the join takes. Fewer would not pay for its shuffles, and it would
+// wait too long for more.
+constexpr int kLeastLaneParts = 8, kMostLaneParts = 64;
+
 template <class Test>
 bool every_operand(Test test) {
   return test(kInput) && test(kOther) && test(kResult);
@@ -28,15 +32,9 @@ int cluster_for(const Problem& problem, const Limits& limits) {
   return streams(problem) ? 1 : limits.cluster_blocks;
 }
 
-// Whether every operand consists of aligned vectors along the first dimension of `inner`.
 bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer, int width) {
-  const Space rest(inner.begin() + 1, inner.end());
-  return inner[0].size % width == 0 && every_operand([&](size_t operand) {
-           return inner[0].stride[operand] == 1 && steps_by(rest, operand, width) &&
-                  steps_by(outer, operand, width) &&
-                  is_aligned(problem.data[operand],
-                             int64_t{width} * element_bytes(problem, operand));
-         });
+  return every_operand(
+      [&](size_t operand) { return has_vectors(problem, operand, inner, outer, width); });
 }
 
 bool has_vectors_along(const Problem& problem) {
@@ -132,7 +130,10 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
       }
     }
   }
-  const int across = std::min(kLine, widest);
+  // Longer runs leave fewer partial sectors, where the stores are not aligned to sectors.
+  const bool straddles =
+      problem.reduced[0].stride[kResult] * size_of(problem.result_dtype) % kSectorBytes != 0;
+  const int across = std::min(straddles && writes_result(problem) ? 4 * kLine : kLine, widest);
   return shaped(across, ceil_div(length, usual / inputs_of(problem) * (kThreads / across)));
 }
 
@@ -162,6 +163,13 @@ Plan plan_thread_rows(const Problem& problem, const Limits& limits) {
               ceil_div(along.size, each)};
 }
 
+// Whether each element of the mask is read so often that its layout hardly matters.
+bool has_cached_mask(const Problem& problem, const Limits& limits) {
+  int64_t uses = 1;
+  for (const Dim<4>& dim : problem.kept) uses *= dim.stride[kOther] == 0 ? dim.size : 1;
+  return problem.masked && !problem.backward && uses >= limits.tuning->softmax.least_mask_uses;
+}
+
 // A box of one element, whose first dimension is the longest reduced one.
 Box empty_box(const Problem& problem) {
   Space dims = problem.reduced;
@@ -172,6 +180,7 @@ Box empty_box(const Problem& problem) {
     if (operand == kResult ? writes_result(problem) : operand < inputs_of(problem))
       operands[operand] = {problem.data[operand], element_bytes(problem, operand)};
   }
+  if (problem.loss) operands[kKey] = {problem.loss->target, sizeof(int64_t)};
   Box box(strides_of<kBoxOperands>(dims, {kInput, kOther, kResult, kKey}), operands);
   if (writes_result(problem) && problem.beta == 0 && !box.share_buffer(kResult, kInput))
     box.share_buffer(kResult, kOther);
@@ -181,17 +190,28 @@ Box empty_box(const Problem& problem) {
 // Adds rows to a box, within `most_bytes` of shared memory. If `segment_bytes` is given, the box
 // grows only along dimensions with a smaller stride than the rows have, and only until its
 // contiguous segments are that long.
-void add_rows(Box& box, const Problem& problem, int most_bytes,
+void add_rows(Box& box, const Problem& problem, const Limits& limits, int most_bytes,
               std::optional<int> segment_bytes = {}) {
   const auto is_kept = [&](int dim) { return dim >= std::ssize(problem.reduced); };
   std::vector<Box::Goal> goals;
   for (const Operand operand : {kResult, kInput, kOther}) {
+    if (operand == kOther && segment_bytes && has_cached_mask(problem, limits)) continue;
     std::vector<int> dims = box.order_of(operand);
     if (segment_bytes) dims.erase(std::ranges::find_if_not(dims, is_kept), dims.end());
     goals.push_back({Box::select(std::move(dims), is_kept)});
     if (segment_bytes) goals.back().enough = *segment_bytes / element_bytes(problem, operand);
   }
   box.grow(goals, [&](const Box& larger) { return larger.shared_bytes() <= most_bytes; });
+  if (!segment_bytes) return;
+  // These are few rows, and a power of two of them keeps all of a block's threads busy.
+  for (int dim = static_cast<int>(box.dims().size()) - 1; is_kept(dim); --dim) {
+    if (box.extent(dim) == 1) continue;
+    const int rows = rows_of(problem, box), others = rows / box.extent(dim);
+    const int power = power_of_two_for(rows + 1, INT32_MAX) / 2, fewer = power / others;
+    const bool is_near = 8 * fewer * others > 7 * power && 2 * rows < 3 * power;
+    if (box.boxes_along(dim) > 2 && is_near) box.resize(dim, fewer);
+    return;
+  }
 }
 
 // Chooses the threads of a block, and how many of them share a row.
@@ -211,7 +231,9 @@ Plan plan_threads(Box box, const Problem& problem, bool clustered, const Limits&
     const bool held = each <= most_held && plan.parts == 1 && problem.reduced.size() == 1;
     const int per_row = (held ? tuning.held_element_cost * round_up(each, 2)
                               : tuning.reread_element_cost * round_up(each, 8)) +
-                        tuning.row_cost + tuning.shuffle_cost * log2_of(lanes);
+                        (problem.loss ? tuning.loss_row_cost : tuning.row_cost) +
+                        (held ? 1 : tuning.reread_row_factor) *
+                            (tuning.shuffle_cost * log2_of(lanes) + (held ? 0 : tuning.row_cost));
     return ceil_div(rows_of(problem, box) * lanes, plan.threads) * per_row;
   };
   plan.lanes = 1;
@@ -239,14 +261,14 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
     if (problem.reduced.size() > 1 || (streams(problem) && shared_bytes > tuning.split_box_bytes))
       break;
     Box box = empty;
-    add_rows(box, problem, room, segment_bytes);
+    add_rows(box, problem, limits, room, segment_bytes);
     for (int parts = 1; parts <= std::min(most_parts, cluster_for(problem, limits)); ++parts) {
       if (!box.resize(0, ceil_div(length, parts)) ||
           box.shared_bytes() + exchange_bytes(problem, box, parts) >
               std::min(shared_bytes, limits.shared_bytes)) {
         continue;
       }
-      if (parts == 1) add_rows(box, problem, usual);
+      if (parts == 1) add_rows(box, problem, limits, usual);
       const bool clustered = box.boxes_along(0) > 1;
       return plan_threads(std::move(box), problem, clustered, limits);
     }
@@ -257,17 +279,18 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   const auto split_box = [&](int64_t least_part) {
     Box box = empty;
     if (least_part > 1) box.resize(0, least_part);
-    add_rows(box, problem, most, tuning.split_segment_bytes);
+    add_rows(box, problem, limits, most,
+             problem.backward && streams(problem) ? tuning.apply_segment_bytes
+                                                  : tuning.split_segment_bytes);
     box.grow({{reduced}}, [&](const Box& larger) { return larger.shared_bytes() <= most; });
     return box;
   };
-  // A mask in another layout can make a box hold tiny parts of very many rows. The summaries would
-  // then be larger than the parts themselves, so the parts get a minimum length.
+  // Operands in different layouts can make a box hold tiny parts of very many rows. The summaries
+  // would then be larger than the parts themselves, so the parts get a minimum length.
   const int64_t least_part = std::min<int64_t>(length, 32);
   Box box = split_box(1);
-  if (problem.masked && !problem.backward && box.extent(0) < least_part)
-    box = split_box(least_part);
-  add_rows(box, problem, usual);
+  if (box.extent(0) < least_part && problem.reduced.size() == 1) box = split_box(least_part);
+  add_rows(box, problem, limits, usual);
   return plan_threads(std::move(box), problem, false, limits);
 }
 
@@ -283,7 +306,9 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
     case Strategy::kColumns:
       return !is_rare(problem) &&
              element_bytes(problem, kOther) == element_bytes(problem, kInput) && !problem.causal &&
-             is_vectorized(problem, problem.kept, problem.reduced, width_of(problem));
+             has_vectors_across(problem, kInput) && has_vectors_across(problem, kResult) &&
+             (has_vectors_across(problem, kOther) ||
+              (problem.masked && !problem.backward && problem.kept[0].stride[kOther] == 0));
     case Strategy::kThreadRows:
       return problem.loss && problem.kept[0].stride[kInput] == 1 &&
              std::ranges::max(along.stride) * size_of(problem.input_dtype) <= UINT32_MAX;
@@ -292,28 +317,44 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
   }
 }
 
+// With short runs of rows, adjacent threads would step from one run to the next, and use only parts
+// of sectors.
+bool suits_columns(const Problem& problem, const Limits& limits) {
+  return problem.reduced[0].size > kThreads / 2 ||
+         problem.kept[0].size * size_of(problem.input_dtype) >=
+             limits.tuning->softmax.least_column_run_bytes;
+}
+
 Strategy fastest(const Problem& problem, const Limits& limits) {
   using enum Strategy;
   const auto& tuning = limits.tuning->softmax;
   const auto can = [&](Strategy strategy) { return can_run(strategy, problem, limits); };
   if (can(kRows) && has_vectors_along(problem)) {
+    const auto vectors = static_cast<uint64_t>(row_vectors(problem));
     const bool few_lanes =
-        streams(problem) && row_vectors(problem) > tuning.most_short_loss_vectors;
+        streams(problem) && vectors > 4 &&
+        (row_vectors(problem) > tuning.most_short_loss_vectors || !std::has_single_bit(vectors));
     return can(kShortRows) && !few_lanes ? kShortRows : kRows;
   }
   const int bytes = size_of(problem.input_dtype);
   const int64_t length = problem.reduced[0].size;
-  const bool columns = can(kColumns);
+  const bool columns = can(kColumns) && suits_columns(problem, limits);
   if (columns && length >= (bytes == 2 ? tuning.shortest_half_column : tuning.shortest_column))
     return kColumns;
-  if (can(kThreadRows) && problem.kept[0].size * bytes >= (rows_per_thread(problem) * bytes > 2
-                                                               ? tuning.least_thread_run_bytes
-                                                               : tuning.least_half_run_bytes)) {
+  // A wave's stores of single half-type elements, or of short runs, leave many partial sectors.
+  const bool stores_partly = problem.backward && streams(problem) &&
+                             ((bytes == 2 && rows_per_thread(problem) == 1) ||
+                              (problem.kept[0].size * bytes < tuning.apply_segment_bytes &&
+                               problem.kept[0].size * bytes % kSectorBytes != 0));
+  if (can(kThreadRows) && !stores_partly &&
+      problem.kept[0].size * bytes >= (rows_per_thread(problem) * bytes > 2
+                                           ? tuning.least_thread_run_bytes
+                                           : tuning.least_half_run_bytes)) {
     return kThreadRows;
   }
   if (columns) return kColumns;
   const bool long_rows =
-      length * bytes >= tuning.shortest_misaligned_row_bytes &&
+      length * bytes >= tuning.shortest_misaligned_row_bytes * (problem.loss ? 2 : 1) &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
   return can(kRows) && long_rows ? kRows : kBoxes;
 }
@@ -348,12 +389,21 @@ Plan plan(const Problem& problem, const Limits& limits) {
   chosen.rows = chosen.strategy == Strategy::kBoxes && !problem.loss
                     ? chosen.blocks / chosen.parts * rows_of(problem, chosen.box)
                     : count_of(problem.kept);
-  if (is_split(chosen) && !(problem.backward && streams(problem)))
-    chosen.summaries_bytes = chosen.rows * chosen.parts * summary_bytes(problem);
+  if (is_split(chosen) && !(problem.backward && streams(problem))) {
+    chosen.summaries_bytes =
+        round_up(chosen.rows * chosen.parts * summary_bytes(problem), kVectorBytes);
+    const int64_t card =
+        int64_t{limits.tuning->softmax.least_threads_per_unit} * limits.compute_units;
+    chosen.join_lanes =
+        power_of_two_for(std::max(std::min(chosen.parts / kLeastLaneParts, card / chosen.rows),
+                                  chosen.parts / kMostLaneParts),
+                         limits.wave_size);
+    // The longer side is contiguous, for coalescing.
+    chosen.summaries_by_row = chosen.parts > chosen.rows;
+  }
   if (!writes_result(problem) && !problem.loss->per_row) {
-    const int64_t threads = is_split(chosen)
-                                ? round_up(chosen.rows * join_lanes(chosen, limits), kThreads)
-                                : chosen.blocks * chosen.threads;
+    const int64_t threads = is_split(chosen) ? round_up(chosen.rows * chosen.join_lanes, kThreads)
+                                             : chosen.blocks * chosen.threads;
     chosen.partial_sums = threads / limits.wave_size;
   }
   const int64_t sums = chosen.partial_sums + ceil_div(chosen.partial_sums, kTotalSpan);
@@ -367,17 +417,16 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
                                   launch_threads};
   const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
   if (problem.backward && streams(problem))
-    return launch(problem, plan, {Phase::kApply, problem.loss->saved, 1, nullptr}, queue);
+    return launch(problem, plan, {Phase::kApply, problem.loss->saved, nullptr}, queue);
 
   void* sums =
       plan.partial_sums > 0 ? static_cast<char*>(workspace) + plan.summaries_bytes : nullptr;
   if (is_split(plan)) {
-    launch(problem, plan, {Phase::kSummarize, workspace, plan.parts, nullptr}, queue);
-    launch_join(problem, plan, {Phase::kWhole, workspace, plan.parts, sums}, queue);
-    if (writes_result(problem))
-      launch(problem, plan, {Phase::kApply, workspace, plan.parts, nullptr}, queue);
+    launch(problem, plan, {Phase::kSummarize, workspace, nullptr}, queue);
+    launch_join(problem, plan, {Phase::kWhole, workspace, sums}, queue);
+    if (writes_result(problem)) launch(problem, plan, {Phase::kApply, workspace, nullptr}, queue);
   } else {
-    launch(problem, plan, {Phase::kWhole, nullptr, 1, sums}, queue);
+    launch(problem, plan, {Phase::kWhole, nullptr, sums}, queue);
   }
   if (sums != nullptr) launch_total(problem, plan, sums, queue);
 }

@@ -52,7 +52,7 @@ HIPGRAD_DEVICE void fill(Result* first, int64_t count, RealOf<Result> value, int
   for (auto& each : values.item) each = value;
   const auto vector = Vector<Result, kWidth>::of(values);
 #pragma unroll 1
-  for (int64_t v = index; v < vectors; v += threads) vector.store(first + head + v * kWidth);
+  for (int64_t v = index; v < vectors; v += threads) vector.store_global(first + head + v * kWidth);
   const int64_t loose = index < head ? index : index + vectors * kWidth;
   if (loose < count) first[loose] = narrow<Result>(value);
 }
@@ -77,7 +77,7 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
   const uint32_t number = args.number_of(block);
   const uint32_t part = whole_block ? number % args.parts : 0;
   const int lane = whole_block ? threadIdx.x : threadIdx.x & (rows.lanes - 1);
-  const int64_t row = whole_block ? number / args.parts : block.thread() >> rows.lanes_log2;
+  const int64_t row = whole_block ? number / args.parts : Block{number}.thread() >> rows.lanes_log2;
   const bool exists = row < args.rows;
   const auto start = rows.start(exists ? row : 0);
   const int64_t key = start[kKey], length = exists ? args.visible(key) : 0;
@@ -151,7 +151,7 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
   }
 
   if constexpr (Op::kWritesResult) {
-    const auto factors = op.factors(summary, key);
+    const auto factors = op.factors(summary, {key, target});
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       if (!has(k)) break;
@@ -166,7 +166,8 @@ softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
                    part * rows.lanes + lane, args.parts * rows.lanes);
     }
   } else {
-    args.add_up(exists && lane == 0 ? op.finish(summary, key) : typename Args<Op>::Sums{}, block);
+    args.add_up(exists && lane == 0 ? op.finish(summary, {key, target}) : typename Args<Op>::Sums{},
+                block);
   }
 }
 

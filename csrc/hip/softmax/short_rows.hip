@@ -44,7 +44,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
   // Lanes without a row do not return, because the whole wave has to reach the shuffles.
   const int lanes = 1 << rows.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t first_row =
-      (int64_t{block.index} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
+      (int64_t{args.number_of(block)} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
   const auto offset = [&](int k) { return (k * lanes + lane) * kWidth; };
 
   Loaded<Op> held[kRows][kCount];
@@ -91,7 +91,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
     }
     const auto summary = mine.summarize(op, lanes);
     if constexpr (Op::kWritesResult) {
-      const auto factors = op.factors(summary, key[r]);
+      const auto factors = op.factors(summary, {key[r], target[r]});
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
         Array<Real, kWidth> values;
@@ -100,7 +100,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
         if (offset(k) < length[r]) args.template blend<kWidth>(result[r] + offset(k), values);
       }
     } else if (lane == 0 && length[r] > 0) {
-      sums = Plus{}(sums, op.finish(summary, key[r]));
+      sums = Plus{}(sums, op.finish(summary, {key[r], target[r]}));
     }
   }
   if constexpr (!Op::kWritesResult) args.add_up(sums, block);

@@ -73,6 +73,8 @@ struct Plan {
   // Whether the blocks that share a row exchange their summaries within a cluster. Otherwise they
   // exchange them through the workspace, between launches.
   bool clustered = false;
+  int join_lanes = 1;             // how many lanes join a row's summaries between those launches
+  bool summaries_by_row = false;  // whether they are stored as [rows][parts], or as [parts][rows]
   // The box of kBoxes. Its reduced dimensions come first, and rows run along its dimension 0.
   Box box;
   // The number of rows. For a softmax on kBoxes, it is rounded up to whole boxes.

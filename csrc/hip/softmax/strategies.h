@@ -33,13 +33,12 @@ enum class Phase : uint8_t { kWhole, kSummarize, kApply };
 
 struct Pass {
   Phase phase;
-  void* summaries;         // [rows][summary_stride]; joining overwrites a row's first summary
-  int64_t summary_stride;  // the number of parts, or 1 for the summaries that a loss saved
-  void* partial_sums;      // for a loss: each wave's sums of losses and of weights
+  void* summaries;     // of each part of each row; joining overwrites the first part's
+  void* partial_sums;  // for a loss: each wave's sums of losses and of weights
 };
 
 // A block of the loss's last kernel adds up this many partial sums.
-inline constexpr int kTotalSpan = 16 * kThreads;
+inline constexpr int kTotalSpan = 1 << 15;
 
 inline int inputs_of(const Problem& problem) {
   return problem.other_type == OtherType::kNone ? 1 : 2;
@@ -74,11 +73,6 @@ inline int summary_bytes(const Problem& problem) {
   return terms * size_of(real_of(problem.input_dtype));
 }
 
-// How many lanes share a row in the kernel of join.hip.
-inline int join_lanes(const Plan& plan, const Limits& limits) {
-  return power_of_two_for(plan.parts, limits.wave_size);
-}
-
 // How many rows a box of kBoxes covers, in whole or in part.
 inline int rows_of(const Problem& problem, const Box& box) {
   int rows = box.volume();
@@ -90,6 +84,19 @@ inline int rows_of(const Problem& problem, const Box& box) {
 // exchanges, or else a spare vector that lanes without a row read.
 inline int exchange_bytes(const Problem& problem, const Box& box, int cluster) {
   return cluster > 1 ? cluster * rows_of(problem, box) * summary_bytes(problem) : kVectorBytes;
+}
+
+// Whether an operand consists of aligned vectors along the first dimension of `inner`.
+inline bool has_vectors(const Problem& problem, size_t operand, const Space& inner,
+                        const Space& outer, int width) {
+  return inner[0].size % width == 0 && inner[0].stride[operand] == 1 &&
+         steps_by(Space(inner.begin() + 1, inner.end()), operand, width) &&
+         steps_by(outer, operand, width) &&
+         is_aligned(problem.data[operand], int64_t{width} * element_bytes(problem, operand));
+}
+
+inline bool has_vectors_across(const Problem& problem, size_t operand) {
+  return has_vectors(problem, operand, problem.kept, problem.reduced, width_of(problem));
 }
 
 // Whether neighbouring rows of an operand are closer in memory than a row's own elements.

@@ -12,18 +12,11 @@ namespace {
 
 struct Threads {
   int per_part;
-  uint32_t tiles;                        // how many blocks it takes to cover the rows
+  Divider tiles;                         // how many blocks it takes to cover the rows
   uint32_t input_stride, result_stride;  // along a row, in bytes
   int64_t key_step;                      // the key's stride between a vector's rows
   Indexer<4> start;
 };
-
-// The address of a position in a row. With a 32-bit stride in bytes, it takes one instruction.
-template <class T>
-HIPGRAD_DEVICE T* along(T* first, uint32_t stride, uint32_t position) {
-  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
-  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(first) + uint64_t{stride} * position);
-}
 
 // kLength consecutive positions of each of a thread's kRows rows, in registers.
 template <class Op, int kRows, int kLength>
@@ -42,7 +35,8 @@ struct Chunk {
     for (int k = 0; k < kLength; ++k) {
       if (k >= kGroup && first + k / kGroup * kGroup >= count) continue;
       const int position = std::min(first + k, count - 1);
-      x[k] = Vector<typename Op::Input, kRows>::load(along(input, threads.input_stride, position));
+      x[k] = Vector<typename Op::Input, kRows>::load(
+          element_at(input, threads.input_stride, position));
     }
   }
 
@@ -64,16 +58,21 @@ struct Chunk {
   }
 };
 
+// How many blocks must fit on a compute unit, for a chunk of this many bytes.
+template <class Op>
+constexpr int threads_blocks(int chunk_bytes) {
+  if (sizeof(typename Op::Real) == 8) return 2;
+  return (Op::kRare || kWave == 64 ? 3 : 4) - (chunk_bytes > kThreadBytes ? 1 : 0);
+}
+
 template <class Op, int kRows, int kLength>
-HIPGRAD_KERNEL(kThreads, sizeof(typename Op::Real) == 8 ? 2
-                         : Op::kRare || kWave == 64     ? 3
-                                                        : 4)
+HIPGRAD_KERNEL(kThreads, threads_blocks<Op>(kRows * kLength * sizeof(typename Op::Input)))
 softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const Block block = slice.wait_for_previous_kernel();
   const Op& op = args.op;
-  Digits digits{args.number_of(block)};
-  const int64_t first_row = (int64_t{digits.take(threads.tiles)} * kThreads + threadIdx.x) * kRows;
-  const uint32_t part = digits.rest;
+  const auto place = threads.tiles.narrow(args.number_of(block));
+  const int64_t first_row = (int64_t{place[1]} * kThreads + threadIdx.x) * kRows;
+  const uint32_t part = place[0];
   const int begin = static_cast<int>(part) * threads.per_part;
   const int count = count_below(begin, args.length, threads.per_part);
   // In the forward, threads without a row repeat the first rows, because the whole wave has to
@@ -84,11 +83,12 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   const auto key_of = [&](int n) { return start[kKey] + n * threads.key_step; };
 
   Chunk<Op, kRows, kLength> chunk;
-  chunk.input = along(args.input + start[kInput], threads.input_stride, begin);
+  chunk.input = element_at(args.input + start[kInput], threads.input_stride, begin);
   chunk.begin = begin;
   chunk.load(threads, 0, count);
 #pragma unroll
   for (int n = 0; n < kRows; ++n) chunk.target[n] = op.target_of(key_of(n)) - begin;
+  const auto row_of = [&](int n) { return Row{key_of(n), chunk.target[n] + begin}; };
 
   Array<typename Op::Summary, kRows> summaries;
   if (args.applies_only()) {
@@ -120,8 +120,8 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
   if constexpr (Op::kWritesResult) {
     Array<typename Op::Factors, kRows> factors;
 #pragma unroll
-    for (int n = 0; n < kRows; ++n) factors[n] = op.factors(summaries[n], key_of(n));
-    auto* const result = along(args.result + start[kResult], threads.result_stride, begin);
+    for (int n = 0; n < kRows; ++n) factors[n] = op.factors(summaries[n], row_of(n));
+    auto* const result = element_at(args.result + start[kResult], threads.result_stride, begin);
     // The loop starts with the chunk that is still in registers.
     const int held = args.applies_only() ? 0 : (count - 1) / kLength * kLength;
 #pragma unroll 1
@@ -131,16 +131,21 @@ softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
         Array<typename Op::Real, kRows> values;
 #pragma unroll
         for (int n = 0; n < kRows; ++n) values[n] = op.apply(factors[n], items[n]);
-        args.template blend<kRows>(along(result, threads.result_stride, first + k), values);
+        args.template blend<kRows>(element_at(result, threads.result_stride, first + k), values);
       });
     }
   } else {
     typename Args<Op>::Sums sums{};
 #pragma unroll
     for (int n = 0; n < kRows && exists; ++n)
-      sums = Plus{}(sums, op.finish(summaries[n], key_of(n)));
+      sums = Plus{}(sums, op.finish(summaries[n], row_of(n)));
     args.add_up(sums, block);
   }
+}
+
+template <class X>
+constexpr int chunk_length(int rows) {
+  return kThreadBytes / std::max<int>(rows * sizeof(X), 4);
 }
 
 }  // namespace
@@ -151,27 +156,33 @@ void launch_threads(const Problem& problem, const Plan& plan, Pass pass, const Q
                                  element_bytes(problem, operand));
   };
   const Threads threads{plan.per_thread,
-                        static_cast<uint32_t>(plan.blocks / plan.parts),
+                        Divider::small(plan.blocks / plan.parts),
                         bytes(kInput),
                         bytes(kResult),
                         problem.kept[0].stride[kKey],
                         Indexer<4>(problem.kept, queue.limits)};
   with_element(problem.input_dtype, [&]<class X>(Tag<X>) {
     with_loss_op<X>(problem, [&]<class Op>(Op op) {
-      const auto start =
-          [&]<int kRows, int kLength = kThreadBytes / std::max<int>(kRows * sizeof(X), 4)>() {
-            launch<softmax_threads_kernel<Op, kRows, kLength>>(
-                queue, {plan.blocks, kThreads}, Args<Op>(op, problem, plan, pass), threads);
-          };
+      const auto start = [&]<int kRows, int kLength>() {
+        launch<softmax_threads_kernel<Op, kRows, kLength>>(
+            queue, {plan.blocks, kThreads}, Args<Op>(op, problem, plan, pass), threads);
+      };
       if constexpr (Op::kRare) {
-        start.template operator()<1>();
+        start.template operator()<1, chunk_length<X>(1)>();
       } else {
         // Unused positions in a chunk still cost instructions, so the shortest rows get a shorter
         // chunk.
         constexpr int kShort = 4;
         with_constant<1, kThreadWidth>(plan.lanes, [&]<int kRows>() {
-          problem.reduced[0].size <= kShort ? start.template operator()<kRows, kShort>()
-                                            : start.template operator()<kRows>();
+          constexpr int kUsual = chunk_length<X>(kRows);
+          const int64_t length = problem.reduced[0].size;
+          // The backward holds longer chunks of vectors, so that it reads fewer of them twice.
+          if constexpr (Op::kWritesResult && kRows > 1) {
+            if (length > kUsual && pass.phase == Phase::kWhole)
+              return start.template operator()<kRows, 2 * kUsual>();
+          }
+          length <= kShort ? start.template operator()<kRows, kShort>()
+                           : start.template operator()<kRows, kUsual>();
         });
       }
     });

@@ -7,28 +7,42 @@
 namespace hipgrad::hip::softmax {
 namespace {
 
+constexpr int kTotalThreads = 1024;
+
 // Each block writes its sums to `coarser`. If `coarser` is null, there is a single block, and it
 // writes the loss.
 template <class Real>
-HIPGRAD_KERNEL(kThreads, 1)
-loss_total_kernel(Slice<kThreads> slice, const Array<Real, 2>* partial_sums, int64_t count,
+HIPGRAD_KERNEL(kTotalThreads, 1)
+loss_total_kernel(Slice<kTotalThreads> slice, const Real* partial_sums, int64_t count,
                   Array<Real, 2>* coarser, Loss loss) {
   const Block block = slice.wait_for_previous_kernel();
   using Sums = Array<Real, 2>;
+  using Loaded = Vector<Real, 2>;
+  constexpr int kBatch = 64 / sizeof(Real);  // loads in flight
   const int64_t first = int64_t{block.index} * kTotalSpan;
-  const int64_t end = coarser != nullptr ? first + count_below(first, count, kTotalSpan) : count;
+  const int length = count_below(first, count, coarser != nullptr ? kTotalSpan : INT32_MAX);
+  const Real* const source = partial_sums + 2 * first;
   Sums sums{};
-#pragma unroll 16
-  for (int64_t index = first + threadIdx.x; index < end; index += kThreads) {
-    sums = Plus{}(sums, partial_sums[index]);
+#pragma unroll 1
+  for (int index = threadIdx.x; index < length; index += kBatch * kTotalThreads) {
+    Loaded batch[kBatch] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (index + b * kTotalThreads < length)
+        batch[b] = Loaded::load(source + 2 * (index + b * kTotalThreads));
+    }
+#pragma unroll
+    for (const Loaded& each : batch) sums = Plus{}(sums, each.values());
   }
 
-  auto& of_waves = shared<Array<Sums, kThreads / kMinWave>>();
+  auto& of_waves = shared<Array<Sums, kTotalThreads / kMinWave>>();
   sums = reduce_lanes(sums, kWave, Plus{});
   if (threadIdx.x % kWave == 0) of_waves[threadIdx.x / kWave] = sums;
   block_sync();
+  if (threadIdx.x >= kWave) return;
+  sums = reduce_lanes(threadIdx.x < kTotalThreads / kWave ? of_waves[threadIdx.x] : Sums{}, kWave,
+                      Plus{});
   if (threadIdx.x != 0) return;
-  for (int wave = 1; wave < kThreads / kWave; ++wave) sums = Plus{}(sums, of_waves[wave]);
 
   if (coarser != nullptr) {
     coarser[block.index] = sums;
@@ -46,18 +60,18 @@ void launch_total(const Problem& problem, const Plan& plan, void* partial_sums,
                   const Queue& queue) {
   with_real(problem.input_dtype, [&]<class Real>(Tag<Real>) {
     using Sums = Array<Real, 2>;
-    const auto* sums = static_cast<const Sums*>(partial_sums);
+    const auto* sums = static_cast<const Real*>(partial_sums);
     int64_t count = plan.partial_sums;
     if (count > kTotalSpan) {
       Sums* coarser = static_cast<Sums*>(partial_sums) + count;
       const int64_t blocks = ceil_div(count, kTotalSpan);
-      launch<loss_total_kernel<Real>>(queue, {blocks, kThreads}, sums, count, coarser,
+      launch<loss_total_kernel<Real>>(queue, {blocks, kTotalThreads}, sums, count, coarser,
                                       *problem.loss);
-      sums = coarser;
+      sums += 2 * count;
       count = blocks;
     }
-    launch<loss_total_kernel<Real>>(queue, {1, kThreads}, sums, count, static_cast<Sums*>(nullptr),
-                                    *problem.loss);
+    launch<loss_total_kernel<Real>>(queue, {1, kTotalThreads}, sums, count,
+                                    static_cast<Sums*>(nullptr), *problem.loss);
   });
 }
 

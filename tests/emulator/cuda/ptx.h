@@ -5,6 +5,7 @@
 
 #include <array>
 #include <bit>
+#include <cstring>
 #include <limits>
 #include <string_view>
 #include <tuple>
@@ -79,10 +80,14 @@ void compute(Result& x, Inputs... inputs) {
     x = bfloat16_bits(in[0]) << 16 | bfloat16_bits(in[1]);
   } else if constexpr (kText.is("rcp.approx.ftz.f64 ")) {  // It computes only the upper word.
     x = std::bit_cast<double>(std::bit_cast<uint64_t>(flushed(1 / flushed(in[0]))) >> 32 << 32);
+  } else if constexpr (kText.is("rsqrt.approx.ftz.f64 ")) {
+    x = std::bit_cast<double>(std::bit_cast<uint64_t>(1 / std::sqrt(flushed(in[0]))) >> 32 << 32);
   } else if constexpr (kText.is("rcp.approx.")) {
     apply([](float a) { return 1 / a; });
   } else if constexpr (kText.is("rsqrt.approx.")) {
     apply([](float a) { return 1 / sqrtf(a); });
+  } else if constexpr (kText.is("sqrt.approx.")) {
+    apply(sqrtf);
   } else if constexpr (kText.is("ex2.approx.")) {
     apply(exp2f);
   } else if constexpr (kText.is("lg2.approx.")) {
@@ -119,9 +124,12 @@ void ptx(Operands&&... all) {
     await_groups(Unit::kCopy, all...);
   } else if constexpr (kText.is("ld.global.u16 ")) {
     get<0>(x) = *get<1>(x);
-  } else if constexpr (kText.is("st.global.v4.f32 ")) {
-    expect(reinterpret_cast<uintptr_t>(get<0>(x)) % 16 == 0, "a vector's store is misaligned");
-    std::ranges::copy(std::array{get<1>(x), get<2>(x), get<3>(x), get<4>(x)}, get<0>(x));
+  } else if constexpr (kText.is("st.global.v4.b32 ") || kText.is("st.global.v2.b32 ")) {
+    [](void* target, auto... words) {
+      const std::array vector{words...};
+      expect(reinterpret_cast<uintptr_t>(target) % sizeof(vector) == 0, "a store is misaligned");
+      std::memcpy(target, &vector, sizeof(vector));
+    }(all...);
   } else if constexpr (kText.is("ldmatrix.sync.aligned.m8n8.x4.")) {
     std::tie(get<0>(x), get<1>(x), get<2>(x), get<3>(x)) =
         std::tuple_cat(ldmatrix(get<4>(x), kText.has(".trans")));

@@ -54,6 +54,7 @@ inline float __builtin_amdgcn_logf(float x) { return log2f(fabsf(x) < 0x1p-126F 
 inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 
 inline float __builtin_amdgcn_rsqf(float x) { return 1 / sqrtf(x); }
+inline float __builtin_amdgcn_sqrtf(float x) { return fabsf(x) < 0x1p-126F ? 0 : sqrtf(x); }
 
 inline uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
