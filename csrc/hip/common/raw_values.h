@@ -17,14 +17,23 @@ HIPGRAD_DEVICE RealOf<T> load_raw(const T* source) {
   }
 }
 
-// Converts results of load_raw() for elements of type `dtype`.
+// Converts a result of load_raw() for an element of type T.
+template <class T, class Real>
+HIPGRAD_DEVICE Real widen_raw(Real bits) {
+  if constexpr (sizeof(T) == 2) {
+    return widen(T{static_cast<uint16_t>(bit_cast<uint32_t>(bits))});
+  } else {
+    return bits;
+  }
+}
+
+// The same for elements of type `dtype`.
 template <class Real, size_t kCount>
 HIPGRAD_DEVICE Array<Real, kCount> widen_raw(Array<Real, kCount> values, DType dtype) {
   with_stored<Real>(dtype, [&]<class T>(Tag<T>) {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
-      for (Real& value : values.item)
-        value = widen(T{static_cast<uint16_t>(bit_cast<uint32_t>(value))});
+      for (Real& value : values.item) value = widen_raw<T>(value);
     }
   });
   return values;

@@ -41,10 +41,8 @@ struct RawVector {
   HIPGRAD_DEVICE RealOf<T> operator[](int e) const {
     if constexpr (kWidth > 1) {
       return bits[e];
-    } else if constexpr (sizeof(T) == 2) {
-      return widen(T{static_cast<uint16_t>(bit_cast<uint32_t>(bits))});
     } else {
-      return bits;
+      return widen_raw<T>(bits);
     }
   }
 };
