@@ -11,6 +11,7 @@ from hipgrad._measure import step
 from hipgrad._tuning import tuned
 from support import (
     BOTH,
+    DEVICE,
     DTYPES,
     LAYOUTS,
     assert_accurate,
@@ -97,6 +98,13 @@ def test_one_gradient_has_the_bits_that_it_has_beside_the_other(name):
         _, of_a, of_b = step(partial(ours, 1), [a, b], grad)
         assert_same_bits(step(lambda x: ours(1, x, b), [a], grad)[1], of_a)
         assert_same_bits(step(lambda x: ours(1, a, x), [b], grad)[1], of_b)
+
+
+def test_one_gradient_does_not_pay_for_the_other():
+    a, b = (torch.empty(count, 256, device=DEVICE, requires_grad=True) for count in (20000, 256))
+    of_both, of_one = (hipgrad.explain(ours, 1, a, x).backward.strategy for x in (b, b.detach()))
+    assert "mutual" in of_both
+    assert "mutual" not in of_one
 
 
 @pairwise(name=["triangle", "few-features", "wide"], metric=METRICS[:-1])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import re
 from functools import partial
 
@@ -61,15 +62,19 @@ STRATEGIES = {
     "ragged": ((37, 201), (37, 201), ["elementwise_map"]),
     "columns": ((301, 328), (328,), ["elementwise_sum", "sum_partials"]),
     "short-columns": ((3, 301, 24), (3, 1, 24), ["elementwise_sum"]),
-    "odd-columns": ((67, 301), (301,), ["elementwise_boxes"]),
-    "narrow": ((5003, 3), (3,), ["elementwise_boxes", "sum_partials"]),
+    "odd-columns": ((67, 301), (301,), ["elementwise_spans"]),
+    "narrow": ((5003, 3), (3,), ["elementwise_spans", "sum_partials"]),
     "short-rows": ((301, 24), (301, 1), ["elementwise_sum"]),
-    "odd-rows": ((301, 3), (301, 1), ["elementwise_boxes"]),
+    "odd-rows": ((301, 3), (301, 1), ["elementwise_spans"]),
     "long-rows": ((3, 40008), (3, 1), ["elementwise_sum", "sum_partials"]),
     "middle": ((5, 7, 12, 14), (1, 7, 1, 1), ["elementwise_sum"]),
-    "odd-middle": ((5, 7, 7, 7), (7, 1, 1), ["elementwise_boxes"]),
-    "alternating": ((5, 11, 43, 13), (11, 1, 13), ["elementwise_boxes"]),
-    "scalar": ((), (37, 1001), ["elementwise_boxes", "sum_partials"]),
+    "odd-middle": ((5, 7, 7, 7), (7, 1, 1), ["elementwise_spans"]),
+    "alternating": ((5, 11, 43, 13), (11, 1, 13), ["elementwise_spans"]),
+    "scalar": ((), (37, 1001), ["elementwise_spans", "sum_partials"]),
+    "short-sums": ((67, 3, 235), (67, 1, 235), ["elementwise_spans"]),
+    "short-runs": ((13, 226, 4), (226, 1), ["elementwise_spans"]),
+    "tiny-planes": ((301, 3, 2), (301, 1, 2), ["elementwise_spans"]),
+    "wide-odd-columns": ((3, 5003), (5003,), ["elementwise_spans"]),
     "outer": ((41, 1), (1, 2200), ["elementwise_two_sums", "sum_partials"]),
     "odd-outer": ((3, 1, 45), (3, 37, 1), ["elementwise_two_sums"]),
     "short-outer": ((701, 1), (1, 8), ["elementwise_two_sums", "sum_partials"]),
@@ -118,6 +123,53 @@ def test_strategy(strategy, name, dtype, tiny):
     a, b = operands_of(strategy, dtype)
     check(name, a, b)
     check(name, b, a)
+
+
+@pytest.mark.kernels
+@pairwise(strategy=["odd-columns", "narrow", "odd-rows", "alternating", "scalar"], dtype=DTYPES)
+def test_strategy_of_boxes_for_one_sum(strategy, dtype):
+    a, b = operands_of(strategy, dtype)
+    with tuned({"elementwise.strategy": "boxes"}):
+        assert "elementwise_boxes" in kernels_of(partial(step, hipgrad.div, [a, b], a * b))
+        check("div", a, b)
+
+
+@pytest.mark.kernels
+@pairwise(name=NAMES[1:], dtype=DTYPES[:-1], threads=[64, 256], tiny=BOTH)
+def test_spans_of_any_pattern_are_exact(name, dtype, threads, tiny):
+    """Small integers leave no rounding error to hide a lost or a repeated term."""
+    rng = random.Random(f"{name} {dtype} {threads}")
+    ours, reached = getattr(hipgrad, name), 0
+    for _ in range(12):
+        shape = [rng.choice([2, 3, 4, 9, 19]) for _ in range(rng.randint(0, 3))]
+        shape.insert(rng.randint(0, len(shape)), rng.randint(8, 40000 // math.prod(shape) + 8))
+        shapes = rng.sample([shape, [rng.choice([1, size]) for size in shape]], 2)
+        inputs = [torch.randint(1, 3, each).to(DEVICE, dtype) for each in shapes]
+        grad = torch.randint(-2, 3, shape).to(DEVICE, dtype)
+        expected = step(getattr(torch, name), [x.double() for x in inputs], grad.double())
+        with tuned({"elementwise.strategy": "spans", "elementwise.span_threads": threads}):
+            reached += "spans" in kernels_of(partial(step, ours, inputs, grad))
+            for found, wanted in zip(step(ours, inputs, grad), expected, strict=True):
+                assert torch.equal(found, wanted.to(dtype)), shapes
+    assert reached > 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:-1])
+@pytest.mark.parametrize("shape", [(37, 1003), (2003, 7), (5, 9001)])
+def test_a_nan_stays_in_its_own_sum(shape, dtype):
+    a, b = positive(*shape, dtype=dtype), positive(shape[0], 1, dtype=dtype)
+    a[::2] = math.nan
+    grad = torch.ones_like(a).masked_fill(a.isnan(), math.inf)
+    of_b = step(hipgrad.mul, [a, b], grad)[2]
+    assert of_b[::2].isnan().all()
+    assert_accurate(of_b[1::2], a[1::2].double().sum(1, True))
+
+
+@pytest.mark.kernels
+def test_two_split_sums_share_their_last_launch():
+    a, b = positive(701, 1), positive(1, 2200)
+    assert kernels_of(partial(step, hipgrad.mul, [a, b], a * b)).count("sum_partials") == 1
+    check("mul", a, b)
 
 
 @pytest.mark.kernels

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import re
 from functools import partial
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 import hipgrad
+from hipgrad._tuning import tuned
 from support import (
     BOTH,
     DEVICE,
@@ -20,6 +22,7 @@ from support import (
     any_layout,
     assert_same_bits,
     kernels_of,
+    laid_out,
     opinfo_samples,
     pairwise,
     randn,
@@ -57,7 +60,10 @@ STRATEGIES = {
     "square": ((3, 80, 304), (0, 2, 1), "registers_kernel<2, 8, 8, false>"),
     "to-planes": ((5, 1200, 3), (0, 2, 1), "registers_kernel<2, 3, 8, false>"),
     "from-planes": ((5, 3, 1200), (0, 2, 1), "registers_kernel<2, 8, 3, false>"),
-    "boxes": ((3, 301, 263), (0, 2, 1), "reorder_boxes"),
+    "tiles": ((3, 301, 263), (0, 2, 1), "reorder_tiles"),
+    "tiles-of-aligned-rows": ((2, 437, 128), (0, 2, 1), "reorder_tiles"),
+    "tiles-of-runs": ((23, 19, 25, 5), (3, 2, 1, 0), "reorder_tiles"),
+    "boxes": ((3, 61, 263), (0, 2, 1), "reorder_boxes"),
     "flat-source": ((3, 1001, 9), (0, 2, 1), "reorder_boxes"),
     "flat-target": ((3, 61, 5, 101), (2, 0, 3, 1), "reorder_boxes"),
     "short-dimensions": ((3, 7, 43, 6, 5), (4, 3, 2, 1, 0), "reorder_boxes"),
@@ -79,6 +85,30 @@ def test_strategy_is_reached(strategy):
 def test_strategy(strategy, dtype, tiny):
     shape, order, _ = STRATEGIES[strategy]
     check(random_bits(shape, dtype), order)
+
+
+@pytest.mark.kernels
+@pairwise(dtype=SIZES[:4], offset=[0, 1], padding=[0, 3], tiny=BOTH)
+def test_tiles_write_their_target_and_nothing_else(dtype, offset, padding, tiny):
+    rng = random.Random(f"{dtype} {offset} {padding}")
+    forced = {"reorder.strategy": "tiles", "routes.least_bytes_per_unit": 0}
+    for _ in range(10):
+        shape = [rng.choice([2, 3, 16, 35]) for _ in range(rng.randint(1, 2))]
+        shape.insert(rng.randint(0, len(shape)), rng.randint(9, 300))
+        order = rng.sample(range(len(shape) - 1), len(shape) - 1)
+        order.insert(rng.randrange(len(order)), len(shape) - 1)
+        x = laid_out(random_bits(shape, dtype), offset=rng.choice([0, 3])).permute(order)
+        storage = random_bits([offset + math.prod(x.shape[:-1]) * (x.shape[-1] + padding)], dtype)
+        expected = storage.clone()
+        target, wanted = (
+            each[offset:].view(*x.shape[:-1], -1)[..., : x.shape[-1]]
+            for each in (storage, expected)
+        )
+        wanted.copy_(x)
+        with tuned(forced), hipgrad.enable():
+            assert "reorder_tiles" in kernels_of(partial(target.copy_, x))
+            target.copy_(x)
+        assert_same_bits(storage, expected)
 
 
 @pytest.mark.parametrize("dtype", SIZES[:4])

@@ -13,6 +13,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import hipgrad
 from hipgrad._accuracy import TOLERANCE
 from hipgrad._measure import peak_bytes, step
+from hipgrad._tuning import tuned
 from support import (
     BOTH,
     DEVICE,
@@ -85,7 +86,9 @@ STRATEGIES = {
     "columns": ((2, 150, 88), 1, ["softmax_columns"]),
     "cluster-columns": ((2, 2501, 24), 1, ["softmax_columns"]),
     "split-columns": ((20001, 8), 0, ["softmax_columns", "softmax_join"]),
-    "pairs": ((1301, 2), -1, ["softmax_boxes|short_rows"]),
+    "folded-columns": ((2, 701, 132), 1, ["softmax_columns", "softmax_join"]),
+    "pairs": ((1301, 2), -1, ["softmax_tiny_rows"]),
+    "fours": ((1303, 4), -1, ["softmax_short_rows"]),
     "sevens": ((301, 7), -1, ["softmax_boxes"]),
     "boxes": ((301, 21), -1, ["softmax_boxes"]),
     "long-boxes": ((37, 117), -1, ["softmax_boxes"]),
@@ -114,6 +117,17 @@ def test_strategy_is_reached(strategy):
 @pairwise(strategy=STRATEGIES, dtype=DTYPES, log=BOTH, tiny=BOTH)
 def test_strategy(strategy, dtype, log, tiny):
     check(log, *case(strategy, dtype))
+
+
+@pytest.mark.kernels
+@pairwise(shape=[(3, 513, 17), (1, 600, 33), (5, 531, 19), (2, 515, 51)], dtype=DTYPES, log=BOTH)
+def test_folded_rows_keep_to_their_batch_entry(shape, dtype, log):
+    x = 3 * randn(*shape, dtype=dtype)
+    with tuned({"softmax.strategy": "columns", "softmax.usual_staged_vectors": 2}):
+        assert "softmax_columns" in kernels_of(partial(ours, log, x, 1))
+        check(log, x, 1)
+        beside_nans = x.clone().index_fill_(0, torch.arange(1, len(x), 2, device=DEVICE), math.nan)
+        assert torch.equal(ours(log, beside_nans, 1)[::2], ours(log, x, 1)[::2])
 
 
 @pairwise(strategy=STRATEGIES, dtype=HALVES, log=BOTH)

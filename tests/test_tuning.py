@@ -37,6 +37,8 @@ def small_shape(rng):
 # Each of these draws our function, the same in plain PyTorch, and the inputs' shapes.
 def softmax(rng):
     shape = small_shape(rng)
+    if rng.random() < 0.1:
+        return partial(hipgrad.softmax, dim=-1), partial(torch.softmax, dim=-1), [[*shape, 2]]
     if rng.random() < 0.5:
         target = torch.randint(shape[1], (shape[0], *shape[2:]), device=DEVICE)
         options = {"target": target, "label_smoothing": rng.choice([0, 0.1]), "reduction": "none"}

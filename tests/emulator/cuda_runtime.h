@@ -108,10 +108,6 @@ inline size_t __cvta_generic_to_shared(const void* pointer) {
   return emulator::shared_address(pointer);
 }
 
-inline void* __cluster_map_shared_rank(void* object, int rank) {
-  return emulator::in_cluster_block(object, rank);
-}
-
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) >> shift % 32;
 }

@@ -19,5 +19,7 @@ struct Partials {
 int most_wide_splits(int64_t blocks, const Limits& limits);
 
 void sum_partials(const Partials& partials, const Queue& queue);
+// Both in one launch. Their partial sums must have the same type.
+void sum_partials(const Partials& first, const Partials& second, const Queue& queue);
 
 }  // namespace hipgrad::hip

@@ -1,7 +1,9 @@
-// Adds up [splits][count] partial sums in a fixed order. A block's threads form a few rows:
-// adjacent threads of a row take adjacent results, and the rows divide the splits among them. The
-// partial sums are in the L2 cache, so the kernel is bound by latency, which more rows help to
-// hide.
+// Adds up [splits][count] partial sums in a fixed order, for one or two results at once. The
+// partial sums are in the L2 cache, so the kernel is bound by latency.
+//
+// With few splits of many results, a thread adds up all splits of a few results. Otherwise a
+// block's threads form rows: adjacent threads of a row take adjacent results, and the rows divide
+// the splits among them, which hides the latency.
 #include "hip/common/element.h"
 #include "hip/common/integer.h"
 #include "hip/common/reduce.h"
@@ -11,16 +13,23 @@ namespace hipgrad::hip {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kOddCount = 4;
-constexpr int kBatch = 8;  // loads that a thread has in flight
+constexpr int kOddCount = 4;  // the results of a thread, if they are no aligned vector
+constexpr int kBatch = 8;     // loads that a thread of a row has in flight
+
+struct Job {
+  enum class Way : uint8_t { kVectors, kElements, kRows };
+
+  Partials partials;
+  Way way;
+  int columns;  // the threads of a row
+  int64_t blocks;
+};
 
 template <class Real>
-HIPGRAD_KERNEL(kThreads, 1)
-sum_partials_kernel(Slice<kThreads> slice, Partials partials, int columns) {
-  const Block block = slice.wait_for_previous_kernel();
+HIPGRAD_DEVICE void sum_in_rows(const Partials& partials, int columns, uint32_t block) {
   const int rows = kThreads / columns;
   const int thread = threadIdx.x;
-  const int64_t index = int64_t{block.index} * columns + thread % columns;
+  const int64_t index = int64_t{block} * columns + thread % columns;
   const auto* data = static_cast<const Real*>(partials.data);
   const int64_t splits = partials.splits;
 
@@ -47,34 +56,24 @@ sum_partials_kernel(Slice<kThreads> slice, Partials partials, int columns) {
   }
 }
 
-// This kernel suits few splits of many results. A thread reads one vector of each split.
 template <class Real>
-HIPGRAD_KERNEL(kThreads, 1)
-sum_partials_wide_kernel(Slice<kThreads> slice, Partials partials) {
-  const Block block = slice.wait_for_previous_kernel();
+HIPGRAD_DEVICE void sum_vectors(const Partials& partials, uint32_t block) {
   constexpr int kWidth = kVectorWidth<Real>;
-  const int64_t index = block.thread() * kWidth;
+  const int64_t index = Block{block}.thread() * kWidth;
   if (index >= partials.count) return;
   const Real* data = static_cast<const Real*>(partials.data) + index;
-  const int64_t splits = partials.splits;
   Array<Real, kWidth> sums{};
 #pragma unroll 4
-  for (int split = 0; split < splits; ++split, data += partials.count) {
-    const auto terms = Vector<Real, kWidth>::load(data);
-#pragma unroll
-    for (int e = 0; e < kWidth; ++e) sums[e] += terms[e];
-  }
+  for (int split = 0; split < static_cast<int>(partials.splits); ++split, data += partials.count)
+    sums = Plus{}(sums, Vector<Real, kWidth>::load(data).values());
   with_stored<Real>(partials.dtype, [&]<class T>(Tag<T>) {
     Vector<T, kWidth>::of(sums).store(static_cast<T*>(partials.result) + index);
   });
 }
 
-// The same for any count and alignment. A thread reads a few single elements of each split.
 template <class Real>
-HIPGRAD_KERNEL(kThreads, 1)
-sum_partials_odd_kernel(Slice<kThreads> slice, Partials partials) {
-  const Block block = slice.wait_for_previous_kernel();
-  const int64_t first = int64_t{block.index} * kOddCount * kThreads + threadIdx.x;
+HIPGRAD_DEVICE void sum_elements(const Partials& partials, uint32_t block) {
+  const int64_t first = int64_t{block} * kOddCount * kThreads + threadIdx.x;
   const int left = count_below(first, partials.count, kOddCount * kThreads);
   const Real* data = static_cast<const Real*>(partials.data) + first;
   Array<Real, kOddCount> sums{};
@@ -90,37 +89,54 @@ sum_partials_odd_kernel(Slice<kThreads> slice, Partials partials) {
   }
 }
 
-}  // namespace
+template <class Real>
+HIPGRAD_KERNEL(kThreads, 4)
+sum_partials_kernel(Slice<kThreads> slice, Array<Job, 2> jobs) {
+  const uint32_t number = slice.wait_for_previous_kernel().index;
+  const bool is_second = number >= jobs[0].blocks;
+  const uint32_t block = number - (is_second ? static_cast<uint32_t>(jobs[0].blocks) : 0);
+  const Job& job = jobs[is_second ? 1 : 0];
+  const Partials partials = job.partials;
+  if (job.way == Job::Way::kVectors) return sum_vectors<Real>(partials, block);
+  if (job.way == Job::Way::kElements) return sum_elements<Real>(partials, block);
+  sum_in_rows<Real>(partials, job.columns, block);
+}
 
-void sum_partials(const Partials& partials, const Queue& queue) {
+Job job_of(const Partials& partials, const Limits& limits) {
   const int width = kVectorBytes / size_of(partials.real);
-  if (partials.splits <= most_wide_splits(partials.count / width / kThreads, queue.limits) &&
+  if (partials.splits <= most_wide_splits(partials.count / width / kThreads, limits) &&
       partials.count % width == 0 && partials.real == real_of(partials.dtype) &&
       is_aligned(partials.data, kVectorBytes) &&
       is_aligned(partials.result, width * size_of(partials.dtype))) {
-    return with_real(partials.real, [&]<class Real>(Tag<Real>) {
-      launch<sum_partials_wide_kernel<Real>>(
-          queue, {ceil_div(partials.count / width, kThreads), kThreads}, partials);
-    });
+    return {partials, Job::Way::kVectors, 0, ceil_div(partials.count / width, kThreads)};
   }
   if (const int64_t blocks = ceil_div(partials.count, kOddCount * kThreads);
-      blocks >= queue.limits.compute_units &&
-      partials.splits <= most_wide_splits(blocks, queue.limits)) {
-    return with_real(partials.real, [&]<class Real>(Tag<Real>) {
-      launch<sum_partials_odd_kernel<Real>>(queue, {blocks, kThreads}, partials);
-    });
+      blocks >= limits.compute_units && partials.splits <= most_wide_splits(blocks, limits)) {
+    return {partials, Job::Way::kElements, 0, blocks};
   }
   // With fewer adjacent threads, part of each 32-byte sector would be wasted.
   // That matters less than occupancy, if there are few results.
   constexpr int kSector = 8;
-  const int64_t spread = ceil_div(4 * partials.count, queue.limits.compute_units);
+  const int64_t spread = ceil_div(4 * partials.count, limits.compute_units);
   const int rows = power_of_two_for(ceil_div(partials.splits, kBatch),
                                     kThreads / power_of_two_for(spread, kSector));
-  const int columns = kThreads / rows;
-  with_real(partials.real, [&]<class Real>(Tag<Real>) {
-    launch<sum_partials_kernel<Real>>(queue, {ceil_div(partials.count, columns), kThreads},
-                                      partials, columns);
+  return {partials, Job::Way::kRows, kThreads / rows, ceil_div(partials.count, kThreads / rows)};
+}
+
+void launch_jobs(const Array<Job, 2>& jobs, const Queue& queue) {
+  with_real(jobs[0].partials.real, [&]<class Real>(Tag<Real>) {
+    launch<sum_partials_kernel<Real>>(queue, {jobs[0].blocks + jobs[1].blocks, kThreads}, jobs);
   });
+}
+
+}  // namespace
+
+void sum_partials(const Partials& partials, const Queue& queue) {
+  launch_jobs({job_of(partials, queue.limits), {}}, queue);
+}
+
+void sum_partials(const Partials& first, const Partials& second, const Queue& queue) {
+  launch_jobs({job_of(first, queue.limits), job_of(second, queue.limits)}, queue);
 }
 
 }  // namespace hipgrad::hip

@@ -1,6 +1,5 @@
 // Chooses a strategy and a number of splits for the gradients, and runs them. Costs are rough
-// instruction counts. A plan does not depend on which gradients are wanted, so a gradient has the
-// same bits whether or not the other side's is computed too.
+// instruction counts.
 #include <algorithm>
 
 #include "hip/common/sum_partials.h"
@@ -244,6 +243,9 @@ GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
   double cycles = 0;
   const GradientPlan direct = plan_sides(problem, limits, cycles);
   if (has_few) return direct;
+  // kMutual always computes both gradients, where the others take half the time for one.
+  const bool wants_all =
+      problem.condensed || (problem.results[0] != nullptr && problem.results[1] != nullptr);
   // The tiles' estimate is for p=2. Other norms' terms are costlier there, as they are in kMutual.
   TimedGradientPlan best{direct, cycles * mutual_term(problem.metric) / mutual_term({2})};
   if (const auto gram = plan_gram(problem, limits); gram && gram->cycles < best.cycles)
@@ -253,13 +255,13 @@ GradientPlan plan(const GradientProblem& problem, const Limits& limits) {
     const int most_features =
         problem.metric.p == 2 ? tuning.strip_euclidean_features : tuning.strip_norm_features;
     if (problem.dtype == DType::kFloat64 || problem.features <= most_features ||
-        few < tuning.mutual_least_points) {
+        few < tuning.mutual_least_points || !wants_all) {
       return direct;
     }
     best.cycles = INFINITY;
   }
   const auto mutual = plan_mutual(problem, limits);
-  return mutual && mutual->cycles < best.cycles ? mutual->plan : best.plan;
+  return mutual && mutual->cycles * (wants_all ? 1 : 2) < best.cycles ? mutual->plan : best.plan;
 }
 
 void run(const GradientProblem& problem, const GradientPlan& plan, void* workspace,

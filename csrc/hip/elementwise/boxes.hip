@@ -28,7 +28,7 @@ struct Pass {
 
 struct BoxArgs {
   int passes;
-  uint32_t last_block, blocks_per_split;
+  uint32_t blocks_per_split;
   uint32_t loop_length;  // how many boxes contribute to each element of the first pass's sum
   int per_split;
   Number alpha;
@@ -168,7 +168,7 @@ HIPGRAD_DEVICE void write_sums(const Pass& pass, const Target& target, int64_t f
 template <class Op, class T, bool kBackward>
 HIPGRAD_KERNEL(kThreads, sizeof(T) == 8 ? 2 : 4)
 elementwise_boxes_kernel(Slice<kThreads> slice, BoxArgs args) {
-  const Block block = in_order<kBackward>(slice.wait_for_previous_kernel(), args.last_block);
+  const Block block = slice.wait_and_reverse(kBackward);
   using Real = RealOf<T>;
   Array<Real, 3> uniform{};
 #pragma unroll
@@ -296,7 +296,6 @@ void launch_boxes(const Problem& problem, const Plan& plan, const Sinks& sinks,
   const Grid grid{blocks_per_split * plan.splits[own], plan.threads, shared_bytes};
   const BoxArgs args{
       passes,
-      static_cast<uint32_t>(grid.blocks - 1),
       static_cast<uint32_t>(blocks_per_split),
       static_cast<uint32_t>(loop_length),
       static_cast<int>(plan.per_split),

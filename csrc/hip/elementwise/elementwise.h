@@ -46,8 +46,17 @@ struct Problem {
   int width() const { return kVectorBytes / size_of(dtype); }
 };
 
+// A span of kSpans covers the dimensions inside `cut`, and `extent` indices of that dimension.
+struct Span {
+  int cut = 0, extent = 1;
+  // The summed dimension that blocks loop over, if any, and how many of them take its spans in
+  // turn.
+  int loop = -1;
+  int64_t loop_blocks = 1;
+};
+
 struct Plan {
-  enum class Strategy : uint8_t { kMap, kSum, kTwoSums, kBoxes } strategy;
+  enum class Strategy : uint8_t { kMap, kSum, kTwoSums, kBoxes, kSpans } strategy;
   int side = 0;  // the gradient that a block accumulates in its main loop
   // How many vectors, rows or boxes a block loops over. For kMap, it is how many indices of the
   // outermost dimension lie between the vectors of a thread that loops.
@@ -61,9 +70,9 @@ struct Plan {
   int depth = 1, width = 1;
   // How many vectors of a row a thread of kTwoSums has, or how many a thread of kMap loops over.
   int slots = 1;
-  // For kBoxes.
-  Box box;
-  int threads = 0;
+  Box box;          // for kBoxes
+  Span span;        // for kSpans
+  int threads = 0;  // for either of them
   // For each gradient: how many partial sums each element has, and their offset in the workspace.
   std::array<int64_t, 2> splits{1, 1}, workspace_at{};
   int64_t workspace_bytes = 0;

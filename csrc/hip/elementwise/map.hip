@@ -9,67 +9,12 @@
 // "loops": its vectors differ only in the outermost dimension, so it computes the offsets once, and
 // reads a source that is broadcast along that dimension once.
 #include "hip/elementwise/operands.h"
+#include "hip/elementwise/ragged.h"
 
 namespace hipgrad::hip::elementwise {
 namespace {
 
 constexpr int kVectors = 2;  // that a thread has in flight
-
-// Constants for stepping through the elements of a vector in a ragged problem. A "plane" is the two
-// innermost dimensions. It has at least a vector's worth of elements, so a vector may cross several
-// row boundaries, but at most one plane boundary.
-struct Ragged {
-  Divider row, plane;
-  uint32_t row_starts = 0;  // a bit for every multiple of the row length
-  // Each source's stride to the next element within a row, and from a row's last element to the
-  // first of the next row.
-  Array<uint32_t, 3> step{}, row_step{};
-
-  Ragged() = default;
-
-  explicit Ragged(const Dims<5>& dims)
-      : row(Divider::small(dims[0].size)), plane(Divider::small(dims[0].size * dims[1].size)) {
-    for (int64_t bit = 0; bit < kVectorBytes; bit += dims[0].size) row_starts |= 1U << bit;
-    for (int source = 0; source < 3; ++source) {
-      step[source] = dims[0].stride[source];
-      row_step[source] = dims[1].stride[source] - (dims[0].size - 1) * dims[0].stride[source];
-    }
-  }
-};
-
-// The source offsets of the elements of one vector in a ragged problem.
-template <int kWidth>
-class RaggedVector {
- public:
-  RaggedVector() = default;
-
-  HIPGRAD_DEVICE RaggedVector(const Ragged& ragged, const Indexer<3>& offsets, uint32_t index)
-      : index_(index), to_plane_(until(ragged.plane)), first_(offsets.walk(index)) {
-    const uint32_t to_row = until(ragged.row);
-    if (to_row < kWidth) row_starts_ = ragged.row_starts << to_row;
-    if (to_plane_ < kWidth) next_plane_ = offsets.walk(index + to_plane_);
-  }
-
-  template <class S>
-  HIPGRAD_DEVICE Vector<S, kWidth> gather(const Ragged& ragged, const S* data, int source) const {
-    uint32_t offset = first_[source], e = 0;
-    return Vector<S, kWidth>::gather([&] {
-      const S* element = element_at(data, sizeof(S), offset);
-      ++e;
-      offset += (row_starts_ >> e & 1) != 0 ? ragged.row_step[source] : ragged.step[source];
-      if (e == to_plane_) offset = next_plane_[source];
-      return element;
-    });
-  }
-
- private:
-  HIPGRAD_DEVICE uint32_t until(const Divider& multiple) const {
-    return static_cast<uint32_t>(multiple.divisor()) - multiple.narrow(index_)[1];
-  }
-
-  uint32_t index_ = 0, to_plane_ = 0, row_starts_ = 0;
-  Array<uint32_t, 3> first_{}, next_plane_{};
-};
 
 struct MapArgs {
   int64_t count, in_vectors;  // all elements, and those that are in whole vectors
@@ -79,7 +24,6 @@ struct MapArgs {
   Array<int64_t, 3> source_steps;
   int vectors;
   Divider by_step;
-  uint32_t last_block;
   Number alpha;
   Array<Reader, 3> readers;
   Array<Target, 2> targets;
@@ -130,7 +74,7 @@ HIPGRAD_DEVICE void map_vectors(const MapArgs& args, int64_t first, int64_t end)
             held.fill(reader, [&](int k) { return Vector<S, kWidth>::load(data + readable(k)); });
           } else {
             held.fill(reader, [&](int k) {
-              return found[kLoops ? 0 : k].gather(fresh.ragged, data + shift(k), source);
+              return found[kLoops ? 0 : k].gather(fresh.ragged, data, source, shift(k));
             });
           }
         });
@@ -162,7 +106,7 @@ HIPGRAD_DEVICE void map_vectors(const MapArgs& args, int64_t first, int64_t end)
 template <class Op, class T, bool kBackward, bool kRagged, bool kLoops>
 HIPGRAD_KERNEL(kThreads, kRagged&& kBackward ? 3 : 4)
 elementwise_map_kernel(Slice<kThreads> slice, MapArgs args) {
-  const Block block = in_order<kBackward>(slice.wait_for_previous_kernel(), args.last_block);
+  const Block block = slice.wait_and_reverse(kBackward);
   constexpr int kWidth = kVectorWidth<T>;
   int64_t first = (int64_t{block.index} * kThreads * kVectors + threadIdx.x) * kWidth;
   int64_t end = args.in_vectors;
@@ -208,7 +152,6 @@ void launch_map(const Problem& problem, const Plan& plan, const Sinks& /*sinks*/
        outer.stride[kGrad] * plan.per_split},
       plan.slots,
       Divider(ceil_div(step, problem.width()), grid.blocks * kThreads, queue.limits),
-      static_cast<uint32_t>(grid.blocks - 1),
       problem.alpha,
       {reader_of(problem, kLeft), reader_of(problem, kRight), reader_of(problem, kGrad)},
       {problem.targets[0], problem.targets[1]},

@@ -199,21 +199,10 @@ struct SumArgs {
   }
 };
 
-// A backward takes its blocks in reverse order. It thus starts with the data that the kernel before
-// it wrote or read last, which is still in the cache.
-template <bool kBackward = true>
-HIPGRAD_DEVICE Block in_order(Block block, uint32_t last_block) {
-  return {kBackward ? last_block - block.index : block.index};
-}
-
 inline Limits always_narrow(Limits limits) {
   limits.max_index32 = kMostSumIndex;
   return limits;
 }
-
-template <class Op>
-inline constexpr bool kReadsOperands =
-    Op::kReads[0].left || Op::kReads[0].right || Op::kReads[1].left || Op::kReads[1].right;
 
 // Whether a kernel ever reads this source.
 template <class Op, bool kBackward>

@@ -78,6 +78,10 @@ struct Div {
   }
 };
 
+template <class Op>
+inline constexpr bool kReadsOperands =
+    Op::kReads[0].left || Op::kReads[0].right || Op::kReads[1].left || Op::kReads[1].right;
+
 using Operations = std::tuple<Add, Mul, Div>;
 
 // Calls `f` with the operation of that name, and returns whether there is one.

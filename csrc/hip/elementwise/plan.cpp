@@ -1,6 +1,6 @@
-// The elementwise plan. Problems without a sum, problems with one sum over whole vectors, and most
-// problems that write nothing but sums stay in registers. All others go through boxes in shared
-// memory. Long sums are split over blocks.
+// The elementwise plan. Problems without a sum, problems with one sum over whole vectors or dense
+// operands, and most problems that write nothing but sums stay in registers. All others go through
+// boxes in shared memory. Long sums are split over blocks.
 #include <numeric>
 #include <optional>
 
@@ -19,11 +19,9 @@ int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t 
                       int resident_per_unit, int rounds, const Limits& limits) {
   const int64_t affordable = affordable_splits(problem, side);
   const int64_t round = int64_t{resident_per_unit} * limits.compute_units;
-  int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable,
-                             int64_t{limits.tuning->elementwise.most_splits}});
-  // Round down to whole waves of blocks, to avoid the tail effect of a partly filled last wave.
-  if (wanted * blocks > round) wanted = wanted * blocks / round * round / blocks;
-  return std::max<int64_t>(wanted, 1);
+  const int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable,
+                                   int64_t{limits.tuning->elementwise.most_splits}});
+  return in_whole_rounds(wanted, blocks, round);
 }
 
 // A few consecutive rows of a dense matrix make up whole vectors, so its column sums can be taken
@@ -200,23 +198,28 @@ bool is_transposed(const Problem& problem, Operand source) {
                              [&](const auto& dim) { return dim.stride[source] == 1; });
 }
 
-bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
-  const int sums = int{is_summed(problem, 0)} + int{is_summed(problem, 1)};
+bool can_map(const Problem& problem, const Limits& limits) {
+  return !is_summed(problem, 0) && !is_summed(problem, 1) &&
+         (!is_ragged(problem) || (problem.dims[0].size * problem.dims[1].size >= problem.width() &&
+                                  fits_32_bits(problem.dims, limits.max_index32)));
+}
+
+bool can_sum(const Problem& problem) {
   const int side = is_summed(problem, 0) ? 0 : 1;
-  switch (strategy) {
-    case Strategy::kMap:
-      return sums == 0 && (!is_ragged(problem) ||
-                           (problem.dims[0].size * problem.dims[1].size >= problem.width() &&
-                            fits_32_bits(problem.dims, limits.max_index32)));
-    case Strategy::kSum:
-      return sums == 1 &&
-             (problem.dims[0].size % problem.width() == 0 || rows_to_fold(problem, side) > 1) &&
-             fits_32_bits(dims_of(problem, side, true), kMostSumIndex);
-    case Strategy::kTwoSums:
-      return plan_two_sums(problem, limits).has_value();
-    default:
-      return true;
-  }
+  return is_summed(problem, 0) != is_summed(problem, 1) &&
+         (problem.dims[0].size % problem.width() == 0 || rows_to_fold(problem, side) > 1) &&
+         fits_32_bits(dims_of(problem, side, true), kMostSumIndex);
+}
+
+// Returns nothing if no strategy is forced, or if that strategy cannot run the problem.
+std::optional<Plan> plan_forced(const Problem& problem, const Limits& limits) {
+  using enum Strategy;
+  const Forced forced = limits.tuning->elementwise.strategy;
+  if (forces(forced, kMap) && can_map(problem, limits)) return plan_map(problem, limits);
+  if (forces(forced, kSum) && can_sum(problem)) return plan_sum(problem, limits);
+  if (forces(forced, kTwoSums)) return plan_two_sums(problem, limits);
+  if (forces(forced, kSpans)) return plan_spans(problem, limits);
+  return forces(forced, kBoxes) ? std::optional(plan_boxes(problem, limits)) : std::nullopt;
 }
 
 // How many loads of single elements kMap needs for each vector.
@@ -227,32 +230,23 @@ int64_t element_loads(const Problem& problem) {
   return std::ranges::count_if(std::array{kLeft, kRight, kGrad}, by_elements) * problem.width();
 }
 
-Strategy fastest(const Problem& problem, const Limits& limits) {
-  using enum Strategy;
+Plan choose(const Problem& problem, const Limits& limits) {
+  if (const auto forced = plan_forced(problem, limits)) return *forced;
   if (is_transposed(problem, kLeft) || is_transposed(problem, kRight) ||
       is_transposed(problem, kGrad)) {
-    return kBoxes;
+    return plan_boxes(problem, limits);
   }
-  if (can_run(kMap, problem, limits)) {
+  if (can_map(problem, limits)) {
+    const Plan map = plan_map(problem, limits);
     const bool loads_few = element_loads(problem) <= limits.tuning->elementwise.most_element_loads;
-    return loads_few || plan_map(problem, limits).slots > 1 ? kMap : kBoxes;
+    return loads_few || map.slots > 1 ? map : plan_boxes(problem, limits);
   }
-  if (can_run(kSum, problem, limits)) return kSum;
+  const auto spans = plan_spans(problem, limits);
+  if (spans && suits_spans(problem, *spans, can_sum(problem), limits)) return *spans;
+  if (can_sum(problem)) return plan_sum(problem, limits);
   const auto two_sums = plan_two_sums(problem, limits);
-  return two_sums && suits_two_sums(problem, *two_sums, limits) ? kTwoSums : kBoxes;
-}
-
-Plan choose(const Problem& problem, const Limits& limits) {
-  switch (choose_strategy(limits.tuning->elementwise.strategy, can_run, fastest, problem, limits)) {
-    case Strategy::kMap:
-      return plan_map(problem, limits);
-    case Strategy::kSum:
-      return plan_sum(problem, limits);
-    case Strategy::kTwoSums:
-      return plan_two_sums(problem, limits).value_or(Plan{});
-    default:
-      return plan_boxes(problem, limits);
-  }
+  return two_sums && suits_two_sums(problem, *two_sums, limits) ? *two_sums
+                                                                : plan_boxes(problem, limits);
 }
 
 }  // namespace
@@ -276,14 +270,22 @@ void run(const Problem& problem, const Plan& plan, void* workspace, const Queue&
     sinks[side] = {{static_cast<char*>(workspace) + plan.workspace_at[side], real},
                    target_count(problem, side)};
   }
-  constexpr std::array kLaunchers{launch_map, launch_sum, launch_two_sums, launch_boxes};
+  constexpr std::array kLaunchers{launch_map, launch_sum, launch_two_sums, launch_boxes,
+                                  launch_spans};
   kLaunchers[static_cast<size_t>(plan.strategy)](problem, plan, sinks, queue);
-  for (const int side : {0, 1}) {
-    if (plan.splits[side] == 1) continue;
+  const auto partials = [&](int side) {
     const Target& target = problem.targets[side];
-    sum_partials({sinks[side].target.data, plan.splits[side], sinks[side].split_stride, target.data,
-                  target.dtype, real},
-                 queue);
+    return Partials{sinks[side].target.data,
+                    plan.splits[side],
+                    sinks[side].split_stride,
+                    target.data,
+                    target.dtype,
+                    real};
+  };
+  if (plan.splits[0] > 1 && plan.splits[1] > 1) {
+    sum_partials(partials(0), partials(1), queue);
+  } else if (plan.splits[0] > 1 || plan.splits[1] > 1) {
+    sum_partials(partials(plan.splits[0] > 1 ? 0 : 1), queue);
   }
 }
 

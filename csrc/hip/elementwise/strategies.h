@@ -34,6 +34,16 @@ constexpr int two_sums_rows(int width, int element_bytes) {
   return 16 / std::max(width * element_bytes, 4);
 }
 
+// kSpans indexes up to this many dimensions.
+inline constexpr int kSpanRank = 8;
+// How many vectors of a span a thread has, and how many blocks fit on a compute unit.
+constexpr int span_vectors(int element_bytes, bool reads_operands) {
+  return element_bytes == 4 ? 4 : reads_operands ? 2 : 3;
+}
+constexpr int span_blocks(int element_bytes, bool reads_operands) {
+  return element_bytes == 4 && reads_operands ? 3 : 4;
+}
+
 inline bool sums_over(const Problem& problem, int side, const Dim<5>& dim) {
   return problem.backward && problem.targets[side].data != nullptr &&
          dim.stride[kLeftTarget + side] == 0;
@@ -106,6 +116,13 @@ inline int64_t affordable_splits(const Problem& problem, int side) {
          (size_of(real_of(problem.dtype)) * target_count(problem, side));
 }
 
+// Lowers a number of splits of `blocks` blocks each to whole waves of `round` blocks. That avoids
+// the tail effect of a partly filled last wave.
+inline int64_t in_whole_rounds(int64_t splits, int64_t blocks, int64_t round) {
+  return std::max<int64_t>(
+      splits * blocks > round ? splits * blocks / round * round / blocks : splits, 1);
+}
+
 // The indices of the dimensions that dims_of() returns.
 inline std::vector<int> indices_of(const Problem& problem, int side, bool summed) {
   std::vector<int> found;
@@ -162,10 +179,15 @@ using Sinks = std::array<Sink, 2>;
 std::optional<Plan> plan_two_sums(const Problem&, const Limits&);
 // Whether that plan is faster than kBoxes.
 bool suits_two_sums(const Problem&, const Plan&, const Limits&);
+// Likewise for kSpans.
+std::optional<Plan> plan_spans(const Problem&, const Limits&);
+// Whether that plan is faster than the others, of which kSum is the best if it `can_sum`.
+bool suits_spans(const Problem&, const Plan&, bool can_sum, const Limits&);
 
 void launch_map(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_sum(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_two_sums(const Problem&, const Plan&, const Sinks&, const Queue&);
+void launch_spans(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_boxes(const Problem&, const Plan&, const Sinks&, const Queue&);
 
 }  // namespace hipgrad::hip::elementwise

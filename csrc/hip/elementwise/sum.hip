@@ -17,7 +17,6 @@ struct Walk {
   bool rows;
   bool plain;  // whether the loop only adds up aligned vectors at a constant stride
   int across, along;
-  uint32_t last_block;
   uint32_t tiles;  // how many blocks it takes to cover the kept dimensions
   int64_t kept_count, summed_count, per_split;
   Indexer<4> kept, summed;
@@ -50,7 +49,7 @@ HIPGRAD_DEVICE void add_up(Array<Real, kWidth>& sums, const T* source, int64_t s
 template <class Op, class T>
 HIPGRAD_KERNEL(kThreads, std::min(sum_blocks(sizeof(T)), kWave == 64 ? 3 : 4))
 elementwise_sum_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
-  const Block block = in_order(slice.wait_for_previous_kernel(), walk.last_block);
+  const Block block = slice.wait_and_reverse();
   using Real = RealOf<T>;
   using Index = uint32_t;  // The plan ensures that no index exceeds kMostSumIndex.
   constexpr int kWidth = kVectorWidth<T>;
@@ -169,7 +168,6 @@ void launch_sum(const Problem& given, const Plan& plan, const Sinks& sinks, cons
                       args.other_sink.target.data == nullptr,
                   plan.across,
                   plan.along,
-                  static_cast<uint32_t>(blocks - 1),
                   static_cast<uint32_t>(tiles),
                   count_of(kept),
                   count_of(summed),

@@ -21,7 +21,7 @@ struct Walk {
   int across_log2, along_log2, depth_log2;
   int slots, per_split;
   int thread_step, row_step;  // the rows between adjacent threads, and between a thread's own rows
-  Index kept_count, own_count, other_count, teams, last_block;
+  Index kept_count, own_count, other_count, teams;
   Divider by_kept_tiles, by_other_tiles;
   Indexer<5, kTwoSumsRank> kept, own, other;
 };
@@ -56,7 +56,7 @@ HIPGRAD_DEVICE void store_sums(const Sink& sink, Index split, Index index,
 template <class Op, class T, int kWidth>
 HIPGRAD_KERNEL(kThreads, kWave == 64 ? 2 : two_sums_blocks(kWidth, sizeof(T)))
 elementwise_two_sums_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
-  const Block block = in_order(slice.wait_for_previous_kernel(), walk.last_block);
+  const Block block = slice.wait_and_reverse();
   using Real = RealOf<T>;
   using Sums = Array<Real, kWidth>;
   constexpr int kRows = two_sums_rows(kWidth, sizeof(T));
@@ -105,10 +105,10 @@ elementwise_two_sums_kernel(Slice<kThreads> slice, SumArgs args, Walk walk) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const auto offsets = fresh.own.walk(std::min(row(r), fresh.own_count - 1));
-      const T* source = static_cast<const T*>(operands.grad.source.data) + offsets[kIncoming];
+      const T* source = static_cast<const T*>(operands.grad.source.data);
       other_at[r] = base[kOther] + offsets[kOther];
 #pragma unroll
-      for (int k = 0; k < kSlots; ++k) grad[r][k].load(element_at(source, sizeof(T), grad_at[k]));
+      for (int k = 0; k < kSlots; ++k) grad[r][k].load(source + (offsets[kIncoming] + grad_at[k]));
     }
     if (kReadsOperands<Op>) other.load(operands.other, [&](int r) { return other_at[r]; });
 
@@ -210,7 +210,6 @@ void launch_two_sums(const Problem& problem, const Plan& plan, const Sinks& sink
                   static_cast<Index>(count_of(own)),
                   static_cast<Index>(count_of(other)),
                   static_cast<Index>(teams),
-                  static_cast<Index>(grid.blocks - 1),
                   Divider::small(kept_tiles),
                   Divider::small(other_tiles),
                   {kept, limits},

@@ -273,14 +273,15 @@ template <int kPending = 0>
 HIPGRAD_DEVICE void await_copies() {}
 
 // A cluster is always one block here.
-HIPGRAD_DEVICE void cluster_arrive() {}
-HIPGRAD_DEVICE void cluster_wait() {}
-HIPGRAD_DEVICE void cluster_sync() { block_sync(); }
-
-template <class T>
-HIPGRAD_DEVICE T* in_cluster_block(T* object, int /*rank*/) {
-  return object;
-}
+struct alignas(8) Mailbox {
+  static HIPGRAD_DEVICE void open(int /*bytes*/) {}
+  static HIPGRAD_DEVICE void await_openings() {}
+  template <class T>
+  static HIPGRAD_DEVICE void send(int /*rank*/, T* slot, const T& value) {
+    *slot = value;
+  }
+  static HIPGRAD_DEVICE void receive() { block_sync(); }
+};
 
 HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint32_t spread =

@@ -34,8 +34,10 @@ class Slice {
  public:
   static constexpr int kLaunchBound = kMaxThreads;
 
-  Slice(int64_t first_block, const Limits& limits)
-      : first_block_(static_cast<uint32_t>(first_block)), chiplets_(std::max(limits.chiplets, 1)) {}
+  Slice(int64_t first_block, int64_t blocks, const Limits& limits)
+      : first_block_(static_cast<uint32_t>(first_block)),
+        chiplets_(std::max(limits.chiplets, 1)),
+        last_of_grid_(static_cast<uint32_t>(blocks - 1)) {}
 
   // A launch may overlap the end of the previous kernel (programmatic dependent launch), so every
   // thread must wait here before it touches global memory. That is hard to forget, because this is
@@ -57,8 +59,15 @@ class Slice {
     return block;
   }
 
+  // Like wait_for_previous_kernel(), but if `reversed`, the last block runs first. A kernel thus
+  // starts with the data that the kernel before it wrote or read last, which is still in the cache.
+  HIPGRAD_DEVICE Block wait_and_reverse(bool reversed = true) const {
+    const Block block = wait_for_previous_kernel();
+    return {reversed ? last_of_grid_ - block.index : block.index};
+  }
+
  private:
-  uint32_t first_block_, chiplets_;
+  uint32_t first_block_, chiplets_, last_of_grid_;
 };
 
 #ifndef HIPGRAD_EMULATED  // The emulator has its own.
@@ -86,7 +95,7 @@ struct Named {};
     if (queue.dry_run != nullptr) {
       queue.dry_run->push_back(record);
     } else {
-      const Slice<0> slice(first, queue.limits);
+      const Slice<0> slice(first, blocks, queue.limits);
       arguments[0] = &slice;
       vendor::launch(kernel, record.grid, queue, const_cast<void**>(arguments));
     }

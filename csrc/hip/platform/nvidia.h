@@ -236,7 +236,7 @@ HIPGRAD_DEVICE void copy_async_if(void* target, const void* source, bool present
 template <class Value>
 HIPGRAD_DEVICE void await_load(Value& /*value*/) {}
 
-// A load of 16 bytes from an address that is only 2-byte aligned. Only the first `present` bytes
+// A load of 16 bytes from any address. Only the first `present` bytes
 // are needed. On NVIDIA they are shifted out of the two aligned vectors around them.
 class UnalignedLoad {
  public:
@@ -309,37 +309,76 @@ HIPGRAD_DEVICE void await_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// A barrier over the blocks of a cluster, split into arrive and wait. Passing the first such
-// barrier also proves that the other blocks have started, so that their shared memory may be
-// written.
-HIPGRAD_DEVICE void cluster_arrive() {
+// Carries values between the shared memories of a cluster's blocks, once in a kernel. It lies at
+// the same place in each block's shared memory, and all threads make each call but send().
+//
+// It is an mbarrier that counts the bytes of asynchronous stores. Plain stores would need a cluster
+// barrier with release semantics, whose fence takes about as long as a load from global memory.
+class Mailbox {
+ public:
+  // Call it as early as possible, with the bytes that this block is to receive.
+  HIPGRAD_DEVICE void open([[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared.b64 [%0], 1; "
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; "
+          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)),
+          "r"(bytes)
+          : "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #endif
-}
+  }
 
-HIPGRAD_DEVICE void cluster_wait() {
+  // Waits until all blocks have opened theirs, which must be so before any send().
+  static HIPGRAD_DEVICE void await_openings() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
-}
+  }
 
-// Arrives at a cluster barrier and waits for it. This version also orders writes to shared memory.
-HIPGRAD_DEVICE void cluster_sync() {
+  // Writes `value` to block `rank`, at the place that `slot` has in this block's shared memory.
+  template <class T>
+  HIPGRAD_DEVICE void send([[maybe_unused]] int rank, [[maybe_unused]] T* slot,
+                           [[maybe_unused]] const T& value) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    const auto remote = [&](const void* object) {
+      uint32_t address = shared_address(object);
+      asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+      return address;
+    };
+    uint32_t words[sizeof(T) / 4];
+    __builtin_memcpy(words, &value, sizeof(T));
+    const uint32_t target = remote(slot), barrier = remote(this);
+#pragma unroll
+    for (uint32_t w = 0; w < sizeof(T) / 4; ++w) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(target +
+                                                                                            4 * w),
+          "r"(words[w]), "r"(barrier)
+          : "memory");
+    }
 #endif
-}
+  }
 
-// Maps a pointer into this block's shared memory to the same object in block `rank` of the cluster.
-template <class T>
-HIPGRAD_DEVICE T* in_cluster_block(T* object, int rank) {
+  // Waits until all bytes have arrived.
+  HIPGRAD_DEVICE void receive() {
 #if __CUDA_ARCH__ >= 900
-  return static_cast<T*>(__cluster_map_shared_rank(object, rank));
-#else
-  return object;
+    for (uint32_t arrived = 0; arrived == 0;) {
+      asm volatile(
+          "{ .reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], 0; "
+          "selp.u32 %0, 1, 0, done; }"
+          : "=r"(arrived)
+          : "r"(shared_address(this))
+          : "memory");
+    }
 #endif
-}
+  }
+
+ private:
+  [[maybe_unused]] uint64_t barrier_;
+};
 
 // Byte i of the result is byte (selector >> 4 * i) & 7 of the eight in `low` and `high`.
 HIPGRAD_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selector) {

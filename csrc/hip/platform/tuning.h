@@ -264,6 +264,10 @@ struct SoftmaxTuning {
   int shortest_misaligned_row_bytes = 512;
   // How many vectors a thread of kColumns keeps in shared memory: usually, and at most.
   int usual_staged_vectors = 10, most_staged_vectors = 16;
+  int split_lanes = 16;  // the threads across the rows in kColumns, if the rows are read twice
+  // Misaligned strided rows that a cluster of kBoxes can hold stay there up to this length after
+  // folding (see fold.h).
+  int longest_clustered_row = 160;
   // kColumns leaves short rows to kBoxes unless those that lie side by side span this many bytes.
   int least_column_run_bytes = 64;
   // The layout of a mask hardly matters if each of its elements is read this many times.
@@ -310,7 +314,7 @@ struct ElementwiseTuning {
   int most_element_loads = 8;
   // A thread of kMap loops over up to `map_vectors` vectors, as long as each compute unit keeps
   // `map_blocks_per_unit` blocks.
-  int map_vectors = 16, map_blocks_per_unit = 12;
+  int map_vectors = 16, map_blocks_per_unit = 8;
   // A source that is read more often than this is small, and so stays in the cache.
   int most_map_rereads = 8;
   // The fewest adjacent threads of kSum in a row sum (four read two whole sectors), and in a column
@@ -325,10 +329,18 @@ struct ElementwiseTuning {
   // The cost model of kTwoSums, in iterations of one block: a block's prologue and epilogue, the
   // launch that adds up partial sums, and the latency that a compute unit fails to hide, as a share
   // of the blocks that it holds.
-  float block_iterations = 1.5F, launch_iterations = 2, exposed_share = 0.5F;
+  float block_iterations = 3, launch_iterations = 2, exposed_share = 0.5F;
   // kTwoSums also takes a single sum of the incoming gradient, if its lanes read contiguous runs of
   // this many bytes, and its main loop has this many rows.
   int least_one_sum_run_bytes = 32, least_one_sum_rows = 16;
+
+  // A block of kSpans has `span_threads` threads, unless more let its span cover another dimension.
+  // The grid aims for `span_rounds` waves of blocks, as long as each loops `span_iterations` times.
+  int span_threads = 128, span_rounds = 3, span_iterations = 4;
+  // kSpans replaces kSum if that would sum shorter runs than this, which do not coalesce. It also
+  // does for products and quotients of half types, if a sum has `least_span_terms` terms in each
+  // span.
+  int least_row_sum_bytes = 64, least_span_terms = 8;
 
   int box_threads = 128;
   int box_bytes = 26 << 10;  // the shared memory of a block
@@ -340,10 +352,22 @@ struct ElementwiseTuning {
 struct ReorderTuning {
   Forced strategy = 0;
 
-  int threads = 256;
-  int box_bytes = 54 << 10;  // the shared memory of a block, for the source and the target
+  // The most rows of a tile of kTiles, halo included. A tile of single bytes has twice as many.
+  int tile_rows = 128;
+  // kTiles needs a matrix with columns this long, since boxes merge shorter ones into long
+  // segments.
+  int least_column_bytes = 256;
+  // The matrix must fill this much of its tiles. The second is for where boxes would write many
+  // partial sectors, because their segments are misaligned and shorter than `least_segment_bytes`.
+  int least_filled_percent = 70, misaligned_filled_percent = 40, least_segment_bytes = 1024;
+
+  // The rest is for kBoxes.
+  int threads = 128;
+  int box_bytes = 27 << 10;  // the shared memory of a block, for the source and the target
   // Small problems get smaller boxes, so that each compute unit has this many blocks.
-  int blocks_per_unit = 4;
+  int blocks_per_unit = 8;
+  int byte_box_scale =
+      2;  // A box of single bytes is this many times as large, and so is its block.
   // The target's segments are this many times as long as the source's, because writing part of a
   // sector costs more than reading part of a sector.
   int target_segment_ratio = 3;
@@ -352,8 +376,8 @@ struct ReorderTuning {
 };
 
 struct PartialSumsTuning {
-  // A thread of sum_partials' wide kernel stalls on memory once for every four splits. It takes up
-  // to `wide_splits` splits if its grid has a block for every compute unit, which hides that
+  // A thread of sum_partials that adds up all splits stalls on memory once for every four. It takes
+  // up to `wide_splits` splits if its grid has a block for every compute unit, which hides that
   // latency, and otherwise up to `small_wide_splits`.
   int wide_splits = 24, small_wide_splits = 8;
 };
@@ -433,8 +457,10 @@ inline constexpr Tuning kCdnaTuning = [] {
   tuning.elementwise.box_threads = 256;
   tuning.elementwise.box_bytes = 20480;
   tuning.elementwise.blocks_per_unit = 3;
+  tuning.reorder.threads = 256;
   tuning.reorder.box_bytes = 20480;
   tuning.reorder.blocks_per_unit = 3;
+  tuning.reorder.byte_box_scale = 1;
   tuning.distance.mutual_blocks_per_unit = 4;
   tuning.gemm.bytes_per_cycle = 7;
   tuning.gemm.half_terms_per_cycle = 1000;
@@ -453,6 +479,8 @@ inline constexpr Tuning kLargeLdsTuning = [] {
   tuning.softmax.box_bytes_per_thread = 96;
   tuning.elementwise.box_threads = 256;
   tuning.elementwise.blocks_per_unit = 6;
+  tuning.reorder.threads = 256;
+  tuning.reorder.blocks_per_unit = 6;
   tuning.distance.mutual_blocks_per_unit = 4;
   tuning.gemm.bytes_per_cycle = 11;
   tuning.gemm.half_terms_per_cycle = 2000;

@@ -90,10 +90,7 @@ void launch_boxes(const Plan& plan, const Queue& queue) {
     launch<reorder_boxes_kernel<From, To>>(queue, grid, args);
   };
   if (problem.conversion) return with_conversion(*problem.conversion, launch_types);
-  const auto launch_size = [&]<class... Bits>(Tag<Bits>... sizes) {
-    ((sizeof(Bits) == problem.element_bytes ? launch_types(sizes, sizes) : void()), ...);
-  };
-  launch_size(Tag<uint8_t>{}, Tag<uint16_t>{}, Tag<uint32_t>{}, Tag<uint64_t>{});
+  with_bits(problem.element_bytes, [&](auto bits) { launch_types(bits, bits); });
 }
 
 }  // namespace hipgrad::hip::reorder

@@ -1,4 +1,4 @@
-// Conversions between the four float types.
+// The types of the elements, and conversions between the four float types.
 #pragma once
 
 #include "hip/common/element.h"
@@ -32,6 +32,13 @@ HIPGRAD_DEVICE To convert(From value) {
   } else {
     return narrow<To>(static_cast<RealOf<To>>(widen(value)));
   }
+}
+
+// On the host: calls `f` with the unsigned integer type of that many bytes.
+template <class F>
+void with_bits(int bytes, F f) {
+  [&]<class... Bits>(Tag<Bits>... types) { ((sizeof(Bits) == bytes ? f(types) : void()), ...); }(
+      Tag<uint8_t>{}, Tag<uint16_t>{}, Tag<uint32_t>{}, Tag<uint64_t>{});
 }
 
 // On the host: calls `f` with the two different types of a conversion.

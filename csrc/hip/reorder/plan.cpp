@@ -1,5 +1,6 @@
 // The reorder plan. It first merges adjacent elements into the widest ones that the layout allows.
-// Aligned problems then stay in registers, and most others go through boxes in shared memory.
+// Aligned problems then stay in registers, and most others go through shared memory: in tiles if
+// both operands have long runs, and else in boxes.
 #include "hip/platform/tuning.h"
 #include "hip/reorder/strategies.h"
 
@@ -95,20 +96,21 @@ int64_t target_row_bytes(const Problem& problem) {
 }
 
 // A wave of kRegisters stores square tiles in runs of two sectors. Returns whether the target's
-// rows cut so many of those runs that boxes are faster, which they never are for small elements.
+// rows cut so many of those runs that shared memory is faster.
 bool cuts_runs(const Plan& plan) {
   constexpr int kRun = 2 * kSectorBytes;
   const int64_t row = target_row_bytes(plan.problem);
-  return plan.source_side == plan.target_side && plan.problem.element_bytes >= 4 &&
-         row > 2 * kRun && row % (row < 8 * kRun ? kRun : kSectorBytes) != 0;
+  return plan.source_side == plan.target_side && row > kRun &&
+         row % (row > 2 * kRun && row < 8 * kRun ? kRun : kSectorBytes) != 0;
 }
 
 // The box grows along the inner dimensions of both operands, so that both move long segments.
 Plan plan_boxes(const Problem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->reorder;
   const int from = problem.element_bytes, to = problem.target_bytes();
-  const int budget = box_budget(tuning.box_bytes, count_of(problem.dims) * (from + to),
-                                tuning.blocks_per_unit, limits);
+  const int scale = from == 1 ? tuning.byte_box_scale : 1;
+  const int budget = box_budget(tuning.box_bytes * scale, count_of(problem.dims) * (from + to),
+                                ceil_div(tuning.blocks_per_unit, scale), limits);
   Box box(strides_of<kBoxOperands>(problem.dims, {kSource, kTarget}),
           {{{problem.source, from}, {problem.target, to}}});
   const int ratio = target_row_bytes(problem) % kSectorBytes == 0 ? tuning.aligned_segment_ratio
@@ -118,7 +120,7 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   return {.strategy = Plan::Strategy::kBoxes,
           .problem = problem,
           .box = std::move(box),
-          .threads = tuning.threads,
+          .threads = std::min(tuning.threads * scale, kThreads),
           .item_steps = tuning.item_steps};
 }
 
@@ -144,23 +146,31 @@ Plan plan(const Problem& given, const Limits& limits) {
   const bool can_box =
       problem.present == problem.dims[0].size && problem.element_bytes < kVectorBytes;
   if (can_box && is_forced(kBoxes)) return plan_boxes(problem, limits);
+  if (const auto tiles = can_box && is_forced(kTiles) ? plan_tiles(problem, limits) : std::nullopt)
+    return *tiles;
 
   const auto inner =
       std::ranges::find(problem.dims, 1, [](const auto& dim) { return dim.stride[kSource]; });
-  if (inner != problem.dims.begin() && inner != problem.dims.end()) {
-    const auto chosen = plan_registers(problem, inner - problem.dims.begin());
-    if (chosen && (!can_box || !cuts_runs(*chosen) || is_forced(kRegisters))) return *chosen;
-  }
-  // kBoxes gains nothing if the source has no contiguous dimension, or if a box is tiny.
-  if (can_box && inner != problem.dims.end() && !is_forced(kRegisters)) {
+  const auto registers = inner != problem.dims.begin() && inner != problem.dims.end()
+                             ? plan_registers(problem, inner - problem.dims.begin())
+                             : std::nullopt;
+  // Shared memory gains nothing if the source has no contiguous dimension, or if a box is tiny.
+  if (can_box && inner != problem.dims.end() && !is_forced(kRegisters) &&
+      (!registers || cuts_runs(*registers))) {
     Plan boxes = plan_boxes(problem, limits);
-    if (boxes.box.volume() >= boxes.threads) return boxes;
+    if (const auto tiles = plan_tiles(problem, limits);
+        tiles && suits_tiles(*tiles, boxes.box, limits))
+      return *tiles;
+    // Boxes take too many instructions to beat registers on small elements.
+    if (boxes.box.volume() >= boxes.threads && (!registers || problem.element_bytes >= 4))
+      return boxes;
   }
+  if (registers) return *registers;
   return {.strategy = kRegisters, .problem = problem, .realigns = can_realign(problem)};
 }
 
 void run(const Problem& /*problem*/, const Plan& plan, void* /*workspace*/, const Queue& queue) {
-  constexpr std::array kLaunchers{launch_registers, launch_cast, launch_boxes};
+  constexpr std::array kLaunchers{launch_registers, launch_cast, launch_boxes, launch_tiles};
   kLaunchers[static_cast<size_t>(plan.strategy)](plan, queue);
 }
 

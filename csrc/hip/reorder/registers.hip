@@ -8,6 +8,7 @@
 // vector of the target, and is read from any address. The kernel is bound by memory bandwidth.
 #include "hip/common/constants.h"
 #include "hip/common/indexer.h"
+#include "hip/reorder/readable.h"
 #include "hip/reorder/strategies.h"
 
 namespace hipgrad::hip::reorder {
@@ -28,9 +29,8 @@ struct alignas(kBytes) Chunk {
 };
 
 struct Plane {
-  const char* source;
+  Readable source;
   char* target;
-  const char* readable_end;
   // The bytes from one of a tile's vectors to the next.
   int64_t source_stride, target_stride;
   // `present` is how many indices of the target's inner dimension exist in the source; the rest are
@@ -83,11 +83,7 @@ class PaddedLoad {
   HIPGRAD_DEVICE void start(const Plane& plane, const char* source, int present) {
     source_ = source;
     present_ = present;
-    const auto first = reinterpret_cast<uintptr_t>(source);
-    // At either end of the source, a wide load could leave its storage.
-    is_wide_ = present > 0 && source >= plane.source + kVectorBytes &&
-               UnalignedLoad::end_of_read(first + present) <=
-                   reinterpret_cast<uintptr_t>(plane.readable_end);
+    is_wide_ = present > 0 && plane.source.allows_load(source - plane.source.data, present);
     if (is_wide_) load_.start(source, present);
   }
 
@@ -148,7 +144,7 @@ reorder_registers_kernel(Slice<kThreads> slice, Plane plane) {
   for (int t = 0; t < kTiles; ++t) {
     if (!exists(t)) continue;
     const auto offsets = plane.second(second + t * down);
-    const char* source = plane.source + base[kSource] + offsets[kSource];
+    const char* source = plane.source.data + base[kSource] + offsets[kSource];
     targets[t] = plane.target + base[kTarget] + offsets[kTarget];
     const int present =
         count_below(base[2] + offsets[2], plane.present, kRealigns ? kBytes : kCount);
@@ -227,7 +223,7 @@ std::array<Dims<3>, 2> axes_of(Dims<3> dims) {
 }
 
 template <int kBytes, int kA, int kB, bool kRealigns = false>
-void launch_tiles(const Plan& plan, const Queue& queue) {
+void launch_plane(const Plan& plan, const Queue& queue) {
   constexpr int kSquareAcross = 16;
   const Problem& problem = plan.problem;
   const int bytes = problem.element_bytes, index_unit = kRealigns ? bytes : 1;
@@ -254,9 +250,8 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
       tiles * ceil_div(count_of(second), kThreads / across * kTilesPerThread<kA, kB>);
   const Dim<2>& transposed = problem.dims[plan.transposed];
   const bool padded = problem.present < problem.dims[0].size;
-  const Plane plane{static_cast<const char*>(problem.source),
+  const Plane plane{Readable(problem),
                     static_cast<char*>(problem.target),
-                    static_cast<const char*>(problem.readable_end),
                     kA < kB ? kVectorBytes : problem.dims[0].stride[kSource] * kBytes,
                     transposed.stride[kTarget] * kBytes,
                     padded ? problem.present * index_unit : kVectorBytes,
@@ -273,17 +268,17 @@ void launch_tiles(const Plan& plan, const Queue& queue) {
 }  // namespace
 
 void launch_registers(const Plan& plan, const Queue& queue) {
-  if (plan.realigns) return launch_tiles<kVectorBytes, 1, 1, true>(plan, queue);
+  if (plan.realigns) return launch_plane<kVectorBytes, 1, 1, true>(plan, queue);
   with_constant<1, 2, 4, 8, 16>(plan.problem.element_bytes, [&]<int kBytes>() {
     constexpr int kWide = kVectorBytes / kBytes;
     if (plan.source_side == plan.target_side) {
-      return plan.source_side == 1 ? launch_tiles<kBytes, 1, 1>(plan, queue)
-                                   : launch_tiles<kBytes, kWide, kWide>(plan, queue);
+      return plan.source_side == 1 ? launch_plane<kBytes, 1, 1>(plan, queue)
+                                   : launch_plane<kBytes, kWide, kWide>(plan, queue);
     }
     with_one_of<kNarrowSides>(std::min(plan.source_side, plan.target_side), [&]<int kNarrow>() {
       if constexpr (kNarrow < kWide) {
-        plan.source_side == kNarrow ? launch_tiles<kBytes, kNarrow, kWide>(plan, queue)
-                                    : launch_tiles<kBytes, kWide, kNarrow>(plan, queue);
+        plan.source_side == kNarrow ? launch_plane<kBytes, kNarrow, kWide>(plan, queue)
+                                    : launch_plane<kBytes, kWide, kNarrow>(plan, queue);
       }
     });
   });

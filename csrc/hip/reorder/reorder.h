@@ -31,8 +31,22 @@ struct Problem {
   int target_bytes() const { return conversion ? size_of(conversion->to) : element_bytes; }
 };
 
+// kTiles sees a problem as a batch of matrices. A row of such a matrix is contiguous in the source,
+// and a column in the target. Either may run through several dimensions.
+struct Tiling {
+  // The dimensions that count the rows, which are the target's first ones, the columns, and the
+  // rest.
+  std::vector<int> row_dims, column_dims, batch_dims;
+  // A tile writes `own_rows` elements of each of its `columns`, and loads `halo` more rows for
+  // that.
+  int own_rows = 0, halo = 0, columns = 0;
+  bool wraps = false;  // whether a column's end and the next one's start are adjacent in the target
+  bool is_aligned = false;  // whether every row of a tile starts at a vector of the source
+  double filled = 0;        // the share of the tiles' room that the elements take
+};
+
 struct Plan {
-  enum class Strategy : uint8_t { kRegisters, kCast, kBoxes } strategy;
+  enum class Strategy : uint8_t { kRegisters, kCast, kBoxes, kTiles } strategy;
   Problem problem;  // with adjacent elements merged into the widest possible ones
   // For kRegisters: `transposed` is the dimension that is innermost in the source. A thread's tile
   // has `source_side` elements along that dimension, and `target_side` along dimension 0.
@@ -42,6 +56,7 @@ struct Plan {
   // For kBoxes.
   Box box;
   int threads = 0, item_steps = 0;
+  Tiling tiling;  // for kTiles
   int64_t workspace_bytes = 0;
 };
 

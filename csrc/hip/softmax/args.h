@@ -7,6 +7,8 @@
 
 namespace hipgrad::hip::softmax {
 
+static_assert(sizeof(Mailbox) == kMailboxBytes);
+
 template <class Op>
 struct Args {
   using Real = typename Op::Real;
@@ -17,8 +19,9 @@ struct Args {
   Op op;
   Real beta;
   Phase phase;
-  bool causal, reversed;
-  uint32_t parts, last_block;
+  bool causal;
+  bool reversed;  // whether the blocks run in reverse order, as in a second pass over the data
+  uint32_t parts;
   int64_t rows, length;
   int64_t row_stride, part_stride;  // of the summaries
   const typename Op::Input* input;
@@ -34,10 +37,9 @@ struct Args {
         causal(problem.causal),
         reversed(pass.phase == Phase::kApply || (problem.backward && pass.phase == Phase::kWhole)),
         parts(static_cast<uint32_t>(plan.parts)),
-        last_block(static_cast<uint32_t>(plan.blocks - 1)),
         rows(plan.rows),
         length(count_of(problem.reduced)),
-        row_stride(plan.summaries_by_row ? plan.parts : 1),
+        row_stride(plan.summaries_by_row ? plan.parts * plan.fold : 1),
         part_stride(plan.summaries_by_row ? 1 : plan.rows),
         input(static_cast<const typename Op::Input*>(problem.data[kInput])),
         other(static_cast<const typename Op::Other*>(problem.data[kOther])),
@@ -59,12 +61,6 @@ struct Args {
   // How many elements of a row a causal mask leaves visible. The others count as padding.
   HIPGRAD_DEVICE int64_t visible(int64_t key) const {
     return is_causal() && key < length ? key + 1 : length;
-  }
-
-  // A backward, and the kApply launch, take the blocks in reverse order. They thus start with the
-  // data that the kernel before them wrote or read last, which is still in the cache.
-  HIPGRAD_DEVICE uint32_t number_of(Block block) const {
-    return reversed ? last_block - block.index : block.index;
   }
 
   // `row` is the row's number in the strategy's own order. A loss indexes its summaries by the key

@@ -19,7 +19,7 @@ struct Boxes {
   int extent, cut_index;  // the box's extent and cut index along the rows
   bool clustered;
   Divider by_parts;
-  int summaries_at;        // byte offset in shared memory of the cluster's summaries
+  int exchange_at;         // the offset in shared memory of what exchange_bytes() counts
   Array<int, 3> pitch;     // the bytes from one element of a row to the next
   BoxIndexer<int, 4> row;  // gives a row's offset in each operand, in bytes
   // If several dimensions are reduced, a row consists of several "lines" along the first. This
@@ -28,6 +28,10 @@ struct Boxes {
   BoxIndexer<int64_t, 1> key;
   Array<StagedOperand, 4> operands;  // For a loss, the targets are staged as kKey.
   BoxGrid<4> grid;
+
+  HIPGRAD_DEVICE Mailbox& mailbox() const {
+    return *reinterpret_cast<Mailbox*>(dynamic_shared() + exchange_at + kVectorBytes);
+  }
 };
 
 // One lane's elements of a row in shared memory, from some position on.
@@ -140,7 +144,7 @@ struct Rows {
       }
       // A lane without a row points at spare bytes, so that it never reads a row that another lane
       // is overwriting.
-      char* const spare = dynamic_shared() + boxes.summaries_at;
+      char* const spare = dynamic_shared() + boxes.exchange_at;
       if (!exists) cursor = {{spare, spare, spare}, {}, 0};
       visit(row, id, exists, cursor);
     }
@@ -243,8 +247,8 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
   const Boxes& boxes = rows.boxes;
   const uint32_t part = rows.part;
   const int64_t first_row = int64_t{boxes.by_parts.narrow(number)[0]} * boxes.row.count();
-  auto* exchanged = reinterpret_cast<Summary*>(dynamic_shared() + boxes.summaries_at);
-  if (boxes.clustered) cluster_wait();
+  auto* exchanged = reinterpret_cast<Summary*>(&boxes.mailbox() + 1);
+  if (boxes.clustered) Mailbox::await_openings();
 
   // A cluster runs this loop twice: first to exchange its summaries, and then to apply them.
 #pragma unroll 1
@@ -264,16 +268,17 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
         });
         summary = reduce_lanes(summary, rows.lanes(), op);
       }
-      if (!exists) return;
       if (phase == Phase::kSummarize) {
-        if (!boxes.clustered && rows.lane() == 0)
+        if (!boxes.clustered && exists && rows.lane() == 0)
           args.summary(first_row + row, id.key, part) = summary;
-        for (uint32_t rank = rows.lane(); boxes.clustered && rank < args.parts;
-             rank += rows.lanes()) {
-          *in_cluster_block(&exchanged[part * boxes.row.count() + row], rank) = summary;
-        }
+        // The mailbox counts on every row of the box, even on one that lies outside the tensor.
+        const bool sends = boxes.clustered && row < boxes.row.count();
+#pragma unroll 1
+        for (uint32_t rank = rows.lane(); sends && rank < args.parts; rank += rows.lanes())
+          boxes.mailbox().send(rank, &exchanged[part * boxes.row.count() + row], summary);
         return;
       }
+      if (!exists) return;
       if (phase == Phase::kApply && !boxes.clustered)
         summary = args.summary(first_row + row, id.key);
 #pragma unroll 1
@@ -288,17 +293,18 @@ HIPGRAD_DEVICE void map_long_rows(const Args<Op>& args, Rows<Op>& rows, uint32_t
       }
     });
     if (!boxes.clustered || phase == Phase::kApply) return;
-    cluster_sync();
+    boxes.mailbox().receive();
   }
 }
 
 template <class Op>
 HIPGRAD_KERNEL(kMaxBoxThreads, sizeof(typename Op::Real) == 8 ? 2 : 4)
 softmax_boxes_kernel(Slice<kMaxBoxThreads> slice, Args<Op> args, Boxes boxes) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_reverse(args.reversed);
   using Result = typename Op::Result;
-  if (boxes.clustered) cluster_arrive();
-  const uint32_t number = args.number_of(block);
+  if (boxes.clustered)
+    boxes.mailbox().open(args.parts * boxes.row.count() * sizeof(typename Op::Summary));
+  const uint32_t number = block.index;
   const auto corner = boxes.grid(number);
   const bool writes = args.phase != Phase::kSummarize;
 
@@ -401,7 +407,7 @@ void launch_boxes(const Problem& problem, const Plan& plan, Pass pass, const Que
                     {box, order}};
   const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
   const Grid grid{plan.blocks, plan.threads,
-                  boxes.summaries_at + exchange_bytes(problem, box, cluster), cluster, plan.lanes};
+                  boxes.exchange_at + exchange_bytes(problem, box, cluster), cluster, plan.lanes};
   with_op(problem, [&]<class Op>(Op op) {
     launch<softmax_boxes_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), boxes);
   });

@@ -4,11 +4,13 @@
 // One vector spans a "group" of neighbouring rows. A thread loads its group's vector at every few
 // positions along the rows, and stages those vectors in shared memory. Consecutive threads go first
 // across the rows, so that loads coalesce into whole cache lines, and then along them. Longer rows
-// are split over a cluster. The kernel is bound by memory bandwidth.
+// are split over a cluster, and the longest are read twice. Only those may be misaligned (see
+// fold.h). The kernel is bound by memory bandwidth.
 //
 // With 64 KiB of shared memory, holding whole rows may lower occupancy to fewer than 8 waves on a
 // compute unit. That costs less than reading the rows twice.
 #include "hip/softmax/args.h"
+#include "hip/softmax/fold.h"
 
 namespace hipgrad::hip::softmax {
 namespace {
@@ -20,10 +22,12 @@ struct Columns {
   // Many threads may read the same part of a broadcast mask, and asynchronous copies would not keep
   // that in the L1 cache. So such a mask is loaded, and repeated if a group has a single value.
   enum class Mask : uint8_t { kCopied, kLoaded, kRepeated } mask;
-  int summaries_at;          // byte offset in shared memory, after the staged inputs
-  Array<int64_t, 3> stride;  // along a row
-  int64_t key_step;          // the key's stride between the rows of a group
-  Indexer<4> start;          // gives the operands' offsets for each group of rows
+  int summaries_at, mailbox_at;  // byte offsets in shared memory, after the staged inputs
+  Array<int64_t, 3> stride;      // along a row
+  int64_t key_step;              // the key's stride between the rows of a group
+  int64_t rows, length;          // after folding
+  Fold fold;
+  Indexer<4> start;  // gives the operands' offsets for each group of rows
 };
 
 // A slot in shared memory. A row's factors overwrite the first of its partial summaries.
@@ -33,25 +37,58 @@ union Slot {
   typename Op::Factors factors;
 };
 
+// The items of the other ops are not the inputs' elements, so no padding can be staged for them.
+template <class Op>
+inline constexpr bool kMayFold = !Op::kFused && !Op::kLoss;
+
+template <class Op>
+HIPGRAD_DEVICE typename Op::Real padding_of(int operand) {
+  if constexpr (kMayFold<Op>) return Op::padding()[operand];
+  return 0;
+}
+
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 3)
 softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_reverse(args.reversed);
   using Summary = typename Op::Summary;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
   using Staged = Vector<typename Op::Input, kWidth>;
   const Op& op = args.op;
-  if (columns.clustered) cluster_arrive();
+  const int tile_rows = columns.across * kWidth;
+  auto& mailbox = *reinterpret_cast<Mailbox*>(dynamic_shared() + columns.mailbox_at);
+  if (columns.clustered) mailbox.open(args.parts * tile_rows * sizeof(Summary));
 
   const int thread = threadIdx.x;
-  const uint32_t number = args.number_of(block), part = number % args.parts;
+  const uint32_t part = block.index % args.parts;
   const int x = thread & (columns.across - 1), down = kThreads >> columns.across_log2;
-  const int64_t first_group = int64_t{number / args.parts} * columns.across;
-  const bool active = (first_group + x) * kWidth < args.rows;
-  const auto start = columns.start(active ? first_group + x : 0);
+  const int64_t first_group = int64_t{block.index / args.parts} * columns.across;
+  const bool active = (first_group + x) * kWidth < columns.rows;
+  auto start = columns.start(active ? first_group + x : 0);
   const int span = columns.per_thread * down;
   const int64_t first = int64_t{part} * span + (thread >> columns.across_log2);
-  const int count = active ? ceil_div(count_below(first, args.length, span), down) : 0;
+  const int count = active ? ceil_div(count_below(first, columns.length, span), down) : 0;
+
+  // With folding, the vectors before `begin` and from `end` on are not wholly in their batch entry.
+  const bool folds = kMayFold<Op> && columns.fold.fold() > 1;
+  Fold::Group group{};
+  int begin = 0, end = count;
+  const auto place_of = [&](int k) {
+    return (first + k * down) * columns.stride[kInput] + group.first - group.skew;
+  };
+  const auto is_inside = [&](int64_t place) {
+    return place >= 0 && place < columns.fold.elements();
+  };
+  if (folds && active) {
+    group = columns.fold.group_of((first_group + x) * kWidth);
+    for (int i = 0; i < 3; ++i) start[i] -= group.skew;
+    begin = count > 0 && place_of(0) < 0 ? 1 : 0;
+    while (end > begin && !is_inside(place_of(end - 1) + kWidth - 1)) --end;
+  }
+  const auto for_each_edge = [&](auto f) {
+#pragma unroll 1
+    for (int k = begin > 0 ? 0 : end; folds && k < count; k = std::max(k + 1, end)) f(k);
+  };
 
   // A staged vector is read only by the thread that loaded it, so staging needs no barrier.
   Staged* staged = reinterpret_cast<Staged*>(dynamic_shared()) + thread;
@@ -59,9 +96,19 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   for (int i = 0; i < kInputs; ++i) {
     const auto* source =
         (i == kInput ? args.input : args.other) + start[i] + first * columns.stride[i];
+    for_each_edge([&](int k) {
+      typename Staged::Values values;
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        values[e] = is_inside(place_of(k) + e) ? widen(source[k * down * columns.stride[i] + e])
+                                               : padding_of<Op>(i);
+      }
+      staged[(k * kInputs + i) * kThreads] = Staged::of(values);
+    });
+    source += begin * down * columns.stride[i];
     const auto stage = [&](auto copy) {
 #pragma unroll 4
-      for (int k = 0; k < count; ++k, source += down * columns.stride[i])
+      for (int k = begin; k < end; ++k, source += down * columns.stride[i])
         copy(staged[(k * kInputs + i) * kThreads]);
     };
     const auto mask = Op::kFused && i == kOther ? columns.mask : Columns::Mask::kCopied;
@@ -92,7 +139,6 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   // A "layer" is a wave, or `across` threads if that is more. Each layer reduces by shuffles, and
   // writes one partial summary for each of the block's rows. Row e of group x has the index
   // `e * across + x` in the block.
-  const int tile_rows = columns.across * kWidth;
   const int layer_threads = columns.across > kWave ? columns.across : kWave;
   const int layers = kThreads / layer_threads;
   auto* layered = reinterpret_cast<Slot<Op>*>(dynamic_shared() + columns.summaries_at);
@@ -127,14 +173,13 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     block_sync();
   }
   if (columns.clustered) {
-    cluster_wait();
+    Mailbox::await_openings();
     for (int index = thread; index < tile_rows; index += kThreads) {
       const Summary summary = join(layered, layers, index);
-      for (uint32_t rank = 0; rank < args.parts; ++rank) {
-        in_cluster_block(&from_blocks[part * tile_rows + index], rank)->summary = summary;
-      }
+      for (uint32_t rank = 0; rank < args.parts; ++rank)
+        mailbox.send(rank, &from_blocks[part * tile_rows + index].summary, summary);
     }
-    cluster_sync();
+    mailbox.receive();
   }
 
   // Every row that a thread visits here is in the thread's own group, so `active` and key_of()
@@ -142,12 +187,15 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   [[maybe_unused]] typename Args<Op>::Sums sums{};
 #pragma unroll 1
   for (int index = thread; index < tile_rows && active; index += kThreads) {
-    const int64_t row = row_of(index), key = key_of(index >> columns.across_log2);
+    const int e = index >> columns.across_log2;
+    const auto [row, offset] =
+        folds ? columns.fold.part_of(group, e) : Fold::Part{row_of(index), 0};
+    const int64_t key = key_of(e);
     const Summary summary = args.applies_only() ? args.summary(row, key)
                             : columns.clustered ? join(from_blocks, args.parts, index)
                                                 : join(layered, layers, index);
     if (args.phase == Phase::kSummarize) {
-      args.summary(row, key, part) = summary;
+      args.summary(row, key, folds ? part * columns.fold.fold() + offset : part) = summary;
     } else if constexpr (Op::kWritesResult) {
       layered[index].factors = op.factors(summary, {key, op.target_of(key)});
     } else {
@@ -162,8 +210,18 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) factors[e] = layered[e * columns.across + x].factors;
     auto* result = args.result + start[kResult] + first * columns.stride[kResult];
+    for_each_edge([&](int k) {
+      const auto items = read(k);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        if (is_inside(place_of(k) + e))
+          args.template blend<1>(result + (k * down * columns.stride[kResult] + e),
+                                 {op.apply(factors[e], items[e])});
+      }
+    });
+    result += begin * down * columns.stride[kResult];
 #pragma unroll 2
-    for (int k = 0; k < count; ++k, result += down * columns.stride[kResult]) {
+    for (int k = begin; k < end; ++k, result += down * columns.stride[kResult]) {
       const auto items = read(k);
       Array<typename Op::Real, kWidth> values;
 #pragma unroll
@@ -177,7 +235,8 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
 
 }  // namespace
 
-void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Queue& queue) {
+void launch_columns(const Problem& given, const Plan& plan, Pass pass, const Queue& queue) {
+  const Problem problem = folded(given, plan.fold);
   const int width = width_of(problem);
   Space groups = problem.kept;
   const int64_t key_step = groups[0].stride[kKey], mask_step = groups[0].stride[kOther];
@@ -188,7 +247,9 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
   const int cluster = plan.clustered ? static_cast<int>(plan.parts) : 1;
   const int layers = kThreads / std::max(plan.lanes, queue.limits.wave_size);
   const int slots = (layers + (plan.clustered ? cluster : 0)) * plan.lanes * width;
-  const Grid grid{plan.blocks, kThreads, staged_bytes + slots * summary_bytes(problem), cluster};
+  const int mailbox_at = staged_bytes + slots * summary_bytes(problem);
+  const Grid grid{plan.blocks, kThreads, mailbox_at + (plan.clustered ? kMailboxBytes : 0),
+                  cluster};
   const bool shares_other =
       std::ranges::any_of(problem.kept, [](const auto& dim) { return dim.stride[kOther] == 0; });
   const Columns columns{plan.lanes,
@@ -199,14 +260,18 @@ void launch_columns(const Problem& problem, const Plan& plan, Pass pass, const Q
                         : shares_other ? Columns::Mask::kLoaded
                                        : Columns::Mask::kCopied,
                         staged_bytes,
+                        mailbox_at,
                         {stride[kInput], stride[kOther], stride[kResult]},
                         key_step,
+                        count_of(problem.kept),
+                        problem.reduced[0].size,
+                        Fold(given, plan.fold, queue.limits),
                         Indexer<4>(groups, queue.limits)};
   with_op(problem, [&]<class Op>(Op op) {
     static_assert(sizeof(Slot<Op>) == sizeof(typename Op::Summary));
     // The plan never chooses this strategy if the two inputs have different types.
     if constexpr (!Op::kRare && std::is_same_v<typename Op::Input, typename Op::Other>)
-      launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), columns);
+      launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, given, plan, pass), columns);
   });
 }
 

@@ -13,12 +13,12 @@ constexpr int kBatch = 16;
 
 template <class Op>
 HIPGRAD_KERNEL(kThreads, 1)
-softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes) {
+softmax_join_kernel(Slice<kThreads> slice, Args<Op> args, int lanes, uint32_t summaries) {
   const Block block = slice.wait_for_previous_kernel();
   // Adjacent lanes take adjacent rows, so that their loads coalesce.
   const int across = kWave / lanes;
   const int64_t row = block.thread() / kWave * across + threadIdx.x % across;
-  const uint32_t lane = threadIdx.x % kWave / across, parts = row < args.rows ? args.parts : 0;
+  const uint32_t lane = threadIdx.x % kWave / across, parts = row < args.rows ? summaries : 0;
   auto total = Op::nothing();
   for (uint32_t first = lane; first < parts; first += kBatch * lanes) {
     auto batch = Op::nothing();
@@ -52,7 +52,8 @@ void launch_join(const Problem& problem, const Plan& plan, Pass pass, const Queu
   with_op(unrounded, [&]<class Op>(Op op) {
     if constexpr (sizeof(typename Op::Input) > 2 && sizeof(typename Op::Result) > 2 &&
                   !Op::kMayBeCausal) {
-      launch<softmax_join_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), lanes);
+      launch<softmax_join_kernel<Op>>(queue, grid, Args<Op>(op, problem, plan, pass), lanes,
+                                      plan.parts * plan.fold);
     }
   });
 }

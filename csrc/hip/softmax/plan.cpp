@@ -14,6 +14,8 @@ using Strategy = Plan::Strategy;
 // How many summaries a lane of the join takes. Fewer would not pay for its shuffles, and it would
 // wait too long for more.
 constexpr int kLeastLaneParts = 8, kMostLaneParts = 64;
+// With fewer elements in a part of a row, its summary would take too much workspace.
+constexpr int kShortestPart = 32;
 
 template <class Test>
 bool every_operand(Test test) {
@@ -32,6 +34,11 @@ int cluster_for(const Problem& problem, const Limits& limits) {
   return streams(problem) ? 1 : limits.cluster_blocks;
 }
 
+// Whether the op's items are the inputs' elements as they are.
+bool is_plain(const Problem& problem) {
+  return !problem.loss && (problem.backward || !problem.masked);
+}
+
 bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer, int width) {
   return every_operand(
       [&](size_t operand) { return has_vectors(problem, operand, inner, outer, width); });
@@ -43,6 +50,10 @@ bool has_vectors_along(const Problem& problem) {
 
 int64_t row_vectors(const Problem& problem) {
   return std::max<int64_t>(problem.reduced[0].size / width_of(problem), 1);
+}
+
+Plan plan_tiny_rows(const Problem& /*problem*/, const Limits& /*limits*/) {
+  return {Strategy::kTinyRows, kThreads, 1, kShortRowVectors};
 }
 
 Plan plan_short_rows(const Problem& problem, const Limits& limits) {
@@ -94,6 +105,27 @@ Plan plan_rows(const Problem& problem, const Limits& limits) {
   return chosen;
 }
 
+bool has_column_vectors(const Problem& problem) {
+  return has_vectors_across(problem, kInput) && has_vectors_across(problem, kResult) &&
+         (has_vectors_across(problem, kOther) ||
+          (problem.masked && !problem.backward && problem.kept[0].stride[kOther] == 0));
+}
+
+// How many positions kColumns would fold into one (see fold.h), or 1 if it cannot or need not.
+int fold_of(const Problem& problem) {
+  const int unit = fold_unit(problem);
+  const int64_t rows = problem.kept[0].size, length = problem.reduced[0].size;
+  const bool is_dense = every_operand([&](size_t operand) {
+    return is_aligned(problem.data[operand], kVectorBytes) &&
+           problem.kept[0].stride[operand] == 1 && problem.reduced[0].stride[operand] == rows &&
+           (problem.kept.size() == 1 || problem.kept[1].stride[operand] == rows * length);
+  });
+  const bool folds = is_dense && problem.kept.size() <= 2 && rows >= unit &&
+                     rows < INT32_MAX / 2 / unit && is_plain(problem);
+  const int fold = unit / static_cast<int>(std::gcd(rows, unit));
+  return folds && length >= fold * kShortestPart ? fold : 1;
+}
+
 Plan plan_columns(const Problem& problem, const Limits& limits) {
   constexpr int kLine = 8, kSector = 2;  // a cache line and a sector, in vectors
   const auto& tuning = limits.tuning->softmax;
@@ -114,13 +146,15 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
   const auto fits = [&](int across, int parts, int vectors) {
     return length <= int64_t{vectors} / inputs_of(problem) * parts * (kThreads / across);
   };
-  for (int across = widest; across >= std::min(kLine, widest); across /= 2) {
+  const bool is_aligned = has_column_vectors(problem);
+  for (int across = widest; is_aligned && across >= std::min(kLine, widest); across /= 2) {
     if (fits(across, 1, usual)) return shaped(across, 1);
   }
   // Reading half cache lines costs less than a larger cluster does, and reading single sectors
   // costs less than reading the rows twice.
   for (const int narrowest : {kLine / 2, kSector}) {
-    for (int parts = 1; parts <= limits.cluster_blocks && !streams(problem); parts *= 2) {
+    for (int parts = 1; parts <= limits.cluster_blocks && is_aligned && !streams(problem);
+         parts *= 2) {
       for (int across = std::min(kLine, widest); across >= std::min(narrowest, widest);
            across /= 2) {
         if (!fits(across, parts, most)) continue;
@@ -130,11 +164,23 @@ Plan plan_columns(const Problem& problem, const Limits& limits) {
       }
     }
   }
+  const int fold = fold_of(problem);
+  const Problem aligned = folded(problem, fold);
   // Longer runs leave fewer partial sectors, where the stores are not aligned to sectors.
   const bool straddles =
-      problem.reduced[0].stride[kResult] * size_of(problem.result_dtype) % kSectorBytes != 0;
-  const int across = std::min(straddles && writes_result(problem) ? 4 * kLine : kLine, widest);
-  return shaped(across, ceil_div(length, usual / inputs_of(problem) * (kThreads / across)));
+      aligned.reduced[0].stride[kResult] * size_of(problem.result_dtype) % kSectorBytes != 0;
+  const int wanted = !writes_result(problem) ? kLine : straddles ? 4 * kLine : tuning.split_lanes;
+  const int most_each = usual / inputs_of(problem);
+  int across = power_of_two_for(count_of(aligned.kept) / width_of(problem), wanted);
+  while (kThreads / across * most_each < 2 * kShortestPart) across /= 2;
+  const int64_t positions = ceil_div(aligned.reduced[0].size, kThreads / across);
+  const int64_t parts = ceil_div(positions, most_each);
+  return {.strategy = Strategy::kColumns,
+          .threads = kThreads,
+          .lanes = across,
+          .per_thread = static_cast<int>(ceil_div(positions, parts)),
+          .parts = parts,
+          .fold = fold};
 }
 
 // How many adjacent rows a thread of kThreadRows takes.
@@ -287,7 +333,7 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   };
   // Operands in different layouts can make a box hold tiny parts of very many rows. The summaries
   // would then be larger than the parts themselves, so the parts get a minimum length.
-  const int64_t least_part = std::min<int64_t>(length, 32);
+  const int64_t least_part = std::min<int64_t>(length, kShortestPart);
   Box box = split_box(1);
   if (box.extent(0) < least_part && problem.reduced.size() == 1) box = split_box(least_part);
   add_rows(box, problem, limits, usual);
@@ -298,6 +344,13 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
   if (problem.reduced.size() > 1) return strategy == Strategy::kBoxes;
   const Dim<4>& along = problem.reduced[0];
   switch (strategy) {
+    case Strategy::kTinyRows:
+      return (along.size == 2 || along.size == 4) && along.size < width_of(problem) &&
+             is_plain(problem) && !problem.causal && problem.beta == 0 &&
+             problem.kept.size() == 1 && every_operand([&](size_t operand) {
+               return along.stride[operand] == 1 && problem.kept[0].stride[operand] == along.size &&
+                      is_aligned(problem.data[operand], kVectorBytes);
+             });
     case Strategy::kShortRows:
       return !is_rare(problem) && has_vectors_along(problem) &&
              row_vectors(problem) <= int64_t{kShortRowVectors} * limits.wave_size;
@@ -306,9 +359,7 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
     case Strategy::kColumns:
       return !is_rare(problem) &&
              element_bytes(problem, kOther) == element_bytes(problem, kInput) && !problem.causal &&
-             has_vectors_across(problem, kInput) && has_vectors_across(problem, kResult) &&
-             (has_vectors_across(problem, kOther) ||
-              (problem.masked && !problem.backward && problem.kept[0].stride[kOther] == 0));
+             (has_column_vectors(problem) || fold_of(problem) > 1);
     case Strategy::kThreadRows:
       return problem.loss && problem.kept[0].stride[kInput] == 1 &&
              std::ranges::max(along.stride) * size_of(problem.input_dtype) <= UINT32_MAX;
@@ -325,10 +376,22 @@ bool suits_columns(const Problem& problem, const Limits& limits) {
              limits.tuning->softmax.least_column_run_bytes;
 }
 
+// Long strided rows leave kBoxes short segments, and so many partial sectors. Reading them twice in
+// whole sectors is then faster.
+bool suits_folding(const Problem& problem, const Limits& limits) {
+  const auto& tuning = limits.tuning->softmax;
+  if (fold_of(problem) == 1) return false;
+  const int64_t length = problem.reduced[0].size / fold_of(problem);
+  const Plan boxes = plan_boxes(problem, limits);
+  const bool is_flat = boxes.box.extent(1) == problem.kept[0].size;
+  return boxes.parts > 1 && !is_flat && (!boxes.clustered || length > tuning.longest_clustered_row);
+}
+
 Strategy fastest(const Problem& problem, const Limits& limits) {
   using enum Strategy;
   const auto& tuning = limits.tuning->softmax;
   const auto can = [&](Strategy strategy) { return can_run(strategy, problem, limits); };
+  if (can(kTinyRows)) return kTinyRows;
   if (can(kRows) && has_vectors_along(problem)) {
     const auto vectors = static_cast<uint64_t>(row_vectors(problem));
     const bool few_lanes =
@@ -338,7 +401,8 @@ Strategy fastest(const Problem& problem, const Limits& limits) {
   }
   const int bytes = size_of(problem.input_dtype);
   const int64_t length = problem.reduced[0].size;
-  const bool columns = can(kColumns) && suits_columns(problem, limits);
+  const bool columns =
+      can(kColumns) && has_column_vectors(problem) && suits_columns(problem, limits);
   if (columns && length >= (bytes == 2 ? tuning.shortest_half_column : tuning.shortest_column))
     return kColumns;
   // A wave's stores of single half-type elements, or of short runs, leave many partial sectors.
@@ -352,7 +416,7 @@ Strategy fastest(const Problem& problem, const Limits& limits) {
                                            : tuning.least_half_run_bytes)) {
     return kThreadRows;
   }
-  if (columns) return kColumns;
+  if (columns || (can(kColumns) && suits_folding(problem, limits))) return kColumns;
   const bool long_rows =
       length * bytes >= tuning.shortest_misaligned_row_bytes * (problem.loss ? 2 : 1) &&
       every_operand([&](size_t operand) { return !runs_across(problem, operand); });
@@ -362,12 +426,15 @@ Strategy fastest(const Problem& problem, const Limits& limits) {
 int64_t blocks_of(const Problem& problem, const Plan& plan) {
   const int64_t rows = count_of(problem.kept);
   switch (plan.strategy) {
+    case Strategy::kTinyRows:
+      return ceil_div(rows * problem.reduced[0].size,
+                      kThreads * plan.per_thread * width_of(problem));
     case Strategy::kShortRows:
       return ceil_div(rows, kThreads / plan.lanes * kShortRowVectors / plan.per_thread);
     case Strategy::kRows:
       return ceil_div(rows, plan.threads / plan.lanes) * plan.parts;
     case Strategy::kColumns:
-      return ceil_div(rows, plan.lanes * width_of(problem)) * plan.parts;
+      return ceil_div(rows * plan.fold, plan.lanes * width_of(problem)) * plan.parts;
     case Strategy::kThreadRows:
       return ceil_div(rows, kThreads * plan.lanes) * plan.parts;
     default:
@@ -375,13 +442,13 @@ int64_t blocks_of(const Problem& problem, const Plan& plan) {
   }
 }
 
-bool is_split(const Plan& plan) { return plan.parts > 1 && !plan.clustered; }
+bool is_split(const Plan& plan) { return plan.parts * plan.fold > 1 && !plan.clustered; }
 
 }  // namespace
 
 Plan plan(const Problem& problem, const Limits& limits) {
-  constexpr std::array kPlanners{plan_short_rows, plan_rows, plan_columns, plan_boxes,
-                                 plan_thread_rows};
+  constexpr std::array kPlanners{plan_short_rows, plan_rows,        plan_columns,
+                                 plan_boxes,      plan_thread_rows, plan_tiny_rows};
   const Strategy strategy =
       choose_strategy(limits.tuning->softmax.strategy, can_run, fastest, problem, limits);
   Plan chosen = kPlanners[static_cast<size_t>(strategy)](problem, limits);
@@ -390,16 +457,15 @@ Plan plan(const Problem& problem, const Limits& limits) {
                     ? chosen.blocks / chosen.parts * rows_of(problem, chosen.box)
                     : count_of(problem.kept);
   if (is_split(chosen) && !(problem.backward && streams(problem))) {
-    chosen.summaries_bytes =
-        round_up(chosen.rows * chosen.parts * summary_bytes(problem), kVectorBytes);
+    const int64_t parts = chosen.parts * chosen.fold;
+    chosen.summaries_bytes = round_up(chosen.rows * parts * summary_bytes(problem), kVectorBytes);
     const int64_t card =
         int64_t{limits.tuning->softmax.least_threads_per_unit} * limits.compute_units;
-    chosen.join_lanes =
-        power_of_two_for(std::max(std::min(chosen.parts / kLeastLaneParts, card / chosen.rows),
-                                  chosen.parts / kMostLaneParts),
-                         limits.wave_size);
+    chosen.join_lanes = power_of_two_for(
+        std::max(std::min(parts / kLeastLaneParts, card / chosen.rows), parts / kMostLaneParts),
+        limits.wave_size);
     // The longer side is contiguous, for coalescing.
-    chosen.summaries_by_row = chosen.parts > chosen.rows;
+    chosen.summaries_by_row = parts > chosen.rows;
   }
   if (!writes_result(problem) && !problem.loss->per_row) {
     const int64_t threads = is_split(chosen) ? round_up(chosen.rows * chosen.join_lanes, kThreads)
@@ -413,8 +479,8 @@ Plan plan(const Problem& problem, const Limits& limits) {
 }
 
 void run(const Problem& problem, const Plan& plan, void* workspace, const Queue& queue) {
-  constexpr std::array kLaunchers{launch_short_rows, launch_rows, launch_columns, launch_boxes,
-                                  launch_threads};
+  constexpr std::array kLaunchers{launch_short_rows, launch_rows,    launch_columns,
+                                  launch_boxes,      launch_threads, launch_tiny_rows};
   const auto launch = kLaunchers[static_cast<size_t>(plan.strategy)];
   if (problem.backward && streams(problem))
     return launch(problem, plan, {Phase::kApply, problem.loss->saved, nullptr}, queue);

@@ -19,17 +19,23 @@ struct Rows {
   Indexer<4> start;
 };
 
+template <class Op>
+struct Shared {
+  Mailbox mailbox;
+  typename Op::Summary slots[kMaxCluster * kMaxRowThreads / kMinWave];
+};
+
 // Joins the summaries of the waves that share a row. Each wave writes its summary to the shared
 // memory of every block in the cluster.
 template <class Op>
 HIPGRAD_DEVICE auto join_waves(const Op& op, typename Op::Summary summary, int rank, int blocks) {
-  auto& slots = shared<Array<typename Op::Summary, kMaxCluster * kMaxRowThreads / kMinWave>>();
+  auto& [mailbox, slots] = shared<Shared<Op>>();
   const int lane = threadIdx.x % kWave, waves = blockDim.x / kWave;
   auto* slot = &slots[rank * waves + threadIdx.x / kWave];
   if (blocks > 1) {
-    cluster_wait();
-    if (lane < blocks) *in_cluster_block(slot, lane) = summary;
-    cluster_sync();
+    Mailbox::await_openings();
+    if (lane < blocks) mailbox.send(lane, slot, summary);
+    mailbox.receive();
   } else {
     if (lane == 0) *slot = summary;
     block_sync();
@@ -63,21 +69,23 @@ inline constexpr int kThreadsOf = max_row_threads(sizeof(typename Op::Input));
 template <class Op>
 HIPGRAD_KERNEL(kThreadsOf<Op>, 1)
 softmax_rows_kernel(Slice<kThreadsOf<Op>> slice, Args<Op> args, Rows rows) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_reverse(args.reversed);
   using Result = typename Op::Result;
   constexpr int kWidth = Op::kWidth, kInputs = Op::kInputs;
   constexpr int kCount = kRowVectors / kInputs;
   const Op& op = args.op;
   const bool clustered = rows.clustered;
-  if (clustered) cluster_arrive();
+  if (clustered) {
+    shared<Shared<Op>>().mailbox.open(args.parts * (blockDim.x / kWave) *
+                                      sizeof(typename Op::Summary));
+  }
 
   // Finds this thread's row, and its block's part of that row. Lanes without a row do not return,
   // because the whole wave has to reach the shuffles.
   const bool whole_block = rows.lanes == static_cast<int>(blockDim.x);
-  const uint32_t number = args.number_of(block);
-  const uint32_t part = whole_block ? number % args.parts : 0;
+  const uint32_t part = whole_block ? block.index % args.parts : 0;
   const int lane = whole_block ? threadIdx.x : threadIdx.x & (rows.lanes - 1);
-  const int64_t row = whole_block ? number / args.parts : Block{number}.thread() >> rows.lanes_log2;
+  const int64_t row = whole_block ? block.index / args.parts : block.thread() >> rows.lanes_log2;
   const bool exists = row < args.rows;
   const auto start = rows.start(exists ? row : 0);
   const int64_t key = start[kKey], length = exists ? args.visible(key) : 0;

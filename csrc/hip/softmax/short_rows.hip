@@ -36,7 +36,7 @@ inline constexpr int kBlocksOf = sizeof(typename Op::Real) == 8   ? 4
 template <class Op, int kCount>
 HIPGRAD_KERNEL(kThreads, kBlocksOf<Op>)
 softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_reverse(args.reversed);
   using Real = typename Op::Real;
   constexpr int kWidth = Op::kWidth, kRows = kShortRowVectors / kCount;
   const Op& op = args.op;
@@ -44,7 +44,7 @@ softmax_short_rows_kernel(Slice<kThreads> slice, Args<Op> args, Rows rows) {
   // Lanes without a row do not return, because the whole wave has to reach the shuffles.
   const int lanes = 1 << rows.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const int64_t first_row =
-      (int64_t{args.number_of(block)} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
+      (int64_t{block.index} * kRows * kThreads + threadIdx.x) >> rows.lanes_log2;
   const auto offset = [&](int k) { return (k * lanes + lane) * kWidth; };
 
   Loaded<Op> held[kRows][kCount];

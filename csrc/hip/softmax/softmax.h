@@ -62,7 +62,14 @@ struct Problem {
 };
 
 struct Plan {
-  enum class Strategy : uint8_t { kShortRows, kRows, kColumns, kBoxes, kThreadRows } strategy;
+  enum class Strategy : uint8_t {
+    kShortRows,
+    kRows,
+    kColumns,
+    kBoxes,
+    kThreadRows,
+    kTinyRows
+  } strategy;
   int threads;  // in a block
   // How many threads share a row. For kColumns it is the number of threads side by side across the
   // rows, and for kThreadRows it is the number of rows that one thread takes.
@@ -73,7 +80,8 @@ struct Plan {
   // Whether the blocks that share a row exchange their summaries within a cluster. Otherwise they
   // exchange them through the workspace, between launches.
   bool clustered = false;
-  int join_lanes = 1;             // how many lanes join a row's summaries between those launches
+  int fold = 1;        // for kColumns: each part of a row has this many summaries (see fold.h)
+  int join_lanes = 1;  // how many lanes join a row's summaries between those launches
   bool summaries_by_row = false;  // whether they are stored as [rows][parts], or as [parts][rows]
   // The box of kBoxes. Its reduced dimensions come first, and rows run along its dimension 0.
   Box box;

@@ -80,10 +80,13 @@ inline int rows_of(const Problem& problem, const Box& box) {
   return rows;
 }
 
-// The bytes of shared memory that follow a box's operands. They hold the summaries that a cluster
-// exchanges, or else a spare vector that lanes without a row read.
+inline constexpr int kMailboxBytes = 8;
+
+// The bytes of shared memory that follow a box's operands. They hold a spare vector that lanes
+// without a row read, and in a cluster the mailbox and the summaries that it delivers.
 inline int exchange_bytes(const Problem& problem, const Box& box, int cluster) {
-  return cluster > 1 ? cluster * rows_of(problem, box) * summary_bytes(problem) : kVectorBytes;
+  const int exchanged = kMailboxBytes + cluster * rows_of(problem, box) * summary_bytes(problem);
+  return kVectorBytes + (cluster > 1 ? exchanged : 0);
 }
 
 // Whether an operand consists of aligned vectors along the first dimension of `inner`.
@@ -99,6 +102,23 @@ inline bool has_vectors_across(const Problem& problem, size_t operand) {
   return has_vectors(problem, operand, problem.kept, problem.reduced, width_of(problem));
 }
 
+// The elements that a folded matrix's strides and start are multiples of (see fold.h).
+inline int fold_unit(const Problem& problem) {
+  return kSectorBytes / std::min(size_of(problem.input_dtype), size_of(problem.result_dtype));
+}
+
+// The problem as fold.h sees it. Its first and last vectors may reach into other batch entries.
+inline Problem folded(Problem problem, int fold) {
+  if (fold == 1) return problem;
+  Dim<4>&across = problem.kept[0], &along = problem.reduced[0];
+  const int64_t elements = across.size * along.size;
+  const int skew = problem.kept.size() > 1 ? fold_unit(problem) - 1 : 0;
+  across.size *= fold;
+  along.size = ceil_div(elements + skew, across.size);
+  for (int64_t& stride : along.stride) stride *= fold;
+  return problem;
+}
+
 // Whether neighbouring rows of an operand are closer in memory than a row's own elements.
 inline bool runs_across(const Problem& problem, size_t operand) {
   const int64_t between = problem.kept[0].stride[operand];
@@ -110,6 +130,7 @@ void launch_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_columns(const Problem&, const Plan&, Pass, const Queue&);
 void launch_boxes(const Problem&, const Plan&, Pass, const Queue&);
 void launch_threads(const Problem&, const Plan&, Pass, const Queue&);
+void launch_tiny_rows(const Problem&, const Plan&, Pass, const Queue&);
 void launch_join(const Problem&, const Plan&, Pass, const Queue&);
 void launch_total(const Problem&, const Plan&, void* partial_sums, const Queue&);
 

@@ -68,9 +68,9 @@ constexpr int threads_blocks(int chunk_bytes) {
 template <class Op, int kRows, int kLength>
 HIPGRAD_KERNEL(kThreads, threads_blocks<Op>(kRows * kLength * sizeof(typename Op::Input)))
 softmax_threads_kernel(Slice<kThreads> slice, Args<Op> args, Threads threads) {
-  const Block block = slice.wait_for_previous_kernel();
+  const Block block = slice.wait_and_reverse(args.reversed);
   const Op& op = args.op;
-  const auto place = threads.tiles.narrow(args.number_of(block));
+  const auto place = threads.tiles.narrow(block.index);
   const int64_t first_row = (int64_t{place[1]} * kThreads + threadIdx.x) * kRows;
   const uint32_t part = place[0];
   const int begin = static_cast<int>(part) * threads.per_part;

@@ -92,6 +92,21 @@ void start_wgmma(bool bfloat16, std::vector<float*> d, Rows rows_of_a, WgmmaMatr
 
 }  // namespace
 
+int64_t& pending_bytes(uint32_t mbarrier) {
+  expect(mbarrier % sizeof(int64_t) == 0, "an mbarrier is misaligned");
+  return *reinterpret_cast<int64_t*>(shared_bytes_at(mbarrier, sizeof(int64_t)));
+}
+
+void st_async(uint32_t address, uint32_t word, uint32_t mbarrier) {
+  constexpr uint32_t kOffset = (1U << kRankShift) - 1;
+  const int rank = static_cast<int>(address >> kRankShift) - 1;
+  expect(address >> kRankShift == mbarrier >> kRankShift, "a store signals another block");
+  std::memcpy(in_cluster_block(shared_bytes_at(address & kOffset, sizeof(word)), rank), &word,
+              sizeof(word));
+  *static_cast<int64_t*>(in_cluster_block(&pending_bytes(mbarrier & kOffset), rank)) -=
+      sizeof(word);
+}
+
 void cp_async(uint32_t address, const void* source, size_t bytes, size_t present) {
   expect(address % bytes == 0 && reinterpret_cast<uintptr_t>(source) % bytes == 0,
          "an asynchronous copy is misaligned");

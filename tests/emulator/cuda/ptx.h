@@ -19,6 +19,12 @@ namespace emulator {
 // somebody still reads both show.
 void cp_async(uint32_t address, const void* source, size_t bytes, size_t present);
 
+// An address in another block's shared memory has that block's rank plus 1 from this bit on.
+inline constexpr int kRankShift = 24;
+// An mbarrier is modelled as the count of bytes that it still waits for.
+int64_t& pending_bytes(uint32_t mbarrier);
+void st_async(uint32_t address, uint32_t word, uint32_t mbarrier);
+
 // Four 8 x 8 matrices of 16-bit elements. Each lane gives the address of one of their rows.
 std::array<uint32_t, 4> ldmatrix(uint32_t address, bool transposed);
 
@@ -159,8 +165,18 @@ void ptx(Operands&&... all) {
   } else if constexpr (kText.is("wgmma.wait_group.")) {
     await_groups(Unit::kWgmma, all...);
     exchange(&kCount, 0);  // The wave waits as one.
-  } else if constexpr (kText.has("barrier.cluster.wait;")) {
+  } else if constexpr (kText.is("barrier.cluster.wait;")) {
     cluster_barrier();
+  } else if constexpr (kText.is("mbarrier.init.")) {
+    pending_bytes(get<0>(x)) = get<1>(x);
+  } else if constexpr (kText.is("mapa.")) {
+    get<0>(x) |= (get<1>(x) + 1) << kRankShift;
+  } else if constexpr (kText.is("st.async.")) {
+    st_async(all...);
+  } else if constexpr (kText.has("mbarrier.try_wait.")) {
+    cluster_barrier();
+    expect(pending_bytes(get<1>(x)) == 0, "an mbarrier got other bytes than it expected");
+    get<0>(x) = 1;
   } else if constexpr (kText.is("exit;")) {
     leave_block();
   } else if constexpr (kText.is("barrier.cluster.arrive") || kText.is("griddepcontrol.") ||
