@@ -57,7 +57,7 @@ constexpr std::array kFields{
     FIELD(kInteger, softmax.shuffle_cost, 0, 100),
     FIELD(kInteger, softmax.loss_row_cost, 0, 500),
     FIELD(kInteger, softmax.reread_row_factor, 1, 8),
-    FIELD(kPowerOfTwo, softmax.split_segment_bytes, 32, 1024),
+    FIELD(kPowerOfTwo, softmax.split_segment_bytes, 32, 256),
     FIELD(kPowerOfTwo, softmax.apply_segment_bytes, 32, 1024),
     FIELD(kInteger, softmax.split_box_bytes, 16 << 10, 64 << 10),
     BOX_SHAPE(softmax.box_shapes[0]),
