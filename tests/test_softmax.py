@@ -86,7 +86,7 @@ STRATEGIES = {
     "columns": ((2, 150, 88), 1, ["softmax_columns"]),
     "cluster-columns": ((2, 2501, 24), 1, ["softmax_columns"]),
     "split-columns": ((20001, 8), 0, ["softmax_columns", "softmax_join"]),
-    "folded-columns": ((2, 701, 132), 1, ["softmax_columns", "softmax_join"]),
+    "folded-columns": ((2, 701, 150), 1, ["softmax_columns", "softmax_join"]),
     "pairs": ((1301, 2), -1, ["softmax_tiny_rows"]),
     "fours": ((1303, 4), -1, ["softmax_short_rows"]),
     "sevens": ((301, 7), -1, ["softmax_boxes"]),
