@@ -120,7 +120,9 @@ def test_strategy(strategy, dtype, log, tiny):
 
 
 @pytest.mark.kernels
-@pairwise(shape=[(3, 513, 17), (1, 600, 33), (5, 531, 19), (2, 515, 51)], dtype=DTYPES, log=BOTH)
+@pairwise(
+    shape=[(3, 513, 17), (1, 600, 33), (5, 531, 19), (2, 515, 51)], dtype=DTYPES[:-1], log=BOTH
+)
 def test_folded_rows_keep_to_their_batch_entry(shape, dtype, log):
     x = 3 * randn(*shape, dtype=dtype)
     with tuned({"softmax.strategy": "columns", "softmax.usual_staged_vectors": 2}):

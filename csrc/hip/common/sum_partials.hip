@@ -90,16 +90,16 @@ HIPGRAD_DEVICE void sum_elements(const Partials& partials, uint32_t block) {
 }
 
 template <class Real>
-HIPGRAD_KERNEL(kThreads, 4)
-sum_partials_kernel(Slice<kThreads> slice, Array<Job, 2> jobs) {
+HIPGRAD_KERNEL(kThreads, 1)
+sum_partials_kernel(Slice<kThreads> slice, Job first, Job second) {
   const uint32_t number = slice.wait_for_previous_kernel().index;
-  const bool is_second = number >= jobs[0].blocks;
-  const uint32_t block = number - (is_second ? static_cast<uint32_t>(jobs[0].blocks) : 0);
-  const Job& job = jobs[is_second ? 1 : 0];
-  const Partials partials = job.partials;
-  if (job.way == Job::Way::kVectors) return sum_vectors<Real>(partials, block);
-  if (job.way == Job::Way::kElements) return sum_elements<Real>(partials, block);
-  sum_in_rows<Real>(partials, job.columns, block);
+  const auto run = [](const Job& job, uint32_t block) {
+    if (job.way == Job::Way::kVectors) return sum_vectors<Real>(job.partials, block);
+    if (job.way == Job::Way::kElements) return sum_elements<Real>(job.partials, block);
+    sum_in_rows<Real>(job.partials, job.columns, block);
+  };
+  number < first.blocks ? run(first, number)
+                        : run(second, number - static_cast<uint32_t>(first.blocks));
 }
 
 Job job_of(const Partials& partials, const Limits& limits) {
@@ -123,20 +123,21 @@ Job job_of(const Partials& partials, const Limits& limits) {
   return {partials, Job::Way::kRows, kThreads / rows, ceil_div(partials.count, kThreads / rows)};
 }
 
-void launch_jobs(const Array<Job, 2>& jobs, const Queue& queue) {
-  with_real(jobs[0].partials.real, [&]<class Real>(Tag<Real>) {
-    launch<sum_partials_kernel<Real>>(queue, {jobs[0].blocks + jobs[1].blocks, kThreads}, jobs);
+void launch_jobs(const Job& first, const Job& second, const Queue& queue) {
+  with_real(first.partials.real, [&]<class Real>(Tag<Real>) {
+    launch<sum_partials_kernel<Real>>(queue, {first.blocks + second.blocks, kThreads}, first,
+                                      second);
   });
 }
 
 }  // namespace
 
 void sum_partials(const Partials& partials, const Queue& queue) {
-  launch_jobs({job_of(partials, queue.limits), {}}, queue);
+  launch_jobs(job_of(partials, queue.limits), {}, queue);
 }
 
 void sum_partials(const Partials& first, const Partials& second, const Queue& queue) {
-  launch_jobs({job_of(first, queue.limits), job_of(second, queue.limits)}, queue);
+  launch_jobs(job_of(first, queue.limits), job_of(second, queue.limits), queue);
 }
 
 }  // namespace hipgrad::hip

@@ -241,12 +241,13 @@ Plan choose(const Problem& problem, const Limits& limits) {
     const bool loads_few = element_loads(problem) <= limits.tuning->elementwise.most_element_loads;
     return loads_few || map.slots > 1 ? map : plan_boxes(problem, limits);
   }
+  std::optional<Plan> rival =
+      can_sum(problem) ? plan_sum(problem, limits) : plan_two_sums(problem, limits);
+  if (rival && rival->strategy == Strategy::kTwoSums && !suits_two_sums(problem, *rival, limits))
+    rival.reset();
   const auto spans = plan_spans(problem, limits);
-  if (spans && suits_spans(problem, *spans, can_sum(problem), limits)) return *spans;
-  if (can_sum(problem)) return plan_sum(problem, limits);
-  const auto two_sums = plan_two_sums(problem, limits);
-  return two_sums && suits_two_sums(problem, *two_sums, limits) ? *two_sums
-                                                                : plan_boxes(problem, limits);
+  if (spans && suits_spans(problem, *spans, rival, limits)) return *spans;
+  return rival ? *rival : plan_boxes(problem, limits);
 }
 
 }  // namespace

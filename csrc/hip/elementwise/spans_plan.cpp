@@ -123,7 +123,8 @@ std::optional<Plan> plan_spans(const Problem& problem, const Limits& limits) {
   return plan;
 }
 
-bool suits_spans(const Problem& problem, const Plan& plan, bool can_sum, const Limits& limits) {
+bool suits_spans(const Problem& problem, const Plan& plan, const std::optional<Plan>& rival,
+                 const Limits& limits) {
   const auto& tuning = limits.tuning->elementwise;
   const Span& span = plan.span;
   const int64_t spans = span_count(problem, span);
@@ -133,13 +134,16 @@ bool suits_spans(const Problem& problem, const Plan& plan, bool can_sum, const L
   if (2 * blocks < std::min(spans, resident_blocks(problem, plan, limits)) ||
       plan.splits[plan.side] > 4 * tuning.most_splits)
     return false;
-  if (!can_sum) return true;
+  if (!rival) return true;
   const int bytes = size_of(problem.dtype);
   int64_t terms = 1;
   for (int dim = 0; dim <= span.cut; ++dim) {
     if (sums_over(problem, plan.side, problem.dims[dim]))
       terms *= dim == span.cut ? span.extent : problem.dims[dim].size;
   }
+  // With few terms in a span, each block writes many partial sums.
+  if (rival->strategy == Plan::Strategy::kTwoSums)
+    return terms >= tuning.least_span_terms || plan.splits[plan.side] == 1;
   // A block that has one long sum and no loop spends most of its time on the reduction.
   const bool is_amortized =
       terms >= tuning.least_span_terms && (blocks < spans || terms <= 4 * plan.threads);

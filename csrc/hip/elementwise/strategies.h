@@ -181,8 +181,8 @@ std::optional<Plan> plan_two_sums(const Problem&, const Limits&);
 bool suits_two_sums(const Problem&, const Plan&, const Limits&);
 // Likewise for kSpans.
 std::optional<Plan> plan_spans(const Problem&, const Limits&);
-// Whether that plan is faster than the others, of which kSum is the best if it `can_sum`.
-bool suits_spans(const Problem&, const Plan&, bool can_sum, const Limits&);
+// Whether that plan is faster than the `rival` plan of kSum or kTwoSums, or else than kBoxes.
+bool suits_spans(const Problem&, const Plan&, const std::optional<Plan>& rival, const Limits&);
 
 void launch_map(const Problem&, const Plan&, const Sinks&, const Queue&);
 void launch_sum(const Problem&, const Plan&, const Sinks&, const Queue&);

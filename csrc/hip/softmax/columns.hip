@@ -37,17 +37,7 @@ union Slot {
   typename Op::Factors factors;
 };
 
-// The items of the other ops are not the inputs' elements, so no padding can be staged for them.
-template <class Op>
-inline constexpr bool kMayFold = !Op::kFused && !Op::kLoss;
-
-template <class Op>
-HIPGRAD_DEVICE typename Op::Real padding_of(int operand) {
-  if constexpr (kMayFold<Op>) return Op::padding()[operand];
-  return 0;
-}
-
-template <class Op>
+template <class Op, bool kFolds>
 HIPGRAD_KERNEL(kThreads, 3)
 softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const Block block = slice.wait_and_reverse(args.reversed);
@@ -57,7 +47,8 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const Op& op = args.op;
   const int tile_rows = columns.across * kWidth;
   auto& mailbox = *reinterpret_cast<Mailbox*>(dynamic_shared() + columns.mailbox_at);
-  if (columns.clustered) mailbox.open(args.parts * tile_rows * sizeof(Summary));
+  const bool clustered = !kFolds && columns.clustered;
+  if (clustered) mailbox.open(args.parts * tile_rows * sizeof(Summary));
 
   const int thread = threadIdx.x;
   const uint32_t part = block.index % args.parts;
@@ -70,7 +61,6 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const int count = active ? ceil_div(count_below(first, columns.length, span), down) : 0;
 
   // With folding, the vectors before `begin` and from `end` on are not wholly in their batch entry.
-  const bool folds = kMayFold<Op> && columns.fold.fold() > 1;
   Fold::Group group{};
   int begin = 0, end = count;
   const auto place_of = [&](int k) {
@@ -79,7 +69,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   const auto is_inside = [&](int64_t place) {
     return place >= 0 && place < columns.fold.elements();
   };
-  if (folds && active) {
+  if (kFolds && active) {
     group = columns.fold.group_of((first_group + x) * kWidth);
     for (int i = 0; i < 3; ++i) start[i] -= group.skew;
     begin = count > 0 && place_of(0) < 0 ? 1 : 0;
@@ -87,7 +77,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   }
   const auto for_each_edge = [&](auto f) {
 #pragma unroll 1
-    for (int k = begin > 0 ? 0 : end; folds && k < count; k = std::max(k + 1, end)) f(k);
+    for (int k = begin > 0 ? 0 : end; kFolds && k < count; k = std::max(k + 1, end)) f(k);
   };
 
   // A staged vector is read only by the thread that loaded it, so staging needs no barrier.
@@ -96,15 +86,17 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   for (int i = 0; i < kInputs; ++i) {
     const auto* source =
         (i == kInput ? args.input : args.other) + start[i] + first * columns.stride[i];
-    for_each_edge([&](int k) {
-      typename Staged::Values values;
+    if constexpr (kFolds) {
+      for_each_edge([&](int k) {
+        typename Staged::Values values;
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) {
-        values[e] = is_inside(place_of(k) + e) ? widen(source[k * down * columns.stride[i] + e])
-                                               : padding_of<Op>(i);
-      }
-      staged[(k * kInputs + i) * kThreads] = Staged::of(values);
-    });
+        for (int e = 0; e < kWidth; ++e) {
+          values[e] = is_inside(place_of(k) + e) ? widen(source[k * down * columns.stride[i] + e])
+                                                 : Op::padding()[i];
+        }
+        staged[(k * kInputs + i) * kThreads] = Staged::of(values);
+      });
+    }
     source += begin * down * columns.stride[i];
     const auto stage = [&](auto copy) {
 #pragma unroll 4
@@ -172,7 +164,7 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
     }
     block_sync();
   }
-  if (columns.clustered) {
+  if (clustered) {
     Mailbox::await_openings();
     for (int index = thread; index < tile_rows; index += kThreads) {
       const Summary summary = join(layered, layers, index);
@@ -189,13 +181,13 @@ softmax_columns_kernel(Slice<kThreads> slice, Args<Op> args, Columns columns) {
   for (int index = thread; index < tile_rows && active; index += kThreads) {
     const int e = index >> columns.across_log2;
     const auto [row, offset] =
-        folds ? columns.fold.part_of(group, e) : Fold::Part{row_of(index), 0};
+        kFolds ? columns.fold.part_of(group, e) : Fold::Part{row_of(index), 0};
     const int64_t key = key_of(e);
     const Summary summary = args.applies_only() ? args.summary(row, key)
-                            : columns.clustered ? join(from_blocks, args.parts, index)
+                            : clustered         ? join(from_blocks, args.parts, index)
                                                 : join(layered, layers, index);
     if (args.phase == Phase::kSummarize) {
-      args.summary(row, key, folds ? part * columns.fold.fold() + offset : part) = summary;
+      args.summary(row, key, kFolds ? part * columns.fold.fold() + offset : part) = summary;
     } else if constexpr (Op::kWritesResult) {
       layered[index].factors = op.factors(summary, {key, op.target_of(key)});
     } else {
@@ -269,9 +261,15 @@ void launch_columns(const Problem& given, const Plan& plan, Pass pass, const Que
                         Indexer<4>(groups, queue.limits)};
   with_op(problem, [&]<class Op>(Op op) {
     static_assert(sizeof(Slot<Op>) == sizeof(typename Op::Summary));
+    if constexpr (!Op::kMayBeCausal && !Op::kLoss && sizeof(typename Op::Real) == 4) {
+      if (plan.fold > 1)
+        return launch<softmax_columns_kernel<Op, true>>(queue, grid,
+                                                        Args<Op>(op, given, plan, pass), columns);
+    }
     // The plan never chooses this strategy if the two inputs have different types.
     if constexpr (!Op::kRare && std::is_same_v<typename Op::Input, typename Op::Other>)
-      launch<softmax_columns_kernel<Op>>(queue, grid, Args<Op>(op, given, plan, pass), columns);
+      launch<softmax_columns_kernel<Op, false>>(queue, grid, Args<Op>(op, given, plan, pass),
+                                                columns);
   });
 }
 

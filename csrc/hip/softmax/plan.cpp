@@ -34,11 +34,6 @@ int cluster_for(const Problem& problem, const Limits& limits) {
   return streams(problem) ? 1 : limits.cluster_blocks;
 }
 
-// Whether the op's items are the inputs' elements as they are.
-bool is_plain(const Problem& problem) {
-  return !problem.loss && (problem.backward || !problem.masked);
-}
-
 bool is_vectorized(const Problem& problem, const Space& inner, const Space& outer, int width) {
   return every_operand(
       [&](size_t operand) { return has_vectors(problem, operand, inner, outer, width); });
@@ -111,7 +106,8 @@ bool has_column_vectors(const Problem& problem) {
           (problem.masked && !problem.backward && problem.kept[0].stride[kOther] == 0));
 }
 
-// How many positions kColumns would fold into one (see fold.h), or 1 if it cannot or need not.
+// How many positions kColumns would fold into one (see fold.h), or 1 if it cannot or need not. Only
+// the plain softmax has kernels for that, and not in float64.
 int fold_of(const Problem& problem) {
   const int unit = fold_unit(problem);
   const int64_t rows = problem.kept[0].size, length = problem.reduced[0].size;
@@ -121,7 +117,8 @@ int fold_of(const Problem& problem) {
            (problem.kept.size() == 1 || problem.kept[1].stride[operand] == rows * length);
   });
   const bool folds = is_dense && problem.kept.size() <= 2 && rows >= unit &&
-                     rows < INT32_MAX / 2 / unit && is_plain(problem);
+                     rows < INT32_MAX / 2 / unit && !problem.loss && !problem.masked &&
+                     problem.input_dtype != DType::kFloat64;
   const int fold = unit / static_cast<int>(std::gcd(rows, unit));
   return folds && length >= fold * kShortestPart ? fold : 1;
 }
@@ -346,8 +343,8 @@ bool can_run(Strategy strategy, const Problem& problem, const Limits& limits) {
   switch (strategy) {
     case Strategy::kTinyRows:
       return (along.size == 2 || along.size == 4) && along.size < width_of(problem) &&
-             is_plain(problem) && !problem.causal && problem.beta == 0 &&
-             problem.kept.size() == 1 && every_operand([&](size_t operand) {
+             !problem.loss && (problem.backward || !problem.masked) && !problem.causal &&
+             problem.beta == 0 && problem.kept.size() == 1 && every_operand([&](size_t operand) {
                return along.stride[operand] == 1 && problem.kept[0].stride[operand] == along.size &&
                       is_aligned(problem.data[operand], kVectorBytes);
              });
