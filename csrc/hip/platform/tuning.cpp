@@ -103,7 +103,7 @@ constexpr std::array kFields{
     FIELD(kPowerOfTwo, reorder.threads, 64, 256),
     FIELD(kInteger, reorder.box_bytes, 4 << 10, 128 << 10),
     FIELD(kInteger, reorder.blocks_per_unit, 1, 32),
-    FIELD(kPowerOfTwo, reorder.byte_box_scale, 1, 4),
+    FIELD(kPowerOfTwo, reorder.large_box_scale, 1, 4),
     FIELD(kInteger, reorder.target_segment_ratio, 1, 16),
     FIELD(kInteger, reorder.aligned_segment_ratio, 1, 16),
     FIELD(kInteger, reorder.item_steps, 1, 64),

@@ -366,8 +366,8 @@ struct ReorderTuning {
   int box_bytes = 27 << 10;  // the shared memory of a block, for the source and the target
   // Small problems get smaller boxes, so that each compute unit has this many blocks.
   int blocks_per_unit = 8;
-  int byte_box_scale =
-      2;  // A box of single bytes is this many times as large, and so is its block.
+  // For single bytes and for conversions, a box and its block are this many times as large.
+  int large_box_scale = 2;
   // The target's segments are this many times as long as the source's, because writing part of a
   // sector costs more than reading part of a sector.
   int target_segment_ratio = 3;
@@ -460,7 +460,7 @@ inline constexpr Tuning kCdnaTuning = [] {
   tuning.reorder.threads = 256;
   tuning.reorder.box_bytes = 20480;
   tuning.reorder.blocks_per_unit = 3;
-  tuning.reorder.byte_box_scale = 1;
+  tuning.reorder.large_box_scale = 1;
   tuning.distance.mutual_blocks_per_unit = 4;
   tuning.gemm.bytes_per_cycle = 7;
   tuning.gemm.half_terms_per_cycle = 1000;

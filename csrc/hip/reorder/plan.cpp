@@ -108,7 +108,7 @@ bool cuts_runs(const Plan& plan) {
 Plan plan_boxes(const Problem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->reorder;
   const int from = problem.element_bytes, to = problem.target_bytes();
-  const int scale = from == 1 ? tuning.byte_box_scale : 1;
+  const int scale = from == 1 || problem.conversion ? tuning.large_box_scale : 1;
   const int budget = box_budget(tuning.box_bytes * scale, count_of(problem.dims) * (from + to),
                                 ceil_div(tuning.blocks_per_unit, scale), limits);
   Box box(strides_of<kBoxOperands>(problem.dims, {kSource, kTarget}),
