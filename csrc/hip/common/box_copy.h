@@ -36,9 +36,7 @@ class StagedOperand {
           box.extent(dim), box.cut_index(dim),
           {box.dims()[dim].stride[operand] * element_bytes_, staging.pitch[dim] * element_bytes_});
     }
-    end_ += element_bytes_;
-    for (const auto& dim : box.dims())
-      end_ += (dim.size - 1) * dim.stride[operand] * element_bytes_;
+    end_ += (last_offset(box.dims(), operand) + 1) * element_bytes_;
   }
 
   constexpr bool exists() const { return data_ != nullptr; }

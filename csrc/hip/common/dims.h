@@ -67,14 +67,20 @@ Dims<kOperands> in_memory_order(Dims<kOperands> dims, size_t operand) {
   return dims;
 }
 
+// The offset of an operand's last element.
+template <size_t kOperands>
+int64_t last_offset(const Dims<kOperands>& dims, size_t operand) {
+  int64_t last = 0;
+  for (const auto& dim : dims) last += (dim.size - 1) * dim.stride[operand];
+  return last;
+}
+
 // Whether every index and every offset is at most `limit`.
 template <size_t kOperands>
 bool fits_32_bits(const Dims<kOperands>& dims, int64_t limit) {
-  std::array<int64_t, kOperands> last{};
-  for (const auto& dim : dims) {
-    for (size_t i = 0; i < kOperands; ++i) last[i] += (dim.size - 1) * dim.stride[i];
-  }
-  return count_of(dims) <= limit && std::ranges::max(last) <= limit;
+  bool fits = count_of(dims) <= limit;
+  for (size_t i = 0; i < kOperands; ++i) fits &= last_offset(dims, i) <= limit;
+  return fits;
 }
 
 // Whether every stride of `operand` is a multiple of `elements`.

@@ -13,17 +13,6 @@ namespace {
 
 using Strategy = Plan::Strategy;
 
-// How many splits a sum should have, up to `most`, if each split takes `blocks` blocks. The aim is
-// a grid of `rounds` times as many blocks as the card can run at once.
-int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t most,
-                      int resident_per_unit, int rounds, const Limits& limits) {
-  const int64_t affordable = affordable_splits(problem, side);
-  const int64_t round = int64_t{resident_per_unit} * limits.compute_units;
-  const int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable,
-                                   int64_t{limits.tuning->elementwise.most_splits}});
-  return in_whole_rounds(wanted, blocks, round);
-}
-
 // A few consecutive rows of a dense matrix make up whole vectors, so its column sums can be taken
 // over such longer rows first. Returns how many rows to join, or 1 if that cannot be done.
 int rows_to_fold(const Problem& problem, int side) {
@@ -251,6 +240,17 @@ Plan choose(const Problem& problem, const Limits& limits) {
 }
 
 }  // namespace
+
+int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t most,
+                      int resident_per_unit, int rounds, const Limits& limits) {
+  const int64_t affordable = affordable_splits(problem, side);
+  const int64_t round = int64_t{resident_per_unit} * limits.compute_units;
+  int64_t wanted = std::min({ceil_div(rounds * round, blocks), most, affordable,
+                             int64_t{limits.tuning->elementwise.most_splits}});
+  // Round down to whole waves of blocks, to avoid the tail effect of a partly filled last wave.
+  if (wanted * blocks > round) wanted = wanted * blocks / round * round / blocks;
+  return std::max<int64_t>(wanted, 1);
+}
 
 Plan plan(const Problem& problem, const Limits& limits) {
   Plan plan = choose(problem, limits);

@@ -239,11 +239,9 @@ void launch_spans(const Problem& problem, const Plan& plan, const Sinks& sinks,
   const int kept_extent = is_sum(span.cut) ? 1 : span.extent;
 
   const Dims<1> own = strides_of<1>(problem.dims, {side});
-  int64_t last_own = 0;
-  for (const auto& dim : own) last_own += (dim.size - 1) * dim.stride[0];
   const Limits limits = always_narrow(queue.limits);
   const Spans spans{static_cast<Index>(dense.back()),
-                    static_cast<Index>(last_own),
+                    static_cast<Index>(last_offset(own, 0)),
                     static_cast<Index>(problem.dims[span.cut].size),
                     static_cast<Index>(span.loop < 0 ? 1 : problem.dims[span.loop].size),
                     static_cast<Index>(span.loop < 0 ? 0 : loop_step * dense[span.loop]),

@@ -46,9 +46,8 @@ int64_t span_count(const Problem& problem, const Span& span) {
          spans_along(problem, span, span.cut);
 }
 
-int64_t resident_blocks(const Problem& problem, const Plan& plan, const Limits& limits) {
-  return int64_t{span_blocks(size_of(problem.dtype), reads_operands(problem))} *
-         limits.compute_units * (kThreads / plan.threads);
+int resident_per_unit(const Problem& problem, const Plan& plan) {
+  return span_blocks(size_of(problem.dtype), reads_operands(problem)) * (kThreads / plan.threads);
 }
 
 // Chooses a span, and the threads that hold it.
@@ -82,12 +81,12 @@ int64_t loop_blocks(const Plan& plan, const Problem& problem, int64_t others,
   const Span& span = plan.span;
   const int64_t spans = spans_along(problem, span, span.loop),
                 blocks = span_count(problem, span) / spans;
-  const int64_t round = resident_blocks(problem, plan, limits);
-  int64_t wanted = std::min(
-      {ceil_div(tuning.span_rounds * round, blocks),
-       std::max(spans / tuning.span_iterations, round / blocks),
-       std::min<int64_t>(affordable_splits(problem, plan.side), tuning.most_splits) / others});
-  wanted = in_whole_rounds(wanted, blocks, round);
+  const int resident = resident_per_unit(problem, plan);
+  const int64_t most = std::min(
+      std::max(spans / tuning.span_iterations, resident * limits.compute_units / blocks),
+      std::min<int64_t>(affordable_splits(problem, plan.side), tuning.most_splits) / others);
+  const int64_t wanted =
+      wanted_splits(problem, plan.side, blocks, most, resident, tuning.span_rounds, limits);
   // A block's spans must be whole vectors apart, so the blocks come in multiples of `classes`.
   const int64_t stride =
       elements_inside(problem, span.loop) * (span.loop == span.cut ? span.extent : 1);
@@ -131,7 +130,8 @@ bool suits_spans(const Problem& problem, const Plan& plan, const std::optional<P
   const int64_t blocks =
       span.loop < 0 ? spans : spans / spans_along(problem, span, span.loop) * span.loop_blocks;
   // With wide sums, the workspace may allow too few blocks.
-  if (2 * blocks < std::min(spans, resident_blocks(problem, plan, limits)) ||
+  if (2 * blocks <
+          std::min<int64_t>(spans, resident_per_unit(problem, plan) * limits.compute_units) ||
       plan.splits[plan.side] > 4 * tuning.most_splits)
     return false;
   if (!rival) return true;

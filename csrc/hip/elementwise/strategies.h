@@ -116,12 +116,10 @@ inline int64_t affordable_splits(const Problem& problem, int side) {
          (size_of(real_of(problem.dtype)) * target_count(problem, side));
 }
 
-// Lowers a number of splits of `blocks` blocks each to whole waves of `round` blocks. That avoids
-// the tail effect of a partly filled last wave.
-inline int64_t in_whole_rounds(int64_t splits, int64_t blocks, int64_t round) {
-  return std::max<int64_t>(
-      splits * blocks > round ? splits * blocks / round * round / blocks : splits, 1);
-}
+// How many splits a sum should have, up to `most`, if each split takes `blocks` blocks. The aim is
+// a grid of `rounds` times as many blocks as the card can run at once.
+int64_t wanted_splits(const Problem& problem, int side, int64_t blocks, int64_t most,
+                      int resident_per_unit, int rounds, const Limits& limits);
 
 // The indices of the dimensions that dims_of() returns.
 inline std::vector<int> indices_of(const Problem& problem, int side, bool summed) {
@@ -179,7 +177,7 @@ using Sinks = std::array<Sink, 2>;
 std::optional<Plan> plan_two_sums(const Problem&, const Limits&);
 // Whether that plan is faster than kBoxes.
 bool suits_two_sums(const Problem&, const Plan&, const Limits&);
-// Likewise for kSpans.
+// Returns nothing if kSpans cannot run the problem, or lacks the workspace for it.
 std::optional<Plan> plan_spans(const Problem&, const Limits&);
 // Whether that plan is faster than the `rival` plan of kSum or kTwoSums, or else than kBoxes.
 bool suits_spans(const Problem&, const Plan&, const std::optional<Plan>& rival, const Limits&);

@@ -42,8 +42,7 @@ Problem widened(Problem problem) {
 
 // Whether the source's storage extends at least `extra` elements past the source's last element.
 bool is_readable(const Problem& problem, int64_t extra) {
-  int64_t last = extra;
-  for (const auto& dim : problem.dims) last += (dim.size - 1) * dim.stride[kSource];
+  const int64_t last = last_offset(problem.dims, kSource) + extra;
   return static_cast<const char*>(problem.source) + last * problem.element_bytes <
          problem.readable_end;
 }

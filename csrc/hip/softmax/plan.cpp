@@ -377,8 +377,9 @@ bool suits_columns(const Problem& problem, const Limits& limits) {
 // whole sectors is then faster.
 bool suits_folding(const Problem& problem, const Limits& limits) {
   const auto& tuning = limits.tuning->softmax;
-  if (fold_of(problem) == 1) return false;
-  const int64_t length = problem.reduced[0].size / fold_of(problem);
+  const int fold = fold_of(problem);
+  if (fold == 1) return false;
+  const int64_t length = problem.reduced[0].size / fold;
   const Plan boxes = plan_boxes(problem, limits);
   const bool is_flat = boxes.box.extent(1) == problem.kept[0].size;
   return boxes.parts > 1 && !is_flat && (!boxes.clustered || length > tuning.longest_clustered_row);
