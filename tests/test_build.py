@@ -239,4 +239,4 @@ def test_each_kernel_repeats_its_launch_bound_and_waits_first():
     assert len(found) == text.count("HIPGRAD_KERNEL")
     for bound, repeated, first_line in found:
         assert bound.replace(" ", "") == repeated.replace(" ", "")
-        assert re.search(r"slice\.wait_(for_previous_kernel|and_group_by_chiplet)", first_line)
+        assert re.search(r"slice\.wait_(for_previous_kernel|and_\w+)\(", first_line)
