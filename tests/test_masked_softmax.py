@@ -151,6 +151,26 @@ def test_gradient_of_the_mask(dtype, mask, scale, shape):
     assert_accurate(found, aten_backward(False, grad, result, -1).sum_to_size(shape))
 
 
+@pairwise(strategy=CASES, dtype=HALVES, mask=["alike", "float32"], widen=BOTH, scale=[1, 0.25])
+def test_a_broadcast_masks_gradient_is_rounded_once(strategy, dtype, mask, widen, scale):
+    """The two batch entries' terms cancel to a few percent."""
+    x, dim = case(strategy, dtype)
+    dim, mask = dim % x.dim() + 1, mask_of(mask, x.shape, dtype)
+    wide = torch.float32 if widen else dtype
+    grad = 64 * randn(*x.shape)
+    grad = torch.stack([grad, -1.03 * grad]).to(wide)
+    function = partial(hipgrad.masked_softmax, dim=dim, dtype=wide, scale=scale)
+    result, _, found = step(function, [torch.stack([x / 2, x / 2]), mask], grad)
+    assert_accurate(found.to(dtype), aten_backward(False, grad, result, dim).sum(0))
+
+
+@pairwise(shape=[(3, 8, 8), (2, 43, 40), (2, 117, 117), (2, 271, 267)], dtype=HALVES)
+def test_gradient_of_a_causal_bias(shape, dtype):
+    x, bias, grad = (randn(*each, dtype=dtype) for each in (shape, shape[1:], shape))
+    result, _, found = step(partial(hipgrad.masked_softmax, is_causal=True), [x, bias], grad)
+    assert_accurate(found, aten_backward(False, grad, result, -1).sum(0))
+
+
 @pytest.mark.parametrize("is_causal", BOTH)
 @pytest.mark.parametrize("dim", [-1, 1])
 def test_gradcheck(dim, is_causal):

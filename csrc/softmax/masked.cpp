@@ -90,12 +90,13 @@ struct MaskedSoftmax : Jacobian {
     Tensors found(2);
     if (needs[0]) found[0] = vector_jacobian(grads[0], saved[0], input_dtype);
     if (!needs[1]) return found;
-    Tensor terms = found[0];
-    if (mask_dtype != input_dtype) {
-      terms = of_mask().vector_jacobian(widened(grads[0]), widened(saved[0]), mask_dtype);
-    } else if (!needs[0] || alpha != 1) {
-      terms = of_mask().vector_jacobian(grads[0], saved[0], mask_dtype);
-    }
+    // The terms of a broadcast mask's gradient stay in the arithmetic type, so that only their sum
+    // is rounded.
+    const bool is_summed = saved[0].sym_sizes() != c10::SymIntArrayRef(mask_shape);
+    const ScalarType dtype = is_summed ? real_type(mask_dtype) : mask_dtype;
+    const Tensor terms = needs[0] && alpha == 1 && dtype == input_dtype
+                             ? found[0]
+                             : of_mask().vector_jacobian(grads[0], saved[0], dtype);
     found[1] = elementwise::sum_to(terms, mask_shape, mask_dtype, /*alpha=*/1);
     return found;
   }

@@ -169,7 +169,9 @@ void register_entry(torch::Library& library, c10::DispatchKey key, void (*solve)
   const auto backward = [solve](const Tensor& grad, const Tensor& output, IntArrayRef dim, bool log,
                                 ScalarType input_dtype, double alpha, double unscale,
                                 int64_t masking) {
-    checked_input_dtype(grad, output, input_dtype);
+    const bool is_unrounded =
+        masking != Masking::kNone && input_dtype == real_type(output.scalar_type());
+    checked_input_dtype(grad, output, is_unrounded ? output.scalar_type() : input_dtype);
     const auto reduced = checked_dims(kBackwardChecks, output, dim);
     kBackwardChecks.that(
         masking == Masking::kNone || ((masking == Masking::kMask || masking == Masking::kCausal) &&

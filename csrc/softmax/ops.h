@@ -3,7 +3,8 @@
 //   _softmax                 alpha * softmax. `widen` gives a float32 result for a half input.
 //                            `contiguous` gives a contiguous result, whatever the input's layout
 //   _softmax_backward        alpha * the input's gradient, where the softmax is `output * unscale`.
-//                            `masking` is a value of the enum Masking
+//                            `masking` is a value of the enum Masking. With a mask, `input_dtype`
+//                            may be float32 for a half-type output
 //   _softmax_blend           out = alpha * softmax + beta * out
 //   _softmax_backward_blend  out = alpha * the gradient + beta * out
 //   _masked_softmax          softmax(input * scale + mask), for a mask of a type that the kernels

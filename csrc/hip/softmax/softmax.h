@@ -50,6 +50,7 @@ struct Problem {
   double unscale;      // The backward multiplies the saved result by this to get a softmax.
   double alpha, beta;  // result = alpha * value + beta * result
   // The two types are equal, or else the softmax is float32 and x or its gradient has a half type.
+  // A masked backward can also give the float32 gradient of a half-type softmax.
   DType input_dtype, result_dtype;
   OtherType other_type;
   std::array<const void*, 3> data;

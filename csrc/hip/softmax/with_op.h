@@ -16,10 +16,20 @@ void with_loss_op(const Problem& problem, F&& f) {
   });
 }
 
+template <class F>
+void with_masked_backward_op(const Problem& problem, F&& f) {
+  with_element(problem.input_dtype, [&]<class Y>(Tag<Y>) {
+    with_element(problem.result_dtype, [&]<class X>(Tag<X>) {
+      using Real = RealOf<X>;
+      if constexpr (std::is_same_v<X, Y> || std::is_same_v<Y, Real> || std::is_same_v<X, RealOf<Y>>)
+        f(MaskedBackward<Y, X>{{{}, static_cast<Real>(problem.alpha), 1}});
+    });
+  });
+}
+
 template <class X, class Y, class F>
 void with_masked_op(const Problem& problem, F&& f) {
   using Real = RealOf<X>;
-  if (problem.backward) return f(MaskedBackward<Y, X>{{{}, static_cast<Real>(problem.alpha), 1}});
   const auto masked = [&]<class Mask>(Tag<Mask>) {
     f(Masked<X, Mask, Y>{{{}, 1, false}, static_cast<Real>(problem.scale)});
   };
@@ -37,6 +47,7 @@ void with_masked_op(const Problem& problem, F&& f) {
 
 template <class F>
 void with_op(const Problem& problem, F&& f) {
+  if (problem.masked && problem.backward) return with_masked_backward_op(problem, f);
   // X is the type of x, and Y that of its softmax.
   with_element(problem.backward ? problem.result_dtype : problem.input_dtype, [&]<class X>(Tag<X>) {
     if (problem.loss) return with_loss_op<X>(problem, f);
