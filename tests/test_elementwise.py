@@ -82,6 +82,8 @@ STRATEGIES = {
     "odd-pairs": ((2, 19, 1, 5), (2, 1, 77, 5), ["elementwise_two_sums"]),
     "high-rank": ((2, 1) * 5, (1, 2) * 5, ["elementwise_boxes"]),
 }
+# The cases that also run with boxes forced, since boxes are the fallback for every sum.
+SUMS_IN_BOXES = ["odd-columns", "narrow", "odd-rows", "alternating", "scalar", "outer", "pairs"]
 # Single sums that read the incoming gradient alone, and whose rows are no aligned vectors.
 ODD_SUMS = {
     "columns": ((67, 301), (301,)),
@@ -126,8 +128,8 @@ def test_strategy(strategy, name, dtype, tiny):
 
 
 @pytest.mark.kernels
-@pairwise(strategy=["odd-columns", "narrow", "odd-rows", "alternating", "scalar"], dtype=DTYPES)
-def test_strategy_of_boxes_for_one_sum(strategy, dtype):
+@pairwise(strategy=SUMS_IN_BOXES, dtype=DTYPES)
+def test_strategy_of_boxes_for_sums(strategy, dtype):
     a, b = operands_of(strategy, dtype)
     with tuned({"elementwise.strategy": "boxes"}):
         assert "elementwise_boxes" in kernels_of(partial(step, hipgrad.div, [a, b], a * b))

@@ -117,6 +117,10 @@ CASES = {
         for shapes in [test_kernel_sums.shapes_of(name)]
     },
     **{f"mul-{name}": (hipgrad.mul, c[:2]) for name, c in test_elementwise.STRATEGIES.items()},
+    **{
+        f"boxes-{name}": (hipgrad.mul, test_elementwise.STRATEGIES[name][:2])
+        for name in test_elementwise.SUMS_IN_BOXES
+    },
     **{f"add-{name}": (hipgrad.add, shapes) for name, shapes in test_elementwise.ODD_SUMS.items()},
     **{
         f"reorder-{name}": (partial(hipgrad.reorder, order=order), [shape])
@@ -218,6 +222,8 @@ def test_finite_and_repeatable(name, dtype, pytestconfig):
         tuning = {"distance.strategy": "gram", **test_distance_gram.ON_MATRIX_CORES}
     if name.startswith(("distance-gram", "distance-mirrored")):
         tuning = test_distance_gram.BEFORE_MUTUAL
+    if name.startswith("boxes-"):
+        tuning = {"elementwise.strategy": "boxes"}
     if name.startswith("mutual-"):
         tuning = test_distance_mutual.FORCED
     if name.startswith("gemm-fused"):

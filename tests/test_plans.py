@@ -11,6 +11,7 @@ import torch
 import hipgrad
 from cards import CARDS
 from hipgrad._explain import dry_run
+from hipgrad._tuning import tuned
 from support import DTYPES, TARGET, tf32
 
 pytestmark = pytest.mark.plans
@@ -273,9 +274,18 @@ def test_large_float32_products_take_parts_where_those_are_faster(sizes):
 
 @pytest.mark.parametrize("name", OWN_CARDS)
 def test_a_softmax_between_two_layouts_keeps_its_summaries_small(name):
+    torch.use_deterministic_algorithms(False)
     x = torch.empty(643, 2, 522, 133, dtype=torch.bfloat16).permute(0, 3, 1, 2)
     call = partial(torch.ops.hipgrad._softmax, x, [0], False, False, 1, False, contiguous=True)
     assert dry_run(call, OWN_CARDS[name])[1].workspace_bytes < x.nbytes / 4
+
+
+def test_two_sums_of_small_transposed_boxes_keep_their_workspace():
+    torch.use_deterministic_algorithms(False)
+    a = torch.empty(8, 48, 32, 128, 1, requires_grad=True)
+    b = torch.empty_permuted((8, 1, 1, 128, 64), (2, 1, 4, 3, 0), requires_grad=True)
+    with tuned({"elementwise.strategy": "boxes", "elementwise.box_bytes": 8 << 10}):
+        check_step(hipgrad.mul, [a, b], lambda inputs, result: 16 * MIB + result / 20)
 
 
 def test_a_bias_keeps_no_deep_product_from_blas():

@@ -164,11 +164,12 @@ Plan plan_boxes(const Problem& problem, const Limits& limits) {
   if (summed[own].empty()) return plan;
 
   // With a small box, the other side may need more partial sums than the workspace allows. The box
-  // is then regrown with shorter segments and more terms of that side's sum.
-  const int64_t allowed = affordable_splits(problem, 1 - own);
-  for (int& weight = goals.back().weight; weight > 1 && boxes_along(1 - own) > allowed;) {
-    weight /= 2;
+  // is then grown again, and takes enough terms of that side's sum before any other goal.
+  const int64_t allowed = std::max<int64_t>(affordable_splits(problem, 1 - own), 1);
+  for (int64_t least = ceil_div(terms(1 - own), allowed);
+       boxes_along(1 - own) > allowed && least < 2 * terms(1 - own); least *= 2) {
     box = empty_box(problem);
+    box.grow({{.dims = summed[1 - own], .enough = least}}, fits);
     box.grow(goals, fits);
   }
   const int64_t loop = boxes_along(own);
