@@ -1,6 +1,7 @@
 """Options, markers and fixtures. The suite tests whichever build of hipgrad it can import."""
 
 import contextlib
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -71,6 +72,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full garbage collection walks over PyTorch and all the tests.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -149,6 +149,14 @@ def test_old_nvidia_cards_are_left_out_with_a_warning(machine, monkeypatch, caps
         toolchain.toolchain("cuda")
 
 
+@pytest.mark.parametrize(("ptx_only", "code"), [("", "sm"), ("1", "compute")])
+def test_a_build_has_machine_code_unless_only_ptx_is_wanted(ptx_only, code, machine, monkeypatch):
+    script(machine / "bin/nvcc", "echo release 12.8")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    monkeypatch.setenv("HIPGRAD_PTX_ONLY", ptx_only)
+    assert toolchain.toolchain("cuda").compile[-1] == f"-gencode=arch=compute_90a,code={code}_90a"
+
+
 @pytest.mark.parametrize(("release", "refused"), [("11.8", False), ("12.9", False), ("13.0", True)])
 def test_nvcc_may_not_be_of_a_later_major_release(release, refused, machine, monkeypatch):
     script(machine / "cuda/bin/nvcc", f"echo Cuda compilation tools, release {release}, V{release}")

@@ -108,6 +108,7 @@ def test_run_under_torchrun(tmp_path):
     assert (finished.returncode, finished.stdout) == (0, "1 True\n"), finished.stderr
 
 
+@pytest.mark.no_build
 def test_import_under_another_pytorch_release(tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / "hipgrad", ignore=shutil.ignore_patterns("*.so"))
     (package / "_C_torch2_0.so").touch()
@@ -116,6 +117,7 @@ def test_import_under_another_pytorch_release(tmp_path):
     assert "pip install --no-build-isolation" in message
 
 
+@pytest.mark.no_build
 @pytest.mark.parametrize(
     ("library", "attribute", "expected"),
     [

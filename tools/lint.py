@@ -82,7 +82,8 @@ def _main() -> None:
         "mypy": [sys.executable, "-m", "mypy"],
         "clang-tidy": [sys.executable, _CLANG / "bin/run-clang-tidy", *tidy, *wanted],
     }
-    if failed := [name for name, command in checks.items() if subprocess.call(command, cwd=ROOT)]:
+    running = {name: subprocess.Popen(command, cwd=ROOT) for name, command in checks.items()}
+    if failed := [name for name, process in running.items() if process.wait()]:
         raise SystemExit(f"lint: {', '.join(failed)} failed")
 
 

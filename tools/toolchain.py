@@ -102,10 +102,12 @@ def _cuda() -> Toolchain:
     # nvcc's -O is for the launchers. It always optimises kernels fully.
     command = [str(nvcc), "-x", "cu", "-O1", "--expt-relaxed-constexpr"]
     command += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+    # PTX is still checked against its architecture, and the driver assembles it when it is loaded.
+    code = "compute" if os.environ.get("HIPGRAD_PTX_ONLY") == "1" else "sm"
     for parts in wanted:
         number = parts[1] + parts[2]
         exact = "90a" if number == "90" else number  # which has Hopper's own matrix instructions
-        command.append(f"-gencode=arch=compute_{exact},code=sm_{exact}")
+        command.append(f"-gencode=arch=compute_{exact},code={code}_{exact}")
         if parts[3]:
             command.append(f"-gencode=arch=compute_{number},code=compute_{number}")
     # The nvcc on PATH may be a script, far from its toolkit.
