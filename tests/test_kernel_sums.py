@@ -461,6 +461,15 @@ def test_nan_stays_in_its_row(strategy):
     assert ours(x1, x2, weights).isnan().flatten().nonzero().flatten().tolist() == [3]
 
 
+@pairwise(strategy=LOGS, side=[0, 1], spread=[1, 300], dtype=[torch.float32, torch.float64])
+def test_an_infinite_distance_gives_an_infinite_logsumexp(strategy, side, spread, dtype):
+    (*points, bias), _ = case(strategy, dtype)
+    points[side][11, 0] = math.inf
+    found, expected = (f(*points, spread * bias, kernel="distance") for f in (ours, formula))
+    assert expected.isposinf().any()
+    assert_close(found, expected)
+
+
 def test_a_long_sum_does_not_drift():
     x, points = tensor([[0.0]]), torch.ones(300000, 1, device=DEVICE)
     assert_accurate(hipgrad.kernel_matmul(x, points, points / 10), 30000 * (x.double() - 0.5).exp())

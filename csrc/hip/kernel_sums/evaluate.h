@@ -43,6 +43,13 @@ HIPGRAD_DEVICE Real shift_for(Real exponent, Real factor) {
   return -(exponent + fast_log2(factor) / 2);
 }
 
+// A term's exponent in the online softmax. An infinite factor counts as an infinite exponent. Its
+// shift would otherwise make the power 0, and the term NaN.
+template <class Real>
+HIPGRAD_DEVICE Real online_exponent(const Terms<Real>& terms) {
+  return terms.factor == kInfinity<Real> ? terms.factor : terms.exponent;
+}
+
 // One step of the online softmax of Milakov and Gimelshein, which adds kCount terms at once.
 // With kPlain, all factors are 1, so a shifted exponent is never positive and needs no clamp.
 template <bool kPlain, class Real, size_t kCount>
@@ -53,7 +60,8 @@ HIPGRAD_DEVICE void add_biased(Real& shift, Real& sum, const Array<Terms<Real>, 
   Real next = shift;
 #pragma unroll
   for (size_t e = 0; e < kCount; ++e) {
-    exponents[e] = fma(terms[e].exponent, kLog4e<Real>, levels[e]);
+    exponents[e] =
+        fma(kPlain ? terms[e].exponent : online_exponent(terms[e]), kLog4e<Real>, levels[e]);
     if (counts[e])
       next = fmin(next, kPlain ? -exponents[e] : shift_for(exponents[e], terms[e].factor));
   }

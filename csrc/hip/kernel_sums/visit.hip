@@ -318,6 +318,7 @@ class Visitor {
       if constexpr (kGaussian) terms[o] = {1, kSlowPath ? squares[o] * first_rate_ : squares[o], 1};
       Real power;
       if constexpr (kBiased) {
+        if constexpr (kSlowPath && kOnline) terms[o].exponent = online_exponent(terms[o]);
         const Real exponent =
             fma(terms[o].exponent, rate_, own_is_column() ? own_[o][kLevel] : other[kLevel]);
         if constexpr (kSlowPath && kOnline)
