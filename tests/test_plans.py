@@ -109,13 +109,16 @@ def knn(rng):
     metric = rng.choice(
         ["minkowski", "minkowski", "cosine", "inner_product"] if p == 2 else ["minkowski"]
     )
-    elements = max(pairs, math.prod(shapes[0][:2]) * k)
+    queries = math.prod(shapes[0][:2])
+    elements = max(pairs, queries * k)
     return (
         lambda a, b: hipgrad.knn(a, b, k, p, metric=metric)[0],
         shapes,
         elements,
-        # The cosine's backward has two more numbers for each neighbour.
-        lambda inputs, result: 64 * MIB + 8 * inputs + 8 * result * (metric == "cosine"),
+        # This is the manual's bound. The cosine's backward has two more numbers for each neighbour.
+        lambda inputs, result: (
+            64 * MIB + 8 * inputs + 24 * queries + 8 * result * (metric == "cosine")
+        ),
     )
 
 
@@ -286,6 +289,13 @@ def test_two_sums_of_small_transposed_boxes_keep_their_workspace():
     b = torch.empty_permuted((8, 1, 1, 128, 64), (2, 1, 4, 3, 0), requires_grad=True)
     with tuned({"elementwise.strategy": "boxes", "elementwise.box_bytes": 8 << 10}):
         check_step(hipgrad.mul, [a, b], lambda inputs, result: 16 * MIB + result / 20)
+
+
+def test_a_sum_whose_result_outweighs_its_inputs_keeps_its_workspace():
+    shapes = [(4, 26463, 1), (4, 1656, 1), (4, 1656, 16)]
+    inputs = [torch.empty(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    function = partial(hipgrad.kernel_matmul, kernel="cauchy")
+    check_step(function, inputs, lambda inputs, result: 64 * MIB + 8 * inputs)
 
 
 def test_a_bias_keeps_no_deep_product_from_blas():

@@ -165,9 +165,15 @@ Plan plan(const Problem& problem, const Limits& limits) {
   const int64_t blocks =
       problem.entries * ceil_div(problem.own.count, kThreads * Registers::of(problem).points);
   constexpr int64_t kMostSplitsPerUnit = 8;  // More are not worth considering.
-  const int64_t most = std::min({(kMostPartialBytes + 4 * bytes) / std::max<int64_t>(bytes, 1),
-                                 problem.other.count / tuning.block_overhead,
-                                 kMostSplitsPerUnit * limits.compute_units});
+  // The documented workspace grows with the inputs, which a result of many columns can outweigh.
+  const int64_t input_bytes = problem.entries * size_of(problem.dtype) *
+                              (problem.own.count * problem.features +
+                               problem.other.count * (problem.features + problem.columns));
+  const int64_t room = kMostPartialBytes +
+                       4 * (problem.pass == Pass::kProduct ? std::min(bytes, input_bytes) : bytes);
+  const int64_t most =
+      std::min({room / std::max<int64_t>(bytes, 1), problem.other.count / tuning.block_overhead,
+                kMostSplitsPerUnit * limits.compute_units});
   const Split best = cheapest_split({problem.other.count, 1, most, kBatch}, [&](Split split) {
     // In the last wave of blocks, occupancy is too low to hide the latency of loads. That costs
     // about half a wave. This is no tuning: the Gaussian kernels that `make tune` times hide
